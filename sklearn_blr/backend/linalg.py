@@ -1,0 +1,114 @@
+"""Linear algebra that the array API lacks. Leading axes are batches.
+
+None of it calls SciPy, whose BLAS has a thread pool of its own that fights NumPy's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from numpy.linalg import LinAlgError
+
+from sklearn_blr.backend.arrays import Array, as_float, namespace, place_of
+
+# Below this size one LAPACK call beats splitting a triangular matrix into matrix products.
+_LEAF_SIZE = 32
+_PANEL_WIDTH = 100
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor. Raises `LinAlgError` unless the matrix is finite and positive-definite."""
+    xp = namespace(matrix)
+    factor = xp.linalg.cholesky(matrix)
+    # CuPy signals failure with NaN, and NumPy lets NaN through.
+    if not math.isfinite(float(xp.sum(xp.linalg.diagonal(factor)))):
+        raise LinAlgError("Matrix is not positive definite")
+    return factor
+
+
+def rounded_cholesky(covariance: Array) -> Array:
+    """Lower factors, in float64, of covariances that may be singular to their dtype's rounding."""
+    xp = namespace(covariance)
+    epsilon = float(xp.finfo(covariance.dtype).eps)
+    covariance = as_float(covariance)
+    slack = epsilon * (1 + 4 * xp.linalg.trace(covariance))
+    return cholesky(covariance + slack[:, None, None] * identity(covariance.shape[-1], slack))
+
+
+def invert_upper(upper: Array) -> Array:
+    """The inverse of an upper-triangular matrix."""
+    xp = namespace(upper)
+    size = upper.shape[-1]
+    if size <= _LEAF_SIZE:
+        return xp.linalg.inv(upper)
+    half = size // 2
+    first = invert_upper(upper[..., :half, :half])
+    second = invert_upper(upper[..., half:, half:])
+    inverse = xp.zeros_like(upper)
+    inverse[..., :half, :half] = first
+    inverse[..., half:, half:] = second
+    inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ second
+    return inverse
+
+
+def identity(size: int, reference: Array) -> Array:
+    place = place_of(reference)
+    return place.xp.eye(size, dtype=reference.dtype, device=place.device)
+
+
+def matvec(matrices: Array, vector: Array) -> Array:
+    """A block-diagonal matrix, given as ``(blocks, n, n)``, times a flat vector."""
+    xp = namespace(vector)
+    return xp.reshape(matrices @ xp.reshape(vector, (*matrices.shape[:2], 1)), (-1,))
+
+
+def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
+    """``|rows[i] @ matrix|^2`` for each row, skipping the zeros of an `upper` triangle."""
+    xp = namespace(rows)
+    size = matrix.shape[1]
+    n_panels = max(1, size // _PANEL_WIDTH) if upper else 1
+    total = 0.0
+    for panel in range(n_panels):
+        start, stop = size * panel // n_panels, size * (panel + 1) // n_panels
+        product = rows[:, :stop] @ matrix[:stop, start:stop]
+        total = total + xp.vecdot(product, product)
+    return total
+
+
+def weighted_gram(rows: Array, weights: Array) -> Array:
+    """``rows.T @ diag(weights) @ rows``."""
+    place = place_of(rows)
+    if place.is_host and weights.min() >= 0:
+        # NumPy recognises `a.T @ a` and computes one triangle.
+        rows = rows * place.xp.sqrt(weights)[:, None]
+        return rows.T @ rows
+    return rows.T @ (rows * weights[:, None])
+
+
+def conjugate_gradients(
+    product: Callable[[Array], Array],
+    precondition: Callable[[Array], Array],
+    vector: Array,
+    *,
+    tolerance: float,
+    max_steps: int,
+) -> Array:
+    """Solve ``product(x) = vector`` to a relative `tolerance`, for a positive-definite product."""
+    solution = namespace(vector).zeros_like(vector)
+    residual, direction = vector, precondition(vector)
+    size = float(residual @ direction)
+    enough = tolerance**2 * size
+    for _ in range(max_steps):
+        image = product(direction)
+        curvature = float(direction @ image)
+        if curvature <= 0:
+            break
+        solution = solution + (size / curvature) * direction
+        residual = residual - (size / curvature) * image
+        preconditioned = precondition(residual)
+        size, last_size = float(residual @ preconditioned), size
+        if size <= enough:
+            break
+        direction = preconditioned + (size / last_size) * direction
+    return solution

@@ -1,0 +1,21 @@
+"""Random numbers are drawn on the host, so a seed means the same on every device."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import numpy as np
+
+Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
+
+
+def generator(random_state: Seed) -> np.random.Generator:
+    if isinstance(random_state, np.random.RandomState):
+        random_state = int(random_state.randint(2**31 - 1))
+    try:
+        return np.random.default_rng(random_state)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "random_state must be None, a non-negative integer, a RandomState or a Generator; "
+            f"got {random_state!r}."
+        ) from error
