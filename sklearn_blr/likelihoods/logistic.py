@@ -1,0 +1,56 @@
+"""Two classes through the logistic function."""
+
+from __future__ import annotations
+
+from sklearn.base import BaseEstimator
+
+from sklearn_blr.backend import Array, as_float, namespace, place_of
+from sklearn_blr.expectations import gauss_hermite, logistic_normal
+from sklearn_blr.likelihoods.base import RowTerms
+
+# Up to these variances, so many Gauss-Hermite nodes are about as accurate as the closed form
+# (1e-7) and several times cheaper on a CPU.
+_NODES_UP_TO_VARIANCE = ((0.02, 3), (0.15, 5), (0.5, 9))
+
+
+class Logistic(BaseEstimator):
+    """The logistic function for two classes, and softmax for three or more."""
+
+
+def _softplus_terms(f: Array) -> tuple[Array, Array, Array]:
+    """softplus(f) and its first two derivatives, each accurate in the tails."""
+    xp = namespace(f)
+    decay = xp.exp(-xp.abs(f))
+    larger = 1 / (1 + decay)
+    smaller = decay * larger
+    softplus = xp.maximum(f, 0.0) + xp.log1p(decay)
+    return softplus, xp.where(f > 0, larger, smaller), larger * smaller
+
+
+def _expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
+    if place_of(mean).is_host:
+        largest = variance.max()
+        for limit, n_nodes in _NODES_UP_TO_VARIANCE:
+            if largest <= limit:
+                return gauss_hermite(_softplus_terms, mean, variance, n_nodes)
+    return logistic_normal(mean, variance)
+
+
+class LogisticLoss:
+    """``softplus(-f)`` where y is 1, and ``softplus(f)`` where it is 0."""
+
+    n_outputs = 1
+
+    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
+        sign = 1 - 2 * y
+        loss, slope, curvature = _softplus_terms(sign * outputs[:, 0])
+        return RowTerms(loss, (sign * slope)[:, None], curvature[:, None])
+
+    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        sign = 1 - 2 * y
+        variance = as_float(variance[:, 0])
+        loss, slope, curvature = _expected_softplus_terms(sign * mean[:, 0], variance)
+        return RowTerms(loss, (sign * slope)[:, None], curvature[:, None])
+
+    def product(self, coupling: Array, direction: Array) -> Array:
+        return coupling * direction

@@ -1,0 +1,30 @@
+"""What the objective needs of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from sklearn_blr.backend import Array
+from sklearn_blr.families import Gaussian
+from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Rows
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the rows say at one q, summed with their weights."""
+
+    site: Natural
+    loss: float
+    spread_loss: float  # the part of the loss that is due to q's variance, to second order
+    rounding: float  # how far rounding may have moved the loss
+    # An estimate of the share of a full step's length that is still to go after it.
+    contraction: float = 1.0
+    # The whole curvature times a vector, where the site holds only its diagonal blocks.
+    curvature_product: Callable[[Array], Array] | None = None
+
+
+class Model(Protocol):
+    def site(self, q: Gaussian, rows: Rows) -> Evidence: ...

@@ -1,0 +1,82 @@
+"""Weighted statistics of the columns, from one pass over the rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.backend import Array, as_float, namespace, to_host
+from sklearn_blr.sources import Batch, Rows
+
+_HEAD_ROWS = 64
+
+
+@dataclass(frozen=True)
+class ColumnStatistics:
+    """On the host. `low` and `high` are a column's values if it has at most two, else NaN."""
+
+    mean: Array
+    variance: Array
+    low: Array
+    high: Array
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation, or 1 for a column without spread."""
+        std = np.sqrt(self.variance)
+        return np.where(std > 2 * np.spacing(np.abs(self.mean)), std, 1.0)
+
+    @property
+    def scale(self) -> Array:
+        """As `std`, but the range of a two-valued column: its sd would free a rare level."""
+        span = self.high - self.low
+        return np.where(span > 4 * np.spacing(np.abs(self.mean)), span, self.std)
+
+
+def column_statistics(rows: Rows) -> ColumnStatistics:
+    """NaN or infinity in a column shows as a variance that is not finite."""
+    place = rows.place
+    xp = place.xp
+
+    def dense(batch: Batch) -> Array:
+        return as_float(place.move(batch.X.toarray() if sparse.issparse(batch.X) else batch.X))
+
+    # Measuring from one of the rows cancels offsets, and makes a constant column exactly zero.
+    heaviest = 0 if rows.weight is None else int(xp.argmax(rows.weight))
+    origin = dense(rows.batch(slice(heaviest, heaviest + 1)))[0, :]
+    head = rows.batch(slice(0, min(_HEAD_ROWS, rows.n_rows)))
+    few_valued = xp.nonzero(~xp.isnan(_other_value(dense(head) - origin, head.weight)))[0]
+
+    def sums(batch: Batch) -> tuple[Array, Array, Array]:
+        offsets = dense(batch) - origin
+        other = _other_value(xp.take(offsets, few_valued, axis=1), batch.weight)
+        first = batch.weight @ offsets
+        offsets *= offsets
+        return first, batch.weight @ offsets, other
+
+    def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+        other = xp.where((b[2] == 0) | (a[2] == b[2]), a[2], xp.where(a[2] == 0, b[2], math.nan))
+        return a[0] + b[0], a[1] + b[1], other
+
+    first, second, others = map(to_host, rows.reduce(sums, combine, 16 * origin.shape[0]))
+    start, shift = to_host(origin), first / rows.total_weight
+    other = np.full(start.shape, np.nan)
+    other[to_host(few_valued)] = others
+    return ColumnStatistics(
+        mean=start + shift,
+        variance=np.maximum(second / rows.total_weight - shift**2, 0),
+        low=start + np.minimum(other, 0),
+        high=start + np.maximum(other, 0),
+    )
+
+
+def _other_value(offsets: Array, weight: Array) -> Array:
+    """Each column's one value besides zero: 0 if there is none, NaN if there are several."""
+    xp = namespace(offsets)
+    offsets = xp.where(weight[:, None] > 0, offsets, 0.0)
+    low, high = xp.min(offsets, axis=0), xp.max(offsets, axis=0)
+    other = xp.where(high > 0, high, low)
+    return xp.where(xp.all((offsets == 0) | (offsets == other), axis=0), other, math.nan)

@@ -1,0 +1,79 @@
+"""The coordinates of a fit: centred and scaled columns, then the intercept's column of ones.
+
+X itself is never copied or changed. Blocks of its rows are mapped as they are needed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from scipy import sparse
+
+from sklearn_blr.backend import Array, Place, as_float, namespace, place_of, scaled_columns
+
+# Up to this many scales from zero, centring after a product loses at most three digits.
+_NEAR_ORIGIN = 1e3
+_FLOAT32_RANGE = 1e15
+
+
+@dataclass(frozen=True)
+class Design:
+    center: Array
+    scale: Array
+    intercept: bool
+
+    @property
+    def width(self) -> int:
+        return self.scale.shape[0] + self.intercept
+
+    def to(self, place: Place) -> Design:
+        if place == place_of(self.scale):
+            return self
+        return Design(place.move(self.center), place.move(self.scale), self.intercept)
+
+    @cached_property
+    def fits_float32(self) -> bool:
+        xp = namespace(self.scale)
+        return bool(xp.all((self.scale < _FLOAT32_RANGE) & (self.scale > 1 / _FLOAT32_RANGE)))
+
+    @cached_property
+    def _near_origin(self) -> bool:
+        xp = namespace(self.scale)
+        return bool(xp.all(xp.abs(self.center) < _NEAR_ORIGIN * self.scale))
+
+    def rows(self, X: Array, dtype: str = "float64") -> Array:
+        return scaled_columns(X, self.center, self.scale, ones=self.intercept, dtype=dtype)
+
+    def _unscaled(self, X: Array) -> Array | None:
+        """X ready for a product that scales afterwards, if that is accurate and saves a copy."""
+        if not self._near_origin or place_of(X) != place_of(self.scale):
+            return None
+        return X if sparse.issparse(X) else as_float(X)
+
+    def outputs(self, X: Array, weights: Array) -> Array:
+        """``rows(X) @ weights.T`` for weights ``(outputs, width)``."""
+        unscaled = self._unscaled(X)
+        if unscaled is None:
+            return self.rows(X) @ weights.T
+        slopes = weights[:, : self.scale.shape[0]] / self.scale
+        offset = weights[:, -1] - slopes @ self.center if self.intercept else 0.0
+        return unscaled @ slopes.T + offset
+
+    def gradient(self, X: Array, row_gradient: Array) -> Array:
+        """``row_gradient.T @ rows(X)``."""
+        unscaled = self._unscaled(X)
+        if unscaled is None:
+            return row_gradient.T @ self.rows(X)
+        xp = namespace(row_gradient)
+        total = xp.sum(row_gradient, axis=0)[:, None]
+        slopes = (row_gradient.T @ unscaled - total * self.center) / self.scale
+        return xp.concat([slopes, total], axis=1) if self.intercept else slopes
+
+    def to_user_units(self) -> Array:
+        """The sparse matrix that turns one output's weights into slopes and an intercept."""
+        matrix = sparse.diags_array(1 / self.scale)
+        if not self.intercept:
+            return matrix.tocsr()
+        last_row = sparse.csr_array((-self.center / self.scale)[None, :])
+        return sparse.block_array([[matrix, None], [last_row, sparse.eye_array(1)]]).tocsr()

@@ -1,0 +1,124 @@
+"""The two quadratic forms of a linear model, for each shape of covariance.
+
+`variance` carries q's covariance to each row's outputs. `curvature` carries the rows' curvature
+back, as a sum that `assemble` shapes like q's precision. Weights are ordered output by output.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from sklearn_blr.backend import Array, as_float, namespace, place_of
+from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
+
+
+@dataclass(frozen=True)
+class DiagonalLayout:
+    """Independent weights."""
+
+    variances: Array  # (outputs, width)
+
+    @property
+    def values_per_row(self) -> int:
+        return 2 * self.variances.shape[1] + 8 * self.variances.shape[0]
+
+    def variance(self, rows: Array) -> Array:
+        return (rows * rows) @ self.variances.T
+
+    def curvature(self, rows: Array, row_curvature: Array) -> Array:
+        return row_curvature.T @ (rows * rows)
+
+    def assemble(self, total: Array) -> Array:
+        return namespace(total).reshape(total, (-1,))
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """One dense covariance for each output."""
+
+    root: Array  # (outputs, width, width)
+    upper: bool
+
+    @property
+    def values_per_row(self) -> int:
+        return 2 * self.root.shape[1] + 8 * self.root.shape[0]
+
+    def variance(self, rows: Array) -> Array:
+        outputs = range(self.root.shape[0])
+        norms = [squared_row_norms(rows, self.root[k, ...], upper=self.upper) for k in outputs]
+        return namespace(rows).stack(norms, axis=1)
+
+    def curvature(self, rows: Array, row_curvature: Array) -> Array:
+        outputs = range(self.root.shape[0])
+        return namespace(rows).stack([weighted_gram(rows, row_curvature[:, k]) for k in outputs])
+
+    def assemble(self, total: Array) -> Array:
+        return total
+
+
+@dataclass(frozen=True)
+class JointLayout:
+    """One covariance over all outputs. By symmetry, each pair of outputs is computed once."""
+
+    root: Array  # (1, outputs * width, outputs * width), in float64
+    n_outputs: int
+    dtype: str
+
+    @property
+    def width(self) -> int:
+        return self.root.shape[1] // self.n_outputs
+
+    @property
+    def values_per_row(self) -> int:
+        return self.n_outputs * (self.n_outputs + 1) // 2 * self.width
+
+    @cached_property
+    def _indices(self) -> tuple[Array, Array]:
+        """Where the pairs lie in a flat outputs x outputs matrix, and each entry's pair."""
+        first, second = np.triu_indices(self.n_outputs)
+        pair_of = np.empty((self.n_outputs, self.n_outputs), dtype=np.intp)
+        pair_of[first, second] = pair_of[second, first] = np.arange(first.size)
+        place = place_of(self.root)
+        return place.move(first * self.n_outputs + second), place.move(pair_of.ravel())
+
+    @cached_property
+    def _pair_covariances(self) -> Array:
+        xp = namespace(self.root)
+        covariance = as_float(self.root[0, ...] @ self.root[0, ...].T, self.dtype)
+        covariance = xp.reshape(covariance, (self.n_outputs, self.width) * 2)
+        blocks = xp.reshape(xp.permute_dims(covariance, (0, 2, 1, 3)), (-1, self.width**2))
+        return xp.reshape(xp.take(blocks, self._indices[0], axis=0), (-1, self.width))
+
+    def variance(self, rows: Array) -> Array:
+        xp = namespace(rows)
+        halves = xp.reshape(rows @ self._pair_covariances.T, (rows.shape[0], -1, self.width))
+        entries = xp.take((halves @ rows[..., None])[..., 0], self._indices[1], axis=1)
+        return xp.reshape(entries, (-1, self.n_outputs, self.n_outputs))
+
+    def curvature(self, rows: Array, row_curvature: Array) -> Array:
+        xp = namespace(rows)
+        n_rows = rows.shape[0]
+        pairs = xp.take(xp.reshape(row_curvature, (n_rows, -1)), self._indices[0], axis=1)
+        return xp.reshape(pairs[..., None] * rows[:, None, :], (n_rows, -1)).T @ rows
+
+    def assemble(self, total: Array) -> Array:
+        xp = namespace(total)
+        blocks = xp.take(xp.reshape(total, (-1, self.width**2)), self._indices[1], axis=0)
+        blocks = xp.reshape(blocks, (self.n_outputs, self.n_outputs, self.width, self.width))
+        return xp.reshape(xp.permute_dims(blocks, (0, 2, 1, 3)), self.root.shape)
+
+
+Layout: TypeAlias = DiagonalLayout | BlockLayout | JointLayout
+
+
+def layout_of(root: Array, n_outputs: int, dtype: str = "float64", upper: bool = False) -> Layout:
+    """The layout for a Gaussian's `root`, which may be known to be `upper` triangular."""
+    if root.ndim == 1:
+        return DiagonalLayout(as_float(namespace(root).reshape(root**2, (n_outputs, -1)), dtype))
+    if root.shape[0] == n_outputs:
+        return BlockLayout(as_float(root, dtype), upper)
+    return JointLayout(root, n_outputs, dtype)

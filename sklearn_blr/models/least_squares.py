@@ -1,0 +1,115 @@
+"""Least squares, reduced to one pseudo-row per weight.
+
+A squared loss sees the rows only through a square root of their Gram matrix. In the basis that
+diagonalises both that matrix and the prior, a diagonal candidate *is* the full posterior, and a
+step of the rule costs O(weights). The rule does not depend on the basis, so its iterates are
+those of a full covariance.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import identity, invert_upper, weighted_gram
+from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.models.base import Evidence
+from sklearn_blr.models.design import Design
+from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Batch, Rows
+
+
+def _augmented(design: Design, batch: Batch) -> Array:
+    return namespace(batch.y).concat([design.rows(batch.X), batch.y[:, None]], axis=1)
+
+
+def root_by_gram(design: Design, rows: Rows) -> Array:
+    """A matrix with the same Gram matrix as ``[design, y]``. Fast, but squares the condition."""
+    xp = rows.place.xp
+
+    def products(batch: Batch) -> tuple[Array, Array, Array]:
+        scaled, weighted_y = design.rows(batch.X), batch.weight * batch.y
+        gram = scaled.T @ scaled if rows.weight is None else weighted_gram(scaled, batch.weight)
+        return gram, weighted_y @ scaled, weighted_y @ batch.y
+
+    gram, cross, total = rows.sum(products, 16 * design.width, design.width)
+    last = xp.concat([cross, xp.reshape(xp.asarray(total), (1,))])
+    gram = xp.concat([xp.concat([gram, cross[:, None]], axis=1), last[None, :]])
+    norms = xp.sqrt(xp.linalg.diagonal(gram))
+    divisor = xp.where(norms > 0, norms, 1.0)
+    values, vectors = xp.linalg.eigh(gram / divisor / divisor[:, None])
+    return xp.sqrt(xp.maximum(values, 0.0))[:, None] * vectors.T * norms
+
+
+def root_by_qr(design: Design, rows: Rows) -> Array:
+    """As `root_by_gram`, with twice the digits on collinear columns, at ten times the cost."""
+    xp = rows.place.xp
+
+    def triangle(matrix: Array) -> Array:
+        return matrix if matrix.shape[0] <= matrix.shape[1] else xp.linalg.qr(matrix)[1]
+
+    return rows.reduce(
+        lambda batch: triangle(_augmented(design, batch) * xp.sqrt(batch.weight)[:, None]),
+        lambda first, second: triangle(xp.concat([first, second])),
+        16 * design.width,
+        4 * design.width,
+    )
+
+
+@dataclass(frozen=True)
+class DiagonalLeastSquares:
+    """Row j of the source observes weight j alone. No weights can explain the `remainder`."""
+
+    remainder: float
+
+    def site(self, q: Gaussian, rows: Rows) -> Evidence:
+        slope = rows.X[:, 0]
+        error, curvature = slope * q.mean - rows.y, slope**2
+        spread_loss = 0.5 * float(curvature @ q.variance)
+        loss = self.remainder + 0.5 * float(error @ error) + spread_loss
+        xp = namespace(error)
+        rounding = 1e-15 * (loss + float(xp.abs(error) @ xp.abs(rows.y)))
+        return Evidence(Natural((-slope * error, curvature)), loss, spread_loss, rounding)
+
+
+@dataclass(frozen=True)
+class Eigenbasis:
+    """The problem in coordinates u, where the weights are ``basis @ u``."""
+
+    model: DiagonalLeastSquares
+    rows: Rows
+    prior_precisions: Array
+    basis: Array
+    inverse: Array
+    log_determinant: float
+    inflation: float  # the largest variance inflation factor: about the condition number squared
+
+
+def diagonalize(root: Array, prior_precisions: Array, ratio: float) -> Eigenbasis:
+    """A generalised SVD of a `root` of ``[design, y]`` and of the prior's precisions.
+
+    `ratio` is a guess at the prior's strength over the noise's precision. It affects only rounding.
+    """
+    xp = namespace(root)
+    size = prior_precisions.shape[0]
+    data, y = root[:, :size], root[:, size]
+    prior = xp.sqrt(ratio * prior_precisions) * identity(size, root)
+    orthogonal, upper = xp.linalg.qr(xp.concat([data, prior]))
+    if not bool(xp.all(xp.linalg.diagonal(upper) != 0)):
+        raise InvalidCandidate("Neither the rows nor the prior determine some weight.")
+    n_rows = data.shape[0]
+    left, singular, right = xp.linalg.svd(orthogonal[:n_rows, :], full_matrices=n_rows < size)
+    projection = y @ left
+    error = y - left @ projection
+    unseen = xp.zeros_like(prior_precisions[singular.shape[0] - 1 : -1])
+    prior_rows = orthogonal[n_rows:, :] @ right.T
+    basis = invert_upper(upper) @ right.T
+    return Eigenbasis(
+        model=DiagonalLeastSquares(0.5 * float(error @ error)),
+        rows=Rows(xp.concat([singular, unseen])[:, None], xp.concat([projection, unseen])),
+        prior_precisions=xp.sum(prior_rows**2, axis=0) / ratio,
+        basis=basis,
+        inverse=right @ upper,
+        log_determinant=-float(xp.sum(xp.log(xp.abs(xp.linalg.diagonal(upper))))),
+        inflation=float(xp.max(xp.sum(upper**2, axis=0) * xp.sum(basis**2, axis=1))),
+    )

@@ -1,0 +1,169 @@
+"""The free energy, E_q[loss] / temperature - E_q[log prior] - entropy, and the rule's target."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import conjugate_gradients
+from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.models.base import Evidence, Model
+from sklearn_blr.precisions import Precision
+from sklearn_blr.priors import WeightPrior
+from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Rows
+
+_MAX_LOOKAHEAD = 3.0
+_SOLVE_TOLERANCE = 0.03
+_MAX_SOLVE_STEPS = 200
+
+
+class Strengths(NamedTuple):
+    """The precisions that multiply the prior's site and the data's."""
+
+    prior: float
+    noise: float
+
+
+@dataclass(frozen=True)
+class Point:
+    """A candidate, with what one pass over the rows found there."""
+
+    q: Gaussian
+    evidence: Evidence
+    strengths: Strengths
+    value: float
+
+
+@dataclass(frozen=True)
+class Move:
+    """Where a step at rate 1 lands. If `solved`, the target's first part is the mean's shift."""
+
+    target: Natural
+    strengths: Strengths
+    solved: bool = False
+
+
+@dataclass(frozen=True)
+class Aim:
+    """The rule's move from a point. The vectors are in q's standard coordinates."""
+
+    move: Move
+    step: Array  # the move, to first order
+    descent: Array  # minus the natural gradient
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a fit minimises. With `at_mean` that is the loss at q's mean: the delta method."""
+
+    model: Model
+    rows: Rows
+    prior: WeightPrior
+    noise: Precision
+    temperature: float = 1.0
+    at_mean: bool = False
+    offset: float = 0.0
+
+    def evaluate(self, q: Gaussian) -> Point:
+        evidence = self.model.site(q, self.rows)
+        squares = q.mean**2 + q.variance
+        energy = evidence.loss / self.temperature
+        if not math.isfinite(energy):
+            raise InvalidCandidate("The loss is not finite.")
+        strengths = Strengths(
+            self.prior.strength.value(self.prior.energy(squares)), self.noise.value(energy)
+        )
+        value = self.offset + self.noise.loss(strengths.noise, energy)
+        if self.at_mean:
+            value += self.prior.loss(q.mean**2, strengths.prior)
+        else:
+            value += self.prior.loss(squares, strengths.prior) - q.entropy()
+        if not math.isfinite(value):
+            raise InvalidCandidate("The objective is not finite.")
+        return Point(q, evidence, strengths, value)
+
+    def rise(self, old: Point, new: Point, move: Move) -> float:
+        """How much a move raised the objective."""
+        if not self.at_mean:
+            return new.value - old.value
+        # The loss at the mean has no minimum in the prior's strength, so hold that.
+        before, after = (
+            point.evidence.loss / self.temperature
+            + self.prior.loss(point.q.mean**2, move.strengths.prior)
+            for point in (old, new)
+        )
+        return after - before
+
+    def rounding(self, point: Point) -> float:
+        """The largest rise that rounding alone could cause."""
+        q = point.q
+        inflation = float(namespace(q.mean).sum(q.variance * q.precision_diagonal))
+        data = point.evidence.rounding * point.strengths.noise / self.temperature
+        return data + 1e-14 * abs(point.value) + 1e-15 * inflation
+
+    def move(self, q: Gaussian, site: Natural, strengths: Strengths) -> Move:
+        """The plain rule's move: the prior's site plus the data's."""
+        data = (strengths.noise / self.temperature) * site
+        return Move(self.prior.site(q, strengths.prior) + data, strengths)
+
+    def aim(self, point: Point, strengths: Strengths | None = None) -> Aim:
+        """The move from a full pass, at the given strengths or else at learnt ones."""
+        q, evidence = point.q, point.evidence
+        move = self.move(q, evidence.site, strengths or point.strengths)
+        step = descent = q.standardize(move.target - q.natural())
+        if strengths is None:
+            move, step = self._look_ahead(point, move, descent)
+        if evidence.curvature_product is not None:
+            move, step = self._couple_mean(point, move, step)
+        return Aim(move, step, descent)
+
+    def _look_ahead(self, point: Point, move: Move, descent: Array) -> tuple[Move, Array]:
+        """Aim at the strengths that the step is about to bring, as MacKay's update does.
+
+        Those of the current q give EM, which crawls when the data determine few of the weights.
+        The correction vanishes with the natural gradient, so the fixed point is the same.
+        """
+        q, evidence = point.q, point.evidence
+        prior, noise = point.strengths
+        learnt = {}
+        if self.prior.strength.hyperprior:
+            stiffness = self.prior.strength.stiffness(prior, self.prior.energy(q.mean**2))
+            learnt["prior"] = (self.prior.shrinkage_site(q, prior), stiffness)
+        if self.noise.hyperprior:
+            site = (noise / self.temperature) * evidence.site
+            learnt["noise"] = (site, self.noise_stiffness(point))
+        target, step, strengths = move.target, descent, point.strengths._asdict()
+        for name, (site, stiffness) in learnt.items():
+            direction = q.standardize(site)
+            pull = float(direction @ descent) / stiffness
+            factor = min(1 + abs(pull), _MAX_LOOKAHEAD) ** math.copysign(1, pull)
+            target, step = target + (factor - 1) * site, step + (factor - 1) * direction
+            strengths[name] *= factor
+        return Move(target, Strengths(**strengths)), step
+
+    def noise_stiffness(self, point: Point) -> float:
+        at_mean = max(point.evidence.loss - point.evidence.spread_loss, 0.0) / self.temperature
+        return self.noise.stiffness(point.strengths.noise, at_mean)
+
+    def _couple_mean(self, point: Point, move: Move, step: Array) -> tuple[Move, Array]:
+        """Move the mean by the whole curvature, where q holds only its diagonal blocks.
+
+        With the blocks alone, correlated features would force a rate as low as 2 / weights.
+        """
+        q, product = point.q, point.evidence.curvature_product
+        assert product is not None
+        linear, *rest = move.target.parts
+        prior = self.prior.precisions(move.strengths.prior)
+        data = move.strengths.noise / self.temperature
+        shift = conjugate_gradients(
+            lambda vector: data * product(vector) + prior * vector,
+            q.solve,
+            linear,
+            tolerance=_SOLVE_TOLERANCE,
+            max_steps=_MAX_SOLVE_STEPS,
+        )
+        step = namespace(step).concat([q.standardize_shift(shift), step[shift.shape[0] :]])
+        return Move(Natural((shift, *rest)), move.strengths, solved=True), step
