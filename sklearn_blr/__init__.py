@@ -1,0 +1,22 @@
+"""scikit-learn estimators that say how sure they are, from the Bayesian learning rule."""
+
+from sklearn_blr import likelihoods, metrics, priors, solvers
+from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.inspection import predict_dist, summary
+from sklearn_blr.persistence import load, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BLRClassifier",
+    "BLRRegressor",
+    "likelihoods",
+    "load",
+    "metrics",
+    "predict_dist",
+    "priors",
+    "save",
+    "solvers",
+    "summary",
+]

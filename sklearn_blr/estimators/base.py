@@ -1,0 +1,157 @@
+"""What the regressor and the classifier share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from sklearn_blr.backend import HOST, Array, place_of, resolve_device
+from sklearn_blr.estimators import state
+from sklearn_blr.estimators.inputs import (
+    check_features,
+    check_target,
+    check_weights,
+    refuse_values,
+    result_dtype,
+)
+from sklearn_blr.estimators.parameters import component, read_settings
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.linear import fit_linear
+from sklearn_blr.fitting.predictor import LinearPredictor, NonFiniteOutput
+from sklearn_blr.fitting.problem import Scaling, pose
+from sklearn_blr.models.columns import column_statistics
+from sklearn_blr.predictive.arguments import check_levels
+from sklearn_blr.sources import Rows
+
+
+class BLREstimator(BaseEstimator):
+    """Subclasses list their parameters, encode the target and predict."""
+
+    _likelihoods: ClassVar[dict[str, type[BaseEstimator]]]
+
+    def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
+        """y as float64, the rows' final weights, and the number of classes or 0."""
+        raise NotImplementedError
+
+    def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
+        return coefficients, intercepts
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn the posterior. If this fails or is interrupted, the estimator is left as it was.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n, n_features)
+        y : array of shape (n,)
+        sample_weight : array of shape (n,), default=None
+            A weight counts as that many copies of the row.
+        """
+        before = dict(vars(self))
+        try:
+            with np.errstate(all="ignore"):  # Results are checked, and bad steps are rejected.
+                self._fit(X, y, sample_weight)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        likelihood = component("likelihood", self.likelihood, self._likelihoods)
+        settings = read_settings(self, likelihood)
+        place = resolve_device(self.device, X)
+        previous = self._predictor.fitted if self.warm_start and hasattr(self, "coef_") else None
+        X = check_features(self, X, reset=previous is None)
+        n_rows, n_features = X.shape
+        given = settings.prior_precision
+        if given is not None and given.shape not in ((), (n_features,)):
+            raise ValueError(
+                f"prior_precision holds {given.size} numbers, but X has {n_features} features. "
+                "Give one number, or one for each feature."
+            )
+        y, weight = check_target(self, y, n_rows), check_weights(sample_weight, n_rows)
+        y, weight, n_classes = self._encode_target(y, weight)
+        covariance_type = settings.covariance_for(n_features, n_classes)
+
+        with place.active():
+            rows = Rows(
+                X if sparse.issparse(X) else place.move(X),
+                place.move(y),
+                None if weight is None else place.move(weight),
+            )
+            columns = column_statistics(rows)
+            if not np.isfinite(columns.variance).all():
+                refuse_values(self, X)
+            target = None if n_classes else column_statistics(replace(rows, X=rows.y[:, None]))
+            scaling = Scaling(columns, target, settings.fit_intercept)
+            problem = pose(rows, scaling, n_classes, settings)
+            fitted = fit_linear(
+                problem, settings, covariance_type, previous, verbose=bool(self.verbose)
+            )
+        if not n_classes and settings.noise_scale is None:
+            likelihood.scale = float(scaling.target_scale / np.sqrt(fitted.noise_precision))
+        self._publish(fitted, likelihood, result_dtype(X))
+
+    def _publish(self, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> None:
+        """Set every fitted attribute that the record implies."""
+        self._predictor = LinearPredictor(fitted)
+        self.posterior_ = self._predictor.posterior()
+        std = self.posterior_.centered_std
+        n_features = fitted.scaling.columns.mean.size
+
+        def split(weights: Array) -> tuple[Array, Any]:
+            weights = weights.reshape(std.shape).astype(dtype)
+            intercepts = weights[:, n_features:].sum(axis=1)  # Zero without an intercept.
+            return self._shape_coefficients(weights[:, :n_features].copy(), intercepts)
+
+        self.coef_, self.intercept_ = split(self.posterior_.mean)
+        self.coef_std_, self.intercept_std_ = split(std)
+        precision = fitted.prior_precision
+        self.prior_precision_ = precision.copy() if precision.ndim else float(precision)
+        self.likelihood_ = likelihood
+        self.solver_ = fitted.solver
+        self.covariance_type_ = fitted.covariance_type
+        self.elbo_ = fitted.elbo
+        self.loss_curve_ = fitted.loss_curve.tolist()
+        self.n_iter_ = len(self.loss_curve_)
+        self.n_rejected_steps_ = fitted.n_rejected
+        self.converged_ = fitted.converged
+
+    @contextmanager
+    def _predicting(self, X: Any) -> Iterator[Array]:
+        """Check X, make its device current, and explain any output that is not finite."""
+        if "_predictor" not in vars(self):
+            check_is_fitted(self, "_predictor")
+        X = check_features(self, X, reset=False)
+        place = place_of(X)
+        try:
+            with np.errstate(all="ignore"), place.active():
+                yield X
+        except NonFiniteOutput:
+            refuse_values(self, X)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state.export(self)
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state.restore(self, stored)
+
+
+def requested_quantiles(quantiles: Any, return_std: bool) -> Array | None:
+    if quantiles is None:
+        return None
+    if return_std:
+        raise ValueError("Ask for return_std or for quantiles, not both. predict_dist gives both.")
+    return check_levels(quantiles, "quantiles").reshape(-1)

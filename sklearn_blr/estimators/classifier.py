@@ -1,0 +1,250 @@
+"""Classification with a posterior."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
+from sklearn.utils.class_weight import compute_class_weight
+
+from sklearn_blr import likelihoods
+from sklearn_blr.backend import Array, as_float, like, namespace, place_of, to_host
+from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.backend.special import expit, softmax
+from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
+from sklearn_blr.estimators.inputs import check_labels, result_dtype
+from sklearn_blr.predictive.arguments import check_n_samples
+from sklearn_blr.predictive.classes import ClassDistribution, Probabilities
+from sklearn_blr.predictive.links import LogisticNormal, SoftmaxNormal
+
+
+class BLRClassifier(ClassifierMixin, BLREstimator):
+    """Bayesian logistic or softmax regression, fitted by the Bayesian learning rule.
+
+    Parameters
+    ----------
+    likelihood : "logistic" or likelihoods.Logistic, default="logistic"
+        Softmax for three or more classes.
+    prior : "gaussian" or priors.Gaussian, default="gaussian"
+    prior_precision : "auto", float or array of shape (n_features,), default="auto"
+        "auto" learns it from the data. 0 is a flat prior. It is not relative to any noise.
+    solver : "auto", "von", "newton" or an object from `solvers`, default="auto"
+        "auto" is "von".
+    covariance_type : "auto", "full", "block" or "diag", default="auto"
+        "block" has one block for each class. "auto" is the richest that is affordable.
+    learning_rate : "auto" or float, default="auto"
+        A number runs the plain rule at that rate; "auto" takes the fast path to the same answer.
+    temperature : float, default=1.0
+        Divides the loss. 1 is Bayes.
+    batch_size : "auto" or int, default="auto"
+        "auto" is the full batch.
+    max_iter : "auto" or int, default="auto"
+        Updates, or epochs with minibatches.
+    tol : "auto" or float, default="auto"
+        The change, in posterior standard deviations, at which to stop.
+    fit_intercept : bool, default=True
+        The intercept is uncertain too, and is not shrunk.
+    standardize : bool, default=True
+        Put the prior on the weights of scaled columns, so that no answer depends on units.
+    class_weight : dict, "balanced" or None, default=None
+        Multiplies the weights of each class's rows.
+    warm_start : bool, default=False
+        Start from the last fit's posterior. That changes the time taken, not the answer.
+    random_state : int, RandomState, Generator or None, default=None
+        Shuffles minibatches. A full-batch fit is deterministic.
+    verbose : bool, default=False
+        Show a progress bar.
+    device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
+        Where to fit. `None` is where X lives; "auto" takes a GPU if there is one.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (K,)
+    coef_, coef_std_ : ndarray of shape (1, n_features), or (K, n_features) for K > 2
+        Posterior means and standard deviations, in the units of X. For K > 2 they describe
+        weights that are centred to sum to zero over the classes.
+    intercept_, intercept_std_ : ndarray of shape (1,), or (K,) for K > 2
+    posterior_ : Posterior
+    prior_precision_ : float or ndarray
+    likelihood_ : object
+        The likelihood with its learnt values.
+    solver_, covariance_type_ : str
+    elbo_ : float
+        The evidence lower bound at the learnt hyperparameters.
+    loss_curve_ : list of float
+        The objective after each update.
+    n_iter_, n_rejected_steps_ : int
+    converged_ : bool
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+
+    Examples
+    --------
+    >>> from sklearn_blr import BLRClassifier
+    >>> model = BLRClassifier().fit([[-2], [-1], [1], [2]], ["no", "no", "yes", "yes"])
+    >>> low, high = model.predict_dist([[1]]).interval(0.9)
+    >>> model.predict([[1]]).tolist()
+    ['yes']
+    """
+
+    # Pickles record this path, which outlives any move of the file.
+    __module__ = "sklearn_blr"
+    __metadata_request__predict_proba: ClassVar = {"return_std": True, "quantiles": True}
+    _likelihoods: ClassVar = {"logistic": likelihoods.Logistic}
+
+    def __init__(
+        self,
+        likelihood: str | BaseEstimator = "logistic",
+        *,
+        prior: str | BaseEstimator = "gaussian",
+        prior_precision: Any = "auto",
+        solver: str | BaseEstimator = "auto",
+        covariance_type: str = "auto",
+        learning_rate: float | str = "auto",
+        temperature: float = 1.0,
+        batch_size: int | str = "auto",
+        max_iter: int | str = "auto",
+        tol: float | str = "auto",
+        fit_intercept: bool = True,
+        standardize: bool = True,
+        class_weight: Mapping[Any, float] | str | None = None,
+        warm_start: bool = False,
+        random_state: Seed = None,
+        verbose: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.likelihood = likelihood
+        self.prior = prior
+        self.prior_precision = prior_precision
+        self.solver = solver
+        self.covariance_type = covariance_type
+        self.learning_rate = learning_rate
+        self.temperature = temperature
+        self.batch_size = batch_size
+        self.max_iter = max_iter
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.standardize = standardize
+        self.class_weight = class_weight
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.verbose = verbose
+        self.device = device
+
+    def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
+        classes, indices = check_labels(y)
+        if self.warm_start and not np.array_equal(getattr(self, "classes_", classes), classes):
+            raise ValueError(
+                f"warm_start=True needs the classes of the last fit, {self.classes_.tolist()}; y "
+                f"has {classes.tolist()}. Set warm_start=False to start afresh."
+            )
+        if self.class_weight is not None:
+            by_class = self._class_weights(classes, y, weight)[indices]
+            weight = by_class if weight is None else np.where(weight > 0, by_class * weight, 0.0)
+        present = classes[np.bincount(indices, weight) > 0]
+        if len(present) < 2:
+            raise ValueError(
+                f"y has only one class with positive weight, or none: {present.tolist()}. "
+                "A classifier needs rows of at least two classes."
+            )
+        self.classes_: Array = classes
+        return indices.astype(np.float64), weight, len(classes)
+
+    def _class_weights(self, classes: Array, y: Array, weight: Array | None) -> Array:
+        weights = compute_class_weight(
+            self.class_weight, classes=classes, y=y, sample_weight=weight
+        )
+        given = isinstance(self.class_weight, Mapping)
+        if given and not np.all((weights >= 0) & np.isfinite(weights)):
+            raise ValueError(
+                f"class_weight must be finite and not negative; got {self.class_weight!r}."
+            )
+        return weights
+
+    @property
+    def _link(self) -> Callable[[Array, Array], Probabilities]:
+        if len(self.classes_) == 2:
+            return LogisticNormal
+        return partial(SoftmaxNormal, basis=self._predictor.basis)
+
+    def _summarize(self, X: Any, *summaries: Callable[[Probabilities], Array]) -> list[Array]:
+        with self._predicting(X) as X:
+            link, dtype = self._link, result_dtype(X)
+
+            def block(mean: Array, variance: Array) -> list[Array]:
+                return [as_float(summary(link(mean, variance)), dtype) for summary in summaries]
+
+            return self._predictor.map_moments(X, block)
+
+    def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
+        """Class probabilities averaged over the posterior, of shape (n, K), or their spread.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n, n_features)
+        return_std : bool, default=False
+            Return ``(proba, std)``, with the posterior standard deviation of each probability.
+        quantiles : sequence of float, default=None
+            Return these quantiles of each probability instead, of shape (n, K, len(quantiles)).
+        """
+        levels = requested_quantiles(quantiles, return_std)
+        if levels is not None:
+            return self._summarize(X, lambda p: p.quantiles(levels))[0]
+        if return_std:
+            return tuple(self._summarize(X, lambda p: p.mean(), lambda p: p.std()))
+        return self._summarize(X, lambda p: p.mean())[0]
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """The log of `predict_proba`, finite even where that rounds to zero."""
+        return self._summarize(X, lambda p: p.log_mean())[0]
+
+    def decision_function(self, X: Any) -> Array:
+        """Predictive log-odds of shape (n,) for two classes, else `predict_log_proba`."""
+        scores = self.predict_log_proba(X)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: Any) -> Array:
+        """The class with the highest predictive probability. Text labels are always NumPy's."""
+        if len(getattr(self, "classes_", ())) == 2:
+            with self._predicting(X) as X:  # The variance cannot change which side a row is on.
+                xp = namespace(X)
+                indices = xp.astype(self._predictor.outputs(X)[:, 0] > 0, xp.int64)
+        else:
+            proba = self.predict_proba(X)
+            indices = namespace(proba).argmax(proba, axis=1)
+        if self.classes_.dtype.kind not in "biuf":
+            return self.classes_[to_host(indices)]
+        place = place_of(indices)
+        with place.active():
+            return place.xp.take(place.move(self.classes_), indices)
+
+    def predict_dist(self, X: Any) -> ClassDistribution:
+        """The posterior over each row's class probabilities."""
+        with self._predicting(X) as X:
+            mean, variance = self._predictor.map_moments(X)
+            return ClassDistribution(self._link, mean, variance, self.classes_, result_dtype(X))
+
+    def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
+        """Probabilities of shape (n, K, n_samples). One draw of the weights serves all rows.
+
+        ``random_state=None`` draws afresh at each call.
+        """
+        n_samples, rng = check_n_samples(n_samples), generator(random_state)
+        with self._predicting(X) as X:
+            logits, _ = self._predictor.sample_outputs(X, n_samples, rng)
+            if len(self.classes_) == 2:
+                proba = expit(namespace(X).concat([-logits, logits], axis=1))
+            else:
+                basis = self._predictor.basis
+                proba = softmax(logits if basis is None else like(basis.T, logits) @ logits, axis=1)
+            return as_float(proba, result_dtype(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy of `predict`."""
+        predicted = to_host(self.predict(X))
+        return accuracy_score(to_host(y), predicted, sample_weight=to_host(sample_weight))

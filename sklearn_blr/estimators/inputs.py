@@ -1,0 +1,161 @@
+"""Check X, y and sample weights.
+
+scikit-learn checks what is on the host. Device arrays bypass it, because it accepts them only
+after a global setting. The values of X are checked by the first pass that reads them anyway.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import assert_all_finite, check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from sklearn_blr.backend import HOST, Array, is_device_array, namespace, place_of, to_host
+from sklearn_blr.backend.blocks import row_blocks
+
+# Squares of larger values, summed over the rows, overflow.
+_LARGEST_VALUE = 1e150
+
+
+def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
+    """X as a 2-D array of real numbers in its own dtype, or as CSR. Dense X is not copied."""
+    if is_device_array(X):
+        real = namespace(X).isdtype(X.dtype, ("bool", "integral", "real floating"))
+        if X.ndim != 2 or 0 in X.shape or not real:
+            raise ValueError(
+                "X must be a 2-D array of real numbers with at least one row and one column; "
+                f"got shape {X.shape} and dtype {X.dtype}."
+            )
+    elif type(X).__module__.startswith("cupyx"):
+        raise TypeError(
+            "X is a CuPy sparse matrix. Pass X.toarray(), or X.get() with device='cuda'."
+        )
+    elif not (type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size):
+        return _converted(estimator, X, reset=reset)
+    return validate_data(estimator, X, reset=reset, skip_check_array=True)
+
+
+def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
+    try:
+        array = validate_data(
+            estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False
+        )
+        if array.dtype.kind in "mM":
+            raise ValueError(f"X has dtype {array.dtype}. Convert dates and times to numbers.")
+        return array if array.dtype.kind in "biuf" else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        name = _first_non_numeric_column(X)
+        if name is None:
+            raise
+        raise ValueError(
+            f"Column {name!r} of X is not numeric. Encode it, for example with a OneHotEncoder in "
+            f"a ColumnTransformer, or drop it. ({error})"
+        ) from error
+
+
+def _first_non_numeric_column(X: Any) -> Any:
+    for name in getattr(X, "columns", ()):
+        try:
+            column = check_array(X[[name]], ensure_all_finite=False, ensure_min_samples=0)
+            if column.dtype.kind in "mM":
+                return name
+            column.astype(np.float64)
+        except (TypeError, ValueError):
+            return name
+    return None
+
+
+def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
+    """Name the column whose values made a result NaN or infinite."""
+    largest = np.zeros(X.shape[1])
+    for rows in row_blocks(X.shape[0], 8 * X.shape[1], HOST):
+        block = X[rows, :].toarray() if sparse.issparse(X) else to_host(X[rows, :])
+        largest = np.maximum(largest, np.abs(block.astype(np.float64)).max(axis=0))
+    index = int(np.argmax(largest))  # The first NaN, if there is one.
+    names = getattr(estimator, "feature_names_in_", None)
+    column = f"column {index if names is None else names[index]!r}"
+    if np.isnan(largest[index]):
+        raise ValueError(
+            f"Input X contains NaN in {column}. Impute missing values, for example with a "
+            "SimpleImputer, or drop their rows."
+        )
+    if np.isinf(largest[index]):
+        raise ValueError(f"Input X contains infinity in {column}. Clip it or drop its rows.")
+    raise ValueError(
+        f"Input X contains a value too large to square ({largest[index]:.3g}) in {column}. "
+        "Rescale the column."
+    )
+
+
+def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
+    """y as one column on the host."""
+    if y is None:
+        raise ValueError(
+            f"{type(estimator).__name__} requires y to be passed, but the target y is None."
+        )
+    y = column_or_1d(to_host(y), warn=True)
+    if y.shape[0] != n_rows:
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: {n_rows} rows against {y.shape[0]}."
+        )
+    return y
+
+
+def check_real_target(y: Array) -> Array:
+    try:
+        y = y.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"y must hold numbers and no missing values; for labels use BLRClassifier. ({error})"
+        ) from error
+    assert_all_finite(y, input_name="y")
+    if np.abs(y).max() > _LARGEST_VALUE:
+        raise ValueError(f"y contains a value too large to square ({np.abs(y).max():.3g}).")
+    return y
+
+
+def check_labels(y: Array) -> tuple[Array, Array]:
+    """The sorted classes, and each row's index into them."""
+    try:
+        assert_all_finite(y, input_name="y")
+        classes = np.unique(y)
+    except TypeError as error:
+        raise ValueError(
+            "y has missing labels, or mixes text with numbers. Drop those rows, or give every "
+            "label the same type."
+        ) from error
+    # The classes tell the type of y, and are far fewer. A row each would draw a warning.
+    check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
+    return classes, np.searchsorted(classes, y)
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> Array | None:
+    """One float64 weight for each row, on the host."""
+    if sample_weight is None:
+        return None
+    weight = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weight = check_array(
+        to_host(weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weight.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight must hold one number for each of the {n_rows} rows; "
+            f"got shape {weight.shape}."
+        )
+    if weight.min() < 0:
+        raise ValueError(
+            f"sample_weight is negative in row {int(weight.argmin())}. A weight counts copies of "
+            "a row; use 0 to leave one out."
+        )
+    if not weight.any():
+        raise ValueError("sample_weight is zero for every row. At least one must be positive.")
+    return weight
+
+
+def result_dtype(X: Array) -> str:
+    return "float32" if X.dtype == place_of(X).xp.float32 else "float64"

@@ -1,0 +1,195 @@
+"""Regression with a posterior."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import r2_score
+
+from sklearn_blr import likelihoods
+from sklearn_blr.backend import Array, as_float, like, namespace, to_host
+from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
+from sklearn_blr.estimators.inputs import check_real_target, result_dtype
+from sklearn_blr.predictive import RegressionDistribution
+from sklearn_blr.predictive.arguments import check_n_samples
+from sklearn_blr.predictive.regression import student_dof
+
+
+class BLRRegressor(RegressorMixin, BLREstimator):
+    """Bayesian linear regression, fitted by the Bayesian learning rule.
+
+    Parameters
+    ----------
+    likelihood : "gaussian" or likelihoods.Gaussian, default="gaussian"
+        ``Gaussian(scale=...)`` fixes the noise's standard deviation; otherwise it is learnt.
+    prior : "gaussian" or priors.Gaussian, default="gaussian"
+    prior_precision : "auto", float or array of shape (n_features,), default="auto"
+        "auto" learns it from the data. 0 is a flat prior. It is not relative to any noise.
+    solver : "auto", "von", "newton" or an object from `solvers`, default="auto"
+        "auto" is "von".
+    covariance_type : "auto", "full", "block" or "diag", default="auto"
+        "block" has one block for each class. "auto" is the richest that is affordable.
+    learning_rate : "auto" or float, default="auto"
+        A number runs the plain rule at that rate; "auto" takes the fast path to the same answer.
+    temperature : float, default=1.0
+        Divides the loss. 1 is Bayes.
+    batch_size : "auto" or int, default="auto"
+        "auto" is the full batch.
+    max_iter : "auto" or int, default="auto"
+        Updates, or epochs with minibatches.
+    tol : "auto" or float, default="auto"
+        The change, in posterior standard deviations, at which to stop.
+    fit_intercept : bool, default=True
+        The intercept is uncertain too, and is not shrunk.
+    standardize : bool, default=True
+        Put the prior on the weights of scaled columns, so that no answer depends on units.
+    warm_start : bool, default=False
+        Start from the last fit's posterior. That changes the time taken, not the answer.
+    random_state : int, RandomState, Generator or None, default=None
+        Shuffles minibatches. A full-batch fit is deterministic.
+    verbose : bool, default=False
+        Show a progress bar.
+    device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
+        Where to fit. `None` is where X lives; "auto" takes a GPU if there is one.
+
+    Attributes
+    ----------
+    coef_, coef_std_ : ndarray of shape (n_features,)
+        Posterior means and standard deviations, in the units of X and y.
+    intercept_, intercept_std_ : float
+    posterior_ : Posterior
+    prior_precision_ : float or ndarray
+    likelihood_ : object
+        The likelihood with its learnt values.
+    solver_, covariance_type_ : str
+    elbo_ : float
+        The evidence lower bound at the learnt hyperparameters.
+    loss_curve_ : list of float
+        The objective after each update.
+    n_iter_, n_rejected_steps_ : int
+    converged_ : bool
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+
+    Examples
+    --------
+    >>> from sklearn_blr import BLRRegressor
+    >>> model = BLRRegressor().fit([[0], [1], [2], [3], [4]], [1, 3, 2, 5, 4])
+    >>> mean, std = model.predict([[2]], return_std=True)
+    >>> mean.round(2)
+    array([3.])
+    """
+
+    # Pickles record this path, which outlives any move of the file.
+    __module__ = "sklearn_blr"
+    __metadata_request__predict: ClassVar = {
+        "return_std": True,
+        "quantiles": True,
+        "epistemic": True,
+    }
+    _likelihoods: ClassVar = {"gaussian": likelihoods.Gaussian}
+
+    def __init__(
+        self,
+        likelihood: str | BaseEstimator = "gaussian",
+        *,
+        prior: str | BaseEstimator = "gaussian",
+        prior_precision: Any = "auto",
+        solver: str | BaseEstimator = "auto",
+        covariance_type: str = "auto",
+        learning_rate: float | str = "auto",
+        temperature: float = 1.0,
+        batch_size: int | str = "auto",
+        max_iter: int | str = "auto",
+        tol: float | str = "auto",
+        fit_intercept: bool = True,
+        standardize: bool = True,
+        warm_start: bool = False,
+        random_state: Seed = None,
+        verbose: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.likelihood = likelihood
+        self.prior = prior
+        self.prior_precision = prior_precision
+        self.solver = solver
+        self.covariance_type = covariance_type
+        self.learning_rate = learning_rate
+        self.temperature = temperature
+        self.batch_size = batch_size
+        self.max_iter = max_iter
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.standardize = standardize
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.verbose = verbose
+        self.device = device
+
+    def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
+        return check_real_target(y), weight, 0
+
+    def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
+        return coefficients[0], intercepts[0]
+
+    def predict(
+        self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
+    ) -> Any:
+        """The predictive mean of shape (n,), or its spread.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n, n_features)
+        return_std : bool, default=False
+            Return ``(mean, std)``.
+        quantiles : sequence of float, default=None
+            Return these quantiles instead, of shape (n, len(quantiles)).
+        epistemic : bool, default=False
+            Describe the expected value of y, without noise, in place of a new y.
+        """
+        levels = requested_quantiles(quantiles, return_std)
+        with self._predicting(X) as X:
+            if levels is not None:
+                return self._distribution(X, epistemic=epistemic).ppf(levels)
+            dtype = result_dtype(X)
+            if not return_std:
+                return as_float(self._predictor.outputs(X)[:, 0], dtype)
+            mean, variance = self._predictor.map_moments(X)
+            variance = variance + (0.0 if epistemic else self._predictor.noise_variance)
+            return as_float(mean[:, 0], dtype), as_float(namespace(X).sqrt(variance[:, 0]), dtype)
+
+    def predict_dist(self, X: Any) -> RegressionDistribution:
+        """The distribution of a new y at each row."""
+        with self._predicting(X) as X:
+            return self._distribution(X, epistemic=False)
+
+    def _distribution(self, X: Array, *, epistemic: bool) -> RegressionDistribution:
+        predictor = self._predictor
+        mean, variance = (moment[:, 0] for moment in predictor.map_moments(X))
+        noise, dof = 0.0 if epistemic else predictor.noise_variance, None
+        if predictor.fitted.noise_dof is not None:
+            dependent = predictor.noise_dependent_variance(X)
+            dof = student_dof(predictor.fitted.noise_dof, variance + noise, dependent + noise)
+        return RegressionDistribution(mean, variance, noise, dof, result_dtype(X))
+
+    def sample_y(
+        self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
+    ) -> Array:
+        """Draws of shape (n, n_samples). One draw of the weights serves a whole column.
+
+        ``epistemic=True`` leaves out the noise. ``random_state=None`` draws afresh at each call.
+        """
+        n_samples, rng = check_n_samples(n_samples), generator(random_state)
+        with self._predicting(X) as X:
+            outputs, noise_std = self._predictor.sample_outputs(X, n_samples, rng)
+            draws = outputs[:, 0, :]
+            if not epistemic:
+                draws = draws + like(noise_std * rng.standard_normal(draws.shape), draws)
+            return as_float(draws, result_dtype(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the predictive mean."""
+        return r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight))

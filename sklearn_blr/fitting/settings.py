@@ -1,0 +1,96 @@
+"""An estimator's parameters after checking, and what "auto" means for a given problem."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.loop import Plan
+from sklearn_blr.solvers import Recipe
+
+MAX_FULL_WEIGHTS = 5000
+MAX_BLOCK_ENTRIES = 2**25
+_AUTO_FULL_WEIGHTS = 2048
+_AUTO_BLOCK_ENTRIES = 2**22
+
+# With more multiplications in a pass than this, a fit is *large*: it is worth float32 blocks and
+# a tolerance that is only as tight as the posterior needs.
+LARGE_WORK = 1e8
+LARGE_TOLERANCE = 5e-3
+_MINIBATCH_TOLERANCE = 0.03
+_PLAIN_TOLERANCE = 1e-3
+_POINT_BUDGET = 4e7  # logits in a pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`None` stands for "auto", or for a value that is learnt."""
+
+    solver: Recipe
+    n_points: int | None
+    noise_scale: float | None
+    prior_precision: Array | None
+    covariance_type: str | None
+    learning_rate: float | None
+    temperature: float
+    batch_size: int | None
+    max_iter: int | None
+    tol: float | None
+    fit_intercept: bool
+    standardize: bool
+    rng: np.random.Generator
+
+    def covariance_for(self, n_features: int, n_classes: int) -> str:
+        """The richest affordable type, or the one asked for if it is within its limit."""
+        width, n_blocks = n_features + self.fit_intercept, n_classes if n_classes > 2 else 1
+        n_weights, n_entries = n_blocks * width, n_blocks * width**2
+        if self.covariance_type is None:
+            if n_weights <= _AUTO_FULL_WEIGHTS:
+                return "full"
+            return "block" if n_blocks > 1 and n_entries <= _AUTO_BLOCK_ENTRIES else "diag"
+        single_block = self.covariance_type == "block" and n_blocks == 1
+        if (self.covariance_type == "full" or single_block) and n_weights > MAX_FULL_WEIGHTS:
+            raise ValueError(
+                f"covariance_type={self.covariance_type!r} is limited to {MAX_FULL_WEIGHTS:,} "
+                f"weights, and this model has {n_weights:,}. Use covariance_type='diag'."
+            )
+        if self.covariance_type == "block" and n_entries > MAX_BLOCK_ENTRIES:
+            raise ValueError(
+                f"covariance_type='block' is limited to {MAX_BLOCK_ENTRIES:,} entries (classes x "
+                f"features^2), and this model has {n_entries:,}. Use covariance_type='diag'."
+            )
+        return self.covariance_type
+
+    def points_for(self, n_classes: int, total_weight: float) -> int:
+        """More rows leave smaller variances, which need fewer points."""
+        if self.n_points is not None:
+            return self.n_points
+        affordable = _POINT_BUDGET / (n_classes * total_weight)
+        wanted = max(min(affordable, 256 * (n_classes - 1), 1024), min(8 * n_classes, 256), 64)
+        return 2 ** int(math.log2(wanted))
+
+    def minibatch_for(self, n_rows: int) -> int | None:
+        return self.batch_size if self.batch_size and self.batch_size < n_rows else None
+
+    def plan(self, n_rows: int, tolerance: float, *, large: bool = False) -> Plan:
+        """`tolerance` is what tol="auto" means for a small full-batch fit at the automatic rate."""
+        rate, automatic = self.learning_rate or 1.0, self.learning_rate is None
+        batch_size = self.minibatch_for(n_rows)
+        if batch_size:
+            tolerance = _MINIBATCH_TOLERANCE if self.tol is None else self.tol
+            return Plan(rate, self.max_iter or 200, tolerance, batch_size=batch_size)
+        accelerate = automatic and self.solver.accelerates
+        if self.tol is not None:
+            tolerance = self.tol
+        elif large and self.solver.accelerates:
+            tolerance = LARGE_TOLERANCE if automatic else _PLAIN_TOLERANCE
+        return Plan(
+            rate,
+            self.max_iter or math.ceil(500 / min(max(rate, 0.005), 1.0)),
+            tolerance,
+            accelerate=accelerate,
+            anticipate=accelerate and large and self.tol is None,
+        )

@@ -1,0 +1,93 @@
+"""Where the rule starts. A start can cost or save time, but never changes the fixed point."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import identity
+from sklearn_blr.families import DenseGaussian, DiagonalGaussian, FixedGaussian, Gaussian
+from sklearn_blr.loop import Plan, run, step
+from sklearn_blr.models.layouts import layout_of
+from sklearn_blr.models.linear import LinearModel
+from sklearn_blr.objective import Objective, Strengths
+from sklearn_blr.rule import Natural
+
+_SUBSAMPLE_ROWS_PER_WEIGHT = 20
+_MAX_STRIDE = 32
+_MIN_STRIDE = 4
+_SUBSAMPLE_PLAN = Plan(rate=1.0, max_updates=6, tolerance=1.0)
+_MEAN_PLAN = Plan(rate=1.0, max_updates=12, tolerance=0.5, accelerate=True)
+
+
+def unit_gaussian(mean: Array, n_blocks: int | None) -> Gaussian:
+    """Unit precision in so many dense blocks, or diagonal if `n_blocks` is None."""
+    xp = namespace(mean)
+    if n_blocks is None:
+        return DiagonalGaussian(mean, xp.ones_like(mean))
+    size = mean.shape[0] // n_blocks
+    unit = xp.broadcast_to(identity(size, mean), (n_blocks, size, size))
+    return DenseGaussian(mean, unit, unit, unit)
+
+
+def curvature_start(objective: Objective, q: Gaussian, strengths: Strengths) -> Gaussian:
+    """The mean of `q`, with the prior's precision plus the loss's curvature at that mean."""
+    model = objective.model
+    if isinstance(model, LinearModel):
+        # The conditioning is not known yet.
+        model = replace(model, row_variance=0.0, allow_float32=False)
+    target = objective.move(q, model.site(q, objective.rows).site, strengths).target
+    return q.with_shift(Natural((q.natural().parts[0], target.parts[1])))
+
+
+def subsample_stride(n_rows: int, n_weights: int) -> int | None:
+    """The stride of `tall_start`, or None if there are too few rows for it to pay."""
+    stride = min(n_rows // (_SUBSAMPLE_ROWS_PER_WEIGHT * n_weights), _MAX_STRIDE)
+    # An odd stride does not lock onto alternating rows.
+    return stride - 1 + stride % 2 if stride >= _MIN_STRIDE else None
+
+
+def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: int) -> Gaussian:
+    """Come so close by cheaper cases of the rule that one exact pass usually confirms the fit.
+
+    1. Newton's method on a subsample gives a mean and a covariance.
+    2. With that covariance fixed, the mean moves on all rows, at O(weights) a row.
+    3. One step learns the curvature from all rows, giving every row the typical variance.
+    """
+    model, rows = objective.model, objective.rows
+    assert isinstance(model, LinearModel)
+    at_mean = replace(model, row_variance=0.0)
+    sample = replace(objective, model=at_mean, rows=rows.every(stride), at_mean=True)
+    q = curvature_start(sample, q, strengths)
+    rough = run(sample, q, _SUBSAMPLE_PLAN, first_strengths=strengths)
+
+    share = rows.total_weight / max(sample.rows.total_weight, 1e-300)
+    site = Natural((q.natural().parts[0], rough.point.evidence.site.parts[1]))
+    precision = objective.move(q, share * _cover_rare_columns(site), rough.strengths).target.parts[
+        1
+    ]
+    shape = DenseGaussian.from_precision(rough.q.mean, precision)
+    typical = 0.0 if objective.at_mean else _typical_variance(model, sample, shape)
+    cheap = replace(objective, model=replace(model, row_variance=typical), at_mean=False)
+    moved = run(cheap, FixedGaussian(shape.mean, shape), _MEAN_PLAN)
+
+    q = replace(shape, mean=moved.q.mean)
+    return step(q, cheap.aim(cheap.evaluate(q)).move, 1.0)
+
+
+def _cover_rare_columns(site: Natural) -> Natural:
+    """A column that the subsample missed would get wild steps: give it a typical curvature."""
+    linear, curvature = site.parts
+    xp = namespace(curvature)
+    diagonal = xp.linalg.diagonal(curvature)
+    typical = xp.sort(diagonal, axis=-1)[:, diagonal.shape[1] // 2, None]
+    missing = xp.where(diagonal < 1e-3 * typical, typical, 0.0)
+    return Natural((linear, curvature + missing[..., None] * identity(linear.shape[0], linear)))
+
+
+def _typical_variance(model: LinearModel, sample: Objective, q: Gaussian) -> float:
+    if model.loss.n_outputs > 1:
+        return 0.0
+    few = sample.rows.every(max(1, sample.rows.n_rows // 256))
+    variance = layout_of(q.root, 1, upper=True).variance(model.design.rows(few.X))[:, 0]
+    return float(namespace(variance).sort(variance)[few.n_rows // 2])

@@ -1,0 +1,54 @@
+"""Carry a previous fit's posterior into the coordinates of a new one."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.backend import Array, place_of
+from sklearn_blr.families import Gaussian
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.problem import Problem, Scaling
+from sklearn_blr.likelihoods.softmax import contrasts
+from sklearn_blr.rule import Natural
+
+
+def _rescaling(old: Scaling, new: Scaling) -> Array:
+    """The sparse matrix that takes one output's weights from the old scaling to the new."""
+    before, after = old.design, new.design
+    matrix = sparse.lil_array((after.width, before.width))
+    n_features = after.scale.size
+    matrix.setdiag(after.scale / before.scale)
+    if after.intercept:
+        matrix[-1, :n_features] = (after.center - before.center) / before.scale
+    if after.intercept and before.intercept:
+        matrix[-1, -1] = 1
+    return matrix.tocsr() * (old.target_scale / new.target_scale)
+
+
+def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
+    old, new = previous.scaling, problem.scaling
+    mean = previous.mean.reshape(previous.n_outputs, -1) @ _rescaling(old, new).T
+    if new.intercept:
+        mean[:, -1] += (old.target_center - new.target_center) / new.target_scale
+    if n_outputs != previous.n_outputs:
+        basis = contrasts(previous.n_classes)
+        mean = basis.T @ mean if previous.has_contrasts else basis @ mean
+    return mean.ravel()
+
+
+def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:
+    """A candidate shaped like `q`, and whether the covariance could be carried over too."""
+    place, root = place_of(q.mean), previous.root
+    n_outputs = q.mean.shape[0] // problem.shrunk.size
+    shift = place.move(warm_mean(previous, problem, n_outputs)) - q.mean
+    if root.shape != q.root.shape or n_outputs != previous.n_outputs:
+        return q.with_shift(Natural((shift, q.natural().parts[1]))), False
+    rescaling = _rescaling(previous.scaling, problem.scaling)
+    if root.ndim == 1:
+        precision = (np.tile(rescaling.diagonal(), n_outputs) * root) ** -2
+    else:
+        moved = rescaling.toarray() @ root.reshape(n_outputs, problem.shrunk.size, -1)
+        inverse = np.linalg.inv(moved.reshape(root.shape))
+        precision = inverse.mT @ inverse
+    return q.with_shift(Natural((shift, place.move(precision)))), True

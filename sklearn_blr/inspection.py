@@ -1,0 +1,130 @@
+"""Reach a fitted estimator through the pipelines and searches around it."""
+
+from __future__ import annotations
+
+import html
+from typing import Any
+
+import numpy as np
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from sklearn_blr.backend import Array
+from sklearn_blr.estimators.base import BLREstimator
+from sklearn_blr.predictive import RegressionDistribution
+from sklearn_blr.predictive.regression import student_dof
+
+__all__ = ["Summary", "predict_dist", "summary"]
+
+
+def _unwrap(model: Any) -> tuple[list[Any], Any]:
+    """The transformers that X passes through, in order, and the final estimator."""
+    if isinstance(model, BLREstimator):
+        check_is_fitted(model)
+        return [], model
+    if isinstance(model, FrozenEstimator):
+        return _unwrap(model.estimator)
+    if isinstance(model, Pipeline):
+        *steps, last = (step for _, step in model.steps)
+        later, final = _unwrap(last)
+        # Resamplers, which some pipelines allow, act only during `fit`.
+        return [step for step in steps if hasattr(step, "transform")] + later, final
+    if isinstance(model, TransformedTargetRegressor):
+        raise TypeError(
+            "A TransformedTargetRegressor's posterior is in the transformed units of y. Use "
+            "model.predict(X, quantiles=[q]), one quantile a call, or pass model.regressor_."
+        )
+    if hasattr(model, "best_estimator_"):
+        return _unwrap(model.best_estimator_)
+    if hasattr(model, "refit"):
+        check_is_fitted(model)
+        raise ValueError("This search kept no best estimator. Fit it with refit=True.")
+    raise TypeError(
+        "Expected a BLRRegressor or BLRClassifier, alone or at the end of a Pipeline, search or "
+        f"FrozenEstimator; got {type(model).__name__}."
+    )
+
+
+def predict_dist(model: Any, X: Any) -> Any:
+    """The predictive distribution at each row of X.
+
+    `model` is a fitted estimator of this library, or a `Pipeline`, search object or
+    `FrozenEstimator` around one, nested in any order.
+    """
+    transformers, estimator = _unwrap(model)
+    for transformer in transformers:
+        X = transformer.transform(X)
+    return estimator.predict_dist(X)
+
+
+class Summary(dict[str, Array]):
+    """A table of weights, as a dict of columns. ``pandas.DataFrame(table)`` converts it."""
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        columns = (
+            [name, *(f"{v:.4g}" if name in _NUMERIC_COLUMNS else str(v) for v in values)]
+            for name, values in self.items()
+        )
+        return list(zip(*columns, strict=True))
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        pads = [str.rjust if name in _NUMERIC_COLUMNS else str.ljust for name in self]
+        return "\n".join(
+            "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
+            for row in rows
+        )
+
+    def _repr_html_(self) -> str:
+        def line(row: tuple[str, ...], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+        head, *body = self._rows()
+        cells = "".join(line(row, "td") for row in body)
+        return f"<table><thead>{line(head, 'th')}</thead><tbody>{cells}</tbody></table>"
+
+
+_NUMERIC_COLUMNS = ("mean", "std", "low", "high")
+
+
+def summary(model: Any, coverage: float = 0.95) -> Summary:
+    """Each weight's posterior mean, standard deviation and central credible interval.
+
+    The columns are `feature`, `mean`, `std`, `low` and `high`, after `class` for three or more
+    classes. Names come from the preceding steps, and the units are those of their output. `model`
+    is as in `predict_dist`.
+    """
+    transformers, estimator = _unwrap(model)
+    predictor = estimator._predictor
+    names = _feature_names(transformers, estimator)
+    if predictor.fitted.scaling.intercept:
+        names.append("intercept")
+    mean, std = estimator.posterior_.mean.copy(), estimator.posterior_.centered_std.flatten()
+    dof = None
+    if predictor.fitted.noise_dof is not None:
+        dependent = predictor.posterior(noise_dependent=True).std ** 2
+        dof = student_dof(predictor.fitted.noise_dof, std**2, dependent)
+    low, high = RegressionDistribution(mean, std**2, 0.0, dof).interval(coverage)
+    n_blocks = mean.size // len(names)
+    table = Summary({"class": np.repeat(estimator.classes_, len(names))} if n_blocks > 1 else {})
+    features = np.array(names * n_blocks, dtype=object)
+    table.update(feature=features, mean=mean, std=std, low=low, high=high)
+    return table
+
+
+def _feature_names(transformers: list[Any], estimator: Any) -> list[str]:
+    names = getattr(estimator, "feature_names_in_", None)
+    if names is None:
+        for transformer in transformers:
+            # A step that was fitted on named columns knows them best.
+            known = getattr(transformer, "feature_names_in_", names)
+            try:
+                names = transformer.get_feature_names_out(known)
+            except AttributeError:  # This step, or one inside it, cannot name its output.
+                names = None
+    if names is None:
+        return [f"x{index}" for index in range(estimator.n_features_in_)]
+    return [str(name) for name in names]

@@ -1,0 +1,81 @@
+"""Scores of the whole predictive distribution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.metadata_routing import MetadataRequest
+
+from sklearn_blr.backend import Array, to_host
+from sklearn_blr.estimators.inputs import check_weights
+from sklearn_blr.inspection import predict_dist
+from sklearn_blr.predictive import RegressionDistribution
+from sklearn_blr.predictive.arguments import one_per_row
+
+__all__ = ["interval_coverage", "log_density_scorer", "neg_crps_scorer"]
+
+
+class _Scorer:
+    """``scorer(model, X, y, sample_weight=None)``: a weighted mean over rows; higher is better.
+
+    With metadata routing on it receives `sample_weight`, unless `set_score_request` says otherwise.
+    """
+
+    def __init__(
+        self, name: str, row_scores: Callable[[Any, Any], Array], request: bool | str | None = True
+    ) -> None:
+        self._name, self._row_scores, self._request = name, row_scores, request
+
+    def __call__(self, model: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+        scores = to_host(self._row_scores(predict_dist(model, X), y)).astype(np.float64)
+        return float(np.average(scores, weights=check_weights(sample_weight, len(scores))))
+
+    def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
+        """A copy of this scorer that asks for the weights, declines them, or gives them a name."""
+        return type(self)(self._name, self._row_scores, sample_weight)
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        request = MetadataRequest(owner=self._name)
+        request.score.add_request(param="sample_weight", alias=self._request)
+        return request
+
+    def _accept_sample_weight(self) -> bool:
+        """Searches ask this of each scorer in a dict when routing is off."""
+        return True
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickled searches hold their scorer, so record only what is promised to stay.
+        return _restore_scorer, (self._name, self._request)
+
+
+def _restore_scorer(name: str, request: bool | str | None) -> _Scorer:
+    return globals()[name].set_score_request(sample_weight=request)
+
+
+def _require_regression(dist: Any, what: str, instead: str) -> RegressionDistribution:
+    if not isinstance(dist, RegressionDistribution):
+        raise TypeError(f"{what} needs the predictive distribution of a regressor. {instead}")
+    return dist
+
+
+def _negative_crps(dist: Any, y: Any) -> Array:
+    return -_require_regression(dist, "neg_crps_scorer", "Use log_density_scorer.").crps(y)
+
+
+log_density_scorer = _Scorer("log_density_scorer", lambda dist, y: dist.logpdf(y))
+neg_crps_scorer = _Scorer("neg_crps_scorer", _negative_crps)
+
+
+def interval_coverage(y: Any, dist: RegressionDistribution, coverage: float = 0.9) -> float:
+    """The share of `y` inside the central intervals of `dist` that should hold `coverage`."""
+    _require_regression(dist, "interval_coverage", "Pass predict_dist(regressor, X).")
+    low, high = map(to_host, dist.interval(coverage))
+    values = one_per_row(y, len(dist)).astype(np.float64)
+    if np.isnan(values).any():
+        raise ValueError("y contains NaN. Drop those rows.")
+    return float(np.mean((low <= values) & (values <= high)))

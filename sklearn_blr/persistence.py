@@ -1,0 +1,149 @@
+"""Save and load estimators as npz plus JSON, a format that runs no code when it is opened."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn import config_context
+
+from sklearn_blr.backend import Array, to_host
+from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.regressor import BLRRegressor
+
+__all__ = ["load", "save"]
+
+_ESTIMATORS = {kind.__name__: kind for kind in (BLRRegressor, BLRClassifier)}
+_HEADER = "sklearn_blr.json"
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_REQUESTS = "_metadata_request"
+
+
+def save(model: BLRRegressor | BLRClassifier, path: str | os.PathLike[str]) -> None:
+    """Write one of this library's estimators to exactly `path`.
+
+    A file already there is replaced only once the new one is complete.
+    """
+    if type(model) not in _ESTIMATORS.values():
+        raise TypeError(
+            f"save stores a {' or '.join(_ESTIMATORS)}, not a {type(model).__name__}. Use pickle "
+            "for pipelines, searches and subclasses."
+        )
+    state, arrays = model.__getstate__(), dict[str, Any]()
+    requests = _routing_requests(model) if state["attributes"].pop(_REQUESTS, None) else {}
+    header = {"estimator": type(model).__name__, "state": state, "requests": requests}
+    arrays[_HEADER] = np.frombuffer(json.dumps(_encode(header, arrays)).encode(), dtype=np.uint8)
+    path = Path(path).resolve()
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            np.savez(file, **arrays)
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read an estimator that `save` wrote, with this or any earlier release."""
+    with open(path, "rb") as file:
+        try:
+            header = _read(file)
+            model = _ESTIMATORS[header["estimator"]]()
+            model.__setstate__(header["state"])
+            for method, requests in header["requests"].items():
+                _set_requests(model, method, requests)
+        # zipfile, zlib, NumPy and json share no exception type for damaged input.
+        except Exception as error:
+            raise ValueError(
+                f"Cannot load {os.fspath(path)!r}: it is truncated, damaged or not a model that "
+                f"this release of sklearn_blr can read ({type(error).__name__}: {error})"
+            ) from error
+    return model
+
+
+def _read(file: Any) -> Any:
+    with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        if _HEADER not in archive:
+            raise ValueError("It was not written by sklearn_blr.save.")
+        # `save` does not compress, so a member that outgrows the file is a trap for memory.
+        if (
+            sum(member.file_size for member in archive.zip.infolist())
+            > os.fstat(file.fileno()).st_size
+        ):
+            raise ValueError("Its contents are larger than the file.")
+        return _decode(json.loads(archive[_HEADER].tobytes()), archive)
+
+
+def _routing_requests(model: Any) -> dict[str, dict[str, Any]]:
+    routing = model.get_metadata_routing()
+    methods = ("fit", "predict", "predict_proba", "score")
+    return {m: getattr(routing, m).requests for m in methods if hasattr(model, f"set_{m}_request")}
+
+
+def _set_requests(model: Any, method: str, requests: dict[str, Any]) -> None:
+    with config_context(enable_metadata_routing=True):
+        getattr(model, f"set_{method}_request")(**requests)
+
+
+def _encode(value: Any, arrays: dict[str, Array]) -> Any:
+    """JSON in which every object is one tagged value. Arrays go into `arrays`."""
+    value = to_host(value)
+    if isinstance(value, np.generic):
+        return {"scalar": _encode(np.asarray(value), arrays)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_encode(item, arrays) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value), arrays)}
+    if isinstance(value, dict):
+        return {"dict": [_encode([key, item], arrays) for key, item in value.items()]}
+    if isinstance(value, np.random.RandomState):
+        return {"random_state": _encode(value.get_state(legacy=False), arrays)}
+    if isinstance(value, np.random.Generator):
+        return {"generator": _encode(value.bit_generator.state, arrays)}
+    if not hasattr(value, "__array__"):
+        raise TypeError(
+            f"save cannot store the {type(value).__name__} that this estimator holds. Use pickle."
+        )
+    array = np.asarray(value)
+    if array.dtype.hasobject:
+        return {"objects": _encode(array.tolist(), arrays)}
+    name = f"array_{len(arrays)}"
+    arrays[name] = array
+    return {"array": name}
+
+
+def _decode(value: Any, archive: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, archive) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    content = _decode(content, archive)
+    match tag:
+        case "array":
+            return archive[content]
+        case "scalar":
+            return content[()]
+        case "objects":
+            return np.array(content, dtype=object)
+        case "tuple":
+            return tuple(content)
+        case "dict":
+            return dict(content)
+        case "random_state" | "generator" if content["bit_generator"] in _BIT_GENERATORS:
+            bits = getattr(np.random, content["bit_generator"])()
+            if tag == "generator":
+                bits.state = content
+                return np.random.Generator(bits)
+            legacy = np.random.RandomState(bits)
+            legacy.set_state(content)
+            return legacy
+    raise ValueError(f"It holds an unknown kind of value, {tag!r}.")

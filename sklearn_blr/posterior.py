@@ -1,0 +1,86 @@
+"""A linear model's posterior in the user's units, on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from sklearn_blr.backend import Array
+from sklearn_blr.backend.random import Seed, generator
+
+__all__ = ["Posterior"]
+
+
+class Posterior:
+    """The Gaussian over all d weights: class by class, each with its intercept last.
+
+    An estimator's `posterior_` is one of these.
+
+    Attributes
+    ----------
+    mean, std : ndarray of shape (d,)
+    """
+
+    def __init__(
+        self, mean: Array, root: Array, to_user_units: Array, shared: Array | None = None
+    ) -> None:
+        """`mean` is ``(classes, width)`` in the user's units; the rest is in a fit's.
+
+        `root` is ``(classes, width)`` for independent weights and ``(classes, width, n)`` for one
+        block a class. With `shared`, the standard deviations of a shift common to all classes, the
+        n columns of `root` are common to all classes too.
+        """
+        self.mean = mean.ravel()
+        self._root, self._to_user_units, self._shared = root, to_user_units, shared
+
+    def _by_class(self, function: Callable[[Array], Array]) -> Array:
+        return np.stack([function(block) for block in self._root])
+
+    def _variance(self, root: Array) -> Array:
+        if root.ndim == 1:
+            return self._to_user_units.power(2) @ root**2
+        return np.sum((self._to_user_units @ root) ** 2, axis=1)
+
+    def _factor(self, root: Array) -> Array:
+        return self._to_user_units @ (np.diag(root) if root.ndim == 1 else root)
+
+    @cached_property
+    def std(self) -> Array:
+        variance = self._by_class(self._variance)
+        if self._shared is not None:
+            variance += self._variance(self._shared)
+        return np.sqrt(variance).ravel()
+
+    @cached_property
+    def centered_std(self) -> Array:
+        """``(classes, width)``: the sds of the weights less their mean over several classes."""
+        variance = self._by_class(self._variance)
+        n_classes = len(variance)
+        if self._shared is None and n_classes > 1:
+            variance = (1 - 2 / n_classes) * variance + variance.sum(axis=0) / n_classes**2
+        return np.sqrt(variance)
+
+    def covariance(self) -> Array:
+        """The dense covariance matrix, of shape (d, d)."""
+        factors = self._by_class(self._factor)
+        if self._shared is None:
+            return linalg.block_diag(*(factors @ factors.mT))
+        shift = np.tile(self._factor(self._shared), (len(factors), 1))
+        factor = np.hstack([np.concatenate(factors), shift])
+        return factor @ factor.T
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
+        """Draws of shape (n_samples, d)."""
+        rng, root = generator(random_state), self._root
+        n_blocks = len(root) if self._shared is None else 1
+        noise = rng.standard_normal((n_blocks, root.shape[-1], n_samples))
+        draws = root[..., None] * noise if root.ndim == 2 else root @ noise
+        if self._shared is not None:
+            draws += self._shared[:, None] * rng.standard_normal(draws.shape[1:])
+        return self.mean + np.concatenate([self._to_user_units @ block for block in draws]).T
+
+    def __repr__(self) -> str:
+        return f"Posterior({self.mean.size} weights)"
