@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from sklearn_blr.objective import Aim, Move, Objective, Point, Strengths
 _MAX_HALVINGS = 30
 # Far from the solution the plain rule, being Newton's method, is better than any extrapolation.
 _PLAIN_STEPS = 3
-_TRUSTED_CHANGE = 1.0
+_TRUSTED_CHANGE = 0.4  # the most that an accelerated step may change the covariance
 _NEGLIGIBLE_CHANGE = 1e-10
+_MIRRORED = 0.95  # A step that ends on this share of its first slope, reversed, gained nothing.
 
 
 def step(q: Gaussian, move: Move, rate: float) -> Gaussian:
@@ -47,10 +48,9 @@ class State:
     point: Point
     aim: Aim
     rate: float  # the last full-batch rate, or the level at which the minibatch schedule rests
-    memory: Memory | None = None
+    memory: Memory = field(default_factory=Memory)
     leap: Array | None = None  # the accelerated step, in standard coordinates
     n_updates: int = 0
-    n_steps: int = 0
     n_rejected: int = 0
 
 
@@ -66,13 +66,17 @@ class Result:
     change: float
     n_rejected: int
 
+    @property
+    def value(self) -> float:
+        return self.loss_curve[-1] if self.loss_curve else self.point.value
+
 
 def run(
     objective: Objective,
     q: Gaussian,
     plan: Plan,
-    *,
     first_strengths: Strengths | None = None,
+    *,
     rng: np.random.Generator | None = None,
     report: Callable[[float, float], None] = lambda value, change: None,
 ) -> Result:
@@ -84,7 +88,7 @@ def run(
     point = objective.evaluate(q)
     rate = plan.rate
     if plan.batch_size:
-        rate = min(rate, 2 * plan.batch_size / objective.rows.n_rows)
+        rate = min(rate, 2 * plan.batch_size / objective.rows.n_rows, 1.0)
     state = State(point, objective.aim(point, first_strengths), rate)
     change = math.inf if first_strengths else _change(state)
     curve: list[float] = []
@@ -122,7 +126,7 @@ def _has_settled(state: State, change: float, plan: Plan) -> bool:
     q = state.point.q
     # A mean cannot be resolved more finely than its own rounding.
     resolution = 1e-14 * _largest(q.mean * q.precision_diagonal**0.5)
-    contraction = max(state.point.evidence.contraction, 0.05) if plan.anticipate else 1.0
+    contraction = max(state.point.evidence.contraction, 0.02) if plan.anticipate else 1.0
     return change * contraction <= max(plan.tolerance, min(resolution, 0.1))
 
 
@@ -144,47 +148,51 @@ def _leap_move(state: State) -> Move:
     return Move(state.point.q.displaced(state.leap), state.aim.move.strengths, solved=True)
 
 
-def _trials(objective: Objective, state: State, plan: Plan) -> Iterator[tuple[Move, float, bool]]:
-    """Moves to try, boldest first, with their rates and whether they are accelerated."""
+def _trials(objective: Objective, state: State, plan: Plan) -> Iterator[tuple[Move, Array, float]]:
+    """Moves to try, boldest first, each with its direction in standard coordinates and its rate."""
     point, rate = state.point, plan.rate
     if state.leap is not None:
         leap = _leap_move(state)
-        yield leap, 1.0, True
-        yield leap, 0.3, True
+        yield leap, state.leap, 1.0
+        yield leap, state.leap, 0.3
     if plan.accelerate:
         rate = min(rate, 2 * state.rate)
     for _ in range(3):
-        yield state.aim.move, rate, False
+        yield state.aim.move, state.aim.step, rate
         rate = min(rate / 2, 1.0)
     # Only the natural gradient itself is sure to descend.
     plain = objective.move(point.q, point.evidence.site, point.strengths)
     for halvings in range(_MAX_HALVINGS):
-        yield plain, rate / 2**halvings, False
+        yield plain, state.aim.descent, rate / 2**halvings
 
 
 def _full_step(objective: Objective, state: State, plan: Plan) -> State | None:
     """The first trial that does not raise the objective, if there is one."""
     old, rounding = state.point, objective.rounding(state.point)
-    for n_rejected, (move, rate, leapt) in enumerate(_trials(objective, state, plan)):
+    for n_rejected, (move, direction, rate) in enumerate(_trials(objective, state, plan)):
         try:
             point = objective.evaluate(step(old.q, move, rate))
         except InvalidCandidate:
             continue
-        # At rate 2 a quadratic would be mirrored for ever, so above 1 a step must clearly help.
-        if objective.rise(old, point, move) > (rounding if rate <= 1 else -rounding):
+        rise = objective.rise(old, point, move)
+        if rise > rounding:
             continue
+        aim = objective.aim(point)
+        # Where rounding hides the objective's change, the slopes at the two ends still show it.
+        if rise > -rounding and direction @ (aim.descent + _MIRRORED * state.aim.descent) <= 0:
+            continue
+        leapt = direction is state.leap
         following = State(
             point,
-            objective.aim(point),
+            aim,
             rate=state.rate if leapt else rate,
             n_updates=state.n_updates + 1,
-            n_steps=state.n_steps + 1,
             n_rejected=state.n_rejected + n_rejected,
         )
         if not plan.accelerate or following.n_updates < _PLAIN_STEPS:
             return following
-        if leapt and state.memory is not None and state.leap is not None:
-            memory = state.memory.remember(rate * state.leap, state.aim, following.aim)
+        if leapt:
+            memory = state.memory.remember(rate * direction, state.aim, aim)
             return _with_leap(following, memory)
         return _with_leap(following, Memory(scale=rate))
     return None
@@ -205,24 +213,20 @@ def _with_leap(state: State, memory: Memory) -> State:
 def _epoch(objective: Objective, state: State, plan: Plan, rng: np.random.Generator) -> State:
     """One pass in minibatches, undone if it raised the objective.
 
-    Step t has the rate ``1 / (1 / plan.rate + t)``, which averages the sites so far, until that
-    falls to a resting level. The level halves whenever noise stops an epoch from helping.
+    In the first epoch, step t has the rate ``1 / (1 / plan.rate + t)``, which averages the sites
+    so far, until that falls to a resting level. The level halves whenever an epoch does not help.
     """
     assert plan.batch_size
-    q, n_steps, rows = state.point.q, state.n_steps, objective.rows
-    done = replace(state, n_updates=state.n_updates + 1, n_steps=n_steps + rows.n_rows)
-    n_rejected = state.n_rejected
+    q, rows, n_rejected = state.point.q, objective.rows, state.n_rejected
+    done = replace(state, n_updates=state.n_updates + 1)
     try:
-        for batch in rows.batches(plan.batch_size, rng):
-            n_steps += 1
-            rate = max(state.rate, 1 / (1 / plan.rate + n_steps - 1))
-            if state.n_updates:
-                rate = state.rate
+        for t, batch in enumerate(rows.batches(plan.batch_size, rng)):
+            rate = state.rate if state.n_updates else max(state.rate, 1 / (1 / plan.rate + t))
             site = (rows.n_rows / batch.n_rows) * objective.model.site(q, batch).site
             move = objective.move(q, site, state.aim.move.strengths)
             q, halvings = _valid_step(q, move, rate)
             n_rejected += halvings
-        point = objective.evaluate(q)
+        point = objective.evaluate(objective.without_drift(q))
         helped = objective.rise(state.point, point, move) <= objective.rounding(state.point)
     except InvalidCandidate:
         helped = False

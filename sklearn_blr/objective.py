@@ -66,6 +66,8 @@ class Objective:
     temperature: float = 1.0
     at_mean: bool = False
     offset: float = 0.0
+    # The number of outputs, if the loss cannot see a shift that is common to all of them.
+    n_shiftable: int = 0
 
     def evaluate(self, q: Gaussian) -> Point:
         evidence = self.model.site(q, self.rows)
@@ -84,6 +86,14 @@ class Objective:
         if not math.isfinite(value):
             raise InvalidCandidate("The objective is not finite.")
         return Point(q, evidence, strengths, value)
+
+    def without_drift(self, q: Gaussian) -> Gaussian:
+        """Remove such a shift. Minibatch noise builds one, and only the prior pulls it back."""
+        if not self.n_shiftable:
+            return q
+        xp = namespace(q.mean)
+        drift = xp.mean(xp.reshape(q.mean, (self.n_shiftable, -1)), axis=0)
+        return q.with_shift(Natural((-xp.tile(drift, (self.n_shiftable,)), *q.natural().parts[1:])))
 
     def rise(self, old: Point, new: Point, move: Move) -> float:
         """How much a move raised the objective."""

@@ -68,6 +68,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def _read(file: Any) -> Any:
+    archive: Any
     with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         if _HEADER not in archive:
             raise ValueError("It was not written by sklearn_blr.save.")

@@ -16,7 +16,7 @@ from sklearn_blr.backend.arrays import Array, Place
 
 T = TypeVar("T")
 
-_HOST_BLOCK_BYTES = 2**21
+_HOST_BLOCK_BYTES = 2**22
 _DEVICE_BLOCK_BYTES = 2**28
 
 

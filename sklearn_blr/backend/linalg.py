@@ -63,14 +63,28 @@ def matvec(matrices: Array, vector: Array) -> Array:
     return xp.reshape(matrices @ xp.reshape(vector, (*matrices.shape[:2], 1)), (-1,))
 
 
+def _panels(size: int) -> list[tuple[int, int]]:
+    count = max(1, size // _PANEL_WIDTH)
+    return [(size * panel // count, size * (panel + 1) // count) for panel in range(count)]
+
+
+def times_upper(matrix: Array, upper: Array) -> Array:
+    """``matrix @ upper``, skipping most of the zeros of the upper-triangular factor."""
+    panels = [matrix[..., :j] @ upper[..., :j, i:j] for i, j in _panels(upper.shape[-1])]
+    return panels[0] if len(panels) == 1 else namespace(upper).concat(panels, axis=-1)
+
+
+def congruence(upper: Array, symmetric: Array) -> Array:
+    """``upper.T @ symmetric @ upper``."""
+    return times_upper(times_upper(symmetric, upper).mT, upper)
+
+
 def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
     """``|rows[i] @ matrix|^2`` for each row, skipping the zeros of an `upper` triangle."""
     xp = namespace(rows)
     size = matrix.shape[1]
-    n_panels = max(1, size // _PANEL_WIDTH) if upper else 1
     total = 0.0
-    for panel in range(n_panels):
-        start, stop = size * panel // n_panels, size * (panel + 1) // n_panels
+    for start, stop in _panels(size) if upper else [(0, size)]:
         product = rows[:, :stop] @ matrix[:stop, start:stop]
         total = total + xp.vecdot(product, product)
     return total

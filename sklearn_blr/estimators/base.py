@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import HOST, Array, place_of, resolve_device
+from sklearn_blr.backend import Array, place_of, resolve_device
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.inputs import (
     check_features,
@@ -92,9 +92,7 @@ class BLREstimator(BaseEstimator):
             target = None if n_classes else column_statistics(replace(rows, X=rows.y[:, None]))
             scaling = Scaling(columns, target, settings.fit_intercept)
             problem = pose(rows, scaling, n_classes, settings)
-            fitted = fit_linear(
-                problem, settings, covariance_type, previous, verbose=bool(self.verbose)
-            )
+            fitted = fit_linear(problem, settings, covariance_type, previous)
         if not n_classes and settings.noise_scale is None:
             likelihood.scale = float(scaling.target_scale / np.sqrt(fitted.noise_precision))
         self._publish(fitted, likelihood, result_dtype(X))

@@ -138,7 +138,11 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
 
     def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
         classes, indices = check_labels(y)
-        if self.warm_start and not np.array_equal(getattr(self, "classes_", classes), classes):
+        if (
+            self.warm_start
+            and hasattr(self, "coef_")
+            and not np.array_equal(self.classes_, classes)
+        ):
             raise ValueError(
                 f"warm_start=True needs the classes of the last fit, {self.classes_.tolist()}; y "
                 f"has {classes.tolist()}. Set warm_start=False to start afresh."

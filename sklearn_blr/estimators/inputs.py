@@ -37,6 +37,10 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
         )
     elif not (type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size):
         return _converted(estimator, X, reset=reset)
+    # Looking for column names on a plain array costs as much as predicting one row.
+    unnamed = not (reset or hasattr(estimator, "feature_names_in_"))
+    if unnamed and X.shape[1] == estimator.n_features_in_:
+        return X
     return validate_data(estimator, X, reset=reset, skip_check_array=True)
 
 

@@ -62,6 +62,7 @@ def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
         fit_intercept=bool(estimator.fit_intercept),
         standardize=bool(estimator.standardize),
         rng=generator(estimator.random_state),
+        verbose=bool(estimator.verbose),
     )
 
 

@@ -114,7 +114,7 @@ def _restore_component(value: Any) -> Any:
 def _restore_record(record: dict[str, Any]) -> Fitted:
     scaling = record["scaling"]
     target = None if scaling["target"] is None else ColumnStatistics(**scaling["target"])
-    parts = {
+    parts: dict[str, Any] = {
         "scaling": Scaling(ColumnStatistics(**scaling["columns"]), target, scaling["intercept"]),
         "data_site": DataSite(**record["data_site"]),
     }

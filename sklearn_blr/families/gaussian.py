@@ -16,13 +16,23 @@ from typing import Protocol, Self
 
 from numpy.linalg import LinAlgError
 
-from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.linalg import cholesky, identity, invert_upper, matvec
+from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend.linalg import (
+    cholesky,
+    congruence,
+    identity,
+    invert_upper,
+    matvec,
+    times_upper,
+)
 from sklearn_blr.families.base import Family, InvalidCandidate
 from sklearn_blr.rule import Natural
 
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 _SQRT2 = math.sqrt(2)
+# Past this variance inflation, float32 would leave the posterior fewer than three digits.
+FLOAT32_INFLATION = 1e4
+_FLOAT32_SIZE = 192
 
 
 class Gaussian(Family, Protocol):
@@ -87,6 +97,15 @@ class DenseGaussian:
         xp = namespace(self.root)
         return xp.reshape(xp.linalg.diagonal(self.precision), (-1,))
 
+    @cached_property
+    def _steering_root(self) -> Array:
+        """Standard coordinates only steer and measure steps, so a large fit can use float32."""
+        xp, precision = namespace(self.root), self.precision_diagonal
+        if self.root.shape[-1] < _FLOAT32_SIZE:
+            return self.root
+        safe = (precision * self.variance < FLOAT32_INFLATION) & (xp.abs(xp.log10(precision)) < 15)
+        return as_float(self.root, "float32") if bool(xp.all(safe)) else self.root
+
     def natural(self) -> Natural:
         return Natural((namespace(self.mean).zeros_like(self.mean), self.precision))
 
@@ -113,22 +132,23 @@ class DenseGaussian:
         return Natural((-gradient, rows * identity(size, curvature)))
 
     def standardize(self, difference: Natural) -> Array:
-        xp = namespace(self.root)
+        xp, root = namespace(self.root), self._steering_root
         linear, precision = difference.parts
-        relative = self.root.mT @ precision @ self.root
-        return xp.concat([matvec(self.root.mT, linear), xp.reshape(relative, (-1,)) / _SQRT2])
+        relative = congruence(root, xp.astype(precision, root.dtype, copy=False))
+        mean_part = xp.astype(matvec(self.root.mT, linear), root.dtype)
+        return xp.concat([mean_part, xp.reshape(relative, (-1,)) / _SQRT2])
 
     def standardize_shift(self, shift: Array) -> Array:
         return matvec(self.factor.mT, shift)
 
     def displaced(self, step: Array) -> Natural:
         xp = namespace(step)
-        size = self.mean.shape[0]
+        size, step = self.mean.shape[0], as_float(step)
         relative = xp.reshape(step[size:], self.root.shape) * _SQRT2
         # Move the Cholesky factor, with its diagonal on a log scale.
         diagonal = xp.exp(0.5 * xp.linalg.diagonal(relative))[..., None]
         change = xp.tril(relative, k=-1) + diagonal * identity(relative.shape[-1], step)
-        factor = self.factor @ change
+        factor = times_upper(change.mT, self.factor.mT).mT
         return Natural((matvec(self.root, step[:size]), factor @ factor.mT))
 
 

@@ -11,7 +11,6 @@ from sklearn_blr.backend import Array, Place
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.models.design import Design
-from sklearn_blr.objective import Strengths
 from sklearn_blr.precisions import Hyperprior, Precision
 from sklearn_blr.priors import WeightPrior
 from sklearn_blr.sources import Rows
@@ -59,10 +58,6 @@ class Problem:
     flat_normalizer: float
     noise: Precision
     offset: float
-
-    @property
-    def first_strengths(self) -> Strengths:
-        return Strengths(1.0, self.noise.initial)
 
     @property
     def learns(self) -> bool:
@@ -119,14 +114,14 @@ def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Pr
 def _noise(
     scaling: Scaling, target: ColumnStatistics, scale: float | None, count: float
 ) -> Precision:
-    """The noise's variance has an exponential prior whose mean is twice y's mean square.
+    """The noise's variance has a Gamma prior: shape 3/2, scale four times y's mean square.
 
-    Its estimate is then rss / (residual degrees of freedom - 2), which is the variance of the
-    classical Student-t predictive, except that it stays finite with few rows or none to spare.
+    Its estimate is then rss / (residual degrees of freedom - 3), which is its posterior mean under
+    a flat prior on the sd, except that it stays finite with few rows or none to spare.
     """
     if scale is not None:
         return Precision((scaling.target_scale / scale) ** 2, count)
     mean_square = 1 + ((float(target.mean[0]) - scaling.target_center) / scaling.target_scale) ** 2
     floor = 0.5 * count * mean_square * _NOISE_FLOOR**2
-    hyperprior = Hyperprior(shape=-1.0, rate=floor, inverse_rate=0.5 / mean_square)
+    hyperprior = Hyperprior(shape=-1.5, rate=floor, inverse_rate=0.25 / mean_square)
     return Precision(1 / mean_square, count, hyperprior)

@@ -14,12 +14,13 @@ from sklearn_blr.solvers import Recipe
 MAX_FULL_WEIGHTS = 5000
 MAX_BLOCK_ENTRIES = 2**25
 _AUTO_FULL_WEIGHTS = 2048
+_AUTO_FULL_CLASSES = 64  # Each row factorises a classes x classes matrix.
 _AUTO_BLOCK_ENTRIES = 2**22
 
-# With more multiplications in a pass than this, a fit is *large*: it is worth float32 blocks and
-# a tolerance that is only as tight as the posterior needs.
-LARGE_WORK = 1e8
-LARGE_TOLERANCE = 5e-3
+# With more multiplications in a pass than this, a fit is *large*: it is worth a fast start and a
+# tolerance that is only as tight as the posterior needs.
+LARGE_WORK = 1e7
+_LARGE_TOLERANCE = 0.01
 _MINIBATCH_TOLERANCE = 0.03
 _PLAIN_TOLERANCE = 1e-3
 _POINT_BUDGET = 4e7  # logits in a pass
@@ -42,13 +43,14 @@ class Settings:
     fit_intercept: bool
     standardize: bool
     rng: np.random.Generator
+    verbose: bool
 
     def covariance_for(self, n_features: int, n_classes: int) -> str:
         """The richest affordable type, or the one asked for if it is within its limit."""
         width, n_blocks = n_features + self.fit_intercept, n_classes if n_classes > 2 else 1
         n_weights, n_entries = n_blocks * width, n_blocks * width**2
         if self.covariance_type is None:
-            if n_weights <= _AUTO_FULL_WEIGHTS:
+            if n_weights <= _AUTO_FULL_WEIGHTS and n_blocks <= _AUTO_FULL_CLASSES:
                 return "full"
             return "block" if n_blocks > 1 and n_entries <= _AUTO_BLOCK_ENTRIES else "diag"
         single_block = self.covariance_type == "block" and n_blocks == 1
@@ -86,7 +88,7 @@ class Settings:
         if self.tol is not None:
             tolerance = self.tol
         elif large and self.solver.accelerates:
-            tolerance = LARGE_TOLERANCE if automatic else _PLAIN_TOLERANCE
+            tolerance = _LARGE_TOLERANCE if automatic else _PLAIN_TOLERANCE
         return Plan(
             rate,
             self.max_iter or math.ceil(500 / min(max(rate, 0.005), 1.0)),

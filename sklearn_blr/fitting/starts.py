@@ -8,15 +8,17 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.families import DenseGaussian, DiagonalGaussian, FixedGaussian, Gaussian
 from sklearn_blr.loop import Plan, run, step
-from sklearn_blr.models.layouts import layout_of
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Rows
 
 _SUBSAMPLE_ROWS_PER_WEIGHT = 20
 _MAX_STRIDE = 32
 _MIN_STRIDE = 4
-_SUBSAMPLE_PLAN = Plan(rate=1.0, max_updates=6, tolerance=1.0)
+_VARIANCE_ROWS = 2000
+_NEGLIGIBLE_VARIANCE = 0.005
+_SUBSAMPLE_PLAN = Plan(rate=1.0, max_updates=10, tolerance=3.0)
 _MEAN_PLAN = Plan(rate=1.0, max_updates=12, tolerance=0.5, accelerate=True)
 
 
@@ -52,14 +54,15 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
 
     1. Newton's method on a subsample gives a mean and a covariance.
     2. With that covariance fixed, the mean moves on all rows, at O(weights) a row.
-    3. One step learns the curvature from all rows, giving every row the typical variance.
+    3. If the rows' variances matter, one step learns the curvature from all rows with every row at
+       the typical variance, so that the exact pass computes them from a good covariance.
     """
     model, rows = objective.model, objective.rows
     assert isinstance(model, LinearModel)
     at_mean = replace(model, row_variance=0.0)
     sample = replace(objective, model=at_mean, rows=rows.every(stride), at_mean=True)
-    q = curvature_start(sample, q, strengths)
-    rough = run(sample, q, _SUBSAMPLE_PLAN, first_strengths=strengths)
+    q = step(q, sample.move(q, at_mean.site(q, sample.rows).site, strengths), 1.0)
+    rough = run(sample, q, _SUBSAMPLE_PLAN)
 
     share = rows.total_weight / max(sample.rows.total_weight, 1e-300)
     site = Natural((q.natural().parts[0], rough.point.evidence.site.parts[1]))
@@ -67,12 +70,16 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
         1
     ]
     shape = DenseGaussian.from_precision(rough.q.mean, precision)
-    typical = 0.0 if objective.at_mean else _typical_variance(model, sample, shape)
-    cheap = replace(objective, model=replace(model, row_variance=typical), at_mean=False)
-    moved = run(cheap, FixedGaussian(shape.mean, shape), _MEAN_PLAN)
-
-    q = replace(shape, mean=moved.q.mean)
-    return step(q, cheap.aim(cheap.evaluate(q)).move, 1.0)
+    cheap = replace(objective, model=at_mean, at_mean=False)
+    q = replace(shape, mean=run(cheap, FixedGaussian(shape.mean, shape), _MEAN_PLAN).q.mean)
+    typical = (
+        0.0 if objective.at_mean else objective.temperature * _typical_variance(model, rows, q)
+    )
+    if typical < _NEGLIGIBLE_VARIANCE:
+        return q
+    cheap = replace(cheap, model=replace(model, row_variance=typical))
+    point = cheap.evaluate(q)
+    return step(q, cheap.move(q, point.evidence.site, point.strengths), 1.0)
 
 
 def _cover_rare_columns(site: Natural) -> Natural:
@@ -85,9 +92,11 @@ def _cover_rare_columns(site: Natural) -> Natural:
     return Natural((linear, curvature + missing[..., None] * identity(linear.shape[0], linear)))
 
 
-def _typical_variance(model: LinearModel, sample: Objective, q: Gaussian) -> float:
+def _typical_variance(model: LinearModel, rows: Rows, q: Gaussian) -> float:
+    """The rows' variances, weighted by their curvatures, sum to about the number of weights."""
     if model.loss.n_outputs > 1:
         return 0.0
-    few = sample.rows.every(max(1, sample.rows.n_rows // 256))
-    variance = layout_of(q.root, 1, upper=True).variance(model.design.rows(few.X))[:, 0]
-    return float(namespace(variance).sort(variance)[few.n_rows // 2])
+    few = rows.every(max(1, rows.n_rows // _VARIANCE_ROWS)).batch(slice(None))
+    terms = model.loss.derivatives(few.y, model.design.outputs(few.X, q.mean[None, :]))
+    curvature = float(few.weight @ terms.curvature[:, 0]) * rows.n_rows / few.y.shape[0]
+    return min(q.mean.shape[0] / curvature, 1.0) if curvature > 0 else 0.0

@@ -37,6 +37,15 @@ def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
     return mean.ravel()
 
 
+def warm_root(previous: Fitted, problem: Problem) -> Array:
+    """The previous root, for a problem with as many weights."""
+    rescaling, root = _rescaling(previous.scaling, problem.scaling), previous.root
+    if root.ndim == 1:
+        return np.tile(rescaling.diagonal(), previous.n_outputs) * root
+    by_output = root.reshape(previous.n_outputs, problem.shrunk.size, -1)
+    return np.stack([rescaling @ block for block in by_output]).reshape(root.shape)
+
+
 def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:
     """A candidate shaped like `q`, and whether the covariance could be carried over too."""
     place, root = place_of(q.mean), previous.root
@@ -44,11 +53,10 @@ def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gau
     shift = place.move(warm_mean(previous, problem, n_outputs)) - q.mean
     if root.shape != q.root.shape or n_outputs != previous.n_outputs:
         return q.with_shift(Natural((shift, q.natural().parts[1]))), False
-    rescaling = _rescaling(previous.scaling, problem.scaling)
+    root = warm_root(previous, problem)
     if root.ndim == 1:
-        precision = (np.tile(rescaling.diagonal(), n_outputs) * root) ** -2
+        precision = root**-2
     else:
-        moved = rescaling.toarray() @ root.reshape(n_outputs, problem.shrunk.size, -1)
-        inverse = np.linalg.inv(moved.reshape(root.shape))
+        inverse = np.linalg.inv(root)
         precision = inverse.mT @ inverse
     return q.with_shift(Natural((shift, place.move(precision)))), True

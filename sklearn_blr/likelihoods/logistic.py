@@ -11,6 +11,7 @@ from sklearn_blr.likelihoods.base import RowTerms
 # Up to these variances, so many Gauss-Hermite nodes are about as accurate as the closed form
 # (1e-7) and several times cheaper on a CPU.
 _NODES_UP_TO_VARIANCE = ((0.02, 3), (0.15, 5), (0.5, 9))
+_MANY_ROWS = 1000
 
 
 class Logistic(BaseEstimator):
@@ -20,19 +21,23 @@ class Logistic(BaseEstimator):
 def _softplus_terms(f: Array) -> tuple[Array, Array, Array]:
     """softplus(f) and its first two derivatives, each accurate in the tails."""
     xp = namespace(f)
-    decay = xp.exp(-xp.abs(f))
-    larger = 1 / (1 + decay)
-    smaller = decay * larger
-    softplus = xp.maximum(f, 0.0) + xp.log1p(decay)
-    return softplus, xp.where(f > 0, larger, smaller), larger * smaller
+    softplus = xp.log1p(xp.exp(-xp.abs(f)))
+    softplus += xp.maximum(f, 0.0)
+    sigmoid = xp.exp(f - softplus)
+    return softplus, sigmoid, sigmoid * xp.exp(-softplus)
 
 
 def _expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
-    if place_of(mean).is_host:
-        largest = variance.max()
+    if place_of(mean).is_host and mean.size >= _MANY_ROWS:
         for limit, n_nodes in _NODES_UP_TO_VARIANCE:
-            if largest <= limit:
-                return gauss_hermite(_softplus_terms, mean, variance, n_nodes)
+            (wide,) = (variance > limit).nonzero()
+            if 8 * wide.size <= variance.size:
+                terms = gauss_hermite(_softplus_terms, mean, variance, n_nodes)
+                if wide.size:
+                    exact = logistic_normal(mean[wide], variance[wide])
+                    for term, replacement in zip(terms, exact, strict=True):
+                        term[wide] = replacement
+                return terms
     return logistic_normal(mean, variance)
 
 

@@ -16,10 +16,11 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import invert_upper, rounded_cholesky
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.expectations import normal_points
+from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.likelihoods.base import RowTerms
 
-# Logits further behind than this count as this far: subnormal numbers slow a CPU tenfold.
-_LOGIT_RANGE = {32: 50.0, 64: 500.0}  # by bits
+# Added to every class's share, by the bits of the dtype: subnormal numbers slow a CPU tenfold.
+_LEAST_SHARE = {32: 1e-22, 64: 1e-220}
 
 
 @lru_cache(maxsize=16)
@@ -39,7 +40,8 @@ def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
     xp = namespace(logits)
     top = xp.max(logits, axis=1)
     logits -= top[:, None, :]
-    shares = xp.exp(xp.maximum(logits, -_LOGIT_RANGE[xp.finfo(logits.dtype).bits]))
+    shares = xp.exp(logits)
+    shares += _LEAST_SHARE[xp.finfo(logits.dtype).bits]
     total = xp.sum(shares, axis=1)
     shares *= (1 / total)[:, None, :]
     return as_float(top + xp.log(total)) @ weights, shares
@@ -73,7 +75,10 @@ class JointSoftmaxLoss:
         xp = namespace(mean)
         basis = like(contrasts(self.n_classes), mean)
         observed = _one_hot(y, self.n_classes)
-        factor = rounded_cholesky(variance)
+        try:
+            factor = rounded_cholesky(variance)
+        except np.linalg.LinAlgError as error:
+            raise InvalidCandidate("The covariance is singular to within rounding.") from error
         logits = mean @ basis
         # Measured from the observed class, a confident row's loss is not a difference.
         logits = logits - xp.vecdot(observed, logits)[:, None]
@@ -96,7 +101,7 @@ class JointSoftmaxLoss:
         points, weighted = like(points, affine), like(points * weights[:, None], affine)
         weights = place_of(affine).move(weights)
         losses, moments = [], []
-        for rows in row_blocks(n_rows, 16 * n_classes * self.n_points, place_of(affine)):
+        for rows in row_blocks(n_rows, 32 * n_classes * self.n_points, place_of(affine)):
             logits = xp.reshape(affine[rows, ...], (-1, n_classes)) @ points.T
             logits = xp.reshape(logits, (-1, n_classes, self.n_points))
             loss, shares = _expected_softmax(logits, weights)
@@ -137,7 +142,7 @@ class SeparateSoftmaxLoss:
         # Hessian products only steer, so they use softmax's form at this curvature's trace.
         spread = xp.vecdot(probability, 1 - probability)
         trace = xp.sum(curvature, axis=1)
-        share = xp.where((0 < trace) & (trace < spread), trace / xp.maximum(spread, 1e-300), 1.0)
+        share = xp.where((trace > 0) & (trace < spread), trace / xp.maximum(spread, 1e-300), 1.0)
         return RowTerms(loss, probability - observed, curvature, probability * share[:, None])
 
     def _integrate(self, mean: Array, std: Array) -> list[Array]:
@@ -147,7 +152,7 @@ class SeparateSoftmaxLoss:
         points, narrow_weights = like(points.T.copy(), mean), like(weights, mean)
         weighted, weights = points * narrow_weights, place_of(mean).move(weights)
         pieces = []
-        for rows in row_blocks(mean.shape[0], 16 * self.n_classes * self.n_points, place_of(mean)):
+        for rows in row_blocks(mean.shape[0], 32 * self.n_classes * self.n_points, place_of(mean)):
             logits = std[rows, :, None] * points
             logits += mean[rows, :, None]
             loss, shares = _expected_softmax(logits, weights)

@@ -11,6 +11,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.families import FixedGaussian, Gaussian
+from sklearn_blr.families.gaussian import FLOAT32_INFLATION
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
@@ -18,10 +19,9 @@ from sklearn_blr.models.layouts import DiagonalLayout, JointLayout, Layout, layo
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows
 
-# Past this variance inflation, float32 would leave the posterior fewer than three digits.
-_FLOAT32_INFLATION = 1e4
-# Adding a block's curvature to the total must stay cheap beside computing it.
-_MIN_BLOCK_ROWS = 256
+# Adding a block's sums to the total must stay cheap beside computing them.
+_MIN_BLOCK_ROWS = 32
+_MIN_DENSE_BLOCK_ROWS = 256
 
 
 class _Sums(NamedTuple):
@@ -68,7 +68,9 @@ class LinearModel:
             partial(self._sums, as_float(weights, dtype), layout, dtype, couplings),
             _combine,
             np.dtype(dtype).itemsize * layout.values_per_row,
-            _MIN_BLOCK_ROWS,
+            _MIN_BLOCK_ROWS
+            if q.root.ndim == 1
+            else min(_MIN_DENSE_BLOCK_ROWS, 4 * self.design.width),
         )
         loss = float(sums.loss)
         # Rows couple the mean to the covariance in proportion to their standard deviation.
@@ -98,7 +100,7 @@ class LinearModel:
             return "float64"
         xp = namespace(q.mean)
         inflation = q.precision_diagonal * xp.maximum(q.variance, 1e-4 * q.mean**2)
-        return "float32" if float(xp.max(inflation)) < _FLOAT32_INFLATION else "float64"
+        return "float32" if float(xp.max(inflation)) < FLOAT32_INFLATION else "float64"
 
     def _shortcut_terms(self, y: Array, outputs: Array) -> RowTerms:
         if not self.row_variance:

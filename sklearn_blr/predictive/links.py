@@ -120,7 +120,7 @@ class SoftmaxNormal:
             basis = like(self.basis, self.outputs)
             mean, spread = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
         results = []
-        for rows in row_blocks(n_rows, 32 * n_outputs * _N_POINTS, place_of(mean)):
+        for rows in row_blocks(n_rows, 64 * n_outputs * _N_POINTS, place_of(mean)):
             block = spread[rows, ...]
             logits = block * points if self.basis is None else block @ points
             logits += mean[rows, :, None]

@@ -1,0 +1,110 @@
+"""Run the rule with a pass over the rows at every step. This serves any likelihood."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.backend import namespace
+from sklearn_blr.backend.blocks import borrow_blas_threads
+from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.fitting import starts
+from sklearn_blr.fitting.fitted import DataSite
+from sklearn_blr.fitting.settings import LARGE_WORK
+from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
+from sklearn_blr.fitting.warm import warm_candidate
+from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.gaussian import SquaredLoss
+from sklearn_blr.likelihoods.logistic import LogisticLoss
+from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
+from sklearn_blr.loop import run
+from sklearn_blr.models.linear import LinearModel
+from sklearn_blr.objective import Objective, Strengths
+
+# float32 blocks pay above this many multiplications in a pass, and can meet this tolerance.
+_FLOAT32_WORK = 1e8
+_FLOAT32_TOLERANCE = 1e-3
+# Up to this size, factorising on one thread costs less than BLAS's idle threads take from a pass.
+_ONE_THREAD_WEIGHTS = 1024
+
+
+def solve_by_passes(task: Task) -> Solution:
+    problem, settings = task.problem, task.settings
+    rows, place = problem.rows, problem.rows.place
+    design, (loss, n_logits) = problem.scaling.design.to(place), _row_loss(task)
+    n_blocks = {"full": 1, "block": loss.n_outputs, "diag": None}[task.covariance_type]
+    n_weights = loss.n_outputs * design.width
+    block_size = n_weights // (n_blocks or n_weights)
+    work = min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits)
+    large = work > LARGE_WORK
+    plan = settings.plan(rows.n_rows, settings.solver.tolerance, large=large)
+
+    # A squared loss has the same site at the mean as in expectation, and its residuals can be far
+    # smaller than float32 resolves.
+    quadratic = isinstance(loss, SquaredLoss)
+    at_mean = settings.solver.at_mean and not quadratic
+    float32 = work > _FLOAT32_WORK and plan.tolerance >= _FLOAT32_TOLERANCE and not quadratic
+    model = LinearModel(design, loss, 0.0 if at_mean else None, float32)
+    prior = problem.prior(loss.n_outputs, place)
+    n_shiftable = loss.n_outputs if isinstance(loss, SeparateSoftmaxLoss) else 0
+    objective = Objective(
+        model,
+        rows,
+        prior,
+        problem.noise,
+        settings.temperature,
+        at_mean,
+        problem.offset,
+        n_shiftable,
+    )
+
+    with borrow_blas_threads() if large and block_size <= _ONE_THREAD_WEIGHTS else nullcontext():
+        q = starts.unit_gaussian(place.move(np.zeros(n_weights)), n_blocks)
+        hurry = large and n_blocks == 1 and settings.learning_rate is None and not plan.batch_size
+        q, first = _start(task, objective, q, hurry=hurry)
+        _digits(q)  # Refuse a singular problem before the long work.
+        result = run(objective, q, plan, first, rng=settings.rng, report=task.report)
+        q, free_energy = result.q, result.value
+        if at_mean:
+            exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)
+            free_energy = exact.evaluate(q).value
+    evidence = result.point.evidence
+    site = DataSite(result.point.q.mean, evidence.loss - evidence.spread_loss, *evidence.site.parts)
+    return Solution(objective, result, q.mean, q.root, site, free_energy, _digits(q))
+
+
+def _digits(q: Gaussian) -> float:
+    return surviving_digits(float(namespace(q.mean).max(q.variance * q.precision_diagonal)))
+
+
+def _row_loss(task: Task) -> tuple[RowLoss, int]:
+    """The loss, and the number of logits that its expectation evaluates for each row."""
+    n_classes = task.problem.n_classes
+    if n_classes <= 2:
+        return LogisticLoss() if n_classes else SquaredLoss(), 0
+    n_points = task.settings.points_for(n_classes, task.problem.rows.total_weight)
+    kind = JointSoftmaxLoss if task.covariance_type == "full" else SeparateSoftmaxLoss
+    return kind(n_classes, n_points), n_classes * n_points
+
+
+def _start(
+    task: Task, objective: Objective, q: Gaussian, *, hurry: bool
+) -> tuple[Gaussian, Strengths | None]:
+    """The first candidate, and the strengths for a first step if it cannot tell them.
+
+    A better start that turns out invalid, as a poor subsample's can, only costs time.
+    """
+    strengths = task.first_strengths
+    if task.previous is not None:
+        with suppress(InvalidCandidate):
+            resumed, has_covariance = warm_candidate(task.previous, task.problem, q)
+            if not has_covariance:
+                resumed = starts.curvature_start(objective, resumed, strengths)
+            return resumed, None
+    stride = starts.subsample_stride(objective.rows.n_rows, q.mean.shape[0])
+    if hurry and stride:
+        with suppress(InvalidCandidate):
+            return starts.tall_start(objective, q, strengths, stride), None
+    return starts.curvature_start(objective, q, strengths), task.cold_strengths

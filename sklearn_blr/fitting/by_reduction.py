@@ -1,0 +1,88 @@
+"""For a squared loss: read the rows once, and run the rule in the basis where it is diagonal."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.families import DiagonalGaussian, Gaussian, InvalidCandidate
+from sklearn_blr.fitting import starts
+from sklearn_blr.fitting.fitted import DataSite
+from sklearn_blr.fitting.settings import LARGE_WORK
+from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
+from sklearn_blr.fitting.warm import warm_mean, warm_root
+from sklearn_blr.loop import run
+from sklearn_blr.models.least_squares import diagonalize, root_by_gram, root_by_qr
+from sklearn_blr.objective import Objective, Strengths
+
+# A Gram matrix's rounding may be amplified this much, which leaves nine digits.
+_GRAM_AMPLIFICATION = 1e7
+# The inflation is one column's, and a small coefficient has fewer digits than a large one.
+_DIGITS_MARGIN = 1.5
+_TOLERANCE = 1e-9  # Steps cost next to nothing here.
+
+
+def solve_by_reduction(task: Task) -> Solution:
+    rows = task.problem.rows
+    design = task.problem.scaling.design.to(rows.place)
+    if rows.n_rows > 2 * design.width and rows.n_rows * design.width**2 > LARGE_WORK:
+        with suppress(InvalidCandidate):
+            root = root_by_gram(design, rows)
+            solution = _solve(task, root)
+            if _gram_amplification(solution, root) < _GRAM_AMPLIFICATION:
+                return solution
+    return _solve(task, root_by_qr(design, rows))
+
+
+def _gram_amplification(solution: Solution, root: Array) -> float:
+    """Collinear columns amplify rounding in the weights, and a near-exact fit in the residuals."""
+    xp = namespace(root)
+    squares = xp.sum(root**2, axis=0)
+    data_strength = solution.result.strengths.noise / solution.objective.temperature
+    inflation = data_strength * xp.max(squares[:-1] * xp.sum(solution.root[0, ...] ** 2, axis=1))
+    return max(float(inflation), float(squares[-1]) / max(2 * solution.data_site.loss, 1e-300))
+
+
+def _start(task: Task, objective: Objective, inverse: Array) -> tuple[Gaussian, Strengths | None]:
+    """As by passes. `inverse` takes scaled weights to the diagonal basis."""
+    problem, previous, place = task.problem, task.previous, task.problem.rows.place
+    mean = np.zeros(inverse.shape[0]) if previous is None else warm_mean(previous, problem, 1)
+    q = starts.unit_gaussian(inverse @ place.move(mean), None)
+    if previous is None or previous.root.shape != (1, *inverse.shape):
+        first = task.cold_strengths if previous is None else None
+        return starts.curvature_start(objective, q, task.first_strengths), first
+    root = inverse @ place.move(warm_root(previous, problem)[0])
+    return DiagonalGaussian.from_precision(q.mean, 1 / place.xp.sum(root**2, axis=1)), None
+
+
+def _solve(task: Task, root: Array) -> Solution:
+    problem, settings, strengths = task.problem, task.settings, task.first_strengths
+    place = problem.rows.place
+    prior = problem.prior(1, place)
+    ratio = 1.0 if problem.noise.hyperprior else settings.temperature / strengths.noise
+    reduced = diagonalize(root, prior.shrunk, ratio)
+    digits = surviving_digits(math.sqrt(reduced.inflation)) - _DIGITS_MARGIN
+    objective = Objective(
+        reduced.model,
+        reduced.rows,
+        replace(prior, shrunk=reduced.prior_precisions),
+        problem.noise,
+        settings.temperature,
+        offset=problem.offset - reduced.log_determinant,
+    )
+    q, first = _start(task, objective, reduced.inverse)
+    plan = settings.plan(problem.rows.n_rows, _TOLERANCE)
+    plan = replace(plan, accelerate=settings.learning_rate is None)
+    result = run(objective, q, plan, first, report=task.report)
+
+    mean, design = reduced.basis @ result.q.mean, root[:, :-1]
+    error = root[:, -1] - design @ mean
+    site = DataSite(
+        mean, 0.5 * float(error @ error), error @ design, (design.T @ design)[None, ...]
+    )
+    covariance_root = (reduced.basis * result.q.root)[None, ...]
+    return Solution(objective, result, mean, covariance_root, site, result.value, digits)
