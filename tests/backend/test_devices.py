@@ -1,0 +1,127 @@
+"""One implementation on array-api-strict's second device and, if there is one, on a GPU."""
+
+import pickle
+
+import array_api_strict
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from sklearn_blr import BLRClassifier, summary
+from sklearn_blr.backend import Place, place_of, resolve_device, to_host
+from sklearn_blr.metrics import log_density_scorer
+from tests.tables import TASKS, estimator_for, make_table, mean_and_std, posterior_gap
+
+
+def gpu():
+    place = resolve_device("auto", None)
+    if place.is_host:
+        pytest.skip("No GPU, or no CuPy.")
+    return place
+
+
+@pytest.fixture(params=["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    if request.param == "cuda":
+        return gpu()
+    return Place(array_api_strict, array_api_strict.Device("device1"))
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {},
+        {"covariance_type": "block"},
+        {"covariance_type": "diag"},
+        {"solver": "newton"},
+        {"solver": "newton", "covariance_type": "block"},
+        {"learning_rate": 0.7, "fit_intercept": False, "standardize": False},
+        {"batch_size": 30, "tol": 0.2, "random_state": 0},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("task", TASKS)
+def test_a_fit_on_the_device_equals_numpy_s(place, task, parameters):
+    X, y = make_table(task, 60)
+    X[:, 0] = X[:, 0] > 0
+    data = X, y, np.linspace(0, 2, len(y))
+    model = estimator_for(task, **parameters).fit(*map(place.move, data))
+    expected = estimator_for(task, **parameters).fit(*data)
+    assert type(model.coef_) is type(model.posterior_.mean) is np.ndarray
+    assert posterior_gap(model, expected) < 1e-4
+    assert model.elbo_ == pytest.approx(expected.elbo_, abs=1e-4)
+    assert model.set_params(warm_start=True).fit(place.move(X), y).converged_
+    assert_allclose(summary(pickle.loads(pickle.dumps(model)))["mean"], model.posterior_.mean)
+
+
+@pytest.mark.parametrize(
+    ("task", "shape"),
+    [
+        ("regression", (20_000, 40)),
+        ("regression", (8, 40)),
+        ("binary", (45_000, 50)),
+        ("binary", (3000, 200)),
+    ],
+)
+def test_the_fast_paths_on_the_device(place, task, shape):
+    X, y = make_table(task, *shape)
+    X = (X + 1e4).astype(np.float32)
+    model = estimator_for(task).fit(place.move(X), y)
+    assert posterior_gap(model, estimator_for(task).fit(X, y)) < 0.01
+
+
+def every_prediction(model, X, y):
+    dist = model.predict_dist(X)
+    results = [model.predict(X), dist.mean(), dist.std(), dist.ppf([0, 0.3]), dist.logpdf(y)]
+    results += dist.interval(0.9)
+    if isinstance(model, BLRClassifier):
+        results += [dist.entropy(), dist.mutual_information(), model.decision_function(X)]
+        results += [model.predict_proba(X, quantiles=[0.1]), model.sample_proba(X, 2, 0)]
+        return [*results, *model.predict_proba(X, return_std=True), model.predict_log_proba(X)]
+    results += [dist.epistemic_std(), dist.cdf(y), dist.crps(y), dist.sample(2, 0)]
+    results += [model.predict(X, quantiles=[0.1], epistemic=True), model.sample_y(X, 2, 0)]
+    return [*results, *model.predict(X, return_std=True)]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int32])
+@pytest.mark.parametrize("covariance_type", ["full", "block", "diag"])
+@pytest.mark.parametrize("task", TASKS)
+def test_predictions_come_back_where_x_lives(place, task, covariance_type, dtype):
+    X, y = make_table(task, 40)
+    X = X.astype(dtype)
+    model = estimator_for(task, covariance_type=covariance_type).fit(X, y)
+    moved = place.move(X), place.move(y)
+    for ours, expected in zip(
+        every_prediction(model, *moved), every_prediction(model, X, y), strict=True
+    ):
+        assert place_of(ours) == place
+        assert to_host(ours).dtype == expected.dtype
+        assert_allclose(to_host(ours), expected, rtol=1e-6, atol=1e-9)
+    assert model.score(*moved) == pytest.approx(model.score(X, y))
+    assert log_density_scorer(model, *moved) == pytest.approx(log_density_scorer(model, X, y))
+
+
+def test_bad_input_on_the_device_is_named(place):
+    X, y = make_table("binary")
+    model = BLRClassifier(device="cpu").fit(place.move(X), y)
+    with pytest.raises(ValueError, match="expecting 4 features"):
+        model.predict(place.move(X[:, :2]))
+    with pytest.raises(ValueError, match="2-D array"):
+        model.predict(place.move(X[0]))
+    X[3, 2] = np.nan
+    for call in (model.predict_proba, lambda X: BLRClassifier().fit(X, y)):
+        with pytest.raises(ValueError, match="NaN in column 2"):
+            call(place.move(X))
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("covariance_type", ["full", "diag"])
+@pytest.mark.parametrize("task", TASKS)
+def test_host_data_can_be_sent_to_the_device(monkeypatch, place, task, covariance_type, container):
+    X, y = make_table(task, 60)
+    expected = mean_and_std(estimator_for(task, covariance_type=covariance_type).fit(X, y), X)
+    if place.xp is array_api_strict:
+        monkeypatch.setattr("sklearn_blr.backend.arrays._gpu", lambda _: place)
+    model = estimator_for(task, covariance_type=covariance_type, device="cuda").fit(container(X), y)
+    assert_allclose(mean_and_std(model, container(X)), expected, atol=1e-5)

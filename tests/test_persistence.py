@@ -1,0 +1,185 @@
+import copy
+import io
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+from sklearn import config_context
+from sklearn.pipeline import make_pipeline
+
+from sklearn_blr import BLRClassifier, BLRRegressor, load, priors, save, summary
+from sklearn_blr.likelihoods import Gaussian
+from sklearn_blr.solvers import VON
+from tests.tables import TASKS, estimator_for, make_table, mean_and_std, unit_regressor
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(params=["save", "pickle"])
+def round_trip(request, tmp_path):
+    def through_a_file(model):
+        save(model, tmp_path / "model")
+        return load(tmp_path / "model")
+
+    return through_a_file if request.param == "save" else lambda m: pickle.loads(pickle.dumps(m))
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "block", "diag"])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_model_comes_back_whole(round_trip, task, covariance_type):
+    X, y = make_table(task)
+    X = pd.DataFrame(X, columns=["a", "b", "c", "é"], dtype="float32")
+    y = y if task == "regression" else pd.Series(np.array(["x", "y", "z"])[y])
+    model = estimator_for(task, covariance_type=covariance_type).fit(X, y)
+    loaded = round_trip(model)
+    assert vars(loaded).keys() == vars(model).keys()
+    assert_equal(loaded.__getstate__(), model.__getstate__())
+    assert_equal(mean_and_std(loaded, X), mean_and_std(model, X))
+    assert_equal(dict(summary(loaded)), dict(summary(model)))
+    assert loaded.coef_.dtype == np.float32
+    assert loaded.set_params(warm_start=True).fit(X, y).n_iter_ <= 2
+
+
+@pytest.mark.parametrize("seed", [np.random.RandomState, np.random.default_rng, np.int64])
+def test_parameters_come_back_as_they_were(round_trip, seed):
+    model = BLRClassifier(
+        prior=priors.Gaussian(),
+        solver=VON(n_points=64),
+        prior_precision=np.arange(1.0, 5),
+        class_weight={0: 2.0, np.int64(1): 1},
+        batch_size=40,
+        random_state=seed(3),
+    )
+    loaded = round_trip(model)
+    assert not hasattr(loaded, "coef_")
+    assert (loaded.solver.n_points, loaded.class_weight) == (64, {0: 2.0, 1: 1})
+    assert_equal(loaded.fit(*make_table("binary")).coef_, model.fit(*make_table("binary")).coef_)
+
+
+def test_routing_requests_come_back(round_trip):
+    with config_context(enable_metadata_routing=True):
+        model = BLRRegressor().set_fit_request(sample_weight="w")
+    assert round_trip(model).get_metadata_routing().fit.requests == {"sample_weight": "w"}
+
+
+def test_a_pickle_names_no_class_of_ours_but_the_estimator():
+    modules = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    model = BLRRegressor(Gaussian(), solver=VON()).fit(*make_table("regression"))
+    Recorder(io.BytesIO(pickle.dumps(model))).load()
+    assert {module for module in modules if not module.startswith("numpy")} == {"sklearn_blr"}
+
+
+@pytest.mark.parametrize("task", ["regression", "binary"])
+def test_the_state_holds_the_data_s_site_apart_from_the_prior(task):
+    X, y = make_table(task)
+    X[:, 0], weight = X[:, 0] > 0, np.linspace(1, 2, len(y))
+    model = estimator_for(task, tol=1e-9).fit(X, y, weight)
+    record = model.__getstate__()["fit"]["record"]
+    site, columns = record["data_site"], record["scaling"]["columns"]
+    assert record["total_weight"] == pytest.approx(weight.sum())
+    assert_allclose(columns["mean"], np.average(X, axis=0, weights=weight))
+    assert_allclose(columns["variance"], np.diag(np.cov(X.T, aweights=weight, ddof=0)))
+    assert_equal([columns["low"], columns["high"]], [[v, np.nan, np.nan, np.nan] for v in (0, 1)])
+    curvature, linear = (record["noise_precision"] * site[key] for key in ("curvature", "linear"))
+    covariance = np.linalg.inv(curvature[0] + np.diag(record["prior_precisions"]))
+    assert_allclose(covariance, record["root"][0] @ record["root"][0].T, atol=1e-9)
+    assert_allclose(
+        covariance @ (linear + curvature[0] @ site["anchor"]), record["mean"], atol=1e-8
+    )
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("format_*/*.*[zl]")), ids=lambda path: path.name)
+def test_files_of_every_released_format_open(path):
+    """These files are never regenerated. A new format adds a folder."""
+    expected = json.loads((path.parent / "expected.json").read_text())
+    model = load(path) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
+    X = pd.DataFrame(expected["X"])
+    assert_allclose(mean_and_std(model, X), expected[path.stem]["predictions"], rtol=1e-9)
+    assert_allclose(summary(model)["high"], expected[path.stem]["high"], rtol=1e-9)
+    assert model.get_params()["temperature"] == 1
+
+
+def test_a_parameter_newer_than_the_state_takes_its_default():
+    state = BLRRegressor(temperature=2).__getstate__()
+    del state["attributes"]["temperature"]
+    model = BLRRegressor.__new__(BLRRegressor)
+    model.__setstate__(state)
+    assert model.temperature == 1
+
+
+def test_a_later_format_asks_for_an_upgrade():
+    with pytest.raises(ValueError, match="Upgrade"):
+        BLRRegressor().__setstate__(BLRRegressor().__getstate__() | {"format": 10**6})
+
+
+def test_damaged_and_foreign_files_are_refused(tmp_path):
+    path = tmp_path / "model.npz"
+    model = BLRRegressor().fit(*make_table("regression"))
+    save(model, path)
+    whole, arrays = path.read_bytes(), dict(np.load(path))
+
+    def archive(write=np.savez, **members):
+        write(buffer := io.BytesIO(), **members)
+        return buffer.getvalue()
+
+    position = whole.index(np.array(model.loss_curve_).tobytes())
+    for content in (
+        *(whole[:size] for size in (0, 3, len(whole) // 2, len(whole) - 10)),
+        whole[:position] + b"\x55" * 8 + whole[position + 8 :],
+        b"a,b\n1,2\n",
+        pickle.dumps(model),
+        archive(weights=np.ones(3)),
+        archive(
+            **{name: a if a.dtype == np.uint8 else a.ravel()[:1] for name, a in arrays.items()}
+        ),
+        archive(
+            **{name: a if a.dtype == np.uint8 else a.astype(object) for name, a in arrays.items()}
+        ),
+        archive(np.savez_compressed, **arrays, filler=np.zeros(10**6)),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"model\.npz.*truncated, damaged or not a model"):
+            load(path)
+
+
+class Subclass(BLRRegressor):
+    pass
+
+
+class OwnLikelihood(Gaussian):
+    pass
+
+
+@pytest.mark.parametrize(
+    "model", [Subclass(), BLRRegressor(OwnLikelihood()), make_pipeline(BLRRegressor())]
+)
+def test_save_points_to_pickle_for_what_would_need_code(tmp_path, model):
+    X, y = make_table("regression")
+    with pytest.raises(TypeError, match="pickle"):
+        save(model.fit(X, y), tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+    assert_equal(copy.deepcopy(model).predict(X), model.predict(X))
+
+
+def test_an_interrupted_save_leaves_the_old_file(monkeypatch, tmp_path):
+    save(unit_regressor(), tmp_path / "model")
+
+    def interrupt(file, **_):
+        file.write(b"PK")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(np, "savez", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        save(BLRRegressor(), tmp_path / "model")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert load(tmp_path / "model").prior_precision == 1
