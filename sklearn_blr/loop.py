@@ -97,8 +97,10 @@ def run(
             following: State | None = _epoch(objective, state, plan, np.random.default_rng(rng))
         else:
             following = _full_step(objective, state, plan)
-        if following is None:
+        if following is None and change < math.inf:
             break
+        if following is None:  # Under the first strengths, the start was already the best.
+            following = replace(state, aim=objective.aim(point), n_updates=1)
         state, change = following, _change(following)
         curve.append(state.point.value)
         report(curve[-1], change)

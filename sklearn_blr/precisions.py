@@ -9,18 +9,57 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
+
+
+class Hyperprior(Protocol):
+    def loss(self, precision: float) -> float:
+        """Minus the log density of ``log(precision)``, up to a constant."""
+
+    def curvature(self, precision: float) -> float:
+        """The second derivative of `loss` in ``log(precision)``."""
+
+    def best(self, energy: float, count: float) -> float:
+        """The precision that minimises `loss` plus the cost."""
+
+
+def _positive_root(a: float, b: float, c: float) -> float:
+    """Of ``a x^2 - b x - c``, for positive a and c."""
+    total = abs(b) + math.hypot(b, 2 * math.sqrt(a * c))
+    return total / (2 * a) if b > 0 else 2 * c / total
 
 
 @dataclass(frozen=True)
-class Hyperprior:
-    """A density of log x proportional to ``x**shape * exp(-rate * x - inverse_rate / x)``."""
+class HalfCauchy:
+    """The standard deviation is half-Cauchy with scale 1: flat near zero, with a heavy tail."""
 
-    shape: float
-    rate: float
-    inverse_rate: float = 0.0
+    def loss(self, precision: float) -> float:
+        return math.log1p(precision) - 0.5 * math.log(precision)
 
-    def loss(self, x: float) -> float:
-        return self.rate * x + self.inverse_rate / x - self.shape * math.log(x)
+    def curvature(self, precision: float) -> float:
+        return precision / (1 + precision) / (1 + precision)
+
+    def best(self, energy: float, count: float) -> float:
+        return _positive_root(energy, (count - 1) / 2 - energy, (count + 1) / 2)
+
+
+@dataclass(frozen=True)
+class HalfNormal:
+    """The standard deviation is half-normal. A `floor` on the energy keeps it above zero."""
+
+    variance: float
+    floor: float
+
+    def loss(self, precision: float) -> float:
+        return self.floor * precision + 0.5 * (
+            1 / (self.variance * precision) + math.log(precision)
+        )
+
+    def curvature(self, precision: float) -> float:
+        return self.floor * precision + 0.5 / (self.variance * precision)
+
+    def best(self, energy: float, count: float) -> float:
+        return _positive_root(energy + self.floor, (count - 1) / 2, 0.5 / self.variance)
 
 
 @dataclass(frozen=True)
@@ -32,14 +71,7 @@ class Precision:
     hyperprior: Hyperprior | None = None
 
     def value(self, energy: float) -> float:
-        if self.hyperprior is None:
-            return self.initial
-        # The positive root of  rate * x**2 - shape * x - inverse_rate.
-        shape = self.hyperprior.shape + self.count / 2
-        rate = self.hyperprior.rate + energy
-        inverse_rate = self.hyperprior.inverse_rate
-        total = abs(shape) + math.sqrt(shape**2 + 4 * rate * inverse_rate)
-        return total / (2 * rate) if shape > 0 else 2 * inverse_rate / total
+        return self.initial if self.hyperprior is None else self.hyperprior.best(energy, self.count)
 
     def loss(self, value: float, energy: float) -> float:
         return value * energy - self.count / 2 * math.log(value) + self.hyperprior_loss(value)
@@ -51,5 +83,4 @@ class Precision:
         """MacKay's estimate of the curvature of the negative log evidence in ``log(value)``."""
         if self.hyperprior is None:
             return math.inf
-        rate = self.hyperprior.rate + energy_at_mean
-        return value * rate + self.hyperprior.inverse_rate / value
+        return value * energy_at_mean + self.hyperprior.curvature(value)

@@ -136,7 +136,9 @@ def test_learnt_precisions_maximise_the_evidence_times_their_hyperpriors(shape):
     def loss(logs):
         precision, noise = np.exp(logs)
         covariance = Z @ Z.T / precision + noise * np.eye(len(t))
-        hyperpriors = 0.5 * logs[0] - 0.01 * precision + 1.5 * logs[1] - noise / 4
+        prior_sd, noise_sd = precision**-0.5, noise**0.5
+        hyperpriors = stats.halfcauchy.logpdf(prior_sd) + stats.halfnorm.logpdf(noise_sd)
+        hyperpriors += np.log(prior_sd * noise_sd)  # on a log scale
         return -stats.multivariate_normal(cov=covariance).logpdf(t) - hyperpriors
 
     precision, noise = np.exp(optimize.minimize(loss, [0, 0], jac="3-point").x)

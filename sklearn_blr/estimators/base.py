@@ -19,6 +19,7 @@ from sklearn_blr.estimators.inputs import (
     check_features,
     check_target,
     check_weights,
+    refuse_tiny_columns,
     refuse_values,
     result_dtype,
 )
@@ -89,6 +90,7 @@ class BLREstimator(BaseEstimator):
             columns = column_statistics(rows)
             if not np.isfinite(columns.variance).all():
                 refuse_values(self, X)
+            refuse_tiny_columns(self, columns)
             target = None if n_classes else column_statistics(replace(rows, X=rows.y[:, None]))
             scaling = Scaling(columns, target, settings.fit_intercept)
             problem = pose(rows, scaling, n_classes, settings)

@@ -6,6 +6,7 @@ after a global setting. The values of X are checked by the first pass that reads
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +18,7 @@ from sklearn.utils.validation import validate_data
 
 from sklearn_blr.backend import HOST, Array, is_device_array, namespace, place_of, to_host
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.models.columns import ColumnStatistics
 
 # Squares of larger values, summed over the rows, overflow.
 _LARGEST_VALUE = 1e150
@@ -63,7 +65,8 @@ def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
 
 
 def _first_non_numeric_column(X: Any) -> Any:
-    for name in getattr(X, "columns", ()):
+    names = list(getattr(X, "columns", ()))
+    for name in names if len(set(names)) == len(names) else ():
         try:
             column = check_array(X[[name]], ensure_all_finite=False, ensure_min_samples=0)
             if column.dtype.kind in "mM":
@@ -81,8 +84,7 @@ def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
         block = X[rows, :].toarray() if sparse.issparse(X) else to_host(X[rows, :])
         largest = np.maximum(largest, np.abs(block.astype(np.float64)).max(axis=0))
     index = int(np.argmax(largest))  # The first NaN, if there is one.
-    names = getattr(estimator, "feature_names_in_", None)
-    column = f"column {index if names is None else names[index]!r}"
+    column = _column(estimator, index)
     if np.isnan(largest[index]):
         raise ValueError(
             f"Input X contains NaN in {column}. Impute missing values, for example with a "
@@ -96,13 +98,30 @@ def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
     )
 
 
+def refuse_tiny_columns(estimator: BaseEstimator, columns: ColumnStatistics) -> None:
+    """A spread whose square underflows would pass for none."""
+    (tiny,) = np.nonzero((columns.variance < _LARGEST_VALUE**-2) & np.isnan(columns.low))
+    if tiny.size:
+        raise ValueError(
+            f"Input X varies too little to square in {_column(estimator, int(tiny[0]))}. "
+            "Rescale the column."
+        )
+
+
+def _column(estimator: BaseEstimator, index: int) -> str:
+    names = getattr(estimator, "feature_names_in_", None)
+    return f"column {index if names is None else names[index]!r}"
+
+
 def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
     """y as one column on the host."""
     if y is None:
         raise ValueError(
             f"{type(estimator).__name__} requires y to be passed, but the target y is None."
         )
-    y = column_or_1d(to_host(y), warn=True)
+    y = to_host(y)
+    # Left to scikit-learn, nullable integers and booleans would become floats.
+    y = column_or_1d(y if sparse.issparse(y) else np.asarray(y), warn=True)
     if y.shape[0] != n_rows:
         raise ValueError(
             f"X and y have inconsistent numbers of samples: {n_rows} rows against {y.shape[0]}."
@@ -111,6 +130,8 @@ def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
 
 
 def check_real_target(y: Array) -> Array:
+    if y.dtype.kind in "mM":
+        raise ValueError(f"y has dtype {y.dtype}. Convert dates and times to numbers.")
     try:
         y = y.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
@@ -125,8 +146,12 @@ def check_real_target(y: Array) -> Array:
 
 def check_labels(y: Array) -> tuple[Array, Array]:
     """The sorted classes, and each row's index into them."""
-    try:
+    if y.dtype.kind in "OT":
+        numbers = all(isinstance(label, Real | np.bool_) for label in y)
+        y = np.array(y.tolist(), dtype=None if numbers else object)
+    if y.dtype.kind == "f":
         assert_all_finite(y, input_name="y")
+    try:
         classes = np.unique(y)
     except TypeError as error:
         raise ValueError(
@@ -134,7 +159,8 @@ def check_labels(y: Array) -> tuple[Array, Array]:
             "label the same type."
         ) from error
     # The classes tell the type of y, and are far fewer. A row each would draw a warning.
-    check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
+    if not y.dtype.hasobject:
+        check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
     return classes, np.searchsorted(classes, y)
 
 

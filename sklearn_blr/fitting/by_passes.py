@@ -12,6 +12,7 @@ from sklearn_blr.backend.blocks import borrow_blas_threads
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.fitting import starts
 from sklearn_blr.fitting.fitted import DataSite
+from sklearn_blr.fitting.second_optimum import run_to_best_optimum
 from sklearn_blr.fitting.settings import LARGE_WORK
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_candidate
@@ -19,7 +20,6 @@ from sklearn_blr.likelihoods.base import RowLoss
 from sklearn_blr.likelihoods.gaussian import SquaredLoss
 from sklearn_blr.likelihoods.logistic import LogisticLoss
 from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
-from sklearn_blr.loop import run
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 
@@ -65,7 +65,7 @@ def solve_by_passes(task: Task) -> Solution:
         hurry = large and n_blocks == 1 and settings.learning_rate is None and not plan.batch_size
         q, first = _start(task, objective, q, hurry=hurry)
         _digits(q)  # Refuse a singular problem before the long work.
-        result = run(objective, q, plan, first, rng=settings.rng, report=task.report)
+        result = run_to_best_optimum(task, objective, q, plan, first)
         q, free_energy = result.q, result.value
         if at_mean:
             exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)

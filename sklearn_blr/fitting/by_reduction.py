@@ -12,10 +12,10 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.families import DiagonalGaussian, Gaussian, InvalidCandidate
 from sklearn_blr.fitting import starts
 from sklearn_blr.fitting.fitted import DataSite
+from sklearn_blr.fitting.second_optimum import run_to_best_optimum
 from sklearn_blr.fitting.settings import LARGE_WORK
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_mean, warm_root
-from sklearn_blr.loop import run
 from sklearn_blr.models.least_squares import diagonalize, root_by_gram, root_by_qr
 from sklearn_blr.objective import Objective, Strengths
 
@@ -77,7 +77,7 @@ def _solve(task: Task, root: Array) -> Solution:
     q, first = _start(task, objective, reduced.inverse)
     plan = settings.plan(problem.rows.n_rows, _TOLERANCE)
     plan = replace(plan, accelerate=settings.learning_rate is None)
-    result = run(objective, q, plan, first, report=task.report)
+    result = run_to_best_optimum(task, objective, q, plan, first)
 
     mean, design = reduced.basis @ result.q.mean, root[:, :-1]
     error = root[:, -1] - design @ mean

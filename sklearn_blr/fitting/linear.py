@@ -19,6 +19,7 @@ from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.fitting.solution import Solution, Task
 
 _SILENT_DIGITS = 6
+_LEAST_DOF = 3.0  # A Student-t needs more than 2 to have a variance.
 _CALLER_OF_FIT = 5  # as a stack level
 
 
@@ -65,7 +66,9 @@ def _warn_of_doubts(solution: Solution, problem: Problem, unit: str) -> None:
     if not result.converged:
         advice = "Raise max_iter or tol, or leave learning_rate and batch_size at 'auto'."
         if problem.n_classes and not problem.learns_prior:
-            advice += " If the classes are separable, raise prior_precision or set it to 'auto'."
+            advice = (
+                f"If the classes are separable, raise prior_precision or set it to 'auto'. {advice}"
+            )
         warnings.warn(
             f"The fit did not converge in {len(result.loss_curve)} {unit}s: a full step would "
             f"still move the posterior by {result.change:.2g} standard deviations. {advice}",
@@ -103,7 +106,9 @@ def _record(solution: Solution, task: Task) -> Fitted:
         prior_strength=strength,
         prior_precision=np.asarray(strength * problem.prior_unit) if given is None else given,
         noise_precision=noise,
-        noise_dof=2 + 2 * objective.noise_stiffness(result.point) if learns_noise else None,
+        noise_dof=max(2 * objective.noise_stiffness(result.point), _LEAST_DOF)
+        if learns_noise
+        else None,
         solver=settings.solver.name,
         covariance_type=task.covariance_type,
         elbo=hyperpriors - solution.free_energy,

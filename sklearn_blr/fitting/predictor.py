@@ -29,11 +29,18 @@ class LinearPredictor:
         scaling = fitted.scaling
         self._design, self._center = scaling.design, scaling.target_center
         self._weights = fitted.mean.reshape(fitted.n_outputs, -1) * scaling.target_scale
-        self.noise_variance = scaling.target_scale**2 / fitted.noise_precision
+        # The mean of a learnt noise variance, over the square of its Student-t's scale.
+        self._widening = 1.0 if fitted.noise_dof is None else 1 + 2 / (fitted.noise_dof - 2)
+        self.noise_variance = self._widening * scaling.target_scale**2 / fitted.noise_precision
 
     @cached_property
     def _root(self) -> Array:
+        """q's root in the units of y, widened by the uncertainty of a learnt noise."""
         scale = self.fitted.scaling.target_scale
+        if self.fitted.noise_dof is not None:
+            return self.fitted.root * (
+                scale / np.sqrt(1 - self._data_shares * (1 - 1 / self._widening))
+            )
         return self.fitted.root if scale == 1 else self.fitted.root * scale
 
     @cached_property
@@ -44,7 +51,8 @@ class LinearPredictor:
     def _data_shares(self) -> Array:
         """For each column of the root, the share of its variance that scales with the noise's."""
         root, prior = self.fitted.root, self.fitted.prior_precisions
-        return np.clip(1 - (prior * root**2 if root.ndim == 1 else prior @ root[0] ** 2), 0, 1)
+        shares = np.clip(1 - (prior * root**2 if root.ndim == 1 else prior @ root[0] ** 2), 0, 1)
+        return self._widening * shares / (1 + shares * (self._widening - 1))
 
     def _map(self, X: Array, n_values: int, function: Callable[[Array], Iterable[Array]]) -> Array:
         place = place_of(X)

@@ -11,15 +11,15 @@ from sklearn_blr.backend import Array, Place
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.models.design import Design
-from sklearn_blr.precisions import Hyperprior, Precision
+from sklearn_blr.precisions import HalfCauchy, HalfNormal, Precision
 from sklearn_blr.priors import WeightPrior
 from sklearn_blr.sources import Rows
 
-# Vague, but it keeps the weights of separable classes finite.
-_STRENGTH_HYPERPRIOR = Hyperprior(shape=0.5, rate=0.01)
 _LOGIT_INTERCEPT_PRECISION = 0.01
-# The least noise that can be learnt, as a share of y's scale. It keeps an exact fit finite.
-_NOISE_FLOOR = 1e-12
+# The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
+# stays finite, and its posterior stays wider than the rounding of its mean.
+_NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
+_LARGEST_RATIO = 1e50
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,12 @@ class Scaling:
     @property
     def target_scale(self) -> float:
         return float(self.target.std[0]) if self.target else 1.0
+
+    @property
+    def target_mean_square(self) -> float:
+        """Of the scaled target: 1, unless it is not centred."""
+        offset = float(self.target.mean[0]) - self.target_center if self.target else 0.0
+        return 1 + (offset / self.target_scale) ** 2
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,8 @@ class Problem:
         precisions = self.fixed + self.shrunk
         proper = precisions[precisions > 0]
         normalizer = 0.5 * float(np.sum(np.log(2 * math.pi / proper))) + self.flat_normalizer
-        hyperprior = _STRENGTH_HYPERPRIOR if self.learns_prior else None
+        # Vague, but its tail keeps the weights of separable classes finite.
+        hyperprior = HalfCauchy() if self.learns_prior else None
         return WeightPrior(
             fixed=place.move(np.tile(self.fixed, n_outputs)),
             shrunk=place.move(np.tile(self.shrunk, n_outputs)),
@@ -78,6 +85,11 @@ class Problem:
 
 def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Problem:
     """Scale the target, and express the prior and the noise in the scaled coordinates."""
+    if not 1 / _LARGEST_RATIO < rows.total_weight / settings.temperature < _LARGEST_RATIO:
+        raise ValueError(
+            f"sample_weight sums to {rows.total_weight:g} at temperature={settings.temperature:g}. "
+            "A weight counts copies of a row: rescale it, or bring the temperature nearer 1."
+        )
     target_scale, given = scaling.target_scale, settings.prior_precision
     # What one unit of each scaled weight is in the units that the prior is stated in.
     units = np.append(target_scale / scaling.columns.scale, target_scale)
@@ -85,7 +97,7 @@ def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Pr
     n_features = scaling.columns.mean.size
     fixed, shrunk = np.zeros_like(units), np.zeros_like(units)
     # The hyperprior refers to a feature of typical scale, whatever the units.
-    prior_unit = math.exp(-2 * np.mean(np.log(units[:n_features])))
+    prior_unit = math.exp(-2 * np.mean(np.log(units[:n_features]))) / scaling.target_mean_square
     shrunk[:n_features] = units[:n_features] ** 2 * (prior_unit if given is None else given)
     if scaling.intercept and n_classes and shrunk.any():
         fixed[-1] = _LOGIT_INTERCEPT_PRECISION
@@ -94,7 +106,7 @@ def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Pr
     if scaling.target is not None:
         rows = replace(rows, y=(rows.y - scaling.target_center) / target_scale)
         count = rows.total_weight / settings.temperature
-        noise = _noise(scaling, scaling.target, settings.noise_scale, count)
+        noise = _noise(scaling, settings.noise_scale, count)
         offset = count * (0.5 * math.log(2 * math.pi) + math.log(target_scale))
     flat_normalizer = -float(np.sum(np.log(units[fixed + shrunk == 0])))
     return Problem(
@@ -111,17 +123,19 @@ def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Pr
     )
 
 
-def _noise(
-    scaling: Scaling, target: ColumnStatistics, scale: float | None, count: float
-) -> Precision:
-    """The noise's variance has a Gamma prior: shape 3/2, scale four times y's mean square.
+def _noise(scaling: Scaling, scale: float | None, count: float) -> Precision:
+    """A learnt noise's sd has a half-normal prior on the scale of y.
 
-    Its estimate is then rss / (residual degrees of freedom - 3), which is its posterior mean under
-    a flat prior on the sd, except that it stays finite with few rows or none to spare.
+    Its estimate is then the scale of the Student-t predictive under a flat prior, the root of
+    rss / (residual degrees of freedom - 1), except that it stays finite with no rows to spare.
     """
     if scale is not None:
+        if not 1 / _LARGEST_RATIO < scale / scaling.target_scale < _LARGEST_RATIO:
+            raise ValueError(
+                f"likelihood__scale={scale:g} is out of all proportion to y, whose scale is "
+                f"{scaling.target_scale:g}. Give it in the units of y, or None to learn it."
+            )
         return Precision((scaling.target_scale / scale) ** 2, count)
-    mean_square = 1 + ((float(target.mean[0]) - scaling.target_center) / scaling.target_scale) ** 2
-    floor = 0.5 * count * mean_square * _NOISE_FLOOR**2
-    hyperprior = Hyperprior(shape=-1.5, rate=floor, inverse_rate=0.25 / mean_square)
-    return Precision(1 / mean_square, count, hyperprior)
+    mean_square = scaling.target_mean_square
+    floor = 0.5 * count * (_NOISE_FLOOR**2 + mean_square * _ROUNDING_FLOOR**2)
+    return Precision(1 / mean_square, count, HalfNormal(mean_square, floor))

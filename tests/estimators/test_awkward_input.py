@@ -109,6 +109,14 @@ def test_text_labels(dtype):
     assert model.predict(X).tolist() == names[BLRClassifier().fit(X, y).predict(X)].tolist()
 
 
+@pytest.mark.parametrize("dtype", ["Int64", "boolean", object])
+def test_nullable_and_object_labels_keep_their_values(dtype):
+    X, y = make_table("binary")
+    predicted = BLRClassifier().fit(X, pd.Series(y, dtype=dtype)).predict(X)
+    assert predicted.dtype.kind == ("b" if dtype == "boolean" else "i")
+    assert np.array_equal(predicted, BLRClassifier().fit(X, y).predict(X))
+
+
 @each_task
 def test_input_is_not_changed(task):
     X, y = make_table(task)

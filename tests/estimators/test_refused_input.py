@@ -53,6 +53,18 @@ def test_a_missing_value_in_a_nullable_column():
         BLRClassifier().fit(X, y)
 
 
+def test_repeated_column_names():
+    X, y = frame_for("binary")
+    with pytest.raises(ValueError, match="unique column names"):
+        BLRClassifier().fit(X.rename(columns={"b": "a"}), y)
+
+
+def test_a_column_too_small_to_square():
+    X, y = frame_for("binary")
+    with pytest.raises(ValueError, match=r"too little.* column 'b'"):
+        BLRClassifier().fit(X.assign(b=1e-200 * X["b"]), y)
+
+
 def test_reordered_columns():
     X, y = frame_for("regression")
     with pytest.raises(ValueError, match="same order"):
@@ -65,6 +77,7 @@ def test_reordered_columns():
         (np.r_[-1, np.ones(119)], "negative"),
         (np.ones(3), "120 rows"),
         (np.full(120, np.nan), "NaN"),
+        (np.full(120, 1e200), "rescale"),
     ],
 )
 def test_bad_weights(weight, message):
@@ -86,6 +99,7 @@ def test_bad_weights(weight, message):
         (BLRRegressor(), [1, 2, np.nan, 4], "y contains NaN"),
         (BLRRegressor(), np.ones((4, 2)), "1d array"),
         (BLRRegressor(), [1, 2, 3], "inconsistent"),
+        (BLRRegressor(), pd.date_range("2020", periods=4), "dates"),
     ],
 )
 def test_bad_targets(model, y, message):
@@ -99,6 +113,7 @@ def test_bad_targets(model, y, message):
         ("likelihood", "laplace"),
         ("likelihood", Logistic()),
         ("likelihood", Gaussian(scale=0)),
+        ("likelihood", Gaussian(scale=1e-200)),
         ("prior", "flat"),
         ("prior_precision", -1),
         ("prior_precision", np.nan),

@@ -1,0 +1,41 @@
+"""The quickstart and every snippet of the manual run, and the API page lists what is public."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import sklearn_blr
+from sklearn_blr import posterior, predictive
+
+ROOT = Path(__file__).parents[1]
+SNIPPETS = {
+    page.name: blocks
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", SNIPPETS)
+def test_snippets_run(monkeypatch, tmp_path, capsys, page):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(SNIPPETS[page]), page, "exec"), {})
+    assert not re.search(r"\bnan\b", capsys.readouterr().out)
+
+
+def test_the_quickstart(capsys):
+    result = runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
+    assert (result["search"].predict(result["X_test"]) == result["y_test"]).mean() > 0.9
+    assert "size_large" in capsys.readouterr().out
+
+
+def test_the_api_page_lists_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    modules = [sklearn_blr, posterior, predictive]
+    modules += [
+        getattr(sklearn_blr, name) for name in ("likelihoods", "metrics", "priors", "solvers")
+    ]
+    names = [name for module in modules for name in module.__all__]
+    names += [*sklearn_blr.BLRClassifier().get_params()]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
