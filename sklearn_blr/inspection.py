@@ -53,10 +53,16 @@ def predict_dist(model: Any, X: Any) -> Any:
     `model` is a fitted estimator of this library, or a `Pipeline`, search object or
     `FrozenEstimator` around one, nested in any order.
     """
+    estimator, X = reach(model, X)
+    return estimator.predict_dist(X)
+
+
+def reach(model: Any, X: Any) -> tuple[BLREstimator, Any]:
+    """The final estimator, and X as it arrives there."""
     transformers, estimator = _unwrap(model)
     for transformer in transformers:
         X = transformer.transform(X)
-    return estimator.predict_dist(X)
+    return estimator, X
 
 
 class Summary(dict[str, Array]):
@@ -99,6 +105,12 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     """
     transformers, estimator = _unwrap(model)
     predictor = estimator._predictor
+    if predictor.fitted.hidden_layer_sizes:
+        raise ValueError(
+            "summary describes a linear model, and this one has hidden_layer_sizes. Use "
+            "sklearn.inspection for the effects of its features, or posterior_ for its weights."
+        )
+    estimator._warn_without_posterior()
     names = _feature_names(transformers, estimator)
     if predictor.fitted.scaling.intercept:
         names.append("intercept")

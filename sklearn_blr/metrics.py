@@ -10,7 +10,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.inputs import check_weights
-from sklearn_blr.inspection import predict_dist
+from sklearn_blr.inspection import reach
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import one_per_row
 
@@ -29,7 +29,10 @@ class _Scorer:
         self._name, self._row_scores, self._request = name, row_scores, request
 
     def __call__(self, model: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
-        scores = to_host(self._row_scores(predict_dist(model, X), y)).astype(np.float64)
+        estimator, X = reach(model, X)
+        with estimator._predicting(X) as X:  # To be scored, a point estimate needs no warning.
+            dist = estimator._distribution(X)
+        scores = to_host(self._row_scores(dist, y)).astype(np.float64)
         return float(np.average(scores, weights=check_weights(sample_weight, len(scores))))
 
     def set_score_request(self, *, sample_weight: bool | str | None) -> Self:

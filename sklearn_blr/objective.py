@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sklearn_blr import loop
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import conjugate_gradients
 from sklearn_blr.families import Gaussian, InvalidCandidate
@@ -44,6 +45,9 @@ class Move:
     target: Natural
     strengths: Strengths
     solved: bool = False
+
+    def take(self, q: Gaussian, rate: float) -> Gaussian:
+        return loop.step(q, self.target, rate, q.with_shift if self.solved else None)
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,26 @@
-"""A linear model's posterior in the user's units, on the host."""
+"""The posterior over the weights, on the host."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.fitting.fitted import Switches
 
 __all__ = ["Posterior"]
 
 
 class Posterior:
-    """The Gaussian over all d weights: class by class, each with its intercept last.
+    """An estimator's `posterior_`: the distribution of all d weights.
 
-    An estimator's `posterior_` is one of these.
+    A linear model's are in the user's units, class by class, each with its intercept last. A
+    network's act on scaled data, layer by layer and unit by unit, each with its bias last.
 
     Attributes
     ----------
@@ -84,3 +87,24 @@ class Posterior:
 
     def __repr__(self) -> str:
         return f"Posterior({self.mean.size} weights)"
+
+
+class SwitchPosterior(Posterior):
+    """The same attributes and methods, for weights that take one of two values."""
+
+    def __init__(self, switches: Switches, divisor: Array, matrix: Array, offset: Array) -> None:
+        """Its weights are ``matrix @ (weights / divisor) + offset``."""
+        self._switches = replace(switches, on=switches.on / divisor, off=switches.off / divisor)
+        self._matrix, self._offset = matrix, offset
+        mean, std = self._switches.moments()
+        loadings = (np.sign(switches.on) * std, (np.arange(std.size), switches.index))
+        self._loadings = matrix @ sparse.csr_array(loadings)
+        self.mean = matrix @ mean + offset
+        self.std = self.centered_std = np.sqrt(self._loadings.power(2).sum(axis=1))
+
+    def covariance(self) -> Array:
+        return (self._loadings @ self._loadings.T).toarray()
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
+        uniform = generator(random_state).random((n_samples, self._switches.probability.size))
+        return self._switches.weights(uniform) @ self._matrix.T + self._offset

@@ -44,22 +44,35 @@ class HalfCauchy:
 
 
 @dataclass(frozen=True)
-class HalfNormal:
-    """The standard deviation is half-normal. A `floor` on the energy keeps it above zero."""
+class OneWeight:
+    """A gamma prior that is worth one more weight of unit size."""
 
-    variance: float
+    def loss(self, precision: float) -> float:
+        return 0.5 * (precision - math.log(precision))
+
+    def curvature(self, precision: float) -> float:
+        return 0.5 * precision
+
+    def best(self, energy: float, count: float) -> float:
+        return (count + 1) / (2 * energy + 1)
+
+
+@dataclass(frozen=True)
+class GammaVariance:
+    """The variance is gamma-distributed. A `floor` on the energy keeps it above zero."""
+
+    shape: float
+    scale: float
     floor: float
 
     def loss(self, precision: float) -> float:
-        return self.floor * precision + 0.5 * (
-            1 / (self.variance * precision) + math.log(precision)
-        )
+        return self.curvature(precision) + self.shape * math.log(precision)
 
     def curvature(self, precision: float) -> float:
-        return self.floor * precision + 0.5 / (self.variance * precision)
+        return self.floor * precision + 1 / (self.scale * precision)
 
     def best(self, energy: float, count: float) -> float:
-        return _positive_root(energy + self.floor, (count - 1) / 2, 0.5 / self.variance)
+        return _positive_root(energy + self.floor, count / 2 - self.shape, 1 / self.scale)
 
 
 @dataclass(frozen=True)

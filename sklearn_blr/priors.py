@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from sklearn.base import BaseEstimator
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, like, namespace, to_host
 from sklearn_blr.families import Gaussian as Candidate
-from sklearn_blr.precisions import Precision
+from sklearn_blr.precisions import Hyperprior, Precision
 from sklearn_blr.rule import Natural
 
 __all__ = ["Gaussian"]
@@ -49,3 +51,45 @@ class WeightPrior:
         """Minus the log density, given the weights' squares or the expectations of those."""
         unshrunk = 0.5 * float(self.fixed @ squares)
         return self.strength.loss(strength, self.energy(squares)) + unshrunk + self.normalizer
+
+
+@dataclass(frozen=True)
+class GroupedPrior:
+    """A Gaussian prior whose precisions are `initial` times their group's learnt strength.
+
+    `members` is ``(groups, weights)``, of zeros and ones. A weight in no group keeps its precision.
+    """
+
+    initial: Array
+    members: Array
+    strengths: tuple[float, ...]
+    hyperprior: Hyperprior
+    flat_normalizer: float = 0.0
+
+    @cached_property
+    def precisions(self) -> Array:
+        ungrouped = 1 - namespace(self.initial).sum(self.members, axis=0)
+        return self.initial * (ungrouped + like(self.strengths, self.initial) @ self.members)
+
+    def loss(self, squares: Array) -> float:
+        """Minus the log density, given the weights' squares or the expectations of those."""
+        xp, precisions = namespace(squares), self.precisions
+        volumes = xp.log(xp.where(precisions > 0, precisions / (2 * math.pi), 1.0))
+        return 0.5 * float(precisions @ squares - xp.sum(volumes)) + self.flat_normalizer
+
+    def determined(self, variance: Array) -> Array:
+        """How far the data, and not the prior, determine each weight: from 0 to 1."""
+        return namespace(variance).maximum(1 - self.precisions * variance, 0.0)
+
+    def relearnt(self, squares: Array, counts: Array, rate: float) -> GroupedPrior:
+        """Move the strengths, on a log scale, towards those that explain `squares`.
+
+        Expected squares that count once each give EM. The mean's squares, counted as far as they
+        are `determined`, give MacKay's update: the same fixed point, sooner.
+        """
+        energies, totals = (to_host(self.members @ v) for v in (self.initial * squares / 2, counts))
+        strengths = (
+            old ** (1 - rate) * self.hyperprior.best(float(energy), float(count)) ** rate
+            for old, energy, count in zip(self.strengths, energies, totals, strict=True)
+        )
+        return replace(self, strengths=tuple(strengths))

@@ -136,9 +136,9 @@ def test_learnt_precisions_maximise_the_evidence_times_their_hyperpriors(shape):
     def loss(logs):
         precision, noise = np.exp(logs)
         covariance = Z @ Z.T / precision + noise * np.eye(len(t))
-        prior_sd, noise_sd = precision**-0.5, noise**0.5
-        hyperpriors = stats.halfcauchy.logpdf(prior_sd) + stats.halfnorm.logpdf(noise_sd)
-        hyperpriors += np.log(prior_sd * noise_sd)  # on a log scale
+        prior_sd = precision**-0.5
+        hyperpriors = stats.halfcauchy.logpdf(prior_sd) + stats.gamma(0.25, scale=8).logpdf(noise)
+        hyperpriors += np.log(prior_sd * noise)  # on a log scale
         return -stats.multivariate_normal(cov=covariance).logpdf(t) - hyperpriors
 
     precision, noise = np.exp(optimize.minimize(loss, [0, 0], jac="3-point").x)

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from sklearn_blr.backend.arrays import Array, like
+
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
 
 
@@ -19,3 +21,13 @@ def generator(random_state: Seed) -> np.random.Generator:
             "random_state must be None, a non-negative integer, a RandomState or a Generator; "
             f"got {random_state!r}."
         ) from error
+
+
+def normal_like(rng: np.random.Generator, reference: Array) -> Array:
+    """Standard normal draws with the shape, dtype and device of `reference`."""
+    return like(rng.standard_normal(reference.shape, dtype=np.float32), reference)
+
+
+def uniform_like(rng: np.random.Generator, reference: Array) -> Array:
+    """As `normal_like`, in the open interval (0, 1)."""
+    return like(np.maximum(rng.random(reference.shape, dtype=np.float32), 2.0**-25), reference)

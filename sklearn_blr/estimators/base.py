@@ -14,6 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array, place_of, resolve_device
+from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.inputs import (
     check_features,
@@ -24,12 +25,15 @@ from sklearn_blr.estimators.inputs import (
     result_dtype,
 )
 from sklearn_blr.estimators.parameters import component, read_settings
+from sklearn_blr.fitting import driver
+from sklearn_blr.fitting.choice import choose
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.linear import fit_linear
-from sklearn_blr.fitting.predictor import LinearPredictor, NonFiniteOutput
 from sklearn_blr.fitting.problem import Scaling, pose
+from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.columns import column_statistics
 from sklearn_blr.predictive.arguments import check_levels
+from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
+from sklearn_blr.predictors.network import NetworkPredictor
 from sklearn_blr.sources import Rows
 
 
@@ -37,9 +41,14 @@ class BLREstimator(BaseEstimator):
     """Subclasses list their parameters, encode the target and predict."""
 
     _likelihoods: ClassVar[dict[str, type[BaseEstimator]]]
+    _predictor: Predictor
 
     def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
         """y as float64, the rows' final weights, and the number of classes or 0."""
+        raise NotImplementedError
+
+    def _distribution(self, X: Array) -> Any:
+        """`predict_dist` for rows that have been checked."""
         raise NotImplementedError
 
     def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
@@ -68,7 +77,10 @@ class BLREstimator(BaseEstimator):
         likelihood = component("likelihood", self.likelihood, self._likelihoods)
         settings = read_settings(self, likelihood)
         place = resolve_device(self.device, X)
-        previous = self._predictor.fitted if self.warm_start and hasattr(self, "coef_") else None
+        previous = None
+        if self.warm_start and "_predictor" in vars(self):
+            previous = self._predictor.fitted
+            _check_warm_start(previous, settings)
         X = check_features(self, X, reset=previous is None)
         n_rows, n_features = X.shape
         given = settings.prior_precision
@@ -79,7 +91,7 @@ class BLREstimator(BaseEstimator):
             )
         y, weight = check_target(self, y, n_rows), check_weights(sample_weight, n_rows)
         y, weight, n_classes = self._encode_target(y, weight)
-        covariance_type = settings.covariance_for(n_features, n_classes)
+        settings = choose(settings, n_rows, n_features, n_classes)
 
         with place.active():
             rows = Rows(
@@ -94,27 +106,35 @@ class BLREstimator(BaseEstimator):
             target = None if n_classes else column_statistics(replace(rows, X=rows.y[:, None]))
             scaling = Scaling(columns, target, settings.fit_intercept)
             problem = pose(rows, scaling, n_classes, settings)
-            fitted = fit_linear(problem, settings, covariance_type, previous)
+            fitted = driver.fit(problem, settings, previous)
         if not n_classes and settings.noise_scale is None:
             likelihood.scale = float(scaling.target_scale / np.sqrt(fitted.noise_precision))
         self._publish(fitted, likelihood, result_dtype(X))
 
     def _publish(self, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> None:
-        """Set every fitted attribute that the record implies."""
-        self._predictor = LinearPredictor(fitted)
+        """Set every fitted attribute that the record implies, and drop those of another model."""
+        for name in state.PUBLISHED:
+            self.__dict__.pop(name, None)
+        self._predictor, self._dtype = predictor_for(fitted), dtype
         self.posterior_ = self._predictor.posterior()
-        std = self.posterior_.centered_std
-        n_features = fitted.scaling.columns.mean.size
+        sizes = fitted.network.sizes
 
-        def split(weights: Array) -> tuple[Array, Any]:
-            weights = weights.reshape(std.shape).astype(dtype)
-            intercepts = weights[:, n_features:].sum(axis=1)  # Zero without an intercept.
-            return self._shape_coefficients(weights[:, :n_features].copy(), intercepts)
+        def split(layer: Array, n_inputs: int) -> tuple[Array, Array]:
+            """The biases are zero without an intercept."""
+            return layer[:, :n_inputs].astype(dtype), layer[:, n_inputs:].sum(axis=1).astype(dtype)
 
-        self.coef_, self.intercept_ = split(self.posterior_.mean)
-        self.coef_std_, self.intercept_std_ = split(std)
-        precision = fitted.prior_precision
-        self.prior_precision_ = precision.copy() if precision.ndim else float(precision)
+        if fitted.hidden_layer_sizes:
+            assert isinstance(self._predictor, NetworkPredictor)
+            layers = list(map(split, self._predictor.layers(), sizes))
+            self.coefs_, self.intercepts_ = [w.T for w, _ in layers], [b for _, b in layers]
+        else:
+            (self.coef_, self.intercept_), (self.coef_std_, self.intercept_std_) = (
+                self._shape_coefficients(
+                    *split(part.reshape(-1, fitted.scaling.design.width), sizes[0])
+                )
+                for part in (self.posterior_.mean, self.posterior_.centered_std)
+            )
+        self.prior_precision_ = _plain(fitted.prior_precision)
         self.likelihood_ = likelihood
         self.solver_ = fitted.solver
         self.covariance_type_ = fitted.covariance_type
@@ -125,17 +145,27 @@ class BLREstimator(BaseEstimator):
         self.converged_ = fitted.converged
 
     @contextmanager
-    def _predicting(self, X: Any) -> Iterator[Array]:
+    def _predicting(self, X: Any, *, spread: bool = False) -> Iterator[Array]:
         """Check X, make its device current, and explain any output that is not finite."""
         if "_predictor" not in vars(self):
             check_is_fitted(self, "_predictor")
         X = check_features(self, X, reset=False)
+        if spread:
+            self._warn_without_posterior()
         place = place_of(X)
         try:
             with np.errstate(all="ignore"), place.active():
                 yield X
         except NonFiniteOutput:
             refuse_values(self, X)
+
+    def _warn_without_posterior(self) -> None:
+        if self._predictor.fitted.family == "point":
+            warn_caller(
+                f"solver={self.solver_!r} learns no posterior, so its epistemic uncertainty is "
+                "zero. Use solver='ivon', or 'auto', for one that does.",
+                UserWarning,
+            )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -147,6 +177,23 @@ class BLREstimator(BaseEstimator):
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         state.restore(self, stored)
+
+
+def _plain(precision: Array | dict[str, Array]) -> Any:
+    if isinstance(precision, dict):
+        return {label: _plain(value) for label, value in precision.items()}
+    return precision.copy() if precision.ndim else float(precision)
+
+
+def _check_warm_start(previous: Fitted, settings: Settings) -> None:
+    for name in ("hidden_layer_sizes", "activation", "fit_intercept"):
+        old = previous.scaling.intercept if name == "fit_intercept" else getattr(previous, name)
+        has_layers = previous.hidden_layer_sizes or settings.hidden_layer_sizes
+        if has_layers and old != getattr(settings, name):
+            raise ValueError(
+                f"warm_start=True needs the network of the last fit, which had {name}={old!r}. "
+                "Set warm_start=False to start afresh."
+            )
 
 
 def requested_quantiles(quantiles: Any, return_std: bool) -> Array | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,29 +18,33 @@ from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
 from sklearn_blr.estimators.inputs import check_labels, result_dtype
 from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.classes import ClassDistribution, Probabilities
-from sklearn_blr.predictive.links import LogisticNormal, SoftmaxNormal
+from sklearn_blr.predictive.links import LogisticNormal
 
 
 class BLRClassifier(ClassifierMixin, BLREstimator):
-    """Bayesian logistic or softmax regression, fitted by the Bayesian learning rule.
+    """Bayesian classification, linear or by a network, fitted by the Bayesian learning rule.
 
     Parameters
     ----------
     likelihood : "logistic" or likelihoods.Logistic, default="logistic"
         Softmax for three or more classes.
+    hidden_layer_sizes : int or sequence of int, default=()
+        Empty is a linear model; otherwise a multilayer perceptron with these hidden layers.
+    activation : "tanh", "relu" or "gelu", default="tanh"
     prior : "gaussian" or priors.Gaussian, default="gaussian"
     prior_precision : "auto", float or array of shape (n_features,), default="auto"
         "auto" learns it from the data. 0 is a flat prior. It is not relative to any noise.
-    solver : "auto", "von", "newton" or an object from `solvers`, default="auto"
-        "auto" is "von".
+    solver : str or an object from `solvers`, default="auto"
+        "auto" is "von" for a linear model, "gauss_newton" for a small network and "ivon" for a
+        large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn".
     covariance_type : "auto", "full", "block" or "diag", default="auto"
         "block" has one block for each class. "auto" is the richest that is affordable.
     learning_rate : "auto" or float, default="auto"
-        A number runs the plain rule at that rate; "auto" takes the fast path to the same answer.
+        A number runs the plain rule at that rate, or starts a minibatch solver's schedule there.
     temperature : float, default=1.0
         Divides the loss. 1 is Bayes.
     batch_size : "auto" or int, default="auto"
-        "auto" is the full batch.
+        "auto" is the full batch, unless the solver is a minibatch one.
     max_iter : "auto" or int, default="auto"
         Updates, or epochs with minibatches.
     tol : "auto" or float, default="auto"
@@ -53,9 +56,9 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
     class_weight : dict, "balanced" or None, default=None
         Multiplies the weights of each class's rows.
     warm_start : bool, default=False
-        Start from the last fit's posterior. That changes the time taken, not the answer.
+        Start from the last fit's posterior.
     random_state : int, RandomState, Generator or None, default=None
-        Shuffles minibatches. A full-batch fit is deterministic.
+        Draws a network's first weights, minibatches and sampled weights.
     verbose : bool, default=False
         Show a progress bar.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
@@ -68,12 +71,14 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         Posterior means and standard deviations, in the units of X. For K > 2 they describe
         weights that are centred to sum to zero over the classes.
     intercept_, intercept_std_ : ndarray of shape (1,), or (K,) for K > 2
+    coefs_, intercepts_ : list of ndarray
+        In their place for a network: each layer's mean weights, shaped as in scikit-learn's MLPs.
     posterior_ : Posterior
-    prior_precision_ : float or ndarray
+    prior_precision_ : float, ndarray, or dict by layer
     likelihood_ : object
         The likelihood with its learnt values.
     solver_, covariance_type_ : str
-    elbo_ : float
+    elbo_ : float or None
         The evidence lower bound at the learnt hyperparameters.
     loss_curve_ : list of float
         The objective after each update.
@@ -101,6 +106,8 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         self,
         likelihood: str | BaseEstimator = "logistic",
         *,
+        hidden_layer_sizes: int | Sequence[int] = (),
+        activation: str = "tanh",
         prior: str | BaseEstimator = "gaussian",
         prior_precision: Any = "auto",
         solver: str | BaseEstimator = "auto",
@@ -119,6 +126,8 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         device: str | None = None,
     ) -> None:
         self.likelihood = likelihood
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.activation = activation
         self.prior = prior
         self.prior_precision = prior_precision
         self.solver = solver
@@ -140,7 +149,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         classes, indices = check_labels(y)
         if (
             self.warm_start
-            and hasattr(self, "coef_")
+            and "_predictor" in vars(self)
             and not np.array_equal(self.classes_, classes)
         ):
             raise ValueError(
@@ -170,20 +179,16 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
             )
         return weights
 
-    @property
-    def _link(self) -> Callable[[Array, Array], Probabilities]:
-        if len(self.classes_) == 2:
-            return LogisticNormal
-        return partial(SoftmaxNormal, basis=self._predictor.basis)
+    def _summarize(
+        self, X: Any, *summaries: Callable[[Probabilities], Array], spread: bool = False
+    ) -> list[Array]:
+        with self._predicting(X, spread=spread) as X:
+            link, dtype = self._predictor.link, result_dtype(X)
 
-    def _summarize(self, X: Any, *summaries: Callable[[Probabilities], Array]) -> list[Array]:
-        with self._predicting(X) as X:
-            link, dtype = self._link, result_dtype(X)
+            def block(*logits: Array) -> list[Array]:
+                return [as_float(summary(link(*logits)), dtype) for summary in summaries]
 
-            def block(mean: Array, variance: Array) -> list[Array]:
-                return [as_float(summary(link(mean, variance)), dtype) for summary in summaries]
-
-            return self._predictor.map_moments(X, block)
+            return self._predictor.map_logits(X, block)
 
     def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
         """Class probabilities averaged over the posterior, of shape (n, K), or their spread.
@@ -198,9 +203,9 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         """
         levels = requested_quantiles(quantiles, return_std)
         if levels is not None:
-            return self._summarize(X, lambda p: p.quantiles(levels))[0]
+            return self._summarize(X, lambda p: p.quantiles(levels), spread=True)[0]
         if return_std:
-            return tuple(self._summarize(X, lambda p: p.mean(), lambda p: p.std()))
+            return tuple(self._summarize(X, lambda p: p.mean(), lambda p: p.std(), spread=True))
         return self._summarize(X, lambda p: p.mean())[0]
 
     def predict_log_proba(self, X: Any) -> Array:
@@ -214,7 +219,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
 
     def predict(self, X: Any) -> Array:
         """The class with the highest predictive probability. Text labels are always NumPy's."""
-        if len(getattr(self, "classes_", ())) == 2:
+        if "_predictor" in vars(self) and self._predictor.link is LogisticNormal:
             with self._predicting(X) as X:  # The variance cannot change which side a row is on.
                 xp = namespace(X)
                 indices = xp.astype(self._predictor.outputs(X)[:, 0] > 0, xp.int64)
@@ -229,9 +234,12 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
 
     def predict_dist(self, X: Any) -> ClassDistribution:
         """The posterior over each row's class probabilities."""
-        with self._predicting(X) as X:
-            mean, variance = self._predictor.map_moments(X)
-            return ClassDistribution(self._link, mean, variance, self.classes_, result_dtype(X))
+        with self._predicting(X, spread=True) as X:
+            return self._distribution(X)
+
+    def _distribution(self, X: Array) -> ClassDistribution:
+        logits = self._predictor.map_logits(X)
+        return ClassDistribution(self._predictor.link, logits, self.classes_, result_dtype(X))
 
     def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Probabilities of shape (n, K, n_samples). One draw of the weights serves all rows.
@@ -239,8 +247,8 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         ``random_state=None`` draws afresh at each call.
         """
         n_samples, rng = check_n_samples(n_samples), generator(random_state)
-        with self._predicting(X) as X:
-            logits, _ = self._predictor.sample_outputs(X, n_samples, rng)
+        with self._predicting(X, spread=True) as X:
+            logits = self._predictor.sample_outputs(X, np.ones(n_samples), rng)
             if len(self.classes_) == 2:
                 proba = expit(namespace(X).concat([-logits, logits], axis=1))
             else:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,8 +14,11 @@ from sklearn.base import BaseEstimator, clone
 from sklearn_blr import priors
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import generator
+from sklearn_blr.control.schedule import SCHEDULES
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.solvers import RECIPES, VON
+from sklearn_blr.models.activations import ACTIVATIONS
+from sklearn_blr.solvers import VON
+from sklearn_blr.solvers.table import RECIPES
 
 _SOLVERS = {"auto": VON} | {name: recipe.parameters for name, recipe in RECIPES.items()}
 _COVARIANCE_TYPES = ("auto", "full", "block", "diag")
@@ -37,11 +41,10 @@ def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]
 def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
     component("prior", estimator.prior, {"gaussian": priors.Gaussian})
     solver = component("solver", estimator.solver, _SOLVERS)
-    covariance_type = estimator.covariance_type
-    if not isinstance(covariance_type, str) or covariance_type not in _COVARIANCE_TYPES:
-        raise ValueError(
-            f"covariance_type must be one of {_COVARIANCE_TYPES}; got {covariance_type!r}."
-        )
+    covariance_type = _one_of(_COVARIANCE_TYPES, "covariance_type", estimator.covariance_type)
+    for name, check in _SOLVER_CHECKS.items():
+        if hasattr(solver, name):
+            setattr(solver, name, check(f"solver__{name}", getattr(solver, name)))
     for name in ("fit_intercept", "standardize", "warm_start"):
         if not isinstance(getattr(estimator, name), bool | np.bool_):
             raise ValueError(f"{name} must be True or False; got {getattr(estimator, name)!r}.")
@@ -50,7 +53,10 @@ def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
     scale = getattr(likelihood, "scale", None)
     return Settings(
         solver=next(r for r in RECIPES.values() if isinstance(solver, r.parameters)),
-        n_points=_n_points(getattr(solver, "n_points", "auto")),
+        solver_is_auto=_is_auto(estimator.solver),
+        options=solver,
+        hidden_layer_sizes=_layer_sizes(estimator.hidden_layer_sizes),
+        activation=_one_of(ACTIVATIONS, "activation", estimator.activation),
         noise_scale=None if scale is None else _positive("likelihood__scale", scale, "None or "),
         prior_precision=_prior_precision(estimator.prior_precision),
         covariance_type=None if covariance_type == "auto" else covariance_type,
@@ -91,21 +97,49 @@ def _tolerance(value: Any) -> float | None:
 
 
 def _auto_or_count(name: str, value: Any) -> int | None:
-    if _is_auto(value):
-        return None
-    if not (_is_number(value) and isinstance(value, Integral) and int(value) >= 1):
-        raise ValueError(f"{name} must be 'auto' or a positive integer; got {value!r}.")
+    return None if _is_auto(value) else _count(name, value, "'auto' or ")
+
+
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and isinstance(value, Integral) and int(value) >= 1
+
+
+def _count(name: str, value: Any, otherwise: str = "") -> int:
+    if not _is_count(value):
+        raise ValueError(f"{name} must be {otherwise}a positive integer; got {value!r}.")
     return int(value)
 
 
-def _n_points(value: Any) -> int | None:
-    count = _auto_or_count("solver__n_points", value)
+def _one_of(choices: Collection[str], name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}; got {value!r}.")
+    return value
+
+
+def _layer_sizes(value: Any) -> tuple[int, ...]:
+    is_list = isinstance(value, Sequence) or np.ndim(value) == 1
+    sizes = tuple(value) if is_list and not isinstance(value, str) else (value,)
+    if not all(map(_is_count, sizes)):
+        raise ValueError(
+            "hidden_layer_sizes must hold a positive integer for each hidden layer, such as "
+            f"(50,), or be () for a linear model; got {value!r}."
+        )
+    return tuple(map(int, sizes))
+
+
+def _share(name: str, value: Any, otherwise: str = "") -> float:
+    if not (_is_number(value) and 0 <= value < 1):
+        raise ValueError(f"{name} must be {otherwise}at least 0 and below 1; got {value!r}.")
+    return float(value)
+
+
+def _n_points(name: str, value: Any) -> int | str:
+    count = _auto_or_count(name, value)
     if count is not None and not (16 <= count <= _MAX_POINTS and count.bit_count() == 1):
         raise ValueError(
-            f"solver__n_points must be 'auto' or a power of two from 16 to {_MAX_POINTS}; "
-            f"got {value!r}."
+            f"{name} must be 'auto' or a power of two from 16 to {_MAX_POINTS}; got {value!r}."
         )
-    return count
+    return count or "auto"
 
 
 def _prior_precision(value: Any) -> Array | None:
@@ -122,3 +156,18 @@ def _prior_precision(value: Any) -> Array | None:
             f"number for each feature; got {value!r}."
         )
     return precisions.astype(np.float64)
+
+
+_SOLVER_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "curvature_decay": lambda name, v: v if _is_auto(v) else _share(name, v, "'auto', or "),
+    "dropout_rate": _share,
+    "epsilon": _positive,
+    "initial_curvature": _positive,
+    "max_step": lambda name, v: None if v is None else _positive(name, v, "None or "),
+    "momentum": _share,
+    "n_points": _n_points,
+    "n_samples": _count,
+    "relaxation": _positive,
+    "spread": lambda name, v: _auto_or_positive(name, v) or "auto",
+    "schedule": partial(_one_of, SCHEDULES),
+}

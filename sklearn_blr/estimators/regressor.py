@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from sklearn.base import BaseEstimator, RegressorMixin
@@ -18,25 +19,29 @@ from sklearn_blr.predictive.regression import student_dof
 
 
 class BLRRegressor(RegressorMixin, BLREstimator):
-    """Bayesian linear regression, fitted by the Bayesian learning rule.
+    """Bayesian regression, linear or by a network, fitted by the Bayesian learning rule.
 
     Parameters
     ----------
     likelihood : "gaussian" or likelihoods.Gaussian, default="gaussian"
         ``Gaussian(scale=...)`` fixes the noise's standard deviation; otherwise it is learnt.
+    hidden_layer_sizes : int or sequence of int, default=()
+        Empty is a linear model; otherwise a multilayer perceptron with these hidden layers.
+    activation : "tanh", "relu" or "gelu", default="tanh"
     prior : "gaussian" or priors.Gaussian, default="gaussian"
     prior_precision : "auto", float or array of shape (n_features,), default="auto"
         "auto" learns it from the data. 0 is a flat prior. It is not relative to any noise.
-    solver : "auto", "von", "newton" or an object from `solvers`, default="auto"
-        "auto" is "von".
+    solver : str or an object from `solvers`, default="auto"
+        "auto" is "von" for a linear model, "gauss_newton" for a small network and "ivon" for a
+        large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn".
     covariance_type : "auto", "full", "block" or "diag", default="auto"
         "block" has one block for each class. "auto" is the richest that is affordable.
     learning_rate : "auto" or float, default="auto"
-        A number runs the plain rule at that rate; "auto" takes the fast path to the same answer.
+        A number runs the plain rule at that rate, or starts a minibatch solver's schedule there.
     temperature : float, default=1.0
         Divides the loss. 1 is Bayes.
     batch_size : "auto" or int, default="auto"
-        "auto" is the full batch.
+        "auto" is the full batch, unless the solver is a minibatch one.
     max_iter : "auto" or int, default="auto"
         Updates, or epochs with minibatches.
     tol : "auto" or float, default="auto"
@@ -46,9 +51,9 @@ class BLRRegressor(RegressorMixin, BLREstimator):
     standardize : bool, default=True
         Put the prior on the weights of scaled columns, so that no answer depends on units.
     warm_start : bool, default=False
-        Start from the last fit's posterior. That changes the time taken, not the answer.
+        Start from the last fit's posterior.
     random_state : int, RandomState, Generator or None, default=None
-        Shuffles minibatches. A full-batch fit is deterministic.
+        Draws a network's first weights, minibatches and sampled weights.
     verbose : bool, default=False
         Show a progress bar.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
@@ -59,12 +64,14 @@ class BLRRegressor(RegressorMixin, BLREstimator):
     coef_, coef_std_ : ndarray of shape (n_features,)
         Posterior means and standard deviations, in the units of X and y.
     intercept_, intercept_std_ : float
+    coefs_, intercepts_ : list of ndarray
+        In their place for a network: each layer's mean weights, shaped as in scikit-learn's MLPs.
     posterior_ : Posterior
-    prior_precision_ : float or ndarray
+    prior_precision_ : float, ndarray, or dict by layer
     likelihood_ : object
         The likelihood with its learnt values.
     solver_, covariance_type_ : str
-    elbo_ : float
+    elbo_ : float or None
         The evidence lower bound at the learnt hyperparameters.
     loss_curve_ : list of float
         The objective after each update.
@@ -96,6 +103,8 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         self,
         likelihood: str | BaseEstimator = "gaussian",
         *,
+        hidden_layer_sizes: int | Sequence[int] = (),
+        activation: str = "tanh",
         prior: str | BaseEstimator = "gaussian",
         prior_precision: Any = "auto",
         solver: str | BaseEstimator = "auto",
@@ -113,6 +122,8 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         device: str | None = None,
     ) -> None:
         self.likelihood = likelihood
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.activation = activation
         self.prior = prior
         self.prior_precision = prior_precision
         self.solver = solver
@@ -151,7 +162,7 @@ class BLRRegressor(RegressorMixin, BLREstimator):
             Describe the expected value of y, without noise, in place of a new y.
         """
         levels = requested_quantiles(quantiles, return_std)
-        with self._predicting(X) as X:
+        with self._predicting(X, spread=return_std or levels is not None) as X:
             if levels is not None:
                 return self._distribution(X, epistemic=epistemic).ppf(levels)
             dtype = result_dtype(X)
@@ -163,10 +174,10 @@ class BLRRegressor(RegressorMixin, BLREstimator):
 
     def predict_dist(self, X: Any) -> RegressionDistribution:
         """The distribution of a new y at each row."""
-        with self._predicting(X) as X:
-            return self._distribution(X, epistemic=False)
+        with self._predicting(X, spread=True) as X:
+            return self._distribution(X)
 
-    def _distribution(self, X: Array, *, epistemic: bool) -> RegressionDistribution:
+    def _distribution(self, X: Array, *, epistemic: bool = False) -> RegressionDistribution:
         predictor = self._predictor
         mean, variance = (moment[:, 0] for moment in predictor.map_moments(X))
         noise, dof = 0.0 if epistemic else predictor.noise_variance, None
@@ -183,10 +194,11 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         ``epistemic=True`` leaves out the noise. ``random_state=None`` draws afresh at each call.
         """
         n_samples, rng = check_n_samples(n_samples), generator(random_state)
-        with self._predicting(X) as X:
-            outputs, noise_std = self._predictor.sample_outputs(X, n_samples, rng)
-            draws = outputs[:, 0, :]
+        with self._predicting(X, spread=True) as X:
+            growth = self._predictor.noise_growth(n_samples, rng)
+            draws = self._predictor.sample_outputs(X, growth, rng)[:, 0, :]
             if not epistemic:
+                noise_std = (self._predictor.noise_variance * growth) ** 0.5
                 draws = draws + like(noise_std * rng.standard_normal(draws.shape), draws)
             return as_float(draws, result_dtype(X))
 

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr import likelihoods, priors, solvers
-from sklearn_blr.fitting.fitted import DataSite, Fitted
+from sklearn_blr.fitting.fitted import DataSite, Fitted, Switches
 from sklearn_blr.fitting.problem import Scaling
+from sklearn_blr.models.activations import ACTIVATIONS
 from sklearn_blr.models.columns import ColumnStatistics
 
 FORMAT = 1
@@ -26,16 +27,17 @@ _COMPONENTS = {
     "likelihoods.Gaussian": likelihoods.Gaussian,
     "likelihoods.Logistic": likelihoods.Logistic,
     "priors.Gaussian": priors.Gaussian,
-    "solvers.VON": solvers.VON,
-    "solvers.Newton": solvers.Newton,
-}
+} | {f"solvers.{name}": getattr(solvers, name) for name in solvers.__all__}
 _COMPONENT_NAMES = {kind: name for name, kind in _COMPONENTS.items()}
 _COMPONENT_PARAMETERS = ("likelihood", "prior", "solver")
 
 # What `_publish` derives from the record, and so is not stored.
-_PUBLISHED = frozenset(
+PUBLISHED = frozenset(
     {
+        "_dtype",
         "_predictor",
+        "coefs_",
+        "intercepts_",
         "coef_",
         "coef_std_",
         "converged_",
@@ -55,7 +57,7 @@ _PUBLISHED = frozenset(
 
 
 def export(estimator: Any) -> dict[str, Any]:
-    attributes = {name: value for name, value in vars(estimator).items() if name not in _PUBLISHED}
+    attributes = {name: value for name, value in vars(estimator).items() if name not in PUBLISHED}
     for name in attributes.keys() & _COMPONENT_PARAMETERS:
         attributes[name] = _export_component(attributes[name])
     fit = None
@@ -63,7 +65,7 @@ def export(estimator: Any) -> dict[str, Any]:
         fit = {
             "record": _as_dict(estimator._predictor.fitted),
             "likelihood": _export_component(estimator.likelihood_),
-            "dtype": estimator.coef_.dtype.name,
+            "dtype": estimator._dtype,
         }
     return {"format": FORMAT, "attributes": attributes, "fit": fit}
 
@@ -116,7 +118,8 @@ def _restore_record(record: dict[str, Any]) -> Fitted:
     target = None if scaling["target"] is None else ColumnStatistics(**scaling["target"])
     parts: dict[str, Any] = {
         "scaling": Scaling(ColumnStatistics(**scaling["columns"]), target, scaling["intercept"]),
-        "data_site": DataSite(**record["data_site"]),
+        "data_site": record["data_site"] and DataSite(**record["data_site"]),
+        "switches": record["switches"] and Switches(**record["switches"]),
     }
     return Fitted(**(record | parts))
 
@@ -126,8 +129,11 @@ def _check_shapes(fitted: Fitted, estimator: Any) -> None:
     outputs = (fitted.n_classes - 1, fitted.n_classes) if fitted.n_classes > 2 else (1,)
     consistent = (
         fitted.scaling.columns.mean.shape == (estimator.n_features_in_,)
-        and fitted.prior_precisions.shape == (width,)
-        and fitted.mean.shape in [(count * width,) for count in outputs]
+        and fitted.prior_precisions.shape
+        == (fitted.mean.shape if fitted.hidden_layer_sizes else (width,))
+        and fitted.n_outputs in outputs
+        and fitted.activation in ACTIVATIONS
+        and fitted.mean.shape == (fitted.network.n_weights,)
         and root.size == fitted.mean.size * (1 if root.ndim == 1 else root.shape[-1])
         and len(getattr(estimator, "classes_", ())) == fitted.n_classes
     )

@@ -18,5 +18,3 @@ class Family(Protocol):
 
     def with_natural(self, value: Natural) -> Self:
         """The member with these natural parameters. Raises `InvalidCandidate` if there is none."""
-
-    def entropy(self) -> float: ...

@@ -51,6 +51,8 @@ class Gaussian(Family, Protocol):
     @property
     def precision_diagonal(self) -> Array: ...
 
+    def entropy(self) -> float: ...
+
     def solve(self, vector: Array) -> Array:
         """The covariance times `vector`."""
 
@@ -86,6 +88,12 @@ class DenseGaussian:
         except LinAlgError as error:
             raise InvalidCandidate("The precision is not positive-definite.") from error
         return cls(mean, precision, factor, invert_upper(factor.mT))
+
+    @classmethod
+    def unit(cls, mean: Array, n_blocks: int) -> Self:
+        size = mean.shape[0] // n_blocks
+        unit = namespace(mean).broadcast_to(identity(size, mean), (n_blocks, size, size))
+        return cls(mean, unit, unit, unit)
 
     @cached_property
     def variance(self) -> Array:

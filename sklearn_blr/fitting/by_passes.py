@@ -16,10 +16,8 @@ from sklearn_blr.fitting.second_optimum import run_to_best_optimum
 from sklearn_blr.fitting.settings import LARGE_WORK
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_candidate
-from sklearn_blr.likelihoods.base import RowLoss
 from sklearn_blr.likelihoods.gaussian import SquaredLoss
-from sklearn_blr.likelihoods.logistic import LogisticLoss
-from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
+from sklearn_blr.likelihoods.softmax import SeparateSoftmaxLoss
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 
@@ -33,13 +31,16 @@ _ONE_THREAD_WEIGHTS = 1024
 def solve_by_passes(task: Task) -> Solution:
     problem, settings = task.problem, task.settings
     rows, place = problem.rows, problem.rows.place
-    design, (loss, n_logits) = problem.scaling.design.to(place), _row_loss(task)
-    n_blocks = {"full": 1, "block": loss.n_outputs, "diag": None}[task.covariance_type]
+    design, (loss, n_logits) = problem.scaling.design.to(place), task.row_loss()
+    n_blocks = {
+        "full": 1,
+        "block": loss.n_outputs,
+    }.get(str(settings.covariance_type))
     n_weights = loss.n_outputs * design.width
     block_size = n_weights // (n_blocks or n_weights)
     work = min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits)
     large = work > LARGE_WORK
-    plan = settings.plan(rows.n_rows, settings.solver.tolerance, large=large)
+    plan = settings.plan(rows.n_rows, settings.ordinary_tolerance, large=large)
 
     # A squared loss has the same site at the mean as in expectation, and its residuals can be far
     # smaller than float32 resolves.
@@ -77,16 +78,6 @@ def solve_by_passes(task: Task) -> Solution:
 
 def _digits(q: Gaussian) -> float:
     return surviving_digits(float(namespace(q.mean).max(q.variance * q.precision_diagonal)))
-
-
-def _row_loss(task: Task) -> tuple[RowLoss, int]:
-    """The loss, and the number of logits that its expectation evaluates for each row."""
-    n_classes = task.problem.n_classes
-    if n_classes <= 2:
-        return LogisticLoss() if n_classes else SquaredLoss(), 0
-    n_points = task.settings.points_for(n_classes, task.problem.rows.total_weight)
-    kind = JointSoftmaxLoss if task.covariance_type == "full" else SeparateSoftmaxLoss
-    return kind(n_classes, n_points), n_classes * n_points
 
 
 def _start(

@@ -78,9 +78,6 @@ def _solve(task: Task, root: Array) -> Solution:
     plan = settings.plan(problem.rows.n_rows, _TOLERANCE)
     plan = replace(plan, accelerate=settings.learning_rate is None)
     result = run_to_best_optimum(task, objective, q, plan, first)
-    # With one row to spare, an exact fit's evidence is too flat in the noise to reach that.
-    if settings.tol is None and result.change < settings.solver.tolerance:
-        result = replace(result, converged=True)
 
     mean, design = reduced.basis @ result.q.mean, root[:, :-1]
     error = root[:, -1] - design @ mean

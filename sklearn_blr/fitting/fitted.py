@@ -1,11 +1,14 @@
-"""All that a fitted linear model is: numbers, strings and NumPy arrays, in scaled coordinates."""
+"""All that a fitted model is: numbers, strings and NumPy arrays, in scaled coordinates."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from sklearn_blr.backend import Array
 from sklearn_blr.fitting.problem import Scaling
+from sklearn_blr.models.network import Network
 
 
 @dataclass(frozen=True)
@@ -23,29 +26,53 @@ class DataSite:
 
 
 @dataclass(frozen=True)
+class Switches:
+    """Weight j is ``on[j]`` with the probability of its switch ``index[j]``, else ``off[j]``."""
+
+    on: Array
+    off: Array
+    index: Array
+    probability: Array
+
+    def moments(self) -> tuple[Array, Array]:
+        """Each weight's mean and standard deviation."""
+        chance, span = self.probability[self.index], self.on - self.off
+        return self.off + chance * span, np.abs(span) * np.sqrt(chance * (1 - chance))
+
+    def weights(self, uniform: Array) -> Array:
+        """Draws ``(n, weights)`` from uniform numbers ``(n, switches)``."""
+        return np.where((uniform < self.probability)[:, self.index], self.on, self.off)
+
+
+@dataclass(frozen=True)
 class Fitted:
     scaling: Scaling
     total_weight: float
     n_classes: int  # 0 for regression
-    # Output by output, the intercept last. A full softmax has the K - 1 contrasts as outputs.
-    mean: Array
+    n_outputs: int  # A full softmax has the K - 1 contrasts as outputs.
+    hidden_layer_sizes: tuple[int, ...]
+    activation: str
+    family: str  # "gaussian", "switches", or "point" if there is no posterior
+    mean: Array  # in the order of `Network`
     root: Array  # of the covariance: (blocks, n, n), or standard deviations
-    data_site: DataSite
-    prior_precisions: Array  # of one output's weights
-    prior_strength: float
-    prior_precision: Array  # in the units of the estimator's parameter
+    switches: Switches | None
+    data_site: DataSite | None  # only for a Gaussian
+    prior_precisions: Array  # of one output's weights in a linear model, else of all
+    prior_strengths: dict[str, float]
+    prior_precision: Array | dict[str, Array]  # in the units of the estimator's parameter
     noise_precision: float
-    noise_dof: float | None  # None if the noise was not learnt
+    noise_dof: float | None  # None if the noise is taken as known
     solver: str
-    covariance_type: str
-    elbo: float
+    covariance_type: str | None
+    elbo: float | None
     loss_curve: Array
     converged: bool
     n_rejected: int
 
     @property
-    def n_outputs(self) -> int:
-        return self.mean.size // self.prior_precisions.size
+    def network(self) -> Network:
+        sizes = (self.scaling.columns.mean.size, *self.hidden_layer_sizes, self.n_outputs)
+        return Network(sizes, self.activation, self.scaling.intercept)
 
     @property
     def has_contrasts(self) -> bool:

@@ -11,14 +11,15 @@ from sklearn_blr.backend import Array, Place
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.models.design import Design
-from sklearn_blr.precisions import HalfCauchy, HalfNormal, Precision
+from sklearn_blr.precisions import GammaVariance, HalfCauchy, Precision
 from sklearn_blr.priors import WeightPrior
 from sklearn_blr.sources import Rows
 
-_LOGIT_INTERCEPT_PRECISION = 0.01
+LOGIT_INTERCEPT_PRECISION = 0.01
 # The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
 # stays finite, and its posterior stays wider than the rounding of its mean.
 _NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
+_NETWORK_NOISE_FLOOR = 1e-4  # A network's precision is a Gram matrix, with half the digits.
 _LARGEST_RATIO = 1e50
 
 
@@ -100,13 +101,13 @@ def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Pr
     prior_unit = math.exp(-2 * np.mean(np.log(units[:n_features]))) / scaling.target_mean_square
     shrunk[:n_features] = units[:n_features] ** 2 * (prior_unit if given is None else given)
     if scaling.intercept and n_classes and shrunk.any():
-        fixed[-1] = _LOGIT_INTERCEPT_PRECISION
+        fixed[-1] = LOGIT_INTERCEPT_PRECISION
 
     noise, offset = Precision(), 0.0
     if scaling.target is not None:
         rows = replace(rows, y=(rows.y - scaling.target_center) / target_scale)
         count = rows.total_weight / settings.temperature
-        noise = _noise(scaling, settings.noise_scale, count)
+        noise = _noise(scaling, settings, count)
         offset = count * (0.5 * math.log(2 * math.pi) + math.log(target_scale))
     flat_normalizer = -float(np.sum(np.log(units[fixed + shrunk == 0])))
     return Problem(
@@ -123,13 +124,13 @@ def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Pr
     )
 
 
-def _noise(scaling: Scaling, scale: float | None, count: float) -> Precision:
-    """A learnt noise's sd has a half-normal prior on the scale of y.
+def _noise(scaling: Scaling, settings: Settings, count: float) -> Precision:
+    """A learnt noise's variance has a gamma prior on the scale of y.
 
-    Its estimate is then the scale of the Student-t predictive under a flat prior, the root of
-    rss / (residual degrees of freedom - 1), except that it stays finite with no rows to spare.
+    It is close to Jeffreys' prior, under which intervals cover exactly, but proper: the estimate is
+    about rss / (residual degrees of freedom - 1/2), and stays finite with no rows to spare.
     """
-    if scale is not None:
+    if (scale := settings.noise_scale) is not None:
         if not 1 / _LARGEST_RATIO < scale / scaling.target_scale < _LARGEST_RATIO:
             raise ValueError(
                 f"likelihood__scale={scale:g} is out of all proportion to y, whose scale is "
@@ -137,5 +138,6 @@ def _noise(scaling: Scaling, scale: float | None, count: float) -> Precision:
             )
         return Precision((scaling.target_scale / scale) ** 2, count)
     mean_square = scaling.target_mean_square
-    floor = 0.5 * count * (_NOISE_FLOOR**2 + mean_square * _ROUNDING_FLOOR**2)
-    return Precision(1 / mean_square, count, HalfNormal(mean_square, floor))
+    least = _NETWORK_NOISE_FLOOR if settings.hidden_layer_sizes else _NOISE_FLOOR
+    floor = 0.5 * count * (least**2 + mean_square * _ROUNDING_FLOOR**2)
+    return Precision(1 / mean_square, count, GammaVariance(0.25, 8 * mean_square, floor))

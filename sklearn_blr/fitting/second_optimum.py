@@ -13,10 +13,10 @@ import numpy as np
 
 from sklearn_blr.backend import Array, namespace, to_host
 from sklearn_blr.backend.linalg import matvec
+from sklearn_blr.control.descent import Plan, Result, descend
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.fitting.solution import Task
-from sklearn_blr.loop import Plan, Result, run, step
-from sklearn_blr.objective import Objective, Point, Strengths
+from sklearn_blr.objective import Objective, Strengths
 
 _WEAKENINGS = np.logspace(-1, -12, 23)
 _WORTHWHILE_NATS = 2.0
@@ -29,17 +29,17 @@ def run_to_best_optimum(
     task: Task, objective: Objective, q: Gaussian, plan: Plan, first: Strengths | None
 ) -> Result:
     def run_from(q: Gaussian, first: Strengths | None) -> Result:
-        return run(objective, q, plan, first, rng=task.settings.rng, report=task.report)
+        return descend(objective, q, plan, first, rng=task.settings.rng, report=task.report)
 
     result = run_from(q, first)
     point = result.point
     if not (result.converged and task.problem.learns_prior):
         return result
-    if (weakening := _promising_weakening(objective, point)) is None:
+    if (weakening := _promising_weakening(objective, result, plan.tolerance)) is None:
         return result
     strengths = point.strengths._replace(prior=point.strengths.prior * weakening)
     with suppress(InvalidCandidate):
-        second = run_from(step(point.q, objective.aim(point, strengths).move, 1.0), None)
+        second = run_from(objective.aim(point, strengths).move.take(point.q, 1.0), None)
         gain = _free_energy(objective, result) - _free_energy(objective, second)
         if second.converged and gain > _DISTINCT_NATS:
             return second
@@ -51,14 +51,16 @@ def _free_energy(objective: Objective, result: Result) -> float:
     return result.value - result.q.entropy() if objective.at_mean else result.value
 
 
-def _promising_weakening(objective: Objective, point: Point) -> float | None:
+def _promising_weakening(objective: Objective, result: Result, tolerance: float) -> float | None:
     """The best factor on the prior's strength, with the data's site held, if it gains enough."""
-    q, strength = point.q, point.strengths.prior
+    q, strength = result.q, result.strengths.prior
     xp, precisions = namespace(q.mean), strength * objective.prior.shrunk
     if float(xp.max(precisions * q.variance)) < _HIDDEN_SHARE:
         return None
     prior_shares, means = map(to_host, _prior_spectrum(q, xp.sqrt(precisions)))
     prior_shares = np.clip(prior_shares, 0, 1)
+    # Where the data say nothing, what is left of the fit's own error would pass for a signal.
+    means = np.maximum(np.abs(means) - tolerance * np.sqrt(prior_shares), 0)
 
     def loss(factor: float) -> float:
         precision_ratio = 1 + (factor - 1) * prior_shares

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.loop import Plan
-from sklearn_blr.solvers import Recipe
+from sklearn_blr.control.descent import Plan
+from sklearn_blr.solvers.table import Recipe
 
 MAX_FULL_WEIGHTS = 5000
 MAX_BLOCK_ENTRIES = 2**25
@@ -30,8 +31,11 @@ _POINT_BUDGET = 4e7  # logits in a pass
 class Settings:
     """`None` stands for "auto", or for a value that is learnt."""
 
+    hidden_layer_sizes: tuple[int, ...]
+    activation: str
     solver: Recipe
-    n_points: int | None
+    solver_is_auto: bool
+    options: Any  # the solver's object, with checked parameters
     noise_scale: float | None
     prior_precision: Array | None
     covariance_type: str | None
@@ -68,11 +72,16 @@ class Settings:
 
     def points_for(self, n_classes: int, total_weight: float) -> int:
         """More rows leave smaller variances, which need fewer points."""
-        if self.n_points is not None:
-            return self.n_points
+        if (n_points := getattr(self.options, "n_points", "auto")) != "auto":
+            return int(n_points)
         affordable = _POINT_BUDGET / (n_classes * total_weight)
         wanted = max(min(affordable, 256 * (n_classes - 1), 1024), min(8 * n_classes, 256), 64)
         return 2 ** int(math.log2(wanted))
+
+    @property
+    def ordinary_tolerance(self) -> float:
+        """Newton's method converges quadratically, so more digits cost it little."""
+        return 1e-6 if self.solver.at_mean else 1e-4
 
     def minibatch_for(self, n_rows: int) -> int | None:
         return self.batch_size if self.batch_size and self.batch_size < n_rows else None
@@ -84,10 +93,10 @@ class Settings:
         if batch_size:
             tolerance = _MINIBATCH_TOLERANCE if self.tol is None else self.tol
             return Plan(rate, self.max_iter or 200, tolerance, batch_size=batch_size)
-        accelerate = automatic and self.solver.accelerates
+        accelerate = automatic and not self.solver.at_mean
         if self.tol is not None:
             tolerance = self.tol
-        elif large and self.solver.accelerates:
+        elif large and not self.solver.at_mean:
             tolerance = _LARGE_TOLERANCE if automatic else _PLAIN_TOLERANCE
         return Plan(
             rate,

@@ -1,21 +1,27 @@
-"""What the two ways of running the rule share: how they start it, and what they hand back."""
+"""What the ways of running the rule share: how they start it, and what they hand back."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sklearn_blr.backend import Array
+from sklearn_blr.control.descent import Result
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.fitted import DataSite, Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.loop import Result
+from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.gaussian import SquaredLoss
+from sklearn_blr.likelihoods.logistic import LogisticLoss
+from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
+from sklearn_blr.loop import Report
 from sklearn_blr.objective import Objective, Strengths
 
 _FLOAT64_DIGITS = 16
 _FEWEST_DIGITS = 2
+_LEAST_DOF = 3.0  # A Student-t needs more than 2 to have a variance.
 
 
 @dataclass(frozen=True)
@@ -24,15 +30,14 @@ class Task:
 
     problem: Problem
     settings: Settings
-    covariance_type: str
     previous: Fitted | None
-    report: Callable[[float, float], None]
+    report: Report
 
     @property
     def first_strengths(self) -> Strengths:
         prior, noise = 1.0, self.problem.noise.initial
         if self.previous is not None and self.problem.learns_prior:
-            prior = self.previous.prior_strength
+            prior = self.previous.prior_strengths["layer_1"]
         if self.previous is not None and self.problem.noise.hyperprior:
             noise = self.previous.noise_precision
         return Strengths(prior, noise)
@@ -41,6 +46,28 @@ class Task:
     def cold_strengths(self) -> Strengths | None:
         """A mean of zero says nothing about learnt strengths, so its first step is given them."""
         return self.first_strengths if self.problem.learns else None
+
+    def row_loss(self) -> tuple[RowLoss, int]:
+        """The loss, and the number of logits that its expectation evaluates for each row."""
+        n_classes, settings = self.problem.n_classes, self.settings
+        if n_classes <= 2:
+            return LogisticLoss() if n_classes else SquaredLoss(), 0
+        n_points = settings.points_for(n_classes, self.problem.rows.total_weight)
+        kind = JointSoftmaxLoss if settings.covariance_type == "full" else SeparateSoftmaxLoss
+        return kind(n_classes, n_points), n_classes * n_points
+
+    def noise_dof(self, estimate: float | None) -> float | None:
+        if estimate is None or self.problem.noise.hyperprior is None:
+            return None
+        return max(estimate, _LEAST_DOF)
+
+
+class Outcome(NamedTuple):
+    """A record, with what the user may have to be warned of."""
+
+    fitted: Fitted
+    change: float
+    digits: float
 
 
 @dataclass(frozen=True)

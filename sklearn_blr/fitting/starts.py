@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import identity
+from sklearn_blr.control.descent import Plan, descend
 from sklearn_blr.families import DenseGaussian, DiagonalGaussian, FixedGaussian, Gaussian
-from sklearn_blr.loop import Plan, run, step
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 from sklearn_blr.rule import Natural
@@ -27,9 +27,7 @@ def unit_gaussian(mean: Array, n_blocks: int | None) -> Gaussian:
     xp = namespace(mean)
     if n_blocks is None:
         return DiagonalGaussian(mean, xp.ones_like(mean))
-    size = mean.shape[0] // n_blocks
-    unit = xp.broadcast_to(identity(size, mean), (n_blocks, size, size))
-    return DenseGaussian(mean, unit, unit, unit)
+    return DenseGaussian.unit(mean, n_blocks)
 
 
 def curvature_start(objective: Objective, q: Gaussian, strengths: Strengths) -> Gaussian:
@@ -61,17 +59,15 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
     assert isinstance(model, LinearModel)
     at_mean = replace(model, row_variance=0.0)
     sample = replace(objective, model=at_mean, rows=rows.every(stride), at_mean=True)
-    q = step(q, sample.move(q, at_mean.site(q, sample.rows).site, strengths), 1.0)
-    rough = run(sample, q, _SUBSAMPLE_PLAN)
+    q = sample.move(q, at_mean.site(q, sample.rows).site, strengths).take(q, 1.0)
+    rough = descend(sample, q, _SUBSAMPLE_PLAN)
 
     share = rows.total_weight / max(sample.rows.total_weight, 1e-300)
     site = Natural((q.natural().parts[0], rough.point.evidence.site.parts[1]))
-    precision = objective.move(q, share * _cover_rare_columns(site), rough.strengths).target.parts[
-        1
-    ]
-    shape = DenseGaussian.from_precision(rough.q.mean, precision)
+    target = objective.move(q, share * _cover_rare_columns(site), rough.strengths).target
+    shape = DenseGaussian.from_precision(rough.q.mean, target.parts[1])
     cheap = replace(objective, model=at_mean, at_mean=False)
-    q = replace(shape, mean=run(cheap, FixedGaussian(shape.mean, shape), _MEAN_PLAN).q.mean)
+    q = replace(shape, mean=descend(cheap, FixedGaussian(shape.mean, shape), _MEAN_PLAN).q.mean)
     typical = (
         0.0 if objective.at_mean else objective.temperature * _typical_variance(model, rows, q)
     )
@@ -79,7 +75,7 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
         return q
     cheap = replace(cheap, model=replace(model, row_variance=typical))
     point = cheap.evaluate(q)
-    return step(q, cheap.move(q, point.evidence.site, point.strengths), 1.0)
+    return cheap.move(q, point.evidence.site, point.strengths).take(q, 1.0)
 
 
 def _cover_rare_columns(site: Natural) -> Natural:

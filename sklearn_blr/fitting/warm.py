@@ -27,14 +27,18 @@ def _rescaling(old: Scaling, new: Scaling) -> Array:
 
 
 def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
+    """The previous mean, as weights that give the same outputs in the new coordinates."""
     old, new = previous.scaling, problem.scaling
-    mean = previous.mean.reshape(previous.n_outputs, -1) @ _rescaling(old, new).T
+    growth = old.target_scale / new.target_scale
+    layers = previous.network.layers(previous.mean)
+    layers[0] = layers[0] @ _rescaling(old, new).T / growth
+    layers[-1] = layers[-1] * growth
     if new.intercept:
-        mean[:, -1] += (old.target_center - new.target_center) / new.target_scale
+        layers[-1][:, -1] += (old.target_center - new.target_center) / new.target_scale
     if n_outputs != previous.n_outputs:
         basis = contrasts(previous.n_classes)
-        mean = basis.T @ mean if previous.has_contrasts else basis @ mean
-    return mean.ravel()
+        layers[-1] = (basis.T if previous.has_contrasts else basis) @ layers[-1]
+    return np.concatenate([layer.ravel() for layer in layers])
 
 
 def warm_root(previous: Fitted, problem: Problem) -> Array:
@@ -51,7 +55,11 @@ def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gau
     place, root = place_of(q.mean), previous.root
     n_outputs = q.mean.shape[0] // problem.shrunk.size
     shift = place.move(warm_mean(previous, problem, n_outputs)) - q.mean
-    if root.shape != q.root.shape or n_outputs != previous.n_outputs:
+    if (
+        previous.family != "gaussian"
+        or root.shape != q.root.shape
+        or n_outputs != previous.n_outputs
+    ):
         return q.with_shift(Natural((shift, q.natural().parts[1]))), False
     root = warm_root(previous, problem)
     if root.ndim == 1:

@@ -45,6 +45,10 @@ class Design:
     def rows(self, X: Array, dtype: str = "float64") -> Array:
         return scaled_columns(X, self.center, self.scale, ones=self.intercept, dtype=dtype)
 
+    def features(self, X: Array, dtype: str = "float64") -> Array:
+        """As `rows`, without the intercept's column."""
+        return scaled_columns(X, self.center, self.scale, ones=False, dtype=dtype)
+
     def _unscaled(self, X: Array) -> Array | None:
         """X ready for a product that scales afterwards, if that is accurate and saves a copy."""
         if not self._near_origin or place_of(X) != place_of(self.scale):

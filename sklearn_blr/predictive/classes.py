@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,28 +47,28 @@ class ClassDistribution:
 
     def __init__(
         self,
-        link: Callable[[Array, Array], Probabilities],
-        mean: Array,
-        variance: Array,
+        link: Callable[..., Probabilities],
+        logits: Sequence[Array],
         classes: Array,
         dtype: str = "float64",
     ) -> None:
         self.classes = classes
-        self._link, self._mean, self._variance, self._dtype = link, mean, variance, dtype
+        self._link, self._logits, self._dtype = link, logits, dtype
 
     def __len__(self) -> int:
-        return self._mean.shape[0]
+        return self._logits[0].shape[0]
 
     def __repr__(self) -> str:
         return f"ClassDistribution({len(self)} rows, {len(self.classes)} classes)"
 
     def _map(self, summary: Callable[[Probabilities], Array]) -> Array:
         def block(rows: slice) -> tuple[Array]:
-            probabilities = self._link(self._mean[rows, ...], self._variance[rows, ...])
+            probabilities = self._link(*(part[rows, ...] for part in self._logits))
             return (as_float(summary(probabilities), self._dtype),)
 
-        place = place_of(self._mean)
-        return map_blocks(block, row_blocks(len(self), 256 * len(self.classes), place), place)[0]
+        place = place_of(self._logits[0])
+        row_bytes = max(256 * len(self.classes), 32 * math.prod(self._logits[0].shape[1:]))
+        return map_blocks(block, row_blocks(len(self), row_bytes, place), place)[0]
 
     def mean(self) -> Array:
         """The predictive probabilities, of shape (n, K)."""
@@ -98,7 +99,7 @@ class ClassDistribution:
                 f"y holds the label {labels[~known].tolist()[0]!r}, which is not among the "
                 f"model's classes {self.classes.tolist()}."
             )
-        place = place_of(self._mean)
+        place = place_of(self._logits[0])
         log_mean = self._map(lambda probabilities: probabilities.log_mean())
         columns = place.move(np.argmax(matches, axis=1)[:, None])
         return place.xp.take_along_axis(log_mean, columns, axis=1)[:, 0]

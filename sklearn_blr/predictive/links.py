@@ -1,7 +1,8 @@
-"""Class probabilities from Gaussian logits."""
+"""Class probabilities from Gaussian logits, or from draws of them."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -97,35 +98,15 @@ class LogisticNormal:
         return xp.where((variance < _QUADRATURE_VARIANCE) | (mean < -variance), by_nodes, closed)
 
 
-@dataclass(frozen=True)
-class SoftmaxNormal:
-    """Three or more classes, averaged over points that are the same for every row.
+class _OverPoints(ABC):
+    """Summaries of softmax over weighted points."""
 
-    The outputs have a `variance` of shape ``(n, K)`` if they are the logits, or
-    ``(n, K - 1, K - 1)`` if the logits are ``outputs @ basis``.
-    """
-
-    outputs: Array
-    variance: Array
-    basis: Array | None = None
-
+    @abstractmethod
     def _map(self, summary: Callable[[Array, Array], Array], *, widen: bool = True) -> Array:
-        """Apply `summary` to logits ``(rows, K, points)`` and the points' weights."""
-        xp, (n_rows, n_outputs) = namespace(self.outputs), self.outputs.shape
-        points, weights = normal_points(n_outputs, _N_POINTS, widen=widen)
-        points, weights = like(points.T, self.outputs), like(weights, self.outputs)
-        if self.basis is None:
-            mean, spread = self.outputs, xp.sqrt(self.variance)[..., None]
-        else:
-            basis = like(self.basis, self.outputs)
-            mean, spread = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
-        results = []
-        for rows in row_blocks(n_rows, 64 * n_outputs * _N_POINTS, place_of(mean)):
-            block = spread[rows, ...]
-            logits = block * points if self.basis is None else block @ points
-            logits += mean[rows, :, None]
-            results.append(summary(logits, weights))
-        return xp.concat(results)
+        """Apply `summary` to logits ``(rows, K, points)`` and the points' weights.
+
+        Without `widen` the weights must be equal.
+        """
 
     def mean(self) -> Array:
         return self._map(lambda logits, weights: sf.softmax(logits, axis=1) @ weights)
@@ -147,12 +128,11 @@ class SoftmaxNormal:
         return self._map(std)
 
     def quantiles(self, levels: Array) -> Array:
-        place = place_of(self.outputs)
-        ranks = np.clip(levels * _N_POINTS - 0.5, 0, _N_POINTS - 1)
-        below, above = (place.move(f(ranks).astype(np.int64)) for f in (np.floor, np.ceil))
-        share, ends = like(ranks % 1, self.outputs), like(levels, self.outputs)
-
         def quantiles(logits: Array, _: Array) -> Array:
+            place, n_points = place_of(logits), logits.shape[2]
+            ranks = np.clip(levels * n_points - 0.5, 0, n_points - 1)
+            below, above = (place.move(f(ranks).astype(np.int64)) for f in (np.floor, np.ceil))
+            share, ends = like(ranks % 1, logits), like(levels, logits)
             ordered = place.xp.sort(sf.softmax(logits, axis=1), axis=2, stable=False)
             low, high = (place.xp.take(ordered, ranks, axis=2) for ranks in (below, above))
             return place.xp.where((ends == 0) | (ends == 1), ends, low + share * (high - low))
@@ -166,3 +146,46 @@ class SoftmaxNormal:
             return -xp.sum(xp.exp(log_probability) * log_probability, axis=1) @ weights
 
         return self._map(entropy)
+
+
+@dataclass(frozen=True)
+class SoftmaxNormal(_OverPoints):
+    """Three or more classes, averaged over points that are the same for every row.
+
+    The outputs have a `variance` of shape ``(n, K)`` if they are the logits, or
+    ``(n, K - 1, K - 1)`` if the logits are ``outputs @ basis``.
+    """
+
+    outputs: Array
+    variance: Array
+    basis: Array | None = None
+
+    def _map(self, summary: Callable[[Array, Array], Array], *, widen: bool = True) -> Array:
+        xp, (n_rows, n_outputs) = namespace(self.outputs), self.outputs.shape
+        points, weights = normal_points(n_outputs, _N_POINTS, widen=widen)
+        points, weights = like(points.T, self.outputs), like(weights, self.outputs)
+        if self.basis is None:
+            mean, spread = self.outputs, xp.sqrt(self.variance)[..., None]
+        else:
+            basis = like(self.basis, self.outputs)
+            mean, spread = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
+        results = []
+        for rows in row_blocks(n_rows, 64 * n_outputs * _N_POINTS, place_of(mean)):
+            block = spread[rows, ...]
+            logits = block * points if self.basis is None else block @ points
+            logits += mean[rows, :, None]
+            results.append(summary(logits, weights))
+        return xp.concat(results)
+
+
+@dataclass(frozen=True)
+class SoftmaxDraws(_OverPoints):
+    """Draws of the logits, ``(n, K, draws)``, or of the second class's alone."""
+
+    logits: Array
+
+    def _map(self, summary: Callable[[Array, Array], Array], *, widen: bool = True) -> Array:
+        xp, logits = namespace(self.logits), self.logits
+        if logits.shape[1] == 1:
+            logits = xp.concat([xp.zeros_like(logits), logits], axis=1)
+        return summary(logits, xp.full_like(logits[0, 0, :], 1 / logits.shape[2]))

@@ -1,37 +1,24 @@
-"""Read a `Fitted` record: the outputs at new rows, and the weights in the user's units."""
+"""Predictions of a linear model under a Gaussian, whose outputs are Gaussian too."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
 from sklearn_blr.backend import HOST, Array, Place, namespace, place_of
-from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.likelihoods.softmax import contrasts
 from sklearn_blr.models.layouts import Layout, layout_of
 from sklearn_blr.posterior import Posterior
+from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
 
 
-class NonFiniteOutput(ArithmeticError):
-    """A row's output is NaN or infinite, so the row itself is or nearly is."""
-
-
-class LinearPredictor:
-    """Computes where X lives. Outputs are float64, in the units of y."""
-
+class LinearPredictor(Predictor):
     def __init__(self, fitted: Fitted) -> None:
-        self.fitted = fitted
-        self.basis = contrasts(fitted.n_classes) if fitted.has_contrasts else None
-        scaling = fitted.scaling
-        self._design, self._center = scaling.design, scaling.target_center
-        self._weights = fitted.mean.reshape(fitted.n_outputs, -1) * scaling.target_scale
-        # The mean of a learnt noise variance, over the square of its Student-t's scale.
-        self._widening = 1.0 if fitted.noise_dof is None else 1 + 2 / (fitted.noise_dof - 2)
-        self.noise_variance = self._widening * scaling.target_scale**2 / fitted.noise_precision
+        super().__init__(fitted)
+        self._weights = fitted.mean.reshape(fitted.n_outputs, -1) * fitted.scaling.target_scale
 
     @cached_property
     def _root(self) -> Array:
@@ -54,11 +41,6 @@ class LinearPredictor:
         shares = np.clip(1 - (prior * root**2 if root.ndim == 1 else prior @ root[0] ** 2), 0, 1)
         return self._widening * shares / (1 + shares * (self._widening - 1))
 
-    def _map(self, X: Array, n_values: int, function: Callable[[Array], Iterable[Array]]) -> Array:
-        place = place_of(X)
-        blocks = row_blocks(X.shape[0], 8 * n_values, place, min_rows=64)
-        return map_blocks(lambda rows: function(X[rows, :]), blocks, place)
-
     def outputs(self, X: Array, weights: Array | None = None) -> Array:
         """``(n, outputs)`` at the posterior mean, or at other scaled `weights`."""
         place = place_of(X)
@@ -66,24 +48,20 @@ class LinearPredictor:
         weights = place.move(self._weights if weights is None else weights)
 
         def block(rows: Array) -> tuple[Array]:
-            return (_finite(design.outputs(rows, weights)) + self._center,)
+            return (finite(design.outputs(rows, weights)) + self._center,)
 
         return self._map(X, design.width + weights.shape[0], block)[0]
 
     def map_moments(
-        self,
-        X: Array,
-        function: Callable[[Array, Array], Iterable[Array]] = lambda *moments: moments,
-        layout: Layout | None = None,
+        self, X: Array, function: Summaries = unchanged, layout: Layout | None = None
     ) -> list[Array]:
-        """Apply `function` to the mean and variance of the outputs, a block of rows at a time."""
         place = place_of(X)
         design, weights = self._design.to(place), place.move(self._weights)
         spread = layout or self._layout(place)
 
         def block(rows: Array) -> Iterable[Array]:
             scaled = design.rows(rows)
-            return function(scaled @ weights.T + self._center, _finite(spread.variance(scaled)))
+            return function(scaled @ weights.T + self._center, finite(spread.variance(scaled)))
 
         return self._map(X, spread.values_per_row, block)
 
@@ -93,28 +71,19 @@ class LinearPredictor:
         return layout_of(place.move(self._root), self.fitted.n_outputs)
 
     def noise_dependent_variance(self, X: Array) -> Array:
-        """The part of one output's variance that would grow with the noise's."""
         root = place_of(X).move(self._root * np.sqrt(self._data_shares))
         return self.map_moments(X, lambda _, variance: (variance[:, 0],), layout_of(root, 1))[0]
 
-    def sample_outputs(
-        self, X: Array, n_samples: int, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
-        """Outputs ``(n, outputs, n_samples)`` under draws of the weights, and each draw's noise sd.
-
-        A learnt noise variance is drawn first, and widens the weights that the data determine.
-        """
-        dof, root = self.fitted.noise_dof, self._root
+    def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
+        """A larger noise widens the weights that the data determine."""
+        root, n_samples = self._root, growth.size
         noise = rng.standard_normal((root.shape[0], root.shape[-1], n_samples)[root.ndim == 1 :])
-        growth = np.ones(n_samples)
-        if dof is not None:
-            growth = (dof - 2) / rng.chisquare(dof, n_samples)
+        if self.fitted.noise_dof is not None:
             noise *= np.sqrt(1 + self._data_shares[:, None] * (growth - 1))
         draws = root[:, None] * noise if root.ndim == 1 else root @ noise
         weights = self._weights[..., None] + draws.reshape(*self._weights.shape, n_samples)
         outputs = self.outputs(X, weights.mT.reshape(-1, self._design.width))
-        outputs = namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))
-        return outputs, np.sqrt(self.noise_variance * growth)
+        return namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))
 
     def posterior(self, *, noise_dependent: bool = False) -> Posterior:
         """With `noise_dependent`, only the spread that would grow with the noise."""
@@ -134,9 +103,3 @@ class LinearPredictor:
         if self._design.intercept:
             mean[:, -1] += self._center
         return Posterior(mean, root, to_user_units, shared)
-
-
-def _finite(values: Array) -> Array:
-    if not math.isfinite(float(namespace(values).sum(values))):
-        raise NonFiniteOutput
-    return values

@@ -1,0 +1,233 @@
+"""For minibatches: step at a rate that follows a schedule, and judge convergence at the end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.departures import Curvature, Departure, Glimpse, Update, squared_row_gradients
+from sklearn_blr.families.stochastic import Bernoulli, Draw, Stochastic
+from sklearn_blr.loop import Progress, Report, run, step
+from sklearn_blr.models.perceptron import Perceptron
+from sklearn_blr.precisions import Precision
+from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Batch, Rows
+
+# From the share of the steps that are done, to the share of the learning rate that is left.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: 0.5 * (1 + math.cos(math.pi * done)),
+    "linear": lambda done: 1 - done,
+    "constant": lambda done: 1.0,
+}
+
+# So many steps average out the noise of their draws.
+_SMOOTHING_STEPS = 100
+_CHECKED_ROWS = 2048
+_LEAST_SPREAD = 0.02
+_DIVERGED_LOSS = 10.0  # times the loss at the start
+
+
+class Diverged(ArithmeticError):
+    """The learning rate is too high."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """A minibatch solver's row of the table, with its parameters filled in."""
+
+    n_draws: int  # 0 is the delta method
+    curvature: Curvature | None
+    departures: tuple[Departure, ...]
+    schedule: str
+    rate: float
+    # The share of q's variance that its draws keep. None finds it as `_spread` does.
+    spread: float | None
+
+
+@dataclass(frozen=True)
+class Course:
+    """What stays the same through a fit. Without `stops_early`, only the last epoch is judged."""
+
+    model: Perceptron
+    rows: Rows
+    noise: Precision
+    temperature: float
+    offset: float
+    constant_loss: float  # of the best constant prediction
+    method: Method
+    batch_size: int
+    n_epochs: int
+    tolerance: float
+    stops_early: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.rows.n_rows // self.batch_size)
+
+    @property
+    def window(self) -> int:
+        """The epochs over which gradients are averaged to judge convergence."""
+        return max(1, min(-(-_SMOOTHING_STEPS // self.steps_per_epoch), self.n_epochs // 10))
+
+    @cached_property
+    def checked_rows(self) -> Rows:
+        few = self.rows.every(-(-self.rows.n_rows // _CHECKED_ROWS) | 1)
+        return few if few.total_weight else self.rows
+
+    def effective_rows(self, noise: float) -> float:
+        return self.rows.total_weight * noise / self.temperature
+
+
+@dataclass(frozen=True)
+class State:
+    """Everything that the next epoch depends on."""
+
+    q: Stochastic
+    prior: GroupedPrior
+    noise: float
+    memories: tuple[Any, ...]
+    spread: float
+    n_epochs: int = 0
+    energy: float | None = None  # a moving average of the epochs' loss, over the temperature
+    value: float = math.inf
+    pull: Array = 0.0  # the mean descent, as far as this window has got
+    change: float = math.inf
+
+
+def follow(
+    course: Course,
+    q: Stochastic,
+    prior: GroupedPrior,
+    noise: float,
+    rng: np.random.Generator,
+    report: Report,
+) -> tuple[State, Progress, list[float]]:
+    """Raises `Diverged` if the weights overflow, or end far worse than they began."""
+    state, progress, curve = run(
+        State(
+            q, prior, noise, (None,) * len(course.method.departures), course.method.spread or 1.0
+        ),
+        lambda state: _epoch(course, state, rng),
+        lambda state: Progress(state.value, state.change, state.change <= course.tolerance),
+        course.n_epochs,
+        report,
+    )
+    rows = course.checked_rows
+    before, after = (course.model.loss(as_float(each.mean), rows) for each in (q, state.q))
+    if not after <= _DIVERGED_LOSS * max(before, rows.total_weight / 2):
+        raise Diverged
+    return state, progress, curve
+
+
+def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
+    method, q, memories = course.method, state.q, list(state.memories)
+    xp, n_steps = namespace(q.mean), course.steps_per_epoch
+    n_rows = course.effective_rows(state.noise)
+    prior_precision = xp.astype(state.prior.precisions / n_rows, q.mean.dtype)
+    epochs_left = course.n_epochs - state.n_epochs - 1
+    is_judged = course.stops_early or epochs_left < course.window
+    loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
+    rows = course.rows.batches(course.batch_size, rng)
+    for done, minibatch in enumerate(rows, start=state.n_epochs * n_steps):
+        batch = minibatch.batch(slice(None))
+        share = course.rows.n_rows / (minibatch.n_rows * course.rows.total_weight)
+        batch = batch._replace(weight=share * batch.weight)
+        draws = [q.draw(rng, n_rows / state.spread) for _ in range(method.n_draws)] or [
+            Draw(q.mean)
+        ]
+        mean_loss, seen, target = _target(course, q, done + 1, batch, draws, prior_precision)
+        update = Update(target, method.rate * schedule(done / (course.n_epochs * n_steps)))
+        for index, departure in enumerate(method.departures):
+            update, memories[index] = departure(update, seen, memories[index])
+        q = step(q, *update)
+        loss = loss + mean_loss / n_steps
+        if is_judged:
+            pull = pull + seen.total_descent / (n_steps * course.window)
+
+    energy = float(loss) * course.rows.total_weight / course.temperature
+    state = replace(state, q=q, memories=tuple(memories), n_epochs=state.n_epochs + 1, pull=pull)
+    state = _relearnt(course, state, energy)
+    if is_judged and not epochs_left % course.window:
+        return replace(state, pull=0.0, change=_distance(course, state))
+    return state
+
+
+def _target(
+    course: Course, q: Stochastic, count: int, batch: Batch, draws: list[Draw], prior: Array
+) -> tuple[Array, Glimpse, Natural]:
+    """The minibatch's mean loss, and the rule's target, averaged over the draws."""
+    curvature, prior_descent = course.method.curvature, -prior * q.mean
+    losses, glimpses = [], []
+    for weights, chain, score in draws:
+        loss, descent, squares = course.model.slope(
+            weights, batch, squares=curvature is squared_row_gradients
+        )
+        if chain is not None:
+            descent, squares = chain * descent, None if squares is None else chain * squares
+        total = descent + prior_descent
+        losses.append(loss)
+        glimpses.append(Glimpse(q, count, descent, total, prior_descent, prior, squares, score))
+    seen = glimpses[0]._replace(
+        descent=_mean([each.descent for each in glimpses]),
+        total_descent=_mean([each.total_descent for each in glimpses]),
+    )
+    precision = () if curvature is None else (_mean([curvature(each) for each in glimpses]),)
+    return _mean(losses), seen, Natural((seen.total_descent, *precision))
+
+
+def _mean(values: list[Array]) -> Array:
+    return values[0] if len(values) == 1 else reduce(add, values) / len(values)
+
+
+def _relearnt(course: Course, state: State, energy: float) -> State:
+    """Score an epoch whose loss was `energy`, and learn the prior and the noise from it."""
+    q, prior = state.q, state.prior
+    n_rows = course.effective_rows(state.noise)
+    variance, entropy = q.dispersion(n_rows / state.spread) if course.method.n_draws else (0.0, 0.0)
+    squares = as_float(q.mean) ** 2 + variance
+    value = course.offset + course.noise.loss(state.noise, energy) + prior.loss(squares) - entropy
+    if not math.isfinite(value):
+        raise Diverged
+    rate = min(course.steps_per_epoch / _SMOOTHING_STEPS, 1.0)
+    if state.energy is not None:
+        share = max(rate, 1 / course.window)
+        energy = state.energy ** (1 - share) * energy**share
+    prior = prior.relearnt(squares, namespace(squares).ones_like(squares), rate)
+    noise, spread = course.noise.value(energy), course.method.spread or _spread(course, energy)
+    return replace(state, prior=prior, noise=noise, spread=spread, energy=energy, value=value)
+
+
+def _spread(course: Course, energy: float) -> float:
+    """The departure of a cold posterior: the share of the loss that the network leaves unexplained.
+
+    Independent draws cannot follow the narrow ridges of a network's posterior, so they cost it a fit
+    that the data would allow. The cleaner the data, the more. On pure noise this stays at 1.
+    """
+    share = energy * course.temperature / course.constant_loss
+    return min(max(share, _LEAST_SPREAD), 1.0)
+
+
+def _distance(course: Course, state: State) -> float:
+    """The root mean square of the averaged gradient in standard errors: a score statistic.
+
+    The steps themselves would say nothing, as the schedule shrinks them to zero in any case.
+    """
+    q, rows = state.q, course.checked_rows
+    xp, mean, pull = namespace(q.mean), as_float(q.mean), as_float(state.pull)
+    (squares,) = rows.sum(
+        lambda batch: (course.model.slope(mean, batch, squares=True).squares,),
+        course.model.row_bytes,
+    )
+    n_rows = course.effective_rows(state.noise)
+    information = squares * (n_rows * state.noise / rows.total_weight) + state.prior.precisions
+    if isinstance(q, Bernoulli):  # The target is a logit, so it says where the signs would go.
+        return float(xp.sqrt(xp.mean((xp.tanh(pull) - xp.tanh(as_float(q.logit))) ** 2)))
+    return float(xp.sqrt(xp.mean((n_rows * pull) ** 2 / xp.maximum(information, 1e-300))))

@@ -1,0 +1,231 @@
+"""Run a minibatch solver, on a network or a linear model."""
+
+from __future__ import annotations
+
+import math
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import xlogy
+
+from sklearn_blr.backend import Array, as_float, like, namespace, to_host
+from sklearn_blr.control.schedule import Course, Diverged, Method, State, follow
+from sklearn_blr.families.stochastic import (
+    Bernoulli,
+    FixedCovariance,
+    MeanField,
+    SpikeAndSlab,
+    Stochastic,
+)
+from sklearn_blr.fitting.fitted import DataSite, Switches
+from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
+from sklearn_blr.fitting.problem import Problem
+from sklearn_blr.models.network import Network
+from sklearn_blr.solvers.table import Exact
+
+_TOLERANCE = 1.0
+_LINEAR_STEPS, _NETWORK_STEPS = 3000, 10_000
+_LEAST_EPOCHS = 20
+_SMALLEST_BATCH, _LARGEST_BATCH, _BATCHES_PER_EPOCH = 32, 256, 64
+_POWER_STEPS = 8
+
+
+def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
+    settings, problem = task.settings, task.problem
+    n_rows = problem.rows.n_rows
+    batch_size = settings.batch_size or min(
+        max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
+    )
+    steps_per_epoch = -(-n_rows // batch_size)
+    wanted = _LINEAR_STEPS if task.network.is_linear else _NETWORK_STEPS
+    n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
+    course = Course(
+        task.model,
+        problem.rows,
+        problem.noise,
+        settings.temperature,
+        problem.offset,
+        _constant_loss(problem),
+        _method(task, n_epochs * steps_per_epoch),
+        min(batch_size, n_rows),
+        n_epochs,
+        _TOLERANCE if settings.tol is None else settings.tol,
+        stops_early=bool(settings.tol),
+    )
+    prior, noise = task.first_prior, task.first_noise
+    prior_precision = prior.precisions / course.effective_rows(noise)
+    q = _start(task, prior_precision)
+    if not course.method.rate:
+        rate = _stable_rate(course, q, prior_precision, task)
+        course = replace(course, method=replace(course.method, rate=rate))
+    try:
+        state, progress, curve = follow(course, q, prior, noise, settings.rng, task.report)
+    except Diverged:
+        raise ValueError(
+            f"The fit diverged: learning_rate={course.method.rate:.3g} is too high for "
+            f"solver={settings.solver.name!r} on these data. Try {course.method.rate / 10:.3g}."
+        ) from None
+    return _solution(task, course, state, curve, progress.settled)
+
+
+def _constant_loss(problem: Problem) -> float:
+    rows = problem.rows
+    if not problem.n_classes:
+        return rows.total_weight / 2
+    totals = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
+    return -float(xlogy(totals, totals / rows.total_weight).sum())
+
+
+def _method(task: NetworkTask, n_steps: int) -> Method:
+    solver, options = task.settings.solver, copy(task.settings.options)
+    assert not isinstance(solver.curvature, Exact)
+    if getattr(options, "curvature_decay", None) == "auto":
+        options.curvature_decay = 1 - min(max(10 / n_steps, 1e-3), 0.1)
+    spread = getattr(options, "spread", 1.0)
+    if spread == "auto":
+        spread = 1.0 if task.network.is_linear else None
+    return Method(
+        spread=spread,
+        n_draws=0 if solver.at_mean else options.n_samples,
+        curvature=solver.curvature,
+        departures=solver.departures(options),
+        schedule=options.schedule,
+        rate=task.settings.learning_rate or solver.rate or 0.0,
+    )
+
+
+def _start(task: NetworkTask, prior_precision: Array) -> Stochastic:
+    """The solver's family at the first weights, in the dtype of X."""
+    place, options, family = (
+        task.problem.rows.place,
+        task.settings.options,
+        task.settings.solver.family,
+    )
+    xp, previous, weights = place.xp, task.previous, task.first_weights()
+    dtype = (
+        "float32"
+        if task.problem.rows.X.dtype in (np.float32, xp.float32) and task.model.design.fits_float32
+        else "float64"
+    )
+    mean = as_float(place.move(weights), dtype)
+    if family is FixedCovariance:
+        covariance = _preconditioner(options.preconditioner, weights.size)
+        return FixedCovariance(mean, None if covariance is None else like(covariance, mean))
+    if family is Bernoulli:
+        gain = _gains(task)
+        logit = np.arctanh(np.clip(weights / gain, -0.99, 0.99))
+        return Bernoulli(like(logit, mean), like(gain, mean), options.relaxation)
+    if not task.settings.solver.has_posterior:
+        return MeanField(mean, xp.zeros_like(mean))
+    precision = as_float(prior_precision + options.initial_curvature, dtype)
+    if family is SpikeAndSlab:
+        unit, droppable = _units(task.network)
+        keep = 1 - options.dropout_rate * droppable
+        mean = mean if previous is None else mean / like(keep[unit], mean)
+        return SpikeAndSlab(mean, precision, place.move(unit), like(keep, mean))
+    if previous and previous.data_site and previous.root.shape == weights.shape:
+        curvature = np.maximum(previous.data_site.curvature, 0) / previous.total_weight
+        precision = as_float(prior_precision, dtype) + like(curvature, mean)
+    return MeanField(mean, precision)
+
+
+def _preconditioner(given: Any, size: int) -> Array | None:
+    if given is None:
+        return None
+    covariance = np.asarray(to_host(given))
+    valid = covariance.dtype.kind in "iuf" and covariance.shape in ((size,), (size, size))
+    if valid and np.isfinite(covariance).all() and np.allclose(covariance, covariance.T):
+        spectrum = covariance if covariance.ndim == 1 else np.linalg.eigvalsh(covariance)
+        if spectrum.min() > 0:
+            return covariance.astype(np.float64)
+    raise ValueError(
+        f"solver__preconditioner must be None, {size} positive numbers (one for each weight), or a "
+        f"positive-definite matrix of that size; got an array of shape {covariance.shape}."
+    )
+
+
+def _units(network: Network) -> tuple[Array, Array]:
+    """The unit that each weight leaves, and whether each unit may be dropped. Biases may not."""
+    units, droppable = [], list[bool]()
+    for depth, (n_units, width) in enumerate(network.shapes):
+        units.append(np.tile(len(droppable) + np.arange(width), n_units))
+        droppable += [depth > 0 or network.is_linear] * network.sizes[depth]
+        droppable += [False] * network.biases
+    return np.concatenate(units), np.array(droppable)
+
+
+def _gains(task: NetworkTask) -> Array:
+    """The size of each binary weight: the prior's standard deviation, as a rule."""
+    problem, network = task.problem, task.network
+    gains = task.layering.precisions**-0.5
+    if network.is_linear and problem.learns_prior and not problem.n_classes:
+        gains /= math.sqrt(network.sizes[0])  # Together they have y's spread.
+    if network.biases:  # A centred y leaves its intercept only the error of a mean.
+        size = 1.0 if problem.n_classes else min(problem.rows.total_weight**-0.5, 1.0)
+        network.layers(gains)[-1][:, -1] = size
+    return gains
+
+
+def _stable_rate(course: Course, q: Stochastic, prior: Array, task: NetworkTask) -> float:
+    """Half the rate at which the loss's sharpest direction, or minibatch noise, would diverge."""
+    assert isinstance(q, FixedCovariance)
+    rows, mean, xp = course.checked_rows, as_float(q.mean), namespace(q.mean)
+
+    def descent(weights: Array) -> Array:
+        total = rows.sum(
+            lambda batch: course.model.slope(weights, batch)[1:2], course.model.row_bytes
+        )
+        return total[0] / rows.total_weight - prior * weights
+
+    def curved(direction: Array) -> Array:
+        change = (descent(mean - 1e-4 * direction) - descent(mean + 1e-4 * direction)) / 2e-4
+        return q.preconditioned(change)
+
+    direction = like(np.random.default_rng(0).choice([-1.0, 1.0], mean.shape[0]), mean)
+    trace, largest = abs(float(direction @ curved(direction))), 0.0
+    for _ in range(_POWER_STEPS):
+        direction = curved(direction / xp.linalg.vector_norm(direction))
+        if not (largest := float(xp.linalg.vector_norm(direction))):
+            return 1.0
+    return 1 / (largest + trace / (course.batch_size * (1 - task.settings.options.momentum))) / 2
+
+
+def _solution(
+    task: NetworkTask, course: Course, state: State, curve: list[float], converged: bool
+) -> NetworkSolution:
+    q, solver = state.q, task.settings.solver
+    mean = to_host(as_float(q.mean))
+    family, root, switches, site = "point", np.zeros_like(mean), None, None
+    if isinstance(q, SpikeAndSlab):
+        switches = Switches(mean, 0 * mean, to_host(q.unit), to_host(as_float(q.keep)))
+    elif isinstance(q, Bernoulli):
+        gain = to_host(as_float(q.gain))
+        switches = Switches(gain, -gain, np.arange(mean.size), (1 + mean / gain) / 2)
+    elif solver.has_posterior:
+        assert isinstance(q, MeanField) and state.energy is not None
+        precision = course.effective_rows(state.noise) * to_host(as_float(q.precision))
+        family, root = "gaussian", np.sqrt(state.spread / precision)
+        prior, strength = to_host(state.prior.precisions), state.noise / course.temperature
+        curvature = (precision - prior) / strength
+        at_mean = max(state.energy * course.temperature - float(curvature @ root**2) / 2, 0.0)
+        site = DataSite(mean, at_mean, prior * mean / strength, curvature)
+    if switches is not None:
+        family, (mean, root) = "switches", switches.moments()
+    has_bound = family == "gaussian" or isinstance(q, Bernoulli)
+    return NetworkSolution(
+        family=family,
+        mean=mean,
+        root=root,
+        switches=switches,
+        data_site=site,
+        prior=state.prior,
+        noise=state.noise,
+        noise_dof=course.noise.count - 1 if family == "gaussian" else None,
+        free_energy=float(np.mean(curve[-course.window :])) if has_bound else None,
+        loss_curve=curve,
+        converged=converged,
+        change=state.change,
+        n_rejected=0,
+    )

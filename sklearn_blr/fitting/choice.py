@@ -1,0 +1,115 @@
+"""Which solver and covariance a fit gets, and which combinations cannot work."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.families.stochastic import Bernoulli, MeanField
+from sklearn_blr.fitting.settings import MAX_FULL_WEIGHTS, Settings
+from sklearn_blr.models.network import Network
+from sklearn_blr.solvers.table import RECIPES, Exact
+
+MAX_NETWORK_WEIGHTS = 10**7
+# Up to these, a Gauss-Newton step takes about a second on a laptop.
+_AUTO_FULL_WEIGHTS = 2000
+_AUTO_FULL_WORK = 2e10  # rows x outputs x weights^2
+
+
+def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
+    """A full covariance sees three or more classes through their contrasts."""
+    n_outputs = n_classes - (not settings.solver.is_stochastic) if n_classes > 2 else 1
+    sizes = (n_features, *settings.hidden_layer_sizes, n_outputs)
+    return Network(sizes, settings.activation, settings.fit_intercept)
+
+
+def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
+    """Settings whose solver and covariance are decided. Raises if they cannot work together."""
+    if settings.hidden_layer_sizes:
+        if settings.solver_is_auto:
+            settings = _with_solver(settings, "gauss_newton")
+            if not _suits_gauss_newton(settings, n_rows, n_features, n_classes):
+                settings = _with_solver(settings, "ivon")
+        _check_network(settings, network_for(settings, n_features, n_classes), n_rows)
+    if settings.solver.is_stochastic:
+        _check_stochastic(settings)
+        return replace(settings, covariance_type="diag" if settings.solver.has_posterior else None)
+    if settings.hidden_layer_sizes:
+        return replace(settings, covariance_type="full")
+    return replace(settings, covariance_type=settings.covariance_for(n_features, n_classes))
+
+
+def _with_solver(settings: Settings, name: str) -> Settings:
+    return replace(settings, solver=RECIPES[name], options=RECIPES[name].parameters())
+
+
+def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> bool:
+    if settings.covariance_type is not None:
+        return settings.covariance_type != "diag"
+    size = network_for(settings, n_features, n_classes).n_weights
+    small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_FULL_WORK
+    return small and n_classes <= 2 and not settings.minibatch_for(n_rows)
+
+
+def _check_network(settings: Settings, network: Network, n_rows: int) -> None:
+    solver, size = settings.solver, network.n_weights
+    if size > MAX_NETWORK_WEIGHTS:
+        raise ValueError(
+            f"hidden_layer_sizes={settings.hidden_layer_sizes} gives {size:,} weights, and a "
+            f"network is limited to {MAX_NETWORK_WEIGHTS:,}. Use fewer units or features."
+        )
+    if solver.curvature is Exact.HESSIAN:
+        raise ValueError(
+            f"solver={solver.name!r} fits only linear models. With hidden_layer_sizes, use "
+            "solver='gauss_newton' or 'ivon', or leave it at 'auto'."
+        )
+    if _has_flat_weights(settings) and solver.has_posterior:
+        raise ValueError(
+            "With prior_precision=0 a network has no posterior: the rows never determine all its "
+            "weights. Use prior_precision='auto', or solver='adam' for a point estimate."
+        )
+    if solver.is_stochastic:
+        return
+    if settings.covariance_type not in (None, "full"):
+        raise ValueError(
+            f"covariance_type={settings.covariance_type!r} does not suit a network with "
+            f"solver={solver.name!r}. Use 'full', or solver='ivon' with 'diag'."
+        )
+    if settings.minibatch_for(n_rows):
+        raise ValueError(
+            f"solver={solver.name!r}, which covariance_type='full' needs, takes a network's rows "
+            "all at once. Leave batch_size at 'auto', or use solver='ivon' with 'diag'."
+        )
+    if size > MAX_FULL_WEIGHTS:
+        raise ValueError(
+            f"solver={solver.name!r} and covariance_type='full' are limited to "
+            f"{MAX_FULL_WEIGHTS:,} weights, and this network has {size:,}. Use solver='ivon' with "
+            "covariance_type='diag'."
+        )
+
+
+def _check_stochastic(settings: Settings) -> None:
+    solver = settings.solver
+    if settings.covariance_type not in (None, "diag"):
+        other = "gauss_newton" if settings.hidden_layer_sizes else "von"
+        raise ValueError(
+            f"solver={solver.name!r} cannot learn covariance_type={settings.covariance_type!r}. "
+            f"Leave that at 'auto', or use solver={other!r}."
+        )
+    if solver.family is Bernoulli and _has_flat_weights(settings):
+        raise ValueError(
+            f"solver={solver.name!r} takes the size of its weights from prior_precision, which "
+            "therefore cannot be 0. Use 1 for weights of -1 or +1, or 'auto'."
+        )
+
+
+def _has_flat_weights(settings: Settings) -> bool:
+    return settings.prior_precision is not None and not np.all(settings.prior_precision)
+
+
+def learns_prior(settings: Settings) -> bool:
+    """That takes a Gaussian posterior. A network's diagonal one would prune units that it needs."""
+    solver = settings.solver
+    is_linear_gaussian = solver.family is MeanField and not settings.hidden_layer_sizes
+    return solver.has_posterior and (is_linear_gaussian or not solver.is_stochastic)

@@ -1,0 +1,73 @@
+"""Fit a model: choose how to run the rule, show its progress, and say if it stopped short."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sklearn.exceptions import ConvergenceWarning
+
+from sklearn_blr.caller import warn_caller
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.linear import fit_linear
+from sklearn_blr.fitting.network import fit_network
+from sklearn_blr.fitting.network_task import NetworkTask
+from sklearn_blr.fitting.problem import Problem
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.fitting.solution import Task
+from sklearn_blr.loop import Progress, Report, silent
+
+_SILENT_DIGITS = 6
+
+
+def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted:
+    """Fit from the documented start, or from a `previous` fit."""
+    stochastic = settings.solver.is_stochastic
+    unit = "epoch" if stochastic or settings.minibatch_for(problem.rows.n_rows) else "step"
+    with _progress(settings, unit) as report:
+        if stochastic or settings.hidden_layer_sizes:
+            outcome = fit_network(NetworkTask(problem, settings, previous, report))
+        else:
+            outcome = fit_linear(Task(problem, settings, previous, report))
+    fitted, change, digits = outcome
+    if not fitted.converged:
+        warn_caller(
+            f"The fit did not converge in {len(fitted.loss_curve)} {unit}s: a full step would "
+            f"still move the posterior by {change:.2g} standard deviations. "
+            + _advice(problem, settings),
+            ConvergenceWarning,
+        )
+    elif digits < _SILENT_DIGITS:
+        warn_caller(
+            "Columns of X are so nearly collinear (ill-conditioned) that the coefficients may have "
+            f"only {digits:.0f} correct digits. Raise prior_precision, or drop or "
+            "orthogonalise such columns.",
+            RuntimeWarning,
+        )
+    return fitted
+
+
+def _advice(problem: Problem, settings: Settings) -> str:
+    if settings.solver.is_stochastic:
+        return "Raise max_iter or tol, or try another learning_rate."
+    advice = "Raise max_iter or tol, or leave learning_rate and batch_size at 'auto'."
+    if problem.n_classes and not problem.learns_prior:
+        return f"If the classes are separable, raise prior_precision or set it to 'auto'. {advice}"
+    return advice
+
+
+@contextmanager
+def _progress(settings: Settings, unit: str) -> Iterator[Report]:
+    if not settings.verbose:  # Even a disabled bar starts a thread.
+        yield silent
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(desc="Fitting", unit=unit, total=settings.max_iter) as bar:
+
+        def report(progress: Progress) -> None:
+            value, change, _ = progress
+            bar.set_postfix(loss=f"{value:.6g}", change=f"{change:.1e}", refresh=False)
+            bar.update()
+
+        yield report

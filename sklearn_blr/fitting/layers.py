@@ -1,0 +1,132 @@
+"""The prior and the first weights of a `Network`, with or without hidden layers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sklearn_blr.backend import Array, Place
+from sklearn_blr.fitting.choice import learns_prior
+from sklearn_blr.fitting.problem import LOGIT_INTERCEPT_PRECISION, Problem
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.models.network import Network
+from sklearn_blr.precisions import HalfCauchy, Hyperprior, OneWeight
+from sklearn_blr.priors import GroupedPrior
+
+# Of a first-layer unit's sum, and of a hidden bias. At 1, tanh units stay too smooth to bend.
+_FIRST_VARIANCE = 4.0
+# Of the weights into the logits, where the prior is not learnt. By fan-in no class could be sure.
+_LOGIT_WEIGHT_VARIANCE = 2.0
+
+
+class Group(NamedTuple):
+    """Weights that share a strength. At strength 1 their `prior_precision` is `stated`."""
+
+    label: str
+    members: Array
+    stated: Array
+    is_learnt: bool
+
+
+@dataclass(frozen=True)
+class Layering:
+    """On the host. `precisions` are the prior's at strengths of 1, in scaled coordinates."""
+
+    precisions: Array
+    groups: list[Group]
+    hyperprior: Hyperprior
+    flat_normalizer: float
+
+    def prior(self, place: Place, strengths: dict[str, float]) -> GroupedPrior:
+        learnt = [group for group in self.groups if group.is_learnt]
+        members = np.array([group.members for group in learnt], dtype=np.float64)
+        return GroupedPrior(
+            place.move(self.precisions),
+            place.move(members.reshape(-1, self.precisions.size)),
+            tuple(strengths.get(group.label, 1.0) for group in learnt),
+            self.hyperprior,
+            self.flat_normalizer,
+        )
+
+    def strengths(self, prior: GroupedPrior) -> dict[str, float]:
+        learnt = iter(prior.strengths)
+        return {group.label: next(learnt) if group.is_learnt else 1.0 for group in self.groups}
+
+
+def layering_for(problem: Problem, settings: Settings, network: Network) -> Layering:
+    if not network.is_linear:
+        return _hidden_layering(problem, settings, network)
+    n_outputs, given = network.sizes[-1], settings.prior_precision
+    group = Group(
+        "layer_1",
+        np.tile(problem.shrunk > 0, n_outputs),
+        np.asarray(problem.prior_unit) if given is None else given,
+        is_learnt=problem.learns_prior and learns_prior(settings),
+    )
+    precisions = np.tile(problem.fixed + problem.shrunk, n_outputs)
+    return Layering(precisions, [group], HalfCauchy(), n_outputs * problem.flat_normalizer)
+
+
+def _sum_variances(problem: Problem, network: Network) -> list[float]:
+    """For each layer, the variance of weights that keep its sums in the units' useful range."""
+    columns, design = problem.scaling.columns, problem.scaling.design
+    squares = (columns.variance + (columns.mean - design.center) ** 2) / design.scale**2
+    first = _FIRST_VARIANCE / max(float(squares.sum()), 1.0)
+    *hidden, last = (1 / size for size in network.sizes[1:-1])
+    return [
+        first,
+        *(2 * variance for variance in hidden),
+        last * problem.scaling.target_mean_square,
+    ]
+
+
+def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> Layering:
+    scaling, given = problem.scaling, settings.prior_precision
+    precisions, groups = np.zeros(network.n_weights), list[Group]()
+    depth = len(network.shapes)
+
+    def add(label: str, layer: int, columns: slice, variance: float, units: Array) -> None:
+        """`units` is what one scaled weight is in the units that the prior is stated in."""
+        units = np.ones(()) if settings.standardize else units
+        is_given = given is not None and (not given.ndim or label == "layer_1")
+        stated = given if is_given else np.exp(-2 * np.mean(np.log(units))) / variance
+        members = np.zeros(network.n_weights, dtype=bool)
+        network.layers(members)[layer][:, columns] = True
+        network.layers(precisions)[layer][:, columns] = stated * units**2
+        groups.append(
+            Group(
+                label,
+                members,
+                np.asarray(stated),
+                not is_given and learns_prior(settings),
+            )
+        )
+
+    for layer, variance in enumerate(_sum_variances(problem, network)):
+        units = np.asarray(scaling.target_scale if layer == depth - 1 else 1.0)
+        units = 1 / scaling.columns.scale if layer == 0 else units
+        if layer == depth - 1 and problem.n_classes and settings.solver.is_stochastic:
+            variance = _LOGIT_WEIGHT_VARIANCE
+        add(f"layer_{layer + 1}", layer, slice(network.sizes[layer]), variance, units)
+        if network.biases and layer < depth - 1:
+            add(f"biases_{layer + 1}", layer, slice(-1, None), _FIRST_VARIANCE, np.ones(()))
+    flat_normalizer = 0.0
+    if network.biases and problem.n_classes and precisions.any():
+        network.layers(precisions)[-1][:, -1] = LOGIT_INTERCEPT_PRECISION
+    elif network.biases and not settings.standardize:
+        flat_normalizer = -math.log(scaling.target_scale)
+    return Layering(precisions, groups, OneWeight(), flat_normalizer)
+
+
+def typical_sizes(problem: Problem, network: Network) -> Array:
+    """The standard deviations of a network's first weights. Those of its output biases are 0."""
+    sizes = np.full(network.n_weights, math.sqrt(_FIRST_VARIANCE))
+    for layer, n_inputs, variance in zip(
+        network.layers(sizes), network.sizes, _sum_variances(problem, network), strict=False
+    ):
+        layer[:, :n_inputs] = math.sqrt(variance)
+    layer[:, n_inputs:] = 0
+    return sizes

@@ -1,0 +1,54 @@
+"""Fit a `Network`, which for a minibatch solver may have no hidden layer, and record the result."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from sklearn_blr.backend import to_host
+from sklearn_blr.fitting.by_linearization import solve_by_linearization
+from sklearn_blr.fitting.by_minibatches import solve_by_minibatches
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.network_task import NetworkTask
+from sklearn_blr.fitting.solution import Outcome
+
+
+def fit_network(task: NetworkTask) -> Outcome:
+    problem, settings, network = task.problem, task.settings, task.network
+    solve = solve_by_minibatches if settings.solver.is_stochastic else solve_by_linearization
+    solution = solve(task)
+    strengths, given = task.layering.strengths(solution.prior), settings.prior_precision
+    stated = {
+        group.label: np.asarray(strengths[group.label] * group.stated)
+        for group in task.layering.groups
+    }
+    is_single = network.is_linear or (given is not None and not given.ndim)
+    precisions = to_host(solution.prior.precisions)
+    fitted = Fitted(
+        scaling=problem.scaling,
+        total_weight=problem.rows.total_weight,
+        n_classes=problem.n_classes,
+        n_outputs=network.sizes[-1],
+        hidden_layer_sizes=settings.hidden_layer_sizes,
+        activation=settings.activation,
+        family=solution.family,
+        mean=solution.mean,
+        root=solution.root,
+        switches=solution.switches,
+        data_site=solution.data_site,
+        prior_precisions=network.layers(precisions)[0][0] if network.is_linear else precisions,
+        prior_strengths=strengths,
+        prior_precision=stated["layer_1"] if is_single else stated,
+        noise_precision=solution.noise,
+        noise_dof=task.noise_dof(solution.noise_dof),
+        solver=settings.solver.name,
+        covariance_type=settings.covariance_type,
+        elbo=None
+        if solution.free_energy is None
+        else problem.noise.hyperprior_loss(solution.noise) - solution.free_energy,
+        loss_curve=np.asarray(solution.loss_curve),
+        converged=solution.converged,
+        n_rejected=solution.n_rejected,
+    )
+    return Outcome(fitted, solution.change, math.inf)

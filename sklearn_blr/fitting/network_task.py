@@ -1,0 +1,73 @@
+"""What the two ways of fitting a `Network` share: how they start, and what they hand back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.fitting.choice import network_for
+from sklearn_blr.fitting.fitted import DataSite, Switches
+from sklearn_blr.fitting.layers import Layering, layering_for, typical_sizes
+from sklearn_blr.fitting.solution import Task
+from sklearn_blr.fitting.warm import warm_mean
+from sklearn_blr.models.network import Network
+from sklearn_blr.models.perceptron import Perceptron
+from sklearn_blr.priors import GroupedPrior
+
+
+@dataclass(frozen=True)
+class NetworkTask(Task):
+    @cached_property
+    def network(self) -> Network:
+        n_features = self.problem.scaling.columns.mean.size
+        return network_for(self.settings, n_features, self.problem.n_classes)
+
+    @cached_property
+    def model(self) -> Perceptron:
+        loss, _ = self.row_loss()
+        design = self.problem.scaling.design.to(self.problem.rows.place)
+        return Perceptron(design, self.network, loss)
+
+    @cached_property
+    def layering(self) -> Layering:
+        return layering_for(self.problem, self.settings, self.network)
+
+    @property
+    def first_prior(self) -> GroupedPrior:
+        strengths = {} if self.previous is None else self.previous.prior_strengths
+        return self.layering.prior(self.problem.rows.place, strengths)
+
+    @property
+    def first_noise(self) -> float:
+        return self.first_strengths.noise
+
+    def first_weights(self) -> Array:
+        """On the host. Hidden units start at random, or they would all learn the same."""
+        if self.previous is not None:
+            return warm_mean(self.previous, self.problem, self.network.sizes[-1])
+        if self.network.is_linear:
+            return np.zeros(self.network.n_weights)
+        sizes = typical_sizes(self.problem, self.network)
+        return sizes * self.settings.rng.standard_normal(sizes.size)
+
+
+@dataclass(frozen=True)
+class NetworkSolution:
+    """On the host, but for `prior`. The fields are those of `Fitted`."""
+
+    family: str
+    mean: Array
+    root: Array
+    switches: Switches | None
+    data_site: DataSite | None
+    prior: GroupedPrior
+    noise: float
+    noise_dof: float | None
+    free_energy: float | None
+    loss_curve: list[float]
+    converged: bool
+    change: float
+    n_rejected: int

@@ -1,0 +1,115 @@
+"""A network with its loss: the sums over rows that its solvers need.
+
+The Jacobian exists only for a block of rows at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import rounded_cholesky
+from sklearn_blr.likelihoods.base import RowLoss, RowTerms
+from sklearn_blr.models.design import Design
+from sklearn_blr.models.network import Network, Trace
+from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Batch, Rows
+
+# Adding a block's Gram matrix to the total must stay cheap beside computing it.
+_MIN_JACOBIAN_ROWS = 512
+
+
+class Slope(NamedTuple):
+    loss: Array
+    descent: Array  # minus the gradient
+    squares: Array | None  # of the rows' gradients
+
+
+@dataclass(frozen=True)
+class Perceptron:
+    """`design` scales the columns. The network adds its own biases."""
+
+    design: Design
+    network: Network
+    row_loss: RowLoss
+
+    def _pass(self, weights: Array, batch: Batch) -> tuple[Trace, RowTerms]:
+        xp = namespace(weights)
+        dtype = "float32" if weights.dtype == xp.float32 else "float64"
+        trace = self.network.forward(weights, self.design.features(batch.X, dtype))
+        return trace, self.row_loss.derivatives(
+            batch.y, xp.astype(trace.outputs, xp.float64, copy=False)
+        )
+
+    def slope(self, weights: Array, batch: Batch, *, squares: bool = False) -> Slope:
+        """By backpropagation, in the dtype of `weights`."""
+        xp = namespace(weights)
+        trace, terms = self._pass(weights, batch)
+        weight = batch.weight[:, None]
+        deltas = self.network.backward(
+            trace, xp.astype(-weight * terms.gradient, weights.dtype, copy=False)
+        )
+        descent, row_squares = self.network.gradient(trace.inputs, deltas), None
+        if squares:  # A weight counts copies of a row, so it enters once and not squared.
+            once = xp.astype(1 / xp.where(weight > 0, weight, 1.0), weights.dtype)
+            row_squares = self.network.gradient(
+                [a * a for a in trace.inputs], [d * once * d for d in deltas]
+            )
+        return Slope(batch.weight @ terms.loss, descent, row_squares)
+
+    @property
+    def row_bytes(self) -> int:
+        return 32 * sum(self.network.sizes)
+
+    def loss(self, weights: Array, rows: Rows) -> float:
+        def block(batch: Batch) -> tuple[Array]:
+            return (batch.weight @ self._pass(weights, batch)[1].loss,)
+
+        return float(rows.sum(block, self.row_bytes)[0])
+
+    def _seeded(self, trace: Trace, terms: RowTerms, batch: Batch) -> Iterator[list[Array]]:
+        """Backward passes whose Jacobians' Gram matrices add up to Gauss-Newton's matrix."""
+        xp = namespace(terms.loss)
+        if terms.curvature.ndim == 2:
+            roots = xp.sqrt(terms.curvature)[..., None]
+        else:
+            roots = rounded_cholesky(terms.curvature)
+        roots = roots * xp.sqrt(batch.weight)[:, None, None]
+        return (self.network.backward(trace, roots[..., k]) for k in range(roots.shape[-1]))
+
+    def linearized(self, weights: Array, rows: Rows) -> tuple[float, Natural]:
+        """The loss, and the site of the network that is linearised at `weights`."""
+        network = self.network
+
+        def block(batch: Batch) -> tuple[Array, Array, Array]:
+            trace, terms = self._pass(weights, batch)
+            deltas = network.backward(trace, -batch.weight[:, None] * terms.gradient)
+            jacobians = (network.jacobian(trace, d) for d in self._seeded(trace, terms, batch))
+            grams = (jacobian.T @ jacobian for jacobian in jacobians)
+            return (
+                batch.weight @ terms.loss,
+                network.gradient(trace.inputs, deltas),
+                sum(grams, next(grams)),
+            )
+
+        loss, descent, curvature = rows.sum(block, 8 * network.n_weights, _MIN_JACOBIAN_ROWS)
+        return float(loss), Natural((descent, curvature[None, ...]))
+
+    def spread_gradient(self, weights: Array, covariance: Array, rows: Rows) -> Array:
+        """The gradient of ``trace(covariance @ curvature) / 2`` through the Jacobian.
+
+        That is the loss which q's spread adds. It pulls the mean to where the network is flat.
+        """
+        network = self.network
+
+        def block(batch: Batch) -> tuple[Array]:
+            trace, terms = self._pass(weights, batch)
+            products = (
+                network.hessian_products(trace, d, network.jacobian(trace, d) @ covariance)
+                for d in self._seeded(trace, terms, batch)
+            )
+            return (sum(products, next(products)),)
+
+        return rows.sum(block, 16 * network.n_weights, _MIN_JACOBIAN_ROWS)[0]

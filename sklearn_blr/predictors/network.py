@@ -1,0 +1,189 @@
+"""Predictions of a `Network`: through its tangent at the mean, or through draws of its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.backend import Array, namespace, place_of
+from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.linalg import identity, times_upper
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.models.network import Trace
+from sklearn_blr.posterior import Posterior, SwitchPosterior
+from sklearn_blr.predictive.classes import Probabilities
+from sklearn_blr.predictive.links import SoftmaxDraws
+from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
+from sklearn_blr.predictors.linear import LinearPredictor
+
+_N_DRAWS = 128
+_MIN_BLOCK_ROWS = 256  # Reading the draws, or the root, must stay cheap beside using them.
+
+
+class NetworkPredictor(Predictor):
+    def __init__(self, fitted: Fitted) -> None:
+        super().__init__(fitted)
+        self._network, self._scale = fitted.network, fitted.scaling.target_scale
+
+    def _map_features(self, X: Array, n_values: int, function: Summaries) -> list[Array]:
+        design = self._design.to(place_of(X))
+
+        def block(rows: Array) -> Iterable[Array]:
+            features = design.features(rows)
+            finite(features * features)  # A saturating unit would hide an infinite input.
+            return function(features)
+
+        return self._map(X, n_values, block, _MIN_BLOCK_ROWS)
+
+    def _in_user_units(self, outputs: Array) -> Array:
+        return finite(self._scale * outputs + self._center)
+
+    def layers(self) -> list[Array]:
+        """The mean weights ``(units, inputs + 1)``, from raw X to y or to the classes' logits."""
+        layers = self._network.layers(self.fitted.mean)
+        layers[0] = layers[0] @ self._design.to_user_units().T
+        layers[-1] = self._scale * (layers[-1] if self.basis is None else self.basis.T @ layers[-1])
+        if self._network.biases:
+            layers[-1][:, -1] += self._center
+        return layers
+
+    def posterior(self) -> Posterior:
+        fitted = self.fitted
+        if fitted.switches is not None:
+            return SwitchPosterior(fitted.switches, *self._switch_units())
+        if self._network.is_linear:
+            return LinearPredictor(fitted).posterior()
+        root = fitted.root[None] if fitted.root.ndim == 1 else fitted.root
+        return Posterior(fitted.mean.copy(), root, sparse.eye_array(fitted.mean.size, format="csr"))
+
+    def _switch_units(self) -> tuple[Array, Array, Array]:
+        """A divisor, a matrix and an offset that take the weights to the posterior's units."""
+        switches, size, n_outputs = (
+            self.fitted.switches,
+            self.fitted.mean.size,
+            self.fitted.n_outputs,
+        )
+        assert switches is not None
+        offset = np.zeros(size)
+        if not self._network.is_linear:  # A binary weight's gain counts as part of the network.
+            return np.where(switches.off < 0, switches.on, 1.0), sparse.eye_array(size), offset
+        offset[-1] = self._center
+        classes = np.eye(n_outputs) - (n_outputs > 1) / n_outputs
+        return (
+            np.ones(size),
+            self._scale * sparse.kron(classes, self._design.to_user_units()),
+            offset,
+        )
+
+
+class LinearizedPredictor(NetworkPredictor):
+    """A full covariance is valid only on the tangent: its draws would wreck the network itself."""
+
+    def outputs(self, X: Array) -> Array:
+        mean = place_of(X).move(self.fitted.mean)
+
+        def block(features: Array) -> tuple[Array]:
+            return (self._in_user_units(self._network.forward(mean, features).outputs),)
+
+        return self._map_features(X, 2 * sum(self._network.sizes), block)[0]
+
+    def _jacobians(self, trace: Trace) -> Iterable[Array]:
+        xp, outputs = namespace(trace.outputs), trace.outputs
+        seeds = self._scale * identity(outputs.shape[1], outputs)
+        for k in range(outputs.shape[1]):
+            deltas = self._network.backward(trace, xp.broadcast_to(seeds[k, :], outputs.shape))
+            yield self._network.jacobian(trace, deltas)
+
+    def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
+        place, fitted = place_of(X), self.fitted
+        mean, root = place.move(fitted.mean), place.move(fitted.root[0])
+
+        def block(features: Array) -> Iterable[Array]:
+            trace = self._network.forward(mean, features)
+            loadings = place.xp.stack(
+                [times_upper(j, root) for j in self._jacobians(trace)], axis=1
+            )
+            variance = (
+                place.xp.vecdot(loadings, loadings)
+                if self.basis is None
+                else loadings @ loadings.mT
+            )
+            return function(self._in_user_units(trace.outputs), finite(variance))
+
+        return self._map_features(X, 2 * fitted.mean.size * fitted.n_outputs, block)
+
+    def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
+        place, fitted = place_of(X), self.fitted
+        shifts = place.move(fitted.root[0] @ rng.standard_normal((fitted.mean.size, growth.size)))
+        mean = place.move(fitted.mean)
+
+        def block(features: Array) -> tuple[Array]:
+            trace = self._network.forward(mean, features)
+            changes = place.xp.stack([j @ shifts for j in self._jacobians(trace)], axis=1)
+            return (self._in_user_units(trace.outputs)[..., None] + changes,)
+
+        return self._map_features(X, fitted.mean.size, block)[0]
+
+
+class SampledPredictor(NetworkPredictor):
+    """Averages over fixed draws, the same for every row and every call. A point has one."""
+
+    @cached_property
+    def _fixed_draws(self) -> Array:
+        """Antithetic, from the generator whose stream NumPy guarantees."""
+        fitted, rng = self.fitted, np.random.RandomState(0)
+        if fitted.family == "point":
+            return fitted.mean[None, :]
+        draws = np.empty((_N_DRAWS, fitted.mean.size), dtype=np.float32)
+        for pair in draws.reshape(-1, 2, fitted.mean.size):
+            if fitted.switches is None:
+                shift = fitted.root * rng.standard_normal(fitted.mean.size)
+                pair[:] = fitted.mean + shift, fitted.mean - shift
+            else:
+                uniform = rng.random(fitted.switches.probability.size)
+                pair[:] = fitted.switches.weights(np.stack([uniform, 1 - uniform]))
+        return draws
+
+    def _map_draws(
+        self, X: Array, draws: Array, function: Callable[[Array], Iterable[Array]]
+    ) -> list[Array]:
+        """Apply `function` to the outputs ``(rows, outputs, draws)`` of each block of rows."""
+        place, network = place_of(X), self._network
+        xp, draws, width = place.xp, place.move(draws), 2 * sum(network.sizes)
+
+        def block(features: Array) -> Iterable[Array]:
+            draw_bytes = 8 * (features.shape[0] * width + network.n_weights)
+            outputs = [
+                network.forward(xp.astype(draws[some, :], xp.float64), features).outputs
+                for some in row_blocks(draws.shape[0], draw_bytes, place)
+            ]
+            return function(self._in_user_units(xp.permute_dims(xp.concat(outputs), (1, 2, 0))))
+
+        return self._map_features(X, width + 4 * network.sizes[-1] * draws.shape[0], block)
+
+    def outputs(self, X: Array) -> Array:
+        return self.map_moments(X)[0]
+
+    def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
+        xp = namespace(X)
+        return self._map_draws(
+            X, self._fixed_draws, lambda f: function(xp.mean(f, axis=2), finite(xp.var(f, axis=2)))
+        )
+
+    @property
+    def link(self) -> Callable[..., Probabilities]:
+        return SoftmaxDraws
+
+    def map_logits(self, X: Array, function: Summaries = unchanged) -> list[Array]:
+        return self._map_draws(X, self._fixed_draws, function)
+
+    def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
+        fitted, switches = self.fitted, self.fitted.switches
+        if switches is None:
+            draws = fitted.mean + fitted.root * rng.standard_normal((growth.size, fitted.mean.size))
+        else:
+            draws = switches.weights(rng.random((growth.size, switches.probability.size)))
+        return self._map_draws(X, draws, unchanged)[0]

@@ -1,0 +1,29 @@
+"""The named solvers. These classes hold their parameters, and `table` says what each one is."""
+
+from sklearn_blr.solvers.parameters import (
+    IVON,
+    SGD,
+    VOGN,
+    VON,
+    Adam,
+    BayesBiNN,
+    Dropout,
+    GaussNewton,
+    Newton,
+    RMSprop,
+    Vadam,
+)
+
+__all__ = [
+    "IVON",
+    "SGD",
+    "VOGN",
+    "VON",
+    "Adam",
+    "BayesBiNN",
+    "Dropout",
+    "GaussNewton",
+    "Newton",
+    "RMSprop",
+    "Vadam",
+]
