@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.control.cooling import Trial
 from sklearn_blr.departures import Curvature, Departure, Glimpse, Update, squared_row_gradients
 from sklearn_blr.families.stochastic import Bernoulli, Draw, Stochastic
 from sklearn_blr.loop import Progress, Report, run, step
@@ -31,7 +32,6 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 # So many steps average out the noise of their draws.
 _SMOOTHING_STEPS = 100
 _CHECKED_ROWS = 2048
-_LEAST_SPREAD = 0.02
 _DIVERGED_LOSS = 10.0  # times the loss at the start
 
 
@@ -48,8 +48,7 @@ class Method:
     departures: tuple[Departure, ...]
     schedule: str
     rate: float
-    # The share of q's variance that its draws keep. None finds it as `_spread` does.
-    spread: float | None
+    spread: float  # the share of q's variance that its draws keep, or the first such
 
 
 @dataclass(frozen=True)
@@ -61,12 +60,12 @@ class Course:
     noise: Precision
     temperature: float
     offset: float
-    constant_loss: float  # of the best constant prediction
     method: Method
     batch_size: int
     n_epochs: int
     tolerance: float
     stops_early: bool
+    trial: Trial | None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -112,9 +111,7 @@ def follow(
 ) -> tuple[State, Progress, list[float]]:
     """Raises `Diverged` if the weights overflow, or end far worse than they began."""
     state, progress, curve = run(
-        State(
-            q, prior, noise, (None,) * len(course.method.departures), course.method.spread or 1.0
-        ),
+        State(q, prior, noise, (None,) * len(course.method.departures), course.method.spread),
         lambda state: _epoch(course, state, rng),
         lambda state: Progress(state.value, state.change, state.change <= course.tolerance),
         course.n_epochs,
@@ -135,10 +132,12 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
     epochs_left = course.n_epochs - state.n_epochs - 1
     is_judged = course.stops_early or epochs_left < course.window
     loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
-    rows = course.rows.batches(course.batch_size, rng)
-    for done, minibatch in enumerate(rows, start=state.n_epochs * n_steps):
+    trial = course.trial
+    rows = trial.kept if trial and trial.is_on(state.n_epochs / course.n_epochs) else course.rows
+    minibatches = rows.batches(course.batch_size, rng)
+    for done, minibatch in enumerate(minibatches, start=state.n_epochs * n_steps):
         batch = minibatch.batch(slice(None))
-        share = course.rows.n_rows / (minibatch.n_rows * course.rows.total_weight)
+        share = rows.n_rows / (minibatch.n_rows * rows.total_weight)
         batch = batch._replace(weight=share * batch.weight)
         draws = [q.draw(rng, n_rows / state.spread) for _ in range(method.n_draws)] or [
             Draw(q.mean)
@@ -200,19 +199,19 @@ def _relearnt(course: Course, state: State, energy: float) -> State:
     if state.energy is not None:
         share = max(rate, 1 / course.window)
         energy = state.energy ** (1 - share) * energy**share
-    prior = prior.relearnt(squares, namespace(squares).ones_like(squares), rate)
-    noise, spread = course.noise.value(energy), course.method.spread or _spread(course, energy)
-    return replace(state, prior=prior, noise=noise, spread=spread, energy=energy, value=value)
-
-
-def _spread(course: Course, energy: float) -> float:
-    """The departure of a cold posterior: the share of the loss that the network leaves unexplained.
-
-    Independent draws cannot follow the narrow ridges of a network's posterior, so they cost it a fit
-    that the data would allow. The cleaner the data, the more. On pure noise this stays at 1.
-    """
-    share = energy * course.temperature / course.constant_loss
-    return min(max(share, _LEAST_SPREAD), 1.0)
+    if course.model.network.is_linear:
+        prior = prior.relearnt(squares, namespace(squares).ones_like(squares), rate)
+    state = replace(state, prior=prior, energy=energy, value=value)
+    if course.trial is None:
+        return replace(state, noise=course.noise.value(energy))
+    if not course.trial.is_due(state.n_epochs, course.n_epochs, course.window):
+        return state
+    held_loss = course.trial.loss(course.model, as_float(q.mean))
+    noise = course.noise.value(held_loss * course.rows.total_weight / course.temperature)
+    # Half of the way, on a log scale: a few rows measure both roughly.
+    spread = math.sqrt(state.spread * course.trial.spread(held_loss))
+    prior = course.trial.prior(prior, spread)
+    return replace(state, noise=math.sqrt(state.noise * noise), spread=spread, prior=prior)
 
 
 def _distance(course: Course, state: State) -> float:

@@ -13,8 +13,6 @@ from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 _TOLERANCE = 0.1
 _MAX_UPDATES = 400  # at rate 1
 _FIRST_DAMPING = 100.0
-# A start that calls all of y noise would shrink the weights before they explain any of it.
-_FIRST_NOISE_SHARE = 0.1
 
 
 def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
@@ -57,16 +55,14 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
 
 def _start(task: NetworkTask) -> State:
     """A finished fit resumes in the second phase. A numeric rate is damped only once it harms."""
-    problem, previous, noise = task.problem, task.previous, task.first_noise
+    problem, previous = task.problem, task.previous
     mean = problem.rows.place.move(task.first_weights())
-    if problem.noise.hyperprior and previous is None:
-        noise /= _FIRST_NOISE_SHARE
     return State(
         mean,
         DenseGaussian.unit(mean, 1),
         *task.model.linearized(mean, problem.rows),
         task.first_prior,
-        noise,
+        task.first_noise,
         damping=0.0 if task.settings.learning_rate else _FIRST_DAMPING,
         counts_spread=previous is not None and previous.converged,
     )

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import xlogy
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
+from sklearn_blr.control.cooling import LEAST_SPREAD, hold_out
 from sklearn_blr.control.schedule import Course, Diverged, Method, State, follow
 from sklearn_blr.families.stochastic import (
     Bernoulli,
@@ -20,12 +20,12 @@ from sklearn_blr.families.stochastic import (
     Stochastic,
 )
 from sklearn_blr.fitting.fitted import DataSite, Switches
+from sklearn_blr.fitting.layers import fan_in_strength
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
-from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.models.network import Network
 from sklearn_blr.solvers.table import Exact
 
-_TOLERANCE = 1.0
+_TOLERANCE = 2.0
 _LINEAR_STEPS, _NETWORK_STEPS = 3000, 10_000
 _LEAST_EPOCHS = 20
 _SMALLEST_BATCH, _LARGEST_BATCH, _BATCHES_PER_EPOCH = 32, 256, 64
@@ -41,18 +41,21 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     steps_per_epoch = -(-n_rows // batch_size)
     wanted = _LINEAR_STEPS if task.network.is_linear else _NETWORK_STEPS
     n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
+    cools = getattr(settings.options, "spread", None) == "auto" and not task.network.is_linear
+    warmest = fan_in_strength(task.network)
+    trial = hold_out(problem.rows, problem.n_classes, warmest, settings.rng) if cools else None
     course = Course(
         task.model,
         problem.rows,
         problem.noise,
         settings.temperature,
         problem.offset,
-        _constant_loss(problem),
-        _method(task, n_epochs * steps_per_epoch),
+        _method(task, n_epochs * steps_per_epoch, LEAST_SPREAD if trial else 1.0),
         min(batch_size, n_rows),
         n_epochs,
         _TOLERANCE if settings.tol is None else settings.tol,
         stops_early=bool(settings.tol),
+        trial=trial,
     )
     prior, noise = task.first_prior, task.first_noise
     prior_precision = prior.precisions / course.effective_rows(noise)
@@ -70,24 +73,14 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     return _solution(task, course, state, curve, progress.settled)
 
 
-def _constant_loss(problem: Problem) -> float:
-    rows = problem.rows
-    if not problem.n_classes:
-        return rows.total_weight / 2
-    totals = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
-    return -float(xlogy(totals, totals / rows.total_weight).sum())
-
-
-def _method(task: NetworkTask, n_steps: int) -> Method:
+def _method(task: NetworkTask, n_steps: int, auto_spread: float) -> Method:
     solver, options = task.settings.solver, copy(task.settings.options)
     assert not isinstance(solver.curvature, Exact)
     if getattr(options, "curvature_decay", None) == "auto":
         options.curvature_decay = 1 - min(max(10 / n_steps, 1e-3), 0.1)
     spread = getattr(options, "spread", 1.0)
-    if spread == "auto":
-        spread = 1.0 if task.network.is_linear else None
     return Method(
-        spread=spread,
+        spread=auto_spread if spread == "auto" else spread,
         n_draws=0 if solver.at_mean else options.n_samples,
         curvature=solver.curvature,
         departures=solver.departures(options),

@@ -87,6 +87,7 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
     scaling, given = problem.scaling, settings.prior_precision
     precisions, groups = np.zeros(network.n_weights), list[Group]()
     depth = len(network.shapes)
+    has_bold_logits = bool(problem.n_classes) and settings.solver.is_stochastic
 
     def add(label: str, layer: int, columns: slice, variance: float, units: Array) -> None:
         """`units` is what one scaled weight is in the units that the prior is stated in."""
@@ -96,19 +97,13 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
         members = np.zeros(network.n_weights, dtype=bool)
         network.layers(members)[layer][:, columns] = True
         network.layers(precisions)[layer][:, columns] = stated * units**2
-        groups.append(
-            Group(
-                label,
-                members,
-                np.asarray(stated),
-                not is_given and learns_prior(settings),
-            )
-        )
+        is_learnt = learns_prior(settings) or (has_bold_logits and layer == depth - 1)
+        groups.append(Group(label, members, np.asarray(stated), is_learnt and not is_given))
 
     for layer, variance in enumerate(_sum_variances(problem, network)):
         units = np.asarray(scaling.target_scale if layer == depth - 1 else 1.0)
         units = 1 / scaling.columns.scale if layer == 0 else units
-        if layer == depth - 1 and problem.n_classes and settings.solver.is_stochastic:
+        if has_bold_logits and layer == depth - 1:
             variance = _LOGIT_WEIGHT_VARIANCE
         add(f"layer_{layer + 1}", layer, slice(network.sizes[layer]), variance, units)
         if network.biases and layer < depth - 1:
@@ -119,6 +114,11 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
     elif network.biases and not settings.standardize:
         flat_normalizer = -math.log(scaling.target_scale)
     return Layering(precisions, groups, OneWeight(), flat_normalizer)
+
+
+def fan_in_strength(network: Network) -> float:
+    """The strength at which the weights into the logits have the prior of the other layers."""
+    return _LOGIT_WEIGHT_VARIANCE * network.sizes[-2]
 
 
 def typical_sizes(problem: Problem, network: Network) -> Array:

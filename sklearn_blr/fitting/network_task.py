@@ -17,6 +17,9 @@ from sklearn_blr.models.network import Network
 from sklearn_blr.models.perceptron import Perceptron
 from sklearn_blr.priors import GroupedPrior
 
+# A start that calls all of y noise would shrink the weights before they explain any of it.
+_FIRST_NOISE_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class NetworkTask(Task):
@@ -42,7 +45,9 @@ class NetworkTask(Task):
 
     @property
     def first_noise(self) -> float:
-        return self.first_strengths.noise
+        is_guess = self.problem.noise.hyperprior and self.previous is None
+        hopeful = is_guess and not self.network.is_linear
+        return self.first_strengths.noise / (_FIRST_NOISE_SHARE if hopeful else 1.0)
 
     def first_weights(self) -> Array:
         """On the host. Hidden units start at random, or they would all learn the same."""

@@ -84,8 +84,12 @@ class Rows:
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         """One shuffled epoch, in minibatches of near-equal size and at most `size` rows."""
         for rows in np.array_split(rng.permutation(self.n_rows), -(-self.n_rows // size)):
-            weight = None if self.weight is None else _take(self.weight, rows)
-            yield Rows(_take(self.X, rows), _take(self.y, rows), weight)
+            yield self.take(rows)
+
+    def take(self, rows: Array) -> Rows:
+        """A copy of the rows whose indices, on the host, are given."""
+        weight = None if self.weight is None else _take(self.weight, rows)
+        return Rows(_take(self.X, rows), _take(self.y, rows), weight)
 
 
 def _take(values: Array, rows: Array) -> Array:

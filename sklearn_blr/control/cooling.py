@@ -1,0 +1,71 @@
+"""The departure of a cold posterior: how much of its variance a network's candidate keeps.
+
+Independent draws cannot follow the narrow ridges of a network's posterior, so they cost it a fit
+that the data would allow: the cleaner the data, the more. The draws therefore keep only the share
+of the loss that the network leaves unexplained, which on pure noise is all of it. That share and
+the noise are measured on rows held out for a while. On the fitted rows, overfitting would lower
+both, and so feed itself.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import xlogy
+
+from sklearn_blr.backend import Array, to_host
+from sklearn_blr.models.perceptron import Perceptron
+from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.sources import Rows
+
+LEAST_SPREAD = 0.02
+_HELD_SHARE, _MOST_HELD, _FEWEST_HELD = 0.15, 2048, 3
+# Shares of the epochs. At first nothing is explained yet, and a warm q would keep it so.
+_FIRST_LOOK, _LAST_LOOK = 0.2, 0.7
+POW = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`kept` has all the rows, with no weight on those that are `held`."""
+
+    kept: Rows
+    held: Rows
+    constant_loss: float  # of the best constant prediction, for one row
+    warmest_strength: float  # of the prior's learnt groups, when nothing is explained
+
+    def is_on(self, done: float) -> bool:
+        return done < _LAST_LOOK
+
+    def is_due(self, epochs_done: int, n_epochs: int, interval: int) -> bool:
+        is_open = epochs_done >= _FIRST_LOOK * n_epochs and self.is_on((epochs_done - 1) / n_epochs)
+        return is_open and not epochs_done % interval
+
+    def loss(self, model: Perceptron, weights: Array) -> float:
+        return model.loss(weights, self.held) / self.held.total_weight
+
+    def spread(self, loss: float) -> float:
+        return min(max((loss / self.constant_loss) ** POW, LEAST_SPREAD), 1.0)
+
+    def prior(self, prior: GroupedPrior, spread: float) -> GroupedPrior:
+        return replace(prior, strengths=(self.warmest_strength**spread,) * len(prior.strengths))
+
+
+def hold_out(
+    rows: Rows, n_classes: int, warmest_strength: float, rng: np.random.Generator
+) -> Trial | None:
+    """None if the rows are too few to spare any."""
+    weight = to_host(rows.batch(slice(None)).weight)
+    counted = np.flatnonzero(weight)
+    size = min(int(_HELD_SHARE * counted.size), _MOST_HELD)
+    if size < _FEWEST_HELD:
+        return None
+    held, kept = rng.choice(counted, size, replace=False), weight.copy()
+    kept[held] = 0
+    constant_loss = 0.5  # y is scaled
+    if n_classes:
+        shares = np.bincount(to_host(rows.y).astype(np.intp), weight) / rows.total_weight
+        constant_loss = -float(xlogy(shares, shares).sum())
+    kept_rows = Rows(rows.X, rows.y, rows.place.move(kept))
+    return Trial(kept_rows, rows.take(held), constant_loss, warmest_strength)
