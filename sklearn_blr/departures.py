@@ -83,7 +83,7 @@ class NaturalMomentum:
 
 @dataclass(frozen=True)
 class AveragedGradient:
-    """Momentum on the mean alone: a moving average of the gradient, corrected for its zero start."""
+    """Momentum on the mean alone: the gradient's moving average, corrected for its zero start."""
 
     decay: float
     with_prior: bool = True

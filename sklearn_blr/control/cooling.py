@@ -1,10 +1,10 @@
 """The departure of a cold posterior: how much of its variance a network's candidate keeps.
 
 Independent draws cannot follow the narrow ridges of a network's posterior, so they cost it a fit
-that the data would allow: the cleaner the data, the more. The draws therefore keep only the share
-of the loss that the network leaves unexplained, which on pure noise is all of it. That share and
-the noise are measured on rows held out for a while. On the fitted rows, overfitting would lower
-both, and so feed itself.
+that the data would allow: the cleaner the data, the more. The draws therefore keep a share of the
+variance: the square of the share of the loss that the network leaves unexplained, which on pure
+noise is all of it. That loss, which also gives the noise, is measured on rows held out for a while.
+On the fitted rows, overfitting would lower it, and so feed itself.
 """
 
 from __future__ import annotations
@@ -23,7 +23,6 @@ LEAST_SPREAD = 0.02
 _HELD_SHARE, _MOST_HELD, _FEWEST_HELD = 0.15, 2048, 3
 # Shares of the epochs. At first nothing is explained yet, and a warm q would keep it so.
 _FIRST_LOOK, _LAST_LOOK = 0.2, 0.7
-POW = 1
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Trial:
         return model.loss(weights, self.held) / self.held.total_weight
 
     def spread(self, loss: float) -> float:
-        return min(max((loss / self.constant_loss) ** POW, LEAST_SPREAD), 1.0)
+        return min(max((loss / self.constant_loss) ** 2, LEAST_SPREAD), 1.0)
 
     def prior(self, prior: GroupedPrior, spread: float) -> GroupedPrior:
         return replace(prior, strengths=(self.warmest_strength**spread,) * len(prior.strengths))

@@ -108,7 +108,7 @@ class MeanField:
 
 @dataclass(frozen=True)
 class SpikeAndSlab(MeanField):
-    """Weight j is zero unless its unit ``unit[j]`` is kept. `mean` and `precision` are the slab's."""
+    """Weight j is zero unless ``unit[j]`` is kept. `mean` and `precision` are the slab's."""
 
     unit: Array
     keep: Array  # each unit's probability

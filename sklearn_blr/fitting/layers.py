@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import Array, Place
+from sklearn_blr.families.stochastic import Bernoulli
 from sklearn_blr.fitting.choice import learns_prior
 from sklearn_blr.fitting.problem import LOGIT_INTERCEPT_PRECISION, Problem
 from sklearn_blr.fitting.settings import Settings
@@ -18,8 +19,8 @@ from sklearn_blr.priors import GroupedPrior
 
 # Of a first-layer unit's sum, and of a hidden bias. At 1, tanh units stay too smooth to bend.
 _FIRST_VARIANCE = 4.0
-# Of the weights into the logits, where the prior is not learnt. By fan-in no class could be sure.
-_LOGIT_WEIGHT_VARIANCE = 2.0
+# Of the weights into the logits, for a minibatch solver. By fan-in no class could be sure.
+_LOGIT_WEIGHT_VARIANCE = 3.0
 
 
 class Group(NamedTuple):
@@ -83,6 +84,13 @@ def _sum_variances(problem: Problem, network: Network) -> list[float]:
     ]
 
 
+def _widening(problem: Problem, settings: Settings, network: Network) -> float:
+    """A regression's prior that is not learnt still gives way where many rows ask for detail."""
+    if problem.n_classes or learns_prior(settings) or settings.solver.family is Bernoulli:
+        return 1.0
+    return max(problem.rows.total_weight / network.n_weights, 1.0)
+
+
 def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> Layering:
     scaling, given = problem.scaling, settings.prior_precision
     precisions, groups = np.zeros(network.n_weights), list[Group]()
@@ -105,6 +113,7 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
         units = 1 / scaling.columns.scale if layer == 0 else units
         if has_bold_logits and layer == depth - 1:
             variance = _LOGIT_WEIGHT_VARIANCE
+        variance *= _widening(problem, settings, network)
         add(f"layer_{layer + 1}", layer, slice(network.sizes[layer]), variance, units)
         if network.biases and layer < depth - 1:
             add(f"biases_{layer + 1}", layer, slice(-1, None), _FIRST_VARIANCE, np.ones(()))

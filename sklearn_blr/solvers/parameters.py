@@ -125,7 +125,7 @@ class VOGN(BaseEstimator):
         No weight moves further in a step than this times the learning rate. `None` lifts that.
     spread : float or "auto", default="auto"
         The share of the posterior's variance that its draws keep; 1 is Bayes. "auto" is 1 for a
-        linear model, and for a network the share of the loss that it leaves unexplained.
+        linear model. A network's is measured on rows that are held out for part of the fit.
     n_samples : int, default=1
         Draws of the weights for each step.
     schedule : str, default="cosine"
@@ -166,7 +166,7 @@ class Vadam(BaseEstimator):
         Of the loss of one row, in every weight. It sets the spread of the first draws.
     spread : float or "auto", default="auto"
         The share of the posterior's variance that its draws keep; 1 is Bayes. "auto" is 1 for a
-        linear model, and for a network the share of the loss that it leaves unexplained.
+        linear model. A network's is measured on rows that are held out for part of the fit.
     n_samples : int, default=1
         Draws of the weights for each step.
     schedule : str, default="cosine"
@@ -207,7 +207,7 @@ class IVON(BaseEstimator):
         No weight moves further in a step than this times the learning rate. `None` lifts that.
     spread : float or "auto", default="auto"
         The share of the posterior's variance that its draws keep; 1 is Bayes. "auto" is 1 for a
-        linear model, and for a network the share of the loss that it leaves unexplained.
+        linear model. A network's is measured on rows that are held out for part of the fit.
     n_samples : int, default=1
         Draws of the weights for each step.
     schedule : str, default="cosine"
