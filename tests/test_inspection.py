@@ -63,7 +63,8 @@ def test_a_learnt_noise_makes_the_weights_intervals_student_t():
     X, y = make_table("regression", 12, 2)
     table = summary(BLRRegressor(prior_precision=0, fit_intercept=False).fit(X, y + 3000 * X[:, 0]))
     assert table["feature"].tolist() == ["x0", "x1"]
-    half_width = stats.t(9).ppf(0.975) * np.sqrt(7 / 9) * table["std"]
+    dof = 12 - 2 - 2 / 4  # The noise's prior takes twice its shape.
+    half_width = stats.t(dof).ppf(0.975) * np.sqrt((dof - 2) / dof) * table["std"]
     assert_allclose(table["high"] - table["mean"], half_width, rtol=1e-5)
 
 

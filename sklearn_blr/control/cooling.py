@@ -34,11 +34,12 @@ class Trial:
     constant_loss: float  # of the best constant prediction, for one row
     warmest_strength: float  # of the prior's learnt groups, when nothing is explained
 
-    def is_on(self, done: float) -> bool:
-        return done < _LAST_LOOK
+    def length(self, n_epochs: int) -> int:
+        """The epochs for which the rows are held out."""
+        return int(_LAST_LOOK * n_epochs)
 
     def is_due(self, epochs_done: int, n_epochs: int, interval: int) -> bool:
-        is_open = epochs_done >= _FIRST_LOOK * n_epochs and self.is_on((epochs_done - 1) / n_epochs)
+        is_open = _FIRST_LOOK * n_epochs <= epochs_done <= max(self.length(n_epochs), 1)
         return is_open and not epochs_done % interval
 
     def loss(self, model: Perceptron, weights: Array) -> float:

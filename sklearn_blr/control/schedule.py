@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import add
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.control.cooling import Trial
+from sklearn_blr.control.pull import Pull
 from sklearn_blr.departures import Curvature, Departure, Glimpse, Update, squared_row_gradients
 from sklearn_blr.families.stochastic import Bernoulli, Draw, Stochastic
 from sklearn_blr.loop import Progress, Report, run, step
@@ -76,6 +77,18 @@ class Course:
         """The epochs over which gradients are averaged to judge convergence."""
         return max(1, min(-(-_SMOOTHING_STEPS // self.steps_per_epoch), self.n_epochs // 10))
 
+    def rows_for(self, epoch: int) -> Rows:
+        if self.trial and epoch < self.trial.length(self.n_epochs):
+            return self.trial.kept
+        return self.rows
+
+    def is_judged(self, epoch: int) -> bool:
+        """Windows end with the last epoch. Only a whole one, on all the rows, may end a fit."""
+        windows_left = (self.n_epochs - epoch - 1) // self.window
+        first = self.n_epochs - (windows_left + 1) * self.window
+        is_whole = first >= 0 and self.rows_for(first) is self.rows
+        return not windows_left or (self.stops_early and is_whole)
+
     @cached_property
     def checked_rows(self) -> Rows:
         few = self.rows.every(-(-self.rows.n_rows // _CHECKED_ROWS) | 1)
@@ -97,7 +110,7 @@ class State:
     n_epochs: int = 0
     energy: float | None = None  # a moving average of the epochs' loss, over the temperature
     value: float = math.inf
-    pull: Array = 0.0  # the mean descent, as far as this window has got
+    pull: Pull = field(default_factory=Pull)  # as far as this window has got
     change: float = math.inf
 
 
@@ -129,11 +142,8 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
     xp, n_steps = namespace(q.mean), course.steps_per_epoch
     n_rows = course.effective_rows(state.noise)
     prior_precision = xp.astype(state.prior.precisions / n_rows, q.mean.dtype)
-    epochs_left = course.n_epochs - state.n_epochs - 1
-    is_judged = course.stops_early or epochs_left < course.window
+    rows, is_judged = course.rows_for(state.n_epochs), course.is_judged(state.n_epochs)
     loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
-    trial = course.trial
-    rows = trial.kept if trial and trial.is_on(state.n_epochs / course.n_epochs) else course.rows
     minibatches = rows.batches(course.batch_size, rng)
     for done, minibatch in enumerate(minibatches, start=state.n_epochs * n_steps):
         batch = minibatch.batch(slice(None))
@@ -149,13 +159,13 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
         q = step(q, *update)
         loss = loss + mean_loss / n_steps
         if is_judged:
-            pull = pull + seen.total_descent / (n_steps * course.window)
+            pull = pull.including(seen.total_descent)
 
     energy = float(loss) * course.rows.total_weight / course.temperature
     state = replace(state, q=q, memories=tuple(memories), n_epochs=state.n_epochs + 1, pull=pull)
     state = _relearnt(course, state, energy)
-    if is_judged and not epochs_left % course.window:
-        return replace(state, pull=0.0, change=_distance(course, state))
+    if is_judged and not (course.n_epochs - state.n_epochs) % course.window:
+        return replace(state, pull=Pull(), change=_distance(course, state))
     return state
 
 
@@ -215,18 +225,13 @@ def _relearnt(course: Course, state: State, energy: float) -> State:
 
 
 def _distance(course: Course, state: State) -> float:
-    """The root mean square of the averaged gradient in standard errors: a score statistic.
-
-    The steps themselves would say nothing, as the schedule shrinks them to zero in any case.
-    """
-    q, rows = state.q, course.checked_rows
-    xp, mean, pull = namespace(q.mean), as_float(q.mean), as_float(state.pull)
+    if isinstance(state.q, Bernoulli):
+        return state.pull.on_signs(as_float(state.q.logit))
+    rows, mean = course.checked_rows, as_float(state.q.mean)
     (squares,) = rows.sum(
         lambda batch: (course.model.slope(mean, batch, squares=True).squares,),
         course.model.row_bytes,
     )
     n_rows = course.effective_rows(state.noise)
-    information = squares * (n_rows * state.noise / rows.total_weight) + state.prior.precisions
-    if isinstance(q, Bernoulli):  # The target is a logit, so it says where the signs would go.
-        return float(xp.sqrt(xp.mean((xp.tanh(pull) - xp.tanh(as_float(q.logit))) ** 2)))
-    return float(xp.sqrt(xp.mean((n_rows * pull) ** 2 / xp.maximum(information, 1e-300))))
+    information = squares * (n_rows * state.noise / rows.total_weight)
+    return state.pull.in_standard_errors(information, state.prior.precisions, n_rows, course.window)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
 from sklearn_blr.control.cooling import LEAST_SPREAD, hold_out
@@ -25,7 +26,7 @@ from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 from sklearn_blr.models.network import Network
 from sklearn_blr.solvers.table import Exact
 
-_TOLERANCE = 2.0
+_TOLERANCE = 1.0
 _LINEAR_STEPS, _NETWORK_STEPS = 3000, 10_000
 _LEAST_EPOCHS = 20
 _SMALLEST_BATCH, _LARGEST_BATCH, _BATCHES_PER_EPOCH = 32, 256, 64
@@ -68,7 +69,8 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     except Diverged:
         raise ValueError(
             f"The fit diverged: learning_rate={course.method.rate:.3g} is too high for "
-            f"solver={settings.solver.name!r} on these data. Try {course.method.rate / 10:.3g}."
+            f"solver={settings.solver.name!r} on these data. Try a tenth of it or less"
+            + (", or 'auto'." if settings.learning_rate else ".")
         ) from None
     return _solution(task, course, state, curve, progress.settled)
 
@@ -91,17 +93,12 @@ def _method(task: NetworkTask, n_steps: int, auto_spread: float) -> Method:
 
 def _start(task: NetworkTask, prior_precision: Array) -> Stochastic:
     """The solver's family at the first weights, in the dtype of X."""
-    place, options, family = (
-        task.problem.rows.place,
-        task.settings.options,
-        task.settings.solver.family,
-    )
+    place, options = task.problem.rows.place, task.settings.options
+    family = task.settings.solver.family
     xp, previous, weights = place.xp, task.previous, task.first_weights()
-    dtype = (
-        "float32"
-        if task.problem.rows.X.dtype in (np.float32, xp.float32) and task.model.design.fits_float32
-        else "float64"
-    )
+    X = task.problem.rows.X
+    is_single = X.dtype == (np.float32 if sparse.issparse(X) else xp.float32)
+    dtype = "float32" if is_single and task.model.design.fits_float32 else "float64"
     mean = as_float(place.move(weights), dtype)
     if family is FixedCovariance:
         covariance = _preconditioner(options.preconditioner, weights.size)

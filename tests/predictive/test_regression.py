@@ -53,13 +53,14 @@ def test_bad_arguments_are_named(method, argument, message):
         getattr(pair(5.0)[0], method)(argument)
 
 
-def test_a_learnt_noise_gives_the_student_t_of_a_flat_prior_on_its_sd():
+def test_a_learnt_noise_gives_the_student_t_of_its_prior():
     X, y = make_table("regression", 12, 2)
-    y = y + 300 * X[:, 0]  # Far below y's spread, the noise's prior is flat.
+    y = y + 300 * X[:, 0]  # Far below y's spread, the log variance's prior is variance^(1/4).
     design = np.column_stack([X, np.ones(12)])
     weights, (rss,), *_ = np.linalg.lstsq(design, y)
     leverage = np.sum(design @ np.linalg.inv(design.T @ design) * design, axis=1)
-    exact = stats.t(8, design @ weights, np.sqrt(rss / 8 * (1 + leverage)))
+    dof = 12 - 3 - 2 / 4
+    exact = stats.t(dof, design @ weights, np.sqrt(rss / dof * (1 + leverage)))
     model = BLRRegressor(prior_precision=0).fit(X, y)
     assert_allclose(model.predict_dist(X).logpdf(y), exact.logpdf(y), atol=1e-4)
     draws = model.sample_y(X, 20_000, random_state=0)
