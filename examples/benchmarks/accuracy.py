@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import binary_tables, logistic_cv, preprocessing, read_table, run_parts, table
+from common import NO_DATA, binary_tables, logistic_cv, preprocessing, read_table, run_parts, table
 from sklearn.datasets import load_digits
 from sklearn.linear_model import BayesianRidge
 from sklearn.metrics import log_loss
@@ -22,7 +22,6 @@ from sklearn_blr import BLRClassifier, BLRRegressor, summary
 from sklearn_blr.metrics import interval_coverage
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
-NO_DATA = "Skipped: this needs --data.\n"
 
 
 def held_out(model: Any, X: Any, y: Any, folds: Any = FOLDS) -> float:

@@ -22,6 +22,7 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+NO_DATA = "Skipped: this needs --data.\n"
 # From the Rdatasets collection: package, table, target, and columns that are not features.
 _R_TABLES = {
     "pima": ("MASS", "Pima.te", "type", []),

@@ -33,6 +33,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 # So many steps average out the noise of their draws.
 _SMOOTHING_STEPS = 100
 _CHECKED_ROWS = 2048
+_REMEMBERED_START = 0.1
 _DIVERGED_LOSS = 10.0  # times the loss at the start
 
 
@@ -226,7 +227,11 @@ def _relearnt(course: Course, state: State, energy: float) -> State:
 
 def _distance(course: Course, state: State) -> float:
     if isinstance(state.q, Bernoulli):
-        return state.pull.on_signs(as_float(state.q.logit))
+        # The logits are a moving average, whose noisy target cannot show what is left of the start.
+        shares = (np.arange(state.n_epochs) + 0.5) / course.n_epochs
+        rates = course.method.rate * sum(map(SCHEDULES[course.method.schedule], shares))
+        is_fresh = math.exp(-rates * course.steps_per_epoch) > _REMEMBERED_START
+        return math.inf if is_fresh else state.pull.on_signs(as_float(state.q.logit))
     rows, mean = course.checked_rows, as_float(state.q.mean)
     (squares,) = rows.sum(
         lambda batch: (course.model.slope(mean, batch, squares=True).squares,),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -31,10 +32,12 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
             outcome = fit_linear(Task(problem, settings, previous, report))
     fitted, change, digits = outcome
     if not fitted.converged:
+        distance = (
+            f": a full step would still move the posterior by {change:.2g} standard deviations"
+        )
         warn_caller(
-            f"The fit did not converge in {len(fitted.loss_curve)} {unit}s: a full step would "
-            f"still move the posterior by {change:.2g} standard deviations. "
-            + _advice(problem, settings),
+            f"The fit did not converge in {len(fitted.loss_curve)} {unit}s"
+            f"{distance if math.isfinite(change) else ''}. {_advice(problem, settings)}",
             ConvergenceWarning,
         )
     elif digits < _SILENT_DIGITS:
