@@ -90,11 +90,12 @@ class AveragedGradient:
 
     def __call__(self, update: Update, seen: Glimpse, memory: Any) -> tuple[Update, Any]:
         descent = seen.total_descent if self.with_prior else seen.descent
-        total = descent if memory is None else self.decay * memory + descent
+        total = self.decay * (0.0 if memory is None else memory)
+        total += descent
         average = (1 - self.decay) / (1 - self.decay**seen.n_steps) * total
-        return update.with_part(
-            0, average if self.with_prior else average + seen.prior_descent
-        ), total
+        if not self.with_prior:
+            average += seen.prior_descent
+        return update.with_part(0, average), total
 
 
 @dataclass(frozen=True)

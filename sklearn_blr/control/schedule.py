@@ -174,7 +174,8 @@ def _target(
     course: Course, q: Stochastic, count: int, batch: Batch, draws: list[Draw], prior: Array
 ) -> tuple[Array, Glimpse, Natural]:
     """The minibatch's mean loss, and the rule's target, averaged over the draws."""
-    curvature, prior_descent = course.method.curvature, -prior * q.mean
+    curvature, prior_descent = course.method.curvature, prior * q.mean
+    prior_descent *= -1.0
     losses, glimpses = [], []
     for weights, chain, score in draws:
         loss, descent, squares = course.model.slope(

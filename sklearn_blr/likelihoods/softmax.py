@@ -32,7 +32,7 @@ def contrasts(n_classes: int) -> Array:
 
 
 def _one_hot(y: Array, n_classes: int) -> Array:
-    return as_float(y[:, None] == like(np.arange(n_classes), y))
+    return namespace(y).astype(y[:, None] == like(np.arange(n_classes), y), y.dtype)
 
 
 def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:

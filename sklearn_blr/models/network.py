@@ -83,13 +83,9 @@ class Network:
 
     def gradient(self, inputs: list[Array], deltas: list[Array]) -> Array:
         """The rows' gradients, summed. Squared arguments give the sum of their squares."""
-        xp, pieces = namespace(deltas[0]), []
-        for layer_inputs, delta in zip(inputs, deltas, strict=True):
-            piece = delta.T @ layer_inputs
-            if self.biases:
-                piece = xp.concat([piece, xp.sum(delta, axis=0)[:, None]], axis=1)
-            pieces.append(xp.reshape(piece, (-1,)))
-        return xp.concat(pieces)
+        xp = namespace(deltas[0])
+        pieces = (d.T @ self._with_constant(a, 1.0) for a, d in zip(inputs, deltas, strict=True))
+        return xp.concat([xp.reshape(piece, (-1,)) for piece in pieces])
 
     def _with_constant(self, inputs: Array, value: float) -> Array:
         if not self.biases:

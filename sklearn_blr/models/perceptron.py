@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
 from sklearn_blr.models.design import Design
@@ -39,25 +39,21 @@ class Perceptron:
         xp = namespace(weights)
         dtype = "float32" if weights.dtype == xp.float32 else "float64"
         trace = self.network.forward(weights, self.design.features(batch.X, dtype))
-        return trace, self.row_loss.derivatives(
-            batch.y, xp.astype(trace.outputs, xp.float64, copy=False)
-        )
+        return trace, self.row_loss.derivatives(as_float(batch.y, dtype), trace.outputs)
 
     def slope(self, weights: Array, batch: Batch, *, squares: bool = False) -> Slope:
         """By backpropagation, in the dtype of `weights`."""
         xp = namespace(weights)
         trace, terms = self._pass(weights, batch)
-        weight = batch.weight[:, None]
-        deltas = self.network.backward(
-            trace, xp.astype(-weight * terms.gradient, weights.dtype, copy=False)
-        )
+        weight = xp.astype(batch.weight[:, None], weights.dtype, copy=False)
+        deltas = self.network.backward(trace, -weight * terms.gradient)
         descent, row_squares = self.network.gradient(trace.inputs, deltas), None
         if squares:  # A weight counts copies of a row, so it enters once and not squared.
-            once = xp.astype(1 / xp.where(weight > 0, weight, 1.0), weights.dtype)
+            once = 1 / xp.where(weight > 0, weight, 1.0)
             row_squares = self.network.gradient(
                 [a * a for a in trace.inputs], [d * once * d for d in deltas]
             )
-        return Slope(batch.weight @ terms.loss, descent, row_squares)
+        return Slope(batch.weight @ as_float(terms.loss), descent, row_squares)
 
     @property
     def row_bytes(self) -> int:
