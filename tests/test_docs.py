@@ -30,6 +30,12 @@ def test_the_quickstart(capsys):
     assert "size_large" in capsys.readouterr().out
 
 
+def test_the_search_over_solvers(capsys):
+    result = runpy.run_path(str(ROOT / "examples" / "search_solvers.py"))
+    assert (result["search"].predict(result["X_test"]) == result["y_test"]).mean() > 0.9
+    assert "NaN" not in capsys.readouterr().out
+
+
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     modules = [sklearn_blr, posterior, predictive]
