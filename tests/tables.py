@@ -9,6 +9,7 @@ from sklearn_blr.likelihoods import Gaussian
 LINE_X, LINE_Y = np.arange(5.0)[:, None], np.array([1.0, 3, 2, 5, 4])
 SPLIT_X, SPLIT_Y = np.array([[-2.0], [-1], [1], [2]]), np.array([0, 0, 1, 1])
 TASKS = ("regression", "binary", "softmax")
+MINIBATCH_SOLVERS = ("sgd", "rmsprop", "adam", "vogn", "vadam", "ivon", "dropout", "bayesbinn")
 
 
 def unit_regressor(**parameters):

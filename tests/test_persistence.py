@@ -14,7 +14,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn_blr import BLRClassifier, BLRRegressor, load, priors, save, summary
 from sklearn_blr.likelihoods import Gaussian
 from sklearn_blr.solvers import VON
-from tests.tables import TASKS, estimator_for, make_table, mean_and_std, unit_regressor
+from tests.tables import (
+    MINIBATCH_SOLVERS,
+    TASKS,
+    estimator_for,
+    make_table,
+    mean_and_std,
+    unit_regressor,
+)
 
 DATA = Path(__file__).parent / "data"
 
@@ -42,6 +49,20 @@ def test_a_model_comes_back_whole(round_trip, task, covariance_type):
     assert_equal(dict(summary(loaded)), dict(summary(model)))
     assert loaded.coef_.dtype == np.float32
     assert loaded.set_params(warm_start=True).fit(X, y).n_iter_ <= 2
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge", "ignore:.*learns no posterior")
+@pytest.mark.parametrize("sizes", [(), (4, 3)])
+@pytest.mark.parametrize("solver", ["gauss_newton", *MINIBATCH_SOLVERS])
+@pytest.mark.parametrize("task", ["regression", "softmax"])
+def test_every_solver_s_model_comes_back_whole(round_trip, task, solver, sizes):
+    X, y = make_table(task)
+    model = estimator_for(task, solver=solver, hidden_layer_sizes=sizes, max_iter=3).fit(X, y)
+    loaded = round_trip(model)
+    assert vars(loaded).keys() == vars(model).keys()
+    assert loaded.get_params() == model.get_params()
+    assert_equal(loaded.__getstate__(), model.__getstate__())
+    assert_equal(mean_and_std(loaded, X), mean_and_std(model, X))
 
 
 @pytest.mark.parametrize("seed", [np.random.RandomState, np.random.default_rng, np.int64])
@@ -98,6 +119,7 @@ def test_the_state_holds_the_data_s_site_apart_from_the_prior(task):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*learns no posterior")
 @pytest.mark.parametrize("path", sorted(DATA.glob("format_*/*.*[zl]")), ids=lambda path: path.name)
 def test_files_of_every_released_format_open(path):
     """These files are never regenerated. A new format adds a folder."""
@@ -105,7 +127,7 @@ def test_files_of_every_released_format_open(path):
     model = load(path) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
     X = pd.DataFrame(expected["X"])
     assert_allclose(mean_and_std(model, X), expected[path.stem]["predictions"], rtol=1e-9)
-    assert_allclose(summary(model)["high"], expected[path.stem]["high"], rtol=1e-9)
+    assert_allclose(model.posterior_.std, expected[path.stem]["std"], rtol=1e-9)
     assert model.get_params()["temperature"] == 1
 
 

@@ -11,7 +11,14 @@ from scipy import sparse
 from sklearn_blr import BLRClassifier, summary
 from sklearn_blr.backend import Place, place_of, resolve_device, to_host
 from sklearn_blr.metrics import log_density_scorer
-from tests.tables import TASKS, estimator_for, make_table, mean_and_std, posterior_gap
+from tests.tables import (
+    MINIBATCH_SOLVERS,
+    TASKS,
+    estimator_for,
+    make_table,
+    mean_and_std,
+    posterior_gap,
+)
 
 
 def gpu():
@@ -100,6 +107,22 @@ def test_predictions_come_back_where_x_lives(place, task, covariance_type, dtype
         assert_allclose(to_host(ours), expected, rtol=1e-6, atol=1e-9)
     assert model.score(*moved) == pytest.approx(model.score(X, y))
     assert log_density_scorer(model, *moved) == pytest.approx(log_density_scorer(model, X, y))
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge", "ignore:.*learns no posterior")
+@pytest.mark.parametrize(("sizes", "activation"), [((), "tanh"), (3, "relu"), ((3, 2), "gelu")])
+@pytest.mark.parametrize("solver", ["gauss_newton", *MINIBATCH_SOLVERS])
+@pytest.mark.parametrize("task", TASKS)
+def test_networks_and_minibatch_solvers_on_the_device(place, task, solver, sizes, activation):
+    X, y = make_table(task, 40)
+    data = X, y, np.linspace(0, 2, len(y))
+    options = {"hidden_layer_sizes": sizes, "activation": activation, "solver": solver}
+    model = estimator_for(task, max_iter=4, random_state=0, **options)
+    expected = every_prediction(model.fit(*data), X, y)
+    X, y, weight = map(place.move, data)
+    for ours, theirs in zip(every_prediction(model.fit(X, y, weight), X, y), expected, strict=True):
+        assert place_of(ours) == place
+        assert_allclose(to_host(ours), theirs, rtol=1e-5, atol=1e-7)
 
 
 def test_bad_input_on_the_device_is_named(place):
