@@ -1,7 +1,7 @@
 """Search over the solver and its learning rate, judging each by its held-out log density.
 
-Every candidate runs the same update. The data are the Wisconsin breast cancer table (Wolberg, Street
-and Mangasarian), which comes with scikit-learn.
+Every candidate runs the same update. The data are the Wisconsin breast cancer table (Wolberg,
+Street and Mangasarian), which comes with scikit-learn.
 """
 
 import warnings

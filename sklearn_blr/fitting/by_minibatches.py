@@ -64,14 +64,18 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     if not course.method.rate:
         rate = _stable_rate(course, q, prior_precision, task)
         course = replace(course, method=replace(course.method, rate=rate))
+    # Signs have a uniform prior. The Gaussian one only gave them their size.
+    has_signs = isinstance(q, Bernoulli)
+    acting = replace(prior, initial=0 * prior.initial, flat_normalizer=0.0) if has_signs else prior
     try:
-        state, progress, curve = follow(course, q, prior, noise, settings.rng, task.report)
+        state, progress, curve = follow(course, q, acting, noise, settings.rng, task.report)
     except Diverged:
         raise ValueError(
             f"The fit diverged: learning_rate={course.method.rate:.3g} is too high for "
             f"solver={settings.solver.name!r} on these data. Try a tenth of it or less"
             + (", or 'auto'." if settings.learning_rate else ".")
         ) from None
+    state = replace(state, prior=prior) if has_signs else state
     return _solution(task, course, state, curve, progress.settled)
 
 
@@ -204,6 +208,7 @@ def _solution(
     if switches is not None:
         family, (mean, root) = "switches", switches.moments()
     has_bound = family == "gaussian" or isinstance(q, Bernoulli)
+    noise_rows = course.trial.held.total_weight if course.trial else course.noise.count - 1
     return NetworkSolution(
         family=family,
         mean=mean,
@@ -212,7 +217,7 @@ def _solution(
         data_site=site,
         prior=state.prior,
         noise=state.noise,
-        noise_dof=course.noise.count - 1 if family == "gaussian" else None,
+        noise_dof=noise_rows if family == "gaussian" else None,
         free_energy=float(np.mean(curve[-course.window :])) if has_bound else None,
         loss_curve=curve,
         converged=converged,

@@ -82,9 +82,8 @@ def test_gauss_newton_step_by_step(monkeypatch, small):
         J, residual = tangent(network, weights, X), y - outputs(network, weights, X)[:, 0]
         hessian = J.T @ J / 0.25 + np.diag(prior)
         precision = hessian if precision is None else 0.9 * precision + 0.1 * hessian
-        weights = weights + 0.1 * np.linalg.solve(
-            precision, J.T @ residual / 0.25 - prior * weights
-        )
+        descent = J.T @ residual / 0.25 - prior * weights
+        weights = weights + 0.1 * np.linalg.solve(precision, descent)
         assert state.n_rejected == 0
         assert_allclose(state.mean, weights, atol=1e-7)
 

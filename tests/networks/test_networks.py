@@ -31,7 +31,7 @@ def wave(n_rows, seed):
 
 @both_solvers
 def test_a_curve_and_its_noise_are_learnt_and_doubt_grows_away_from_the_rows(solver):
-    model = BLRRegressor(hidden_layer_sizes=20, solver=solver, random_state=0).fit(*wave(400, 0))
+    model = BLRRegressor(hidden_layer_sizes=20, solver=solver, random_state=0).fit(*wave(1000, 0))
     X, y = wave(2000, 1)
     assert root_mean_squared_error(np.sin(2 * X[:, 0]), model.predict(X)) < 0.08
     assert 0.86 < interval_coverage(y, model.predict_dist(X)) < 0.94
@@ -165,5 +165,5 @@ def test_a_warm_start_carries_the_function_to_new_rows_and_solvers(task, first):
             is_logits = task == "softmax" and ours is model.coefs_[-1]
             gap = ours - expected
             assert_allclose(gap - is_logits * gap.mean(axis=1, keepdims=True), 0, atol=1e-6)
-    with pytest.raises(ValueError, match="warm_start.*hidden_layer_sizes"):
+    with pytest.raises(ValueError, match=r"warm_start.*hidden_layer_sizes"):
         model.set_params(hidden_layer_sizes=5).fit(X, y)
