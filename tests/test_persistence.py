@@ -131,6 +131,17 @@ def test_files_of_every_released_format_open(path):
     assert model.get_params()["temperature"] == 1
 
 
+def test_parts_and_scorers_pickle_under_public_paths():
+    """A pickled search holds them outside any estimator. The file is never regenerated."""
+    content = (DATA / "format_1" / "parts.pickle").read_bytes()
+    solver, likelihood, prior, scorer = parts = pickle.loads(content)
+    assert (solver.momentum, likelihood.scale, type(prior)) == (0.5, 2.0, priors.Gaussian)
+    X, y = make_table("regression")
+    model = BLRRegressor(likelihood).fit(X, y)
+    assert scorer(model, X, y) == pytest.approx(model.predict_dist(X).logpdf(y).mean())
+    assert [type(part).__module__.count(".") for part in parts] == [1] * 4
+
+
 def test_a_parameter_newer_than_the_state_takes_its_default():
     state = BLRRegressor(temperature=2).__getstate__()
     del state["attributes"]["temperature"]

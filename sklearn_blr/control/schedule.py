@@ -34,6 +34,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 _SMOOTHING_STEPS = 100
 _CHECKED_ROWS = 2048
 _REMEMBERED_START = 0.1
+_FAILED_LOSS = 1.1  # times the loss of weights that are all zero
 _DIVERGED_LOSS = 10.0  # times the loss at the start
 
 
@@ -226,14 +227,23 @@ def _relearnt(course: Course, state: State, energy: float) -> State:
     return replace(state, noise=math.sqrt(state.noise * noise), spread=spread, prior=prior)
 
 
+def _is_unfinished(course: Course, n_epochs: int, mean: Array) -> bool:
+    """The noise of draws can hide a pull: of a start not yet forgotten, or of a fit gone wrong."""
+    shares = (np.arange(n_epochs) + 0.5) / course.n_epochs
+    rates = course.method.rate * sum(map(SCHEDULES[course.method.schedule], shares))
+    if math.exp(-rates * course.steps_per_epoch) > _REMEMBERED_START:
+        return True
+    fitted, zero = (course.model.loss(weights, course.checked_rows) for weights in (mean, 0 * mean))
+    return fitted > _FAILED_LOSS * zero
+
+
 def _distance(course: Course, state: State) -> float:
-    if isinstance(state.q, Bernoulli):
-        # The logits are a moving average, whose noisy target cannot show what is left of the start.
-        shares = (np.arange(state.n_epochs) + 0.5) / course.n_epochs
-        rates = course.method.rate * sum(map(SCHEDULES[course.method.schedule], shares))
-        is_fresh = math.exp(-rates * course.steps_per_epoch) > _REMEMBERED_START
-        return math.inf if is_fresh else state.pull.on_signs(as_float(state.q.logit))
     rows, mean = course.checked_rows, as_float(state.q.mean)
+    if course.method.n_draws and _is_unfinished(course, state.n_epochs, mean):
+        return math.inf
+    if isinstance(state.q, Bernoulli):
+        return state.pull.on_signs(as_float(state.q.logit))
+
     (squares,) = rows.sum(
         lambda batch: (course.model.slope(mean, batch, squares=True).squares,),
         course.model.row_bytes,

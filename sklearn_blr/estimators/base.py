@@ -24,7 +24,13 @@ from sklearn_blr.estimators.inputs import (
     refuse_values,
     result_dtype,
 )
-from sklearn_blr.estimators.parameters import component, read_settings
+from sklearn_blr.estimators.parameters import (
+    PRIORS,
+    SOLVERS,
+    check_prior_columns,
+    component,
+    read_settings,
+)
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.choice import choose
 from sklearn_blr.fitting.fitted import Fitted
@@ -53,6 +59,14 @@ class BLREstimator(BaseEstimator):
 
     def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
         return coefficients, intercepts
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. A part that is given by name takes nested parameters too."""
+        parts = {"likelihood": self._likelihoods, "prior": PRIORS, "solver": SOLVERS}
+        for name in {key.partition("__")[0] for key in params if "__" in key} & parts.keys():
+            if isinstance(value := params.get(name, getattr(self, name)), str):
+                params[name] = component(name, value, parts[name])
+        return super().set_params(**params)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the posterior. If this fails or is interrupted, the estimator is left as it was.
@@ -83,12 +97,7 @@ class BLREstimator(BaseEstimator):
             _check_warm_start(previous, settings)
         X = check_features(self, X, reset=previous is None)
         n_rows, n_features = X.shape
-        given = settings.prior_precision
-        if given is not None and given.shape not in ((), (n_features,)):
-            raise ValueError(
-                f"prior_precision holds {given.size} numbers, but X has {n_features} features. "
-                "Give one number, or one for each feature."
-            )
+        check_prior_columns(self, settings.prior_precision)
         y, weight = check_target(self, y, n_rows), check_weights(sample_weight, n_rows)
         y, weight, n_classes = self._encode_target(y, weight)
         settings = choose(settings, n_rows, n_features, n_classes)

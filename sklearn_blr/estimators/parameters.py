@@ -20,7 +20,8 @@ from sklearn_blr.models.activations import ACTIVATIONS
 from sklearn_blr.solvers import VON
 from sklearn_blr.solvers.table import RECIPES
 
-_SOLVERS = {"auto": VON} | {name: recipe.parameters for name, recipe in RECIPES.items()}
+PRIORS = {"gaussian": priors.Gaussian}
+SOLVERS = {"auto": VON} | {name: recipe.parameters for name, recipe in RECIPES.items()}
 _COVARIANCE_TYPES = ("auto", "full", "block", "diag")
 _MAX_POINTS = 2**16
 
@@ -39,8 +40,8 @@ def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]
 
 
 def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
-    component("prior", estimator.prior, {"gaussian": priors.Gaussian})
-    solver = component("solver", estimator.solver, _SOLVERS)
+    component("prior", estimator.prior, PRIORS)
+    solver = component("solver", estimator.solver, SOLVERS)
     covariance_type = _one_of(_COVARIANCE_TYPES, "covariance_type", estimator.covariance_type)
     for name, check in _SOLVER_CHECKS.items():
         if hasattr(solver, name):
@@ -70,6 +71,24 @@ def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
         rng=generator(estimator.random_state),
         verbose=bool(estimator.verbose),
     )
+
+
+def check_prior_columns(estimator: Any, precisions: Array | None) -> None:
+    """One precision for each feature must match the columns, also by label if it has labels."""
+    if precisions is None or not precisions.ndim:
+        return
+    if precisions.size != estimator.n_features_in_:
+        raise ValueError(
+            f"prior_precision holds {precisions.size} numbers, but X has "
+            f"{estimator.n_features_in_} features. Give one number, or one for each feature."
+        )
+    labels = list(getattr(estimator.prior_precision, "keys", tuple)())
+    columns = list(getattr(estimator, "feature_names_in_", labels))
+    if any(isinstance(label, str) for label in labels) and labels != columns:
+        raise ValueError(
+            "The labels of prior_precision are not the columns of X, in their order. Pass "
+            "prior_precision[X.columns]."
+        )
 
 
 def _is_auto(value: object) -> bool:

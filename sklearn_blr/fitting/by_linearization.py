@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from sklearn_blr.backend import to_host
+from sklearn_blr.backend import Array, to_host
 from sklearn_blr.control.damping import State, Terrain, free_energy, settle, unexplained_rows
 from sklearn_blr.families import DenseGaussian, InvalidCandidate
-from sklearn_blr.fitting.fitted import DataSite
+from sklearn_blr.fitting.fitted import DataSite, Fitted
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
+from sklearn_blr.fitting.warm import with_revived_units
 
 _TOLERANCE = 0.1
 _MAX_UPDATES = 400  # at rate 1
@@ -55,8 +57,12 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
 
 def _start(task: NetworkTask) -> State:
     """A finished fit resumes in the second phase. A numeric rate is damped only once it harms."""
-    problem, previous = task.problem, task.previous
-    mean = problem.rows.place.move(task.first_weights())
+    problem, previous, weights = task.problem, task.previous, task.first_weights()
+    if previous is not None and not _has_the_same_rows(task, previous, weights):
+        # What the old rows pruned, and the priors that pruned it, new rows could never bring back.
+        task, previous = replace(task, previous=None), None
+        weights = with_revived_units(task.network, weights, task.first_weights(), task.sizes)
+    mean = problem.rows.place.move(weights)
     return State(
         mean,
         DenseGaussian.unit(mean, 1),
@@ -65,4 +71,12 @@ def _start(task: NetworkTask) -> State:
         task.first_noise,
         damping=0.0 if task.settings.learning_rate else _FIRST_DAMPING,
         counts_spread=previous is not None and previous.converged,
+    )
+
+
+def _has_the_same_rows(task: NetworkTask, previous: Fitted, weights: Array) -> bool:
+    rows = task.problem.rows
+    loss = task.model.loss(rows.place.move(weights), rows)
+    return previous.data_site is not None and math.isclose(
+        loss, previous.data_site.loss, rel_tol=1e-6
     )

@@ -38,6 +38,10 @@ class NetworkTask(Task):
     def layering(self) -> Layering:
         return layering_for(self.problem, self.settings, self.network)
 
+    @cached_property
+    def sizes(self) -> Array:
+        return typical_sizes(self.problem, self.network)
+
     @property
     def first_prior(self) -> GroupedPrior:
         strengths = {} if self.previous is None else self.previous.prior_strengths
@@ -55,8 +59,7 @@ class NetworkTask(Task):
             return warm_mean(self.previous, self.problem, self.network.sizes[-1])
         if self.network.is_linear:
             return np.zeros(self.network.n_weights)
-        sizes = typical_sizes(self.problem, self.network)
-        return sizes * self.settings.rng.standard_normal(sizes.size)
+        return self.sizes * self.settings.rng.standard_normal(self.sizes.size)
 
 
 @dataclass(frozen=True)

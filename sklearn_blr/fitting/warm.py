@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import sparse
 
@@ -10,7 +12,10 @@ from sklearn_blr.families import Gaussian
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem, Scaling
 from sklearn_blr.likelihoods.softmax import contrasts
+from sklearn_blr.models.network import Network
 from sklearn_blr.rule import Natural
+
+_IDLE_SHARE = 0.01  # of a typical unit's effect
 
 
 def _rescaling(old: Scaling, new: Scaling) -> Array:
@@ -39,6 +44,22 @@ def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
         basis = contrasts(previous.n_classes)
         layers[-1] = (basis.T if previous.has_contrasts else basis) @ layers[-1]
     return np.concatenate([layer.ravel() for layer in layers])
+
+
+def with_revived_units(network: Network, weights: Array, fresh: Array, sizes: Array) -> Array:
+    """Hidden units that add next to nothing get `fresh` inputs, and for now no outputs.
+
+    `sizes` are the weights' typical ones.
+    """
+    weights = weights.copy()
+    layers, fresh_layers, typical = map(network.layers, (weights, fresh, sizes))
+    for depth, (n_inputs, n_units) in enumerate(pairwise(network.sizes[:-1])):
+        incoming = np.abs(layers[depth][:, :n_inputs]).mean(axis=1) / typical[depth][0, 0]
+        outgoing = np.abs(layers[depth + 1][:, :n_units]).mean(axis=0) / typical[depth + 1][0, 0]
+        idle = np.flatnonzero(np.minimum(incoming, 1) * outgoing < _IDLE_SHARE)
+        layers[depth][idle] = fresh_layers[depth][idle]
+        layers[depth + 1][:, idle] = 0
+    return weights
 
 
 def warm_root(previous: Fitted, problem: Problem) -> Array:

@@ -27,3 +27,7 @@ __all__ = [
     "RMSprop",
     "Vadam",
 ]
+
+# Pickles record this path, which outlives any move of a file.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

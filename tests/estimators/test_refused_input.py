@@ -186,3 +186,12 @@ def test_an_interrupted_fit_leaves_the_estimator_as_it_was(monkeypatch, task, fi
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, y + 5)
     assert pickle.dumps(model) == before
+
+
+def test_labelled_precisions_must_follow_the_columns():
+    X, y = make_table("regression", n_features=2)
+    X, precisions = pd.DataFrame(X, columns=["a", "b"]), pd.Series({"b": 1e9, "a": 1.0})
+    with pytest.raises(ValueError, match="labels of prior_precision"):
+        BLRRegressor(prior_precision=precisions).fit(X, y)
+    model = BLRRegressor(prior_precision=precisions[X.columns]).fit(X, y)
+    assert abs(model.coef_[1]) < 1e-6 < abs(model.coef_[0])

@@ -69,3 +69,12 @@ def test_solver_objects():
     default, finer = (BLRClassifier(solver=s).fit(X, y) for s in ("auto", VON(n_points=4096)))
     assert (named.solver_, default.solver_, finer.solver_) == ("newton", "von", "von")
     assert 0 < np.abs(default.coef_ - finer.coef_).max() < 1e-3
+
+
+def test_a_part_given_by_name_takes_nested_parameters():
+    search = GridSearchCV(
+        BLRRegressor(), {"likelihood__scale": [0.1, 1, 10]}, scoring=log_density_scorer
+    )
+    assert search.fit(*make_table("regression")).best_params_ == {"likelihood__scale": 1}
+    model = BLRClassifier().set_params(solver="adam", solver__momentum=0.5)
+    assert (type(model.solver).__name__, model.solver.momentum) == ("Adam", 0.5)

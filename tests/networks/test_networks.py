@@ -167,3 +167,13 @@ def test_a_warm_start_carries_the_function_to_new_rows_and_solvers(task, first):
             assert_allclose(gap - is_logits * gap.mean(axis=1, keepdims=True), 0, atol=1e-6)
     with pytest.raises(ValueError, match=r"warm_start.*hidden_layer_sizes"):
         model.set_params(hidden_layer_sizes=5).fit(X, y)
+
+
+@pytest.mark.parametrize("sizes", [10, (6, 6)])
+def test_a_warm_start_recovers_what_too_few_rows_pruned(sizes):
+    X = np.random.default_rng(0).standard_normal((400, 2))
+    y = X[:, 0] * X[:, 1] > 0
+    model = BLRClassifier(hidden_layer_sizes=sizes, warm_start=True, random_state=0)
+    assert model.fit(X[:12], y[:12]).score(X, y) < 0.7
+    assert model.fit(X, y).score(X, y) > 0.97
+    assert model.fit(X, y).n_iter_ < 10

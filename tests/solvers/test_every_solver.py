@@ -108,6 +108,15 @@ def test_a_fit_that_stops_short_says_so(solver):
     assert not model.converged_
 
 
+@pytest.mark.parametrize(
+    ("solver", "rate"), [("ivon", 1e-7), ("vogn", 1e-7), ("vadam", 1e-4), ("bayesbinn", 30)]
+)
+def test_noisy_draws_do_not_pass_a_failed_fit_as_converged(solver, rate):
+    model = BLRRegressor(hidden_layer_sizes=5, solver=solver, learning_rate=rate, max_iter=60)
+    with pytest.warns(ConvergenceWarning):
+        model.set_params(random_state=0).fit(*make_table("regression", 60))
+
+
 @short
 @pytest.mark.parametrize("warm_start", [False, True])
 @pytest.mark.parametrize("solver", ["gauss_newton", "ivon", "bayesbinn"])
