@@ -62,7 +62,11 @@ class BLREstimator(BaseEstimator):
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A part that is given by name takes nested parameters too."""
-        parts = {"likelihood": self._likelihoods, "prior": PRIORS, "solver": SOLVERS}
+        parts: dict[str, Any] = {
+            "likelihood": self._likelihoods,
+            "prior": PRIORS,
+            "solver": SOLVERS,
+        }
         for name in {key.partition("__")[0] for key in params if "__" in key} & parts.keys():
             if isinstance(value := params.get(name, getattr(self, name)), str):
                 params[name] = component(name, value, parts[name])

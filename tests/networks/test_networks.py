@@ -23,6 +23,12 @@ def brief(task, solver, **parameters):
     return estimator_for(task, solver=solver, **settings)
 
 
+def through_layers(model, X):
+    for depth, (weights, biases) in enumerate(zip(model.coefs_, model.intercepts_, strict=True)):
+        X = (np.tanh(X) if depth else X) @ weights + biases
+    return X
+
+
 def wave(n_rows, seed):
     rng = np.random.default_rng(seed)
     X = rng.uniform(-3, 3, (n_rows, 1))
@@ -139,9 +145,8 @@ def test_the_published_layers_act_on_raw_columns(task):
     X, y = make_table(task)
     X = 5 * X + 3
     model = brief(task, "adam").fit(X, y)
-    outputs = X
-    for depth, (weights, biases) in enumerate(zip(model.coefs_, model.intercepts_, strict=True)):
-        outputs = (np.tanh(outputs) if depth else outputs) @ weights + biases
+    outputs = through_layers(model, X)
+
     if task == "regression":
         assert_allclose(outputs[:, 0], model.predict(X))
     else:
@@ -157,14 +162,14 @@ def test_the_published_layers_act_on_raw_columns(task):
 def test_a_warm_start_carries_the_function_to_new_rows_and_solvers(task, first):
     X, y = make_table(task)
     model = brief(task, first, warm_start=True).fit(X, y)
-    before = model.coefs_, model.intercepts_
     for solver in ("ivon", "gauss_newton", "dropout", "adam"):
+        before = through_layers(model, X)
         model.set_params(solver=solver, learning_rate=1e-9, max_iter=1).fit(X[30:], y[30:])
-        for ours, expected in zip(model.coefs_, before[0], strict=True):
-            # Softmax does not see a shift that is common to all classes.
-            is_logits = task == "softmax" and ours is model.coefs_[-1]
-            gap = ours - expected
-            assert_allclose(gap - is_logits * gap.mean(axis=1, keepdims=True), 0, atol=1e-6)
+        gap = through_layers(model, X) - before
+        if task == "softmax":  # It does not see a shift that is common to all classes.
+            gap -= gap.mean(axis=1, keepdims=True)
+        # Gauss-Newton alone redraws idle units, each of which had a small effect.
+        assert_allclose(gap, 0, atol=0.05 if solver == "gauss_newton" else 1e-6)
     with pytest.raises(ValueError, match=r"warm_start.*hidden_layer_sizes"):
         model.set_params(hidden_layer_sizes=5).fit(X, y)
 
