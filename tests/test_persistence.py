@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 from sklearn import config_context
+from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 from sklearn_blr import BLRClassifier, BLRRegressor, load, priors, save, summary
@@ -131,9 +132,21 @@ def test_files_of_every_released_format_open(path):
     assert model.get_params()["temperature"] == 1
 
 
+@pytest.mark.parametrize("name", ["regression", "regression_diag", "known_noise"])
+def test_a_regressor_of_format_1_keeps_its_intervals_and_refits(name):
+    expected = json.loads((DATA / "format_1" / "expected.json").read_text())
+    model = load(DATA / "format_1" / f"{name}.npz")
+    bounds = model.predict(pd.DataFrame(expected["X"]), quantiles=[0.05, 0.95])
+    assert_allclose(bounds, expected[name]["quantiles"], atol=1e-3 * np.ptp(bounds[0]))
+    X, y = make_table("regression", 50, 2)
+    X = pd.DataFrame(X, columns=["a", "b"])
+    cold = clone(model).fit(X, y)
+    assert_allclose(model.set_params(warm_start=True).fit(X, y).coef_, cold.coef_, rtol=1e-3)
+
+
 def test_parts_and_scorers_pickle_under_public_paths():
     """A pickled search holds them outside any estimator. The file is never regenerated."""
-    content = (DATA / "format_1" / "parts.pickle").read_bytes()
+    content = (DATA / "format_2" / "parts.pickle").read_bytes()
     solver, likelihood, prior, scorer = parts = pickle.loads(content)
     assert (solver.momentum, likelihood.scale, type(prior)) == (0.5, 2.0, priors.Gaussian)
     X, y = make_table("regression")

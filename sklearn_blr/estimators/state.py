@@ -1,27 +1,24 @@
 """An estimator as versioned plain state: builtins and NumPy arrays, and no class of ours.
 
 Pickles and `save` both hold this. Its layout is a promise to users: a change needs a new
-`FORMAT`, an entry in `_MIGRATIONS` and a saved file in the tests.
+`FORMAT`, an entry in `MIGRATIONS` and a saved file in the tests.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
 
 from sklearn_blr import likelihoods, priors, solvers
+from sklearn_blr.estimators.migrations import MIGRATIONS
 from sklearn_blr.fitting.fitted import DataSite, Fitted, Switches
 from sklearn_blr.fitting.problem import Scaling
 from sklearn_blr.models.activations import ACTIVATIONS
 from sklearn_blr.models.columns import ColumnStatistics
 
-FORMAT = 1
-
-# Each entry turns the state of one format into that of the next.
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+FORMAT = 2
 
 _COMPONENTS = {
     "likelihoods.Gaussian": likelihoods.Gaussian,
@@ -77,7 +74,7 @@ def restore(estimator: Any, state: dict[str, Any]) -> None:
             f"up to {FORMAT}. Upgrade sklearn_blr."
         )
     for version in range(state["format"], FORMAT):
-        state = _MIGRATIONS[version](state)
+        state = MIGRATIONS[version](state)
     # A parameter that is newer than the state takes its default.
     attributes = _defaults(estimator) | state["attributes"]
     for name in attributes.keys() & _COMPONENT_PARAMETERS:

@@ -1,0 +1,39 @@
+"""Each migration turns the saved state of one format into that of the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Plain: TypeAlias = dict[str, Any]
+
+
+def _from_format_1(state: Plain) -> Plain:
+    """Format 1 holds only linear models with a Gaussian posterior."""
+    if (fit := state["fit"]) is None:
+        return state
+    record = fit["record"] | {"hidden_layer_sizes": (), "activation": "tanh"}
+    record |= {"family": "gaussian", "switches": None}
+    record["n_outputs"] = record["mean"].size // record["prior_precisions"].size
+    record["prior_strengths"] = {"layer_1": record.pop("prior_strength")}
+    if record["noise_dof"] is not None:
+        record |= _before_widening(record)
+    return state | {"fit": fit | {"record": record}}
+
+
+def _before_widening(record: Plain) -> Plain:
+    """Format 1's noise and root already count the noise's uncertainty. Later, predictors add it.
+
+    They multiply a column's variance by ``1 + data share * (widening - 1)``, where the share
+    depends on that variance. So the `ratio` that undoes it solves a quadratic.
+    """
+    root, prior = record["root"], record["prior_precisions"]
+    widening = 1 + 2 / (record["noise_dof"] - 2)
+    prior_shares = np.minimum(prior * root**2 if root.ndim == 1 else prior @ root[0] ** 2, 1)
+    ratio = 2 / (widening + np.sqrt((widening - 2) ** 2 + 4 * (1 - prior_shares) * (widening - 1)))
+    return {"root": root * np.sqrt(ratio), "noise_precision": record["noise_precision"] * widening}
+
+
+MIGRATIONS: dict[int, Callable[[Plain], Plain]] = {1: _from_format_1}
