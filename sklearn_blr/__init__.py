@@ -2,6 +2,7 @@
 
 from sklearn_blr import likelihoods, metrics, priors, solvers
 from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.inspection import predict_dist, summary
 from sklearn_blr.persistence import load, save
@@ -10,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BLRClassifier",
+    "BLRMixtureOptimizer",
     "BLRRegressor",
     "likelihoods",
     "load",

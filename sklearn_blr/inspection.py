@@ -13,8 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array
 from sklearn_blr.estimators.base import BLREstimator
-from sklearn_blr.predictive import RegressionDistribution
-from sklearn_blr.predictive.regression import student_dof
+from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 
 __all__ = ["Summary", "predict_dist", "summary"]
 
@@ -24,6 +23,8 @@ def _unwrap(model: Any) -> tuple[list[Any], Any]:
     if isinstance(model, BLREstimator):
         check_is_fitted(model)
         return [], model
+    if isinstance(model, BLRMixtureOptimizer):
+        return [], model._fitted_model()
     if isinstance(model, FrozenEstimator):
         return _unwrap(model.estimator)
     if isinstance(model, Pipeline):
@@ -42,8 +43,8 @@ def _unwrap(model: Any) -> tuple[list[Any], Any]:
         check_is_fitted(model)
         raise ValueError("This search kept no best estimator. Fit it with refit=True.")
     raise TypeError(
-        "Expected a BLRRegressor or BLRClassifier, alone or at the end of a Pipeline, search or "
-        f"FrozenEstimator; got {type(model).__name__}."
+        "Expected a BLRRegressor, BLRClassifier or BLRMixtureOptimizer, alone or at the end of a "
+        f"Pipeline, search or FrozenEstimator; got {type(model).__name__}."
     )
 
 
@@ -114,12 +115,8 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     names = _feature_names(transformers, estimator)
     if predictor.fitted.scaling.intercept:
         names.append("intercept")
-    mean, std = estimator.posterior_.mean.copy(), estimator.posterior_.centered_std.flatten()
-    dof = None
-    if predictor.fitted.noise_dof is not None:
-        dependent = predictor.posterior(noise_dependent=True).std ** 2
-        dof = student_dof(predictor.fitted.noise_dof, std**2, dependent)
-    low, high = RegressionDistribution(mean, std**2, 0.0, dof).interval(coverage)
+    weights = predictor.weight_distribution()
+    mean, std, (low, high) = weights.mean(), weights.std(), weights.interval(coverage)
     n_blocks = mean.size // len(names)
     table = Summary({"class": np.repeat(estimator.classes_, len(names))} if n_blocks > 1 else {})
     features = np.array(names * n_blocks, dtype=object)

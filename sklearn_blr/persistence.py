@@ -13,30 +13,27 @@ from sklearn import config_context
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
 
 __all__ = ["load", "save"]
 
-_ESTIMATORS = {kind.__name__: kind for kind in (BLRRegressor, BLRClassifier)}
+_ESTIMATORS = {kind.__name__: kind for kind in (BLRRegressor, BLRClassifier, BLRMixtureOptimizer)}
 _HEADER = "sklearn_blr.json"
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _REQUESTS = "_metadata_request"
 
 
-def save(model: BLRRegressor | BLRClassifier, path: str | os.PathLike[str]) -> None:
+def save(
+    model: BLRRegressor | BLRClassifier | BLRMixtureOptimizer, path: str | os.PathLike[str]
+) -> None:
     """Write one of this library's estimators to exactly `path`.
 
     A file already there is replaced only once the new one is complete.
     """
-    if type(model) not in _ESTIMATORS.values():
-        raise TypeError(
-            f"save stores a {' or '.join(_ESTIMATORS)}, not a {type(model).__name__}. Use pickle "
-            "for pipelines, searches and subclasses."
-        )
-    state, arrays = model.__getstate__(), dict[str, Any]()
-    requests = _routing_requests(model) if state["attributes"].pop(_REQUESTS, None) else {}
-    header = {"estimator": type(model).__name__, "state": state, "requests": requests}
-    arrays[_HEADER] = np.frombuffer(json.dumps(_encode(header, arrays)).encode(), dtype=np.uint8)
+    arrays = dict[str, Any]()
+    header = json.dumps(_encode(_describe(model), arrays))
+    arrays[_HEADER] = np.frombuffer(header.encode(), dtype=np.uint8)
     path = Path(path).resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -53,17 +50,31 @@ def load(path: str | os.PathLike[str]) -> Any:
     """Read an estimator that `save` wrote, with this or any earlier release."""
     with open(path, "rb") as file:
         try:
-            header = _read(file)
-            model = _ESTIMATORS[header["estimator"]]()
-            model.__setstate__(header["state"])
-            for method, requests in header["requests"].items():
-                _set_requests(model, method, requests)
+            return _rebuild(_read(file))
         # zipfile, zlib, NumPy and json share no exception type for damaged input.
         except Exception as error:
             raise ValueError(
                 f"Cannot load {os.fspath(path)!r}: it is truncated, damaged or not a model that "
                 f"this release of sklearn_blr can read ({type(error).__name__}: {error})"
             ) from error
+
+
+def _describe(model: Any) -> dict[str, Any]:
+    if type(model) not in _ESTIMATORS.values():
+        raise TypeError(
+            f"save stores a {' or '.join(_ESTIMATORS)}, not a {type(model).__name__}. Use pickle "
+            "for pipelines, searches and subclasses."
+        )
+    state = model.__getstate__()
+    requests = _routing_requests(model) if state["attributes"].pop(_REQUESTS, None) else {}
+    return {"estimator": type(model).__name__, "state": state, "requests": requests}
+
+
+def _rebuild(description: dict[str, Any]) -> Any:
+    model = _ESTIMATORS[description["estimator"]]()
+    model.__setstate__(description["state"])
+    for method, requests in description["requests"].items():
+        _set_requests(model, method, requests)
     return model
 
 
@@ -105,6 +116,8 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
         return {"tuple": _encode(list(value), arrays)}
     if isinstance(value, dict):
         return {"dict": [_encode([key, item], arrays) for key, item in value.items()]}
+    if isinstance(value, BLRRegressor | BLRClassifier):
+        return {"estimator": _encode(_describe(value), arrays)}
     if isinstance(value, np.random.RandomState):
         return {"random_state": _encode(value.get_state(legacy=False), arrays)}
     if isinstance(value, np.random.Generator):
@@ -135,6 +148,8 @@ def _decode(value: Any, archive: Any) -> Any:
             return content[()]
         case "objects":
             return np.array(content, dtype=object)
+        case "estimator":
+            return _rebuild(content)
         case "tuple":
             return tuple(content)
         case "dict":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from scipy import linalg, sparse
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.fitting.fitted import Switches
+from sklearn_blr.predictive.mixed import average
 
 __all__ = ["Posterior"]
 
@@ -108,3 +109,38 @@ class SwitchPosterior(Posterior):
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         uniform = generator(random_state).random((n_samples, self._switches.probability.size))
         return self._switches.weights(uniform) @ self._matrix.T + self._offset
+
+
+class MixedPosterior(Posterior):
+    """The same attributes and methods, for a weighted mixture."""
+
+    def __init__(self, parts: Sequence[Posterior], weights: Array) -> None:
+        self._parts, self._weights = parts, weights
+        means = np.stack([part.mean for part in parts])
+        self.mean = weights @ means
+        self._gaps = means - self.mean
+
+    def _mixed_std(self, stds: Iterable[Array]) -> Array:
+        within = np.stack([std.ravel() for std in stds])
+        return np.sqrt(self._weights @ (within**2 + self._gaps**2))
+
+    @cached_property
+    def std(self) -> Array:
+        return self._mixed_std(part.std for part in self._parts)
+
+    @cached_property
+    def centered_std(self) -> Array:
+        stds = [part.centered_std for part in self._parts]
+        return self._mixed_std(stds).reshape(stds[0].shape)
+
+    def covariance(self) -> Array:
+        within = average(self._weights, (part.covariance() for part in self._parts))
+        return within + (self._gaps.T * self._weights) @ self._gaps
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
+        rng = generator(random_state)
+        chosen = rng.choice(len(self._parts), size=n_samples, p=self._weights)
+        draws = np.empty((n_samples, self.mean.size))
+        for index in np.unique(chosen):
+            draws[chosen == index] = self._parts[index].sample(np.sum(chosen == index), rng)
+        return draws

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -34,13 +34,23 @@ from sklearn_blr.estimators.parameters import (
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.choice import choose
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.problem import Scaling, pose
+from sklearn_blr.fitting.problem import Problem, Scaling, pose
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.columns import column_statistics
 from sklearn_blr.predictive.arguments import check_levels
 from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
 from sklearn_blr.predictors.network import NetworkPredictor
 from sklearn_blr.sources import Rows
+
+
+class Posed(NamedTuple):
+    """All that a fit needs, checked."""
+
+    problem: Problem
+    settings: Settings
+    previous: Fitted | None
+    likelihood: BaseEstimator
+    dtype: str
 
 
 class BLREstimator(BaseEstimator):
@@ -92,6 +102,12 @@ class BLREstimator(BaseEstimator):
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        with self._posing(X, y, sample_weight) as posed:
+            self._adopt(driver.fit(posed.problem, posed.settings, posed.previous), posed)
+
+    @contextmanager
+    def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:
+        """Check the parameters and the rows, and make the fit's device current."""
         likelihood = component("likelihood", self.likelihood, self._likelihoods)
         settings = read_settings(self, likelihood)
         place = resolve_device(self.device, X)
@@ -119,34 +135,24 @@ class BLREstimator(BaseEstimator):
             target = None if n_classes else column_statistics(replace(rows, X=rows.y[:, None]))
             scaling = Scaling(columns, target, settings.fit_intercept)
             problem = pose(rows, scaling, n_classes, settings)
-            fitted = driver.fit(problem, settings, previous)
-        if not n_classes and settings.noise_scale is None:
-            likelihood.scale = float(scaling.target_scale / np.sqrt(fitted.noise_precision))
-        self._publish(fitted, likelihood, result_dtype(X))
+            yield Posed(problem, settings, previous, likelihood, result_dtype(X))
+
+    def _adopt(self, fitted: Fitted, posed: Posed) -> None:
+        likelihood = clone(posed.likelihood)
+        if not fitted.n_classes and posed.settings.noise_scale is None:
+            likelihood.scale = float(fitted.scaling.target_scale / np.sqrt(fitted.noise_precision))
+        self._publish(fitted, likelihood, posed.dtype)
 
     def _publish(self, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> None:
         """Set every fitted attribute that the record implies, and drop those of another model."""
         for name in state.PUBLISHED:
             self.__dict__.pop(name, None)
         self._predictor, self._dtype = predictor_for(fitted), dtype
-        self.posterior_ = self._predictor.posterior()
-        sizes = fitted.network.sizes
-
-        def split(layer: Array, n_inputs: int) -> tuple[Array, Array]:
-            """The biases are zero without an intercept."""
-            return layer[:, :n_inputs].astype(dtype), layer[:, n_inputs:].sum(axis=1).astype(dtype)
-
+        self._publish_posterior()
         if fitted.hidden_layer_sizes:
             assert isinstance(self._predictor, NetworkPredictor)
-            layers = list(map(split, self._predictor.layers(), sizes))
+            layers = list(map(self._split, self._predictor.layers(), fitted.network.sizes))
             self.coefs_, self.intercepts_ = [w.T for w, _ in layers], [b for _, b in layers]
-        else:
-            (self.coef_, self.intercept_), (self.coef_std_, self.intercept_std_) = (
-                self._shape_coefficients(
-                    *split(part.reshape(-1, fitted.scaling.design.width), sizes[0])
-                )
-                for part in (self.posterior_.mean, self.posterior_.centered_std)
-            )
         self.prior_precision_ = _plain(fitted.prior_precision)
         self.likelihood_ = likelihood
         self.solver_ = fitted.solver
@@ -156,6 +162,21 @@ class BLREstimator(BaseEstimator):
         self.n_iter_ = len(self.loss_curve_)
         self.n_rejected_steps_ = fitted.n_rejected
         self.converged_ = fitted.converged
+
+    def _publish_posterior(self) -> None:
+        fitted = self._predictor.fitted
+        self.posterior_ = self._predictor.posterior()
+        if not fitted.hidden_layer_sizes:
+            width, n_features = fitted.scaling.design.width, fitted.network.sizes[0]
+            (self.coef_, self.intercept_), (self.coef_std_, self.intercept_std_) = (
+                self._shape_coefficients(*self._split(part.reshape(-1, width), n_features))
+                for part in (self.posterior_.mean, self.posterior_.centered_std)
+            )
+
+    def _split(self, layer: Array, n_inputs: int) -> tuple[Array, Array]:
+        """The biases are zero without an intercept."""
+        slopes, biases = layer[:, :n_inputs], layer[:, n_inputs:].sum(axis=1)
+        return slopes.astype(self._dtype), biases.astype(self._dtype)
 
     @contextmanager
     def _predicting(self, X: Any, *, spread: bool = False) -> Iterator[Array]:

@@ -1,4 +1,4 @@
-"""Check an estimator's parameters, and turn them into `Settings`."""
+"""Check an estimator's parameters, and turn them into `Settings` or `Options`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from sklearn_blr.backend.random import generator
 from sklearn_blr.control.schedule import SCHEDULES
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.activations import ACTIVATIONS
+from sklearn_blr.search.request import Options
 from sklearn_blr.solvers import VON
 from sklearn_blr.solvers.table import RECIPES
 
@@ -49,8 +50,6 @@ def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
     for name in ("fit_intercept", "standardize", "warm_start"):
         if not isinstance(getattr(estimator, name), bool | np.bool_):
             raise ValueError(f"{name} must be True or False; got {getattr(estimator, name)!r}.")
-    if not isinstance(estimator.verbose, Integral | np.bool_):
-        raise ValueError(f"verbose must be True or False; got {estimator.verbose!r}.")
     scale = getattr(likelihood, "scale", None)
     return Settings(
         solver=next(r for r in RECIPES.values() if isinstance(solver, r.parameters)),
@@ -69,7 +68,24 @@ def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
         fit_intercept=bool(estimator.fit_intercept),
         standardize=bool(estimator.standardize),
         rng=generator(estimator.random_state),
-        verbose=bool(estimator.verbose),
+        verbose=_verbosity(estimator.verbose),
+    )
+
+
+def read_options(optimizer: Any, tol: Any = None) -> Options:
+    """Those of a `BLRMixtureOptimizer`. A `tol` that is given replaces its own."""
+    learn = optimizer.learn_weights
+    if not (_is_auto(learn) or isinstance(learn, bool | np.bool_)):
+        raise ValueError(f"learn_weights must be 'auto', True or False; got {learn!r}.")
+    return Options(
+        n_components=_auto_or_count("n_components", optimizer.n_components),
+        learn_weights=None if _is_auto(learn) else bool(learn),
+        learning_rate=_auto_or_positive("learning_rate", optimizer.learning_rate),
+        temperature=_auto_or_positive("temperature", optimizer.temperature),
+        max_iter=_auto_or_count("max_iter", optimizer.max_iter),
+        tol=_tolerance(optimizer.tol if tol is None else tol),
+        rng=generator(optimizer.random_state),
+        verbose=_verbosity(optimizer.verbose),
     )
 
 
@@ -93,6 +109,12 @@ def check_prior_columns(estimator: Any, precisions: Array | None) -> None:
 
 def _is_auto(value: object) -> bool:
     return isinstance(value, str) and value == "auto"
+
+
+def _verbosity(value: object) -> bool:
+    if not isinstance(value, Integral | np.bool_):
+        raise ValueError(f"verbose must be True or False; got {value!r}.")
+    return bool(value)
 
 
 def _is_number(value: object) -> bool:

@@ -9,13 +9,12 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
 
 from sklearn_blr import likelihoods
-from sklearn_blr.backend import Array, as_float, like, namespace, to_host
+from sklearn_blr.backend import Array, as_float, namespace, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
 from sklearn_blr.estimators.inputs import check_real_target, result_dtype
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import check_n_samples
-from sklearn_blr.predictive.regression import student_dof
 
 
 class BLRRegressor(RegressorMixin, BLREstimator):
@@ -178,13 +177,7 @@ class BLRRegressor(RegressorMixin, BLREstimator):
             return self._distribution(X)
 
     def _distribution(self, X: Array, *, epistemic: bool = False) -> RegressionDistribution:
-        predictor = self._predictor
-        mean, variance = (moment[:, 0] for moment in predictor.map_moments(X))
-        noise, dof = 0.0 if epistemic else predictor.noise_variance, None
-        if predictor.fitted.noise_dof is not None:
-            dependent = predictor.noise_dependent_variance(X)
-            dof = student_dof(predictor.fitted.noise_dof, variance + noise, dependent + noise)
-        return RegressionDistribution(mean, variance, noise, dof, result_dtype(X))
+        return self._predictor.target_distribution(X, result_dtype(X), epistemic=epistemic)
 
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
@@ -195,11 +188,7 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         """
         n_samples, rng = check_n_samples(n_samples), generator(random_state)
         with self._predicting(X, spread=True) as X:
-            growth = self._predictor.noise_growth(n_samples, rng)
-            draws = self._predictor.sample_outputs(X, growth, rng)[:, 0, :]
-            if not epistemic:
-                noise_std = (self._predictor.noise_variance * growth) ** 0.5
-                draws = draws + like(noise_std * rng.standard_normal(draws.shape), draws)
+            draws = self._predictor.sample_targets(X, n_samples, rng, epistemic=epistemic)
             return as_float(draws, result_dtype(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -67,16 +67,20 @@ def export(estimator: Any) -> dict[str, Any]:
     return {"format": FORMAT, "attributes": attributes, "fit": fit}
 
 
-def restore(estimator: Any, state: dict[str, Any]) -> None:
+def refuse_newer(state: dict[str, Any]) -> None:
     if state["format"] > FORMAT:
         raise ValueError(
             f"This model was saved in format {state['format']}, and this sklearn_blr reads formats "
             f"up to {FORMAT}. Upgrade sklearn_blr."
         )
+
+
+def restore(estimator: Any, state: dict[str, Any]) -> None:
+    refuse_newer(state)
     for version in range(state["format"], FORMAT):
         state = MIGRATIONS[version](state)
     # A parameter that is newer than the state takes its default.
-    attributes = _defaults(estimator) | state["attributes"]
+    attributes = defaults(estimator) | state["attributes"]
     for name in attributes.keys() & _COMPONENT_PARAMETERS:
         attributes[name] = _restore_component(attributes[name])
     vars(estimator).update(attributes)
@@ -86,7 +90,7 @@ def restore(estimator: Any, state: dict[str, Any]) -> None:
         estimator._publish(fitted, _restore_component(fit["likelihood"]), fit["dtype"])
 
 
-def _defaults(estimator: Any) -> dict[str, Any]:
+def defaults(estimator: Any) -> dict[str, Any]:
     """The defaults of our own class, which may be a base of the user's."""
     ours = next(kind for kind in type(estimator).__mro__ if kind.__module__ == "sklearn_blr")
     return vars(ours())

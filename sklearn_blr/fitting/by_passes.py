@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.fitting import starts
 from sklearn_blr.fitting.fitted import DataSite
 from sklearn_blr.fitting.second_optimum import run_to_best_optimum
-from sklearn_blr.fitting.settings import LARGE_WORK
+from sklearn_blr.fitting.settings import LARGE_WORK, Settings
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_candidate
 from sklearn_blr.likelihoods.gaussian import SquaredLoss
@@ -28,15 +27,31 @@ _FLOAT32_TOLERANCE = 1e-3
 _ONE_THREAD_WEIGHTS = 1024
 
 
+def n_blocks_for(settings: Settings, n_outputs: int) -> int | None:
+    """None is a diagonal covariance."""
+    return {"full": 1, "block": n_outputs}.get(str(settings.covariance_type))
+
+
+def pass_objective(task: Task, *, at_mean: bool = False, float32: bool = False) -> Objective:
+    problem, place, loss = task.problem, task.problem.rows.place, task.row_loss()[0]
+    return Objective(
+        LinearModel(problem.scaling.design.to(place), loss, 0.0 if at_mean else None, float32),
+        problem.rows,
+        problem.prior(loss.n_outputs, place),
+        problem.noise,
+        task.settings.temperature,
+        at_mean,
+        problem.offset,
+        n_shiftable=loss.n_outputs if isinstance(loss, SeparateSoftmaxLoss) else 0,
+    )
+
+
 def solve_by_passes(task: Task) -> Solution:
     problem, settings = task.problem, task.settings
     rows, place = problem.rows, problem.rows.place
-    design, (loss, n_logits) = problem.scaling.design.to(place), task.row_loss()
-    n_blocks = {
-        "full": 1,
-        "block": loss.n_outputs,
-    }.get(str(settings.covariance_type))
-    n_weights = loss.n_outputs * design.width
+    loss, n_logits = task.row_loss()
+    n_blocks = n_blocks_for(settings, loss.n_outputs)
+    n_weights = loss.n_outputs * problem.scaling.design.width
     block_size = n_weights // (n_blocks or n_weights)
     work = min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits)
     large = work > LARGE_WORK
@@ -47,19 +62,7 @@ def solve_by_passes(task: Task) -> Solution:
     quadratic = isinstance(loss, SquaredLoss)
     at_mean = settings.solver.at_mean and not quadratic
     float32 = work > _FLOAT32_WORK and plan.tolerance >= _FLOAT32_TOLERANCE and not quadratic
-    model = LinearModel(design, loss, 0.0 if at_mean else None, float32)
-    prior = problem.prior(loss.n_outputs, place)
-    n_shiftable = loss.n_outputs if isinstance(loss, SeparateSoftmaxLoss) else 0
-    objective = Objective(
-        model,
-        rows,
-        prior,
-        problem.noise,
-        settings.temperature,
-        at_mean,
-        problem.offset,
-        n_shiftable,
-    )
+    objective = pass_objective(task, at_mean=at_mean, float32=float32)
 
     with borrow_blas_threads() if large and block_size <= _ONE_THREAD_WEIGHTS else nullcontext():
         q = starts.unit_gaussian(place.move(np.zeros(n_weights)), n_blocks)
@@ -69,8 +72,7 @@ def solve_by_passes(task: Task) -> Solution:
         result = run_to_best_optimum(task, objective, q, plan, first)
         q, free_energy = result.q, result.value
         if at_mean:
-            exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)
-            free_energy = exact.evaluate(q).value
+            free_energy = pass_objective(task, float32=float32).evaluate(q).value
     evidence = result.point.evidence
     site = DataSite(result.point.q.mean, evidence.loss - evidence.spread_loss, *evidence.site.parts)
     return Solution(objective, result, q.mean, q.root, site, free_energy, _digits(q))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from sklearn.exceptions import ConvergenceWarning
 
@@ -16,7 +14,7 @@ from sklearn_blr.fitting.network_task import NetworkTask
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.fitting.solution import Task
-from sklearn_blr.loop import Progress, Report, silent
+from sklearn_blr.progress import progress_bar
 
 _SILENT_DIGITS = 6
 
@@ -25,7 +23,7 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
     """Fit from the documented start, or from a `previous` fit."""
     stochastic = settings.solver.is_stochastic
     unit = "epoch" if stochastic or settings.minibatch_for(problem.rows.n_rows) else "step"
-    with _progress(settings, unit) as report:
+    with progress_bar(settings.verbose, "Fitting", unit, settings.max_iter) as report:
         if stochastic or settings.hidden_layer_sizes:
             outcome = fit_network(NetworkTask(problem, settings, previous, report))
         else:
@@ -57,20 +55,3 @@ def _advice(problem: Problem, settings: Settings) -> str:
     if problem.n_classes and not problem.learns_prior:
         return f"If the classes are separable, raise prior_precision or set it to 'auto'. {advice}"
     return advice
-
-
-@contextmanager
-def _progress(settings: Settings, unit: str) -> Iterator[Report]:
-    if not settings.verbose:  # Even a disabled bar starts a thread.
-        yield silent
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(desc="Fitting", unit=unit, total=settings.max_iter) as bar:
-
-        def report(progress: Progress) -> None:
-            value, change, _ = progress
-            bar.set_postfix(loss=f"{value:.6g}", change=f"{change:.1e}", refresh=False)
-            bar.update()
-
-        yield report

@@ -10,13 +10,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace, place_of
+from sklearn_blr.backend import Array, like, namespace, place_of
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.likelihoods.softmax import contrasts
 from sklearn_blr.posterior import Posterior
 from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.links import LogisticNormal, SoftmaxNormal
+from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
 
 Summaries: TypeAlias = Callable[..., Iterable[Array]]
 
@@ -57,7 +58,7 @@ class Predictor(ABC):
 
     @abstractmethod
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
-        """``(n, outputs, draws)`` under one draw of the weights for each `noise_growth`."""
+        """``(n, outputs, draws)`` under one draw of the weights for each noise `growth`."""
 
     @abstractmethod
     def posterior(self) -> Posterior: ...
@@ -76,10 +77,39 @@ class Predictor(ABC):
         """The part of one output's variance that would grow with the noise's."""
         return 0.0
 
-    def noise_growth(self, n_samples: int, rng: np.random.Generator) -> Array:
-        """Draws of the noise's variance, over its mean."""
+    def target_distribution(
+        self, X: Array, dtype: str = "float64", *, epistemic: bool = False
+    ) -> RegressionDistribution:
+        mean, variance = (moment[:, 0] for moment in self.map_moments(X))
+        noise, dof = 0.0 if epistemic else self.noise_variance, None
+        if self.fitted.noise_dof is not None:
+            dependent = self.noise_dependent_variance(X)
+            dof = student_dof(self.fitted.noise_dof, variance + noise, dependent + noise)
+        return RegressionDistribution(mean, variance, noise, dof, dtype)
+
+    def weight_distribution(self) -> RegressionDistribution:
+        """Of each weight of a linear model, in the user's units and centred over the classes."""
+        posterior = self.posterior()
+        variance, dof = posterior.centered_std.ravel() ** 2, None
+        if self.fitted.noise_dof is not None:
+            dof = student_dof(self.fitted.noise_dof, variance, self._noise_dependent_weights())
+        return RegressionDistribution(posterior.mean, variance, 0.0, dof)
+
+    def _noise_dependent_weights(self) -> Array:
+        """The part of each weight's variance that would grow with the noise's."""
+        return 0.0
+
+    def sample_targets(
+        self, X: Array, n_samples: int, rng: np.random.Generator, *, epistemic: bool
+    ) -> Array:
+        """``(n, draws)``. Each has its own noise variance, which is `growth` times the mean."""
         dof = self.fitted.noise_dof
-        return np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
+        growth = np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
+        draws = self.sample_outputs(X, growth, rng)[:, 0, :]
+        if epistemic:
+            return draws
+        noise_std = (self.noise_variance * growth) ** 0.5
+        return draws + like(noise_std * rng.standard_normal(draws.shape), draws)
 
     def _map(self, X: Array, n_values: int, function: Summaries, min_rows: int = 64) -> list[Array]:
         place = place_of(X)

@@ -74,6 +74,9 @@ class LinearPredictor(Predictor):
         root = place_of(X).move(self._root * np.sqrt(self._data_shares))
         return self.map_moments(X, lambda _, variance: (variance[:, 0],), layout_of(root, 1))[0]
 
+    def _noise_dependent_weights(self) -> Array:
+        return self.posterior(noise_dependent=True).std ** 2
+
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         """A larger noise widens the weights that the data determine."""
         root, n_samples = self._root, growth.size

@@ -1,0 +1,281 @@
+"""The rule with a mixture of Gaussians: over a model's weights, a function's minima, a density."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from scipy.optimize import OptimizeResult
+from sklearn.base import clone
+from sklearn.utils import Tags
+
+from sklearn_blr.backend import Array, resolve_device
+from sklearn_blr.backend.random import Seed
+from sklearn_blr.estimators import state
+from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.mixture_predictions import MixturePredictions, is_regression
+from sklearn_blr.estimators.parameters import read_options
+from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.fitting.mixture import MAX_COMPONENTS, fit_mixture
+from sklearn_blr.mixture import Mixture
+from sklearn_blr.predictors.mixture import MixedPredictor
+from sklearn_blr.progress import progress_bar
+from sklearn_blr.search import request
+from sklearn_blr.search.approximate import approximate, default_budget
+from sklearn_blr.search.function import Function
+from sklearn_blr.search.minimize import minimize
+from sklearn_blr.search.rounds import EVALUATIONS_PER_DIMENSION
+
+# What the components imply, and so is not stored.
+_DERIVED = (
+    "classes_",
+    "coef_",
+    "coef_std_",
+    "feature_names_in_",
+    "intercept_",
+    "intercept_std_",
+    "n_features_in_",
+    "posterior_",
+)
+
+
+class BLRMixtureOptimizer(MixturePredictions):
+    """Every mode, with its width and mass: the Bayesian learning rule on a mixture of Gaussians.
+
+    `fit` learns a mixture posterior over the weights of `estimator`. `minimize` and `approximate`
+    take a function instead, need no `fit`, and change nothing on this object.
+
+    Parameters
+    ----------
+    estimator : BLRClassifier, BLRRegressor or None, default=None
+        The model for `fit`. None is ``BLRClassifier()``: the task is never guessed from y.
+    n_components : "auto" or int, default="auto"
+        Exact in `fit`, where "auto" is 4 for a linear model (1 if one Gaussian is exact) and 5 for
+        a network (8 with `learn_weights`). Elsewhere it is a maximum.
+    learn_weights : "auto" or bool, default="auto"
+        False keeps the weights equal. "auto" learns them, except around a network.
+    learning_rate : "auto" or float, default="auto"
+        The rate of the rule's steps.
+    temperature : "auto" or float, default="auto"
+        Divides the loss. "auto" is the estimator's in `fit`, 1 in `approximate`, and in `minimize`
+        a hundredth of the way from the lowest value to a typical one.
+    max_iter : "auto" or int, default="auto"
+        Steps of the rule, or in `minimize` rounds of the search.
+    tol : "auto" or float, default="auto"
+        In `fit`, the change in posterior standard deviations at which to stop. In `approximate`,
+        the standard deviation of the error in the log density. For `minimize`, see there.
+    device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
+        Where to fit, or to evaluate a function. None is where X, `x0` or `bounds` lives.
+    random_state : int, RandomState, Generator or None, default=None
+    verbose : bool, default=False
+        Show progress bars.
+
+    In `fit`, the parameters from `learning_rate` on replace the estimator's, unless they are at
+    their defaults.
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_components,)
+    estimators_ : list of estimators
+        One fitted estimator for each component.
+    posterior_ : Posterior
+        The whole mixture.
+    coef_, coef_std_, intercept_, intercept_std_
+        As a linear estimator's, from the whole mixture.
+    elbo_ : float or None
+        None for networks with fixed weights.
+    n_iter_ : int
+        Joint steps, or the most that one network took.
+    converged_ : bool
+    classes_, n_features_in_, feature_names_in_
+        As the estimator's.
+
+    Examples
+    --------
+    >>> from sklearn_blr import BLRMixtureOptimizer
+    >>> optimizer = BLRMixtureOptimizer(random_state=0)
+    >>> result = optimizer.minimize(lambda x: (x[0] ** 2 - 1) ** 2, bounds=[(-3, 3)])
+    >>> sorted(result.xl[:, 0].round(3).tolist())
+    [-1.0, 1.0]
+    """
+
+    # Pickles record this path, which outlives any move of the file.
+    __module__ = "sklearn_blr"
+
+    def __init__(
+        self,
+        estimator: BLRClassifier | BLRRegressor | None = None,
+        *,
+        n_components: int | str = "auto",
+        learn_weights: bool | str = "auto",
+        learning_rate: float | str = "auto",
+        temperature: float | str = "auto",
+        max_iter: int | str = "auto",
+        tol: float | str = "auto",
+        device: str | None = None,
+        random_state: Seed = None,
+        verbose: bool = False,
+    ) -> None:
+        self.estimator = estimator
+        self.n_components = n_components
+        self.learn_weights = learn_weights
+        self.learning_rate = learning_rate
+        self.temperature = temperature
+        self.max_iter = max_iter
+        self.tol = tol
+        self.device = device
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. The default estimator takes nested parameters too."""
+        is_nested = any(key.startswith("estimator__") for key in params)
+        if is_nested and params.get("estimator", self.estimator) is None:
+            params["estimator"] = BLRClassifier()
+        return super().set_params(**params)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn the mixture posterior. If this fails, the optimizer is left as it was.
+
+        The arguments are those of the estimator's `fit`.
+        """
+        options = read_options(self)
+        if (options.n_components or 0) > MAX_COMPONENTS:
+            raise ValueError(
+                f"n_components is limited to {MAX_COMPONENTS} in fit; got {options.n_components}."
+            )
+        template = self._template(options)
+        with np.errstate(all="ignore"), template._posing(X, y, sample_weight) as posed:
+            result = fit_mixture(
+                posed.problem, posed.settings, options.n_components, options.learn_weights
+            )
+            estimators = [copy(template) for _ in result.records]
+            for estimator, record in zip(estimators, result.records, strict=True):
+                estimator._adopt(record, posed)
+        self._publish(estimators, result.weights)
+        self.elbo_, self.n_iter_, self.converged_ = result.elbo, result.n_iter, result.converged
+        return self
+
+    def _template(self, options: request.Options) -> BLRClassifier | BLRRegressor:
+        """An unfitted estimator, with this object's settings in place of its own."""
+        estimator = BLRClassifier() if self.estimator is None else self.estimator
+        if not isinstance(estimator, BLRClassifier | BLRRegressor):
+            raise ValueError(
+                f"estimator must be a BLRClassifier or a BLRRegressor; got {estimator!r:.60}. "
+                "Put any other steps before the optimizer, in a Pipeline."
+            )
+        own = {n: getattr(options, n) for n in ("learning_rate", "temperature", "max_iter", "tol")}
+        own.update(device=self.device, random_state=self.random_state, verbose=self.verbose or None)
+        return clone(estimator).set_params(**{n: v for n, v in own.items() if v is not None})
+
+    def _publish(self, estimators: list[Any], weights: Array) -> None:
+        model = copy(estimators[0])
+        if len(estimators) > 1:
+            model._predictor = MixedPredictor([each._predictor for each in estimators], weights)
+            model._publish_posterior()
+        kept = {name: value for name, value in vars(self).items() if name not in _DERIVED}
+        self.__dict__ = kept | {n: value for n, value in vars(model).items() if n in _DERIVED}
+        self._model, self.estimators_, self.weights_ = model, estimators, weights
+
+    def minimize(
+        self,
+        fun: Callable[..., Any],
+        x0: Any = None,
+        args: Any = (),
+        *,
+        jac: Any = None,
+        hess: Any = None,
+        hessp: Any = None,
+        bounds: Any = None,
+        constraints: Any = (),
+        tol: float | None = None,
+        vectorized: bool = False,
+        maxfev: int | None = None,
+        callback: Callable[..., Any] | None = None,
+    ) -> OptimizeResult:
+        """Find every good minimum of `fun`. It also serves as `method` in SciPy's `minimize`.
+
+        Parameters
+        ----------
+        fun : callable
+            ``fun(x, *args)``. NaN and infinity mark points that are not allowed.
+        x0 : array of shape (d,), default=None
+            A start. The search looks around it, at many scales, wherever bounds are missing.
+        args : tuple, default=()
+        jac, hess, hessp : callable, default=None
+            As in SciPy. With ``jac=True``, `fun` returns ``(value, gradient)``.
+        bounds : sequence of (low, high), or scipy.optimize.Bounds, default=None
+            Nothing is evaluated outside them. Give `x0` too if any is None or infinite.
+        constraints : tuple, default=()
+            Not supported: it must be empty.
+        tol : float, default=None
+            Differences in `fun` below this share of its spread are ignored. None takes the
+            optimizer's `tol`, whose "auto" polishes to the last digits.
+        vectorized : bool, default=False
+            `fun` maps ``(n, d)`` to ``(n,)``, and `jac` to ``(n, d)``.
+        maxfev : int, default=None
+            The most points to evaluate. None is 10,000 for each variable.
+        callback : callable, default=None
+            Called after each round, as in SciPy. It may raise StopIteration.
+
+        Returns
+        -------
+        scipy.optimize.OptimizeResult
+            `x` and `fun` are the best minimum, `xl` and `funl` all the good ones, best first, and
+            `mixture` their widths and masses, in that order. Also `nfev`, `njev`, `nhev`, `nit`,
+            `success` and `message`.
+        """
+        options = read_options(self, tol)
+        request.refuse_constraints(constraints)
+        callables = request.read_callables("fun", fun, args, jac, hess, hessp, vectorized)
+        domain = request.read_domain(x0, bounds)
+        budget = request.read_budget(maxfev, EVALUATIONS_PER_DIMENSION * domain.size)
+        place = resolve_device(self.device, bounds if x0 is None else x0)
+        return minimize(Function(callables, domain, place, budget), options, callback)
+
+    def approximate(
+        self,
+        log_density: Callable[..., Any],
+        x0: Any = None,
+        args: Any = (),
+        *,
+        jac: Any = None,
+        bounds: Any = None,
+        vectorized: bool = False,
+        maxfev: int | None = None,
+    ) -> Mixture:
+        """The mixture of Gaussians closest to a density, which need not be normalised.
+
+        The arguments are as in `minimize`, and `jac` is the gradient of `log_density`. The default
+        `maxfev` is at least 150,000 more. With ``n_components=1`` the fit starts at `x0`.
+        """
+        options = read_options(self)
+        callables = request.read_callables(
+            "log_density", log_density, args, jac, None, None, vectorized
+        )
+        domain = request.read_domain(x0, bounds)
+        usual = default_budget(domain.size, gradients=bool(callables.jac))
+        budget = request.read_budget(maxfev, usual)
+        place = resolve_device(self.device, bounds if x0 is None else x0)
+        function = Function(replace(callables, sign=-1.0), domain, place, budget)
+        with progress_bar(options.verbose, "Approximating", "step", options.max_iter) as report:
+            return approximate(function, options, report)
+
+    def __sklearn_tags__(self) -> Tags:
+        return (BLRRegressor if is_regression(self) else BLRClassifier)().__sklearn_tags__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        stored = {n: value for n, value in vars(self).items() if n not in (*_DERIVED, "_model")}
+        return {"format": state.FORMAT, "attributes": stored}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state.refuse_newer(stored)
+        self.__dict__.update(state.defaults(self) | stored["attributes"])
+        if "estimators_" in vars(self):
+            weights = self.weights_
+            if weights.shape != (len(self.estimators_),) or not abs(weights.sum() - 1) < 1e-9:
+                raise ValueError("The saved arrays do not describe one model.")
+            self._publish(self.estimators_, weights)

@@ -1,0 +1,90 @@
+"""The prediction methods of `BLRMixtureOptimizer`, which are those of its estimator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from sklearn.base import BaseEstimator
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from sklearn_blr.backend import Array
+from sklearn_blr.backend.random import Seed
+from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.predictive import ClassDistribution, RegressionDistribution
+
+F = TypeVar("F")
+# scikit-learn's decorator has no annotations, and would erase those of the methods.
+_only_if: Callable[[Callable[[Any], bool]], Callable[[F], F]] = available_if
+
+
+def is_regression(optimizer: Any) -> bool:
+    return isinstance(optimizer.estimator, BLRRegressor)
+
+
+def _is_classification(optimizer: Any) -> bool:
+    return not is_regression(optimizer)
+
+
+class MixturePredictions(BaseEstimator):
+    """`_model` is a copy of a component that predicts from the whole mixture."""
+
+    __metadata_request__predict: ClassVar = dict.fromkeys(
+        ("return_std", "quantiles", "epistemic"), True
+    )
+    __metadata_request__predict_proba: ClassVar = {"return_std": True, "quantiles": True}
+    _model: Any
+
+    def _fitted_model(self) -> Any:
+        check_is_fitted(self, "_model")
+        return self._model
+
+    def predict(
+        self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
+    ) -> Any:
+        """As the estimator's `predict`. Only a regressor takes more than X."""
+        model = self._fitted_model()
+        if isinstance(model, BLRRegressor):
+            return model.predict(X, return_std, quantiles=quantiles, epistemic=epistemic)
+        if return_std or quantiles is not None or epistemic:
+            raise ValueError(
+                "A classifier's predict takes only X. Give return_std or quantiles to "
+                "predict_proba, or use estimator=BLRRegressor()."
+            )
+        return model.predict(X)
+
+    def predict_dist(self, X: Any) -> ClassDistribution | RegressionDistribution:
+        """As the estimator's `predict_dist`."""
+        return self._fitted_model().predict_dist(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy for a classifier, and R² for a regressor."""
+        return self._fitted_model().score(X, y, sample_weight)
+
+    @_only_if(_is_classification)
+    def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
+        """As `BLRClassifier.predict_proba`."""
+        return self._fitted_model().predict_proba(X, return_std, quantiles=quantiles)
+
+    @_only_if(_is_classification)
+    def predict_log_proba(self, X: Any) -> Array:
+        """As `BLRClassifier.predict_log_proba`."""
+        return self._fitted_model().predict_log_proba(X)
+
+    @_only_if(_is_classification)
+    def decision_function(self, X: Any) -> Array:
+        """As `BLRClassifier.decision_function`."""
+        return self._fitted_model().decision_function(X)
+
+    @_only_if(_is_classification)
+    def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
+        """As `BLRClassifier.sample_proba`."""
+        return self._fitted_model().sample_proba(X, n_samples, random_state)
+
+    @_only_if(is_regression)
+    def sample_y(
+        self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
+    ) -> Array:
+        """As `BLRRegressor.sample_y`."""
+        return self._fitted_model().sample_y(X, n_samples, random_state, epistemic=epistemic)

@@ -1,0 +1,121 @@
+"""Fit a mixture over a model's weights: jointly if it is linear, from fresh starts if a network."""
+
+from __future__ import annotations
+
+from itertools import cycle, islice
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from sklearn_blr.backend import Array
+from sklearn_blr.caller import warn_caller
+from sklearn_blr.families.mixture import Categorical
+from sklearn_blr.families.stochastic import MeanField
+from sklearn_blr.fitting import driver
+from sklearn_blr.fitting.by_components import Components, solve_by_components
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.problem import Problem
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.fitting.solution import Task
+from sklearn_blr.fitting.symmetries import gaussian_of, images, n_symmetries
+from sklearn_blr.loop import step
+from sklearn_blr.models.overlap import log_densities, log_responsibilities, overlap_points
+from sklearn_blr.progress import progress_bar
+from sklearn_blr.rule import Natural
+
+MAX_COMPONENTS = 256
+_N_LINEAR, _N_NETWORKS, _N_WEIGHTED_NETWORKS = 4, 5, 8
+_N_WEIGHT_STEPS = 50
+_SAME_MODE = 1.0  # standard deviations between two means
+
+
+def fit_mixture(
+    problem: Problem, settings: Settings, count: int | None, learn_weights: bool | None
+) -> Components:
+    """None means "auto"."""
+    if count == 1:
+        return _copies(driver.fit(problem, settings, None), 1)
+    if settings.hidden_layer_sizes:
+        return _fit_networks(problem, settings, count, learn_weights=bool(learn_weights))
+    return _fit_linear(problem, settings, count, learn_weights=learn_weights is not False)
+
+
+def _copies(single: Fitted, count: int) -> Components:
+    weights = np.full(count, 1 / count)
+    return Components(
+        [single] * count, weights, single.elbo, single.loss_curve.size, single.converged
+    )
+
+
+def _fit_linear(
+    problem: Problem, settings: Settings, count: int | None, *, learn_weights: bool
+) -> Components:
+    solver = settings.solver
+    if solver.is_stochastic and not (solver.has_posterior and solver.family is MeanField):
+        raise ValueError(
+            f"A linear model's mixture starts from a Gaussian posterior, which solver="
+            f"{solver.name!r} does not learn. Use estimator__solver='auto'."
+        )
+    single = driver.fit(problem, settings, None)
+    if not problem.n_classes and settings.covariance_type != "diag":  # One Gaussian is exact.
+        return _copies(single, count or 1)
+    with progress_bar(settings.verbose, "Mixing", "step", settings.max_iter) as report:
+        task = Task(problem, settings, single, report)
+        result = solve_by_components(task, count or _N_LINEAR, learn_weights=learn_weights)
+    if not result.converged:
+        warn_caller(
+            f"The mixture did not converge in {result.n_iter} steps: a full step would still move "
+            f"it by {result.change:.2g} standard deviations. Raise max_iter or tol.",
+            ConvergenceWarning,
+        )
+    return result
+
+
+def _fit_networks(
+    problem: Problem, settings: Settings, count: int | None, *, learn_weights: bool
+) -> Components:
+    """Fresh starts end so far apart that their overlap, and its push, is nothing."""
+    if learn_weights and settings.solver.is_stochastic:
+        raise ValueError(
+            f"learn_weights=True weighs networks by their ELBOs, which solver="
+            f"{settings.solver.name!r} does not measure well enough. Use "
+            "estimator__solver='gauss_newton', or leave learn_weights at 'auto'."
+        )
+    count = count or (_N_WEIGHTED_NETWORKS if learn_weights else _N_NETWORKS)
+    records = [driver.fit(problem, settings, None) for _ in range(count)]
+    n_iter = max(record.loss_curve.size for record in records)
+    converged = all(record.converged for record in records)
+    if not learn_weights:
+        return Components(records, np.full(count, 1 / count), None, n_iter, converged)
+    records.sort(key=lambda record: -(record.elbo or 0.0))
+    if n_symmetries(records[0].network) <= count:
+        records = _with_images(records)
+    return Components(records, *_weigh(records), n_iter, converged)
+
+
+def _with_images(records: list[Fitted]) -> list[Fitted]:
+    """As many records: all the images of the best distinct ones, then repeats of those."""
+    chosen: list[Fitted] = []
+    for record in records:
+        q = gaussian_of(record)
+        distances = (np.linalg.norm(q.standardize_shift(known.mean - q.mean)) for known in chosen)
+        has_room = len(chosen) + n_symmetries(record.network) <= len(records)
+        if has_room and all(distance > _SAME_MODE for distance in distances):
+            chosen += images(record)
+    return list(islice(cycle(chosen), len(records)))
+
+
+def _weigh(records: list[Fitted]) -> tuple[Array, float]:
+    """The weights and the ELBO, by the rule on the weights alone."""
+    components, z = list(map(gaussian_of, records)), overlap_points(records[0].mean.size)
+    densities = [log_densities(components, own, z)[0] for own in components]
+    elbos = np.array([record.elbo for record in records])
+
+    def logits(shares: Categorical) -> Array:
+        logs = (log_responsibilities(values, shares.log_weights) for values in densities)
+        return elbos + [values[index].mean() for index, values in enumerate(logs)]
+
+    shares = Categorical.from_logits(np.zeros(len(records)))
+    for _ in range(_N_WEIGHT_STEPS):
+        shares = step(shares, Natural((logits(shares),)), 1.0)
+    return shares.weights, float(shares.weights @ (logits(shares) - shares.log_weights))

@@ -1,0 +1,67 @@
+"""A network's modes that give the same function: units swapped and, with tanh, signs flipped."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import permutations, product
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.families import DenseGaussian
+from sklearn_blr.fitting.fitted import DataSite, Fitted
+from sklearn_blr.models.network import Network
+
+
+def _signs(network: Network) -> tuple[int, ...]:
+    return (1, -1) if network.activation == "tanh" else (1,)
+
+
+def n_symmetries(network: Network) -> int:
+    """Exact up to a million or so, which is more than any mixture can hold."""
+    widths = [min(width, 10) for width in network.sizes[1:-1]]
+    return math.prod(math.factorial(width) * len(_signs(network)) ** width for width in widths)
+
+
+def _symmetries(network: Network) -> Iterator[tuple[Array, Array]]:
+    """Each takes weights w to ``signs * w[order]``. The first changes nothing."""
+    by_layer = [
+        product(permutations(range(width)), product(_signs(network), repeat=width))
+        for width in network.sizes[1:-1]
+    ]
+    for choices in product(*by_layer):
+        labels = np.arange(1, network.n_weights + 1)
+        layers = network.layers(labels)
+        for depth, (order, signs) in enumerate(choices):
+            layers[depth][:] = layers[depth][list(order)] * np.array(signs)[:, None]
+            layers[depth + 1][:, : len(order)] = layers[depth + 1][:, list(order)] * signs
+        yield np.abs(labels) - 1, np.sign(labels)
+
+
+def gaussian_of(fitted: Fitted) -> DenseGaussian:
+    factor = np.linalg.inv(fitted.root).mT
+    return DenseGaussian(fitted.mean, factor @ factor.mT, factor, fitted.root)
+
+
+def images(fitted: Fitted) -> list[Fitted]:
+    """All of a fit with a full covariance, itself first."""
+    site, precision = fitted.data_site, gaussian_of(fitted).precision
+    assert site is not None
+
+    def image(order: Array, signs: Array) -> Fitted:
+        mean, anchor, linear = (signs * v[order] for v in (fitted.mean, site.anchor, site.linear))
+        moved, curvature = (
+            np.outer(signs, signs) * matrix[..., order[:, None], order]
+            for matrix in (precision, site.curvature)
+        )
+        return replace(
+            fitted,
+            mean=mean,
+            root=DenseGaussian.from_precision(mean, moved).root,
+            data_site=DataSite(anchor, site.loss, linear, curvature),
+            prior_precisions=fitted.prior_precisions[order],
+        )
+
+    return [fitted, *(image(*symmetry) for symmetry in list(_symmetries(fitted.network))[1:])]
