@@ -7,6 +7,7 @@ and the noise stay as the single Gaussian learnt them.
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,15 +24,16 @@ from sklearn_blr.fitting.fitted import DataSite, Fitted
 from sklearn_blr.fitting.solution import Task
 from sklearn_blr.fitting.warm import warm_candidate
 from sklearn_blr.loop import Progress, run
-from sklearn_blr.models.overlap import overlap, overlap_points
+from sklearn_blr.models.overlap import overlap, overlap_points, precision_times
 from sklearn_blr.objective import Aim, Objective, Point
 from sklearn_blr.precisions import Precision
 from sklearn_blr.rule import Natural
 
-_TOLERANCE, _MAX_STEPS = 0.02, 500
+_RATE, _MAX_STEPS = 0.7, 500
+_TOLERANCE, _TOLERANCE_PER_WEIGHT = 0.05, 0.008
 _FIRST_SPREAD = 0.7  # of the means, in the single Gaussian's standard deviations
-_SLACK = 0.01  # nats. The overlap's mean and its site are separate estimates.
-_LEAST_RATE, _RECOVERY = 1e-3, 1.2
+_CROWDING = 0.5  # how stiffly its neighbours hold a mean, as a share of its own precision
+_OVERSHOOT, _LEAST_RATE, _RECOVERY = 1.05, 1e-3, 1.1
 
 
 class Components(NamedTuple):
@@ -53,10 +55,8 @@ class _State:
     shares: Categorical
     aims: list[Aim]
     logits: Array
-
-    @property
-    def free_energy(self) -> float:
-        return float(self.shares.weights @ (self.shares.log_weights - self.logits))
+    free_energy: float
+    change: float  # the natural gradient's length, in the Fisher norm of the whole mixture
 
 
 @dataclass
@@ -72,23 +72,41 @@ class _Stepper:
         points, aims, logits = list(map(self.objective.evaluate, components)), [], []
         for index, point in enumerate(points):
             site, cost = overlap(components, shares.log_weights, index, self.z)
-            # The objective scales the rows' site, and the entropy is not to be scaled.
-            site = point.evidence.site + (self.objective.temperature / point.strengths.noise) * site
-            joint = replace(point, evidence=replace(point.evidence, site=site))
-            aims.append(self.objective.aim(joint, point.strengths))
+            aims.append(self.objective.aim(self._with_overlap(point, site), point.strengths))
             logits.append(-point.value - cost)
-        return _State(points, shares, aims, like(logits, self.z))
+        target = like(logits, self.z)
+        free_energy = float(shares.weights @ (shares.log_weights - target))
+        squares = like([float(aim.step @ aim.step) for aim in aims], self.z)
+        if self.learn_weights:
+            squares += (target - shares.log_weights + free_energy) ** 2
+        change = math.sqrt(float(shares.weights @ squares))
+        return _State(points, shares, aims, target, free_energy, change)
+
+    def _with_overlap(self, point: Point, site: Natural) -> Point:
+        # The objective scales what the rows say, and the entropy is not to be scaled.
+        evidence, unit = point.evidence, self.objective.temperature / point.strengths.noise
+        rows_product = evidence.curvature_product
+
+        def product(vector: Array) -> Array:
+            """Where the rows hardly hold a mean, its neighbours do."""
+            assert rows_product is not None
+            return rows_product(vector) + unit * _CROWDING * precision_times(point.q, vector)
+
+        joint = replace(
+            evidence, site=evidence.site + unit * site, curvature_product=rows_product and product
+        )
+        return replace(point, evidence=joint)
 
     def update(self, state: _State) -> _State | None:
         while self.rate > _LEAST_RATE * self.top_rate:
-            try:
+            with suppress(InvalidCandidate):
                 following = self._step(state)
-                rounding = max(map(self.objective.rounding, state.points))
-                if following.free_energy <= state.free_energy + _SLACK * self.rate + rounding:
-                    self.rate = min(_RECOVERY * self.rate, self.top_rate)
+                # The overlap's mean and site are separate estimates: a rise alone proves nothing.
+                has_risen = following.free_energy > state.free_energy
+                if not (has_risen and following.change > _OVERSHOOT * state.change):
+                    growth = 0.5 if _reverses(state, following) else _RECOVERY
+                    self.rate = min(growth * self.rate, self.top_rate)
                     return following
-            except InvalidCandidate:
-                pass
             self.rate /= 2
         return None
 
@@ -100,12 +118,12 @@ class _Stepper:
         )
 
     def measure(self, state: _State) -> Progress:
-        """The change is the natural gradient's length, in the Fisher norm of the whole mixture."""
-        squares = like([float(aim.step @ aim.step) for aim in state.aims], self.z)
-        if self.learn_weights:
-            squares += (state.logits - state.shares.log_weights + state.free_energy) ** 2
-        change = math.sqrt(float(state.shares.weights @ squares))
-        return Progress(state.free_energy, change, change <= self.tolerance)
+        return Progress(state.free_energy, state.change, state.change <= self.tolerance)
+
+
+def _reverses(state: _State, following: _State) -> bool:
+    pairs = zip(state.aims, following.aims, strict=True)
+    return any(float(before.step @ after.step) < 0 for before, after in pairs)
 
 
 def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Components:
@@ -119,15 +137,17 @@ def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Compo
         learns_prior=False,
         noise=Precision(single.noise_precision, problem.noise.count),
     )
-    objective, place = pass_objective(replace(task, problem=held)), problem.rows.place
+    automatic = max(_TOLERANCE, _TOLERANCE_PER_WEIGHT * math.sqrt(single.mean.size))
+    tolerance, place = automatic if settings.tol is None else settings.tol, problem.rows.place
+    objective = pass_objective(replace(task, problem=held), tolerance)
     n_blocks = n_blocks_for(settings, single.n_outputs)
     unit = starts.unit_gaussian(place.move(np.zeros(single.mean.size)), n_blocks)
-    rate = settings.learning_rate or 1.0
+    rate = settings.learning_rate or _RATE
     stepper = _Stepper(
         objective,
         place.move(overlap_points(single.mean.size)),
         learn_weights,
-        _TOLERANCE if settings.tol is None else settings.tol,
+        tolerance,
         rate,
         rate,
     )

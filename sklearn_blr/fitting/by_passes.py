@@ -32,8 +32,19 @@ def n_blocks_for(settings: Settings, n_outputs: int) -> int | None:
     return {"full": 1, "block": n_outputs}.get(str(settings.covariance_type))
 
 
-def pass_objective(task: Task, *, at_mean: bool = False, float32: bool = False) -> Objective:
+def _work(task: Task) -> tuple[float, int]:
+    """The multiplications in a pass, and the weights in a block of the covariance."""
+    rows, (loss, n_logits) = task.problem.rows, task.row_loss()
+    n_weights = loss.n_outputs * task.problem.scaling.design.width
+    block_size = n_weights // (n_blocks_for(task.settings, loss.n_outputs) or n_weights)
+    return min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits), block_size
+
+
+def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Objective:
     problem, place, loss = task.problem, task.problem.rows.place, task.row_loss()[0]
+    # A squared loss's residuals can be far smaller than float32 resolves.
+    is_coarse = tolerance >= _FLOAT32_TOLERANCE and not isinstance(loss, SquaredLoss)
+    float32 = is_coarse and _work(task)[0] > _FLOAT32_WORK
     return Objective(
         LinearModel(problem.scaling.design.to(place), loss, 0.0 if at_mean else None, float32),
         problem.rows,
@@ -49,20 +60,14 @@ def pass_objective(task: Task, *, at_mean: bool = False, float32: bool = False) 
 def solve_by_passes(task: Task) -> Solution:
     problem, settings = task.problem, task.settings
     rows, place = problem.rows, problem.rows.place
-    loss, n_logits = task.row_loss()
+    loss, (work, block_size) = task.row_loss()[0], _work(task)
     n_blocks = n_blocks_for(settings, loss.n_outputs)
     n_weights = loss.n_outputs * problem.scaling.design.width
-    block_size = n_weights // (n_blocks or n_weights)
-    work = min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits)
     large = work > LARGE_WORK
     plan = settings.plan(rows.n_rows, settings.ordinary_tolerance, large=large)
-
-    # A squared loss has the same site at the mean as in expectation, and its residuals can be far
-    # smaller than float32 resolves.
-    quadratic = isinstance(loss, SquaredLoss)
-    at_mean = settings.solver.at_mean and not quadratic
-    float32 = work > _FLOAT32_WORK and plan.tolerance >= _FLOAT32_TOLERANCE and not quadratic
-    objective = pass_objective(task, at_mean=at_mean, float32=float32)
+    # A squared loss has the same site at the mean as in expectation.
+    at_mean = settings.solver.at_mean and not isinstance(loss, SquaredLoss)
+    objective = pass_objective(task, plan.tolerance, at_mean=at_mean)
 
     with borrow_blas_threads() if large and block_size <= _ONE_THREAD_WEIGHTS else nullcontext():
         q = starts.unit_gaussian(place.move(np.zeros(n_weights)), n_blocks)
@@ -72,7 +77,7 @@ def solve_by_passes(task: Task) -> Solution:
         result = run_to_best_optimum(task, objective, q, plan, first)
         q, free_energy = result.q, result.value
         if at_mean:
-            free_energy = pass_objective(task, float32=float32).evaluate(q).value
+            free_energy = pass_objective(task, plan.tolerance).evaluate(q).value
     evidence = result.point.evidence
     site = DataSite(result.point.q.mean, evidence.loss - evidence.spread_loss, *evidence.site.parts)
     return Solution(objective, result, q.mean, q.root, site, free_energy, _digits(q))

@@ -46,6 +46,10 @@ def _precision(q: Gaussian) -> Array:
     return q.natural().parts[1]
 
 
+def precision_times(q: Gaussian, vector: Array) -> Array:
+    return _times(_precision(q), vector[None, :])[0, :]
+
+
 def log_densities(components: Sequence[Gaussian], own: Gaussian, z: Array) -> tuple[Array, Array]:
     """At the points of `own`, each component's log density ``(K, n)`` and its gradient.
 
