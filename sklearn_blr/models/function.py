@@ -31,11 +31,16 @@ def least_points(n_dimensions: int, *, gradients: bool) -> int:
 
 
 def standard_points(n_dimensions: int, n_points: int, rng: np.random.Generator) -> Array:
-    """Points whose first three moments are a standard normal's, turned at random."""
+    """Points, turned at random, whose first three moments are a standard normal's.
+
+    That is under `point_weights`. They reach into the tails, where a poor fit shows first.
+    """
     turn, triangle = np.linalg.qr(rng.standard_normal((n_dimensions, n_dimensions)))
-    return normal_points(n_dimensions, n_points, widen=False)[0] @ (
-        turn * np.sign(np.diag(triangle))
-    )
+    return normal_points(n_dimensions, n_points)[0] @ (turn * np.sign(np.diag(triangle)))
+
+
+def point_weights(z: Array) -> Array:
+    return like(normal_points(z.shape[1], z.shape[0])[1], z)
 
 
 @lru_cache(maxsize=4)
@@ -46,16 +51,18 @@ def _curvature_operator(n_dimensions: int, n_points: int) -> tuple[Array, Array]
     result maps values to that multiple, the second to the products' coefficients. Too few points
     give the least traceless part that fits them, as in Powell's least-change updates.
     """
-    z = normal_points(n_dimensions, n_points, widen=False)[0][: n_points // 2]
-    squares = np.vecdot(z, z)
-    radial = np.column_stack([np.ones_like(squares), squares / 2])
+    z, weights = (part[: n_points // 2] for part in normal_points(n_dimensions, n_points))
+    squares, scale = np.vecdot(z, z), np.sqrt(weights)[:, None]
+    radial = scale * np.column_stack([np.ones_like(squares), squares / 2])
     radial_fit = np.linalg.pinv(radial)
-    beyond = np.eye(len(z)) - radial @ radial_fit
+    beyond = (np.eye(len(z)) - radial @ radial_fit) * scale.T
     kernel = ((z @ z.T) ** 2 - np.outer(squares, squares) / n_dimensions) / 2
+    multiple = radial_fit[1] * scale[:, 0]
     if n_dimensions == 1:
-        return radial_fit[1], np.zeros_like(kernel)
-    coefficients = np.linalg.pinv(beyond @ kernel @ beyond, rtol=1e-10, hermitian=True)
-    return radial_fit[1] - radial_fit[1] @ kernel @ coefficients, coefficients
+        return multiple, np.zeros_like(kernel)
+    inverse = np.linalg.pinv(beyond @ kernel @ beyond.T, rtol=1e-10, hermitian=True)
+    coefficients = beyond.T @ inverse @ beyond
+    return multiple - multiple @ kernel @ coefficients, coefficients
 
 
 def _from_values(z: Array, values: Array) -> tuple[Array, Array]:
@@ -68,13 +75,14 @@ def _from_values(z: Array, values: Array) -> tuple[Array, Array]:
     coefficients = even @ to_coefficients
     multiple = even @ to_multiple - coefficients @ xp.vecdot(half, half) / size
     curvature = (half.T * coefficients[:, None, :]) @ half
-    return values @ z / n_points, curvature + multiple[:, None, None] * identity(size, z)
+    return (values * point_weights(z)) @ z, curvature + multiple[:, None, None] * identity(size, z)
 
 
 def _from_gradients(z: Array, gradients: Array) -> tuple[Array, Array]:
     """The same by Stein's lemma."""
-    moments = z.T @ gradients / z.shape[0]
-    return namespace(z).mean(gradients, axis=1), (moments + moments.mT) / 2
+    weights = point_weights(z)
+    moments = (z.T * weights) @ gradients
+    return weights @ gradients, (moments + moments.mT) / 2
 
 
 def quadratic(z: Array, values: Array, gradients: Array | None) -> tuple[Array, Array]:
@@ -89,27 +97,33 @@ class Survey(NamedTuple):
     excess: Array
 
 
-def survey(q: GaussianMixture, z: Array, losses: Array, gradients: Array | None) -> Survey:
+def survey(
+    q: GaussianMixture, z: Array, losses: Array, gradients: Array | None, kept: Array
+) -> Survey:
     """The rule's target, from the loss at ``q.components.points(z)``.
 
     Each component's site is that of the loss minus its log responsibility. That is the excess
     minus its own log density, which is quadratic, so only the excess has to be estimated, and the
-    noise vanishes as q becomes exact. A loss may be infinite.
+    noise vanishes as q becomes exact. A loss may be infinite. Points that are not `kept` pull in
+    no direction, which gives the gradient for a q that is cut off there.
     """
     xp, size = namespace(z), z.shape[1]
     points = xp.reshape(q.components.points(z), (-1, size))
     log_q, score = q.log_density(points, gradient=gradients is not None)
     excess = _walled(losses + xp.reshape(log_q, losses.shape))
-    whole = xp.all(xp.isfinite(losses), axis=1)
+    weights = xp.where(kept, point_weights(z), 0.0)
+    means = (xp.vecdot(excess, weights) / xp.sum(weights, axis=1))[:, None]
+    excess = xp.where(kept, excess, means)
+    whole = xp.all(xp.isfinite(losses) & kept, axis=1)
     if gradients is not None:
         gradients = (gradients + xp.reshape(score, gradients.shape)) @ q.components.roots
         whole = whole & xp.all(xp.isfinite(gradients), axis=(1, 2))
     slope, curvature = quadratic(z, excess, gradients)
-    if gradients is not None and not bool(xp.all(whole)):  # Gradients cannot see a wall.
+    if gradients is not None and not bool(xp.all(whole)):  # Gradients cannot see an edge.
         wall_slope, wall_curvature = _from_values(z, excess)
         slope = xp.where(whole[:, None], slope, wall_slope)
         curvature = xp.where(whole[:, None, None], curvature, wall_curvature)
-    logits = q.shares.log_weights - xp.mean(excess, axis=1)
+    logits = q.shares.log_weights - means[:, 0]
     return Survey(Natural((-slope, identity(size, z) + curvature, logits)), excess)
 
 

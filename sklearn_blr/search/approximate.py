@@ -14,6 +14,7 @@ from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.loop import Report
 from sklearn_blr.mixture import Mixture
 from sklearn_blr.models.function import least_points
+from sklearn_blr.search.domain import Domain
 from sklearn_blr.search.function import BudgetSpent, Function
 from sklearn_blr.search.joint import DEFAULT_RATE, JointFit, Look
 from sklearn_blr.search.minima import MAX_INDISTINCT, Ends, Minima
@@ -29,10 +30,11 @@ from sklearn_blr.search.rounds import EVALUATIONS_PER_DIMENSION, Search
 from sklearn_blr.search.upkeep import evenly_weighted, selected, with_newcomer, without_twins
 from sklearn_blr.search.widths import laplace_mixture
 
-_MAX_STEPS, _N_AVERAGED, _FIRST_STEPS = 300, 20, 40
+_MAX_STEPS, _N_AVERAGED, _FIRST_STEPS = 400, 20, 60
 _MISFIT, _LEAST_TOTAL = 0.05, 256
 _MAX_MODES, _MAX_NEWCOMERS = 256, 20
 _UPKEEP_EVERY, _STEPS_TO_SETTLE = 5, 50
+_SPIKE_STD = 1e-9
 _IDLE_WEIGHT, _NEGLIGIBLE_LOG_WEIGHT = 1e-4, -20.0
 
 
@@ -62,6 +64,8 @@ def approximate(function: Function, options: Options, report: Report) -> Mixture
             q, is_complete = _from_start(fit, minima), True
         else:
             q, is_complete = _from_modes(fit, minima, options.n_components)
+            if _has_spike(q):
+                q = _better(fit, q, _broad(function.domain))
         fit.floor, count = function.best_value, len(q.shares.weights)
         q = q if fit.learn_weights else evenly_weighted(q)
         if not (n_steps := fit.affordable_steps(count)):
@@ -72,14 +76,14 @@ def approximate(function: Function, options: Options, report: Report) -> Mixture
         most = min(options.n_components or math.inf, count + _MAX_NEWCOMERS * fit.learn_weights)
         upkeep = _Upkeep(fit, count, most)
         max_steps = options.max_iter or _MAX_STEPS
-        look, converged = fit.settle(q, max_steps, min(_N_AVERAGED, n_steps // 3), upkeep)
+        n_averaged = min(_N_AVERAGED, n_steps // 3)
+        look, excess, converged = fit.settle(q, max_steps, n_averaged, revise=upkeep)
         _require_finite_mass(function, look.q)
         order = np.argsort(-look.q.shares.log_weights, kind="stable")
-        excess = look.component_means[order] + fit.floor / temperature
         mixture = publish(
             function,
             selected(look.q, order),
-            excess,
+            excess[order],
             temperature,
             learn_weights=fit.learn_weights,
             converged=converged and is_complete,
@@ -115,7 +119,7 @@ def _from_modes(fit: JointFit, minima: Minima, most: int | None) -> tuple[Gaussi
     function, size = fit.function, fit.function.domain.size
     search = Search(minima, fit.rng)
     reserve = function.limit // 2
-    for _ in search.rounds(lambda: reserve):
+    while search.run_round(reserve):
         if function.best_point is not None and has_escaped(function):
             break
     _require_finite_mass(function)
@@ -137,13 +141,10 @@ def _from_modes(fit: JointFit, minima: Minima, most: int | None) -> tuple[Gaussi
 
 def _from_start(fit: JointFit, minima: Minima) -> GaussianMixture:
     """A unit Gaussian at `x0` finds its way. If the mass is far off, a descent takes it there."""
-    function, domain = fit.function, fit.function.domain
-    assert domain.start is not None
-    root = np.diag(np.minimum(1 / domain.scale, domain.widest / 2))
-    q = GaussianMixture(Gaussians(domain.start[None], root[None]), Categorical(np.zeros(1)))
+    function, domain, q = fit.function, fit.function.domain, _broad(fit.function.domain)
     if (n_steps := min(fit.affordable_steps(1) // 3, _FIRST_STEPS)) < 1:
         return q
-    look, settled = fit.settle(q, n_steps, 0, lambda look, moved: moved)
+    look, _, settled = fit.settle(q, n_steps, 0)
     if settled and look.counted.any():
         return look.q
     with function.reserving(function.remaining // 2):
@@ -153,7 +154,27 @@ def _from_start(fit: JointFit, minima: Minima) -> GaussianMixture:
         _require_finite_mass(function)
         if not ends.values.size:
             return look.q
-        return laplace_mixture(function, ends, fit.temperature, fit.rng)[0]
+        return _better(fit, laplace_mixture(function, ends, fit.temperature, fit.rng)[0], look.q)
+
+
+def _has_spike(q: GaussianMixture) -> bool:
+    """A density may be infinite at a point, as a beta's can be at its ends."""
+    return bool(q.components.stds.min() < _SPIKE_STD)
+
+
+def _broad(domain: Domain) -> GaussianMixture:
+    mean = domain.center if domain.start is None else domain.start
+    stds = np.minimum(1 / domain.scale, domain.widest / 2)
+    return GaussianMixture(Gaussians(mean[None], np.diag(stds)[None]), Categorical(np.zeros(1)))
+
+
+def _better(fit: JointFit, peaks: GaussianMixture, other: GaussianMixture) -> GaussianMixture:
+    """The highest peaks may be spikes with next to no mass."""
+    if fit.affordable_steps(len(peaks.shares.weights)) < 4:
+        return peaks
+    sharp, broad = fit.look(peaks), fit.look(other)
+    is_better = broad.counted.any() and broad.free_energy < sharp.free_energy
+    return other if is_better else peaks
 
 
 @dataclass

@@ -89,7 +89,7 @@ class Function:
             if self.callables.vectorized:
                 values, slopes = self._call(x, gradients)
             else:
-                values, slopes = zip(*(self._call(row, gradients) for row in x), strict=True)
+                values, slopes = zip(*[self._call(row, gradients) for row in x], strict=True)
         values = self.callables.sign * np.asarray(values)
         values[~np.isfinite(values)] = math.inf
         if values[lowest := values.argmin()] < self.best_value:
@@ -131,7 +131,7 @@ class Function:
                 matrix = _numbers(matrix, (x.size, x.size), "hess", x)
             else:
                 assert hessp is not None
-                products = (self._run(hessp, x, axis) for axis in np.eye(x.size))
+                products = [self._run(hessp, x, axis) for axis in np.eye(x.size)]
                 matrix = np.array([_numbers(row, x.shape, "hessp", x) for row in products])
         free, scale = self.domain.free, self.domain.scale
         return self.callables.sign * matrix[np.ix_(free, free)] * np.outer(scale, scale)

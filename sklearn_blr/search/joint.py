@@ -1,6 +1,7 @@
 """The rule on a whole mixture, which minimises ``E[f] / temperature - entropy``.
 
-Past a bound, the function counts as its mirror image. The result is cut off at the bounds again.
+The mixture is cut off at the bounds. A component in a corner has too few points inside for that, so
+it is fitted to the function and its mirror images, and cut off afterwards.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,13 +18,15 @@ from sklearn_blr.backend import Array
 from sklearn_blr.control.trust import trusted_step
 from sklearn_blr.families.mixture import GaussianMixture, Gaussians
 from sklearn_blr.loop import Progress, Report, run
-from sklearn_blr.models.function import least_points, standard_points, survey
+from sklearn_blr.models.function import least_points, point_weights, standard_points, survey
 from sklearn_blr.rule import Natural
 from sklearn_blr.search.function import Function
 
 DEFAULT_RATE = 0.5
-_WINDOW = 8  # steps, whose mean free energy is compared with that of those before
+# The mean free energy of so many steps is compared with that of those before.
+_WINDOW, _NOISY_WINDOW, _MUCH_NOISE = 8, 20, 0.003
 _SLIGHT_FALL = 1e-3  # nats in a window
+_LEAST_WITHIN = 2  # points
 _COMPONENT_SLACK = 5  # A light component hardly shows in the misfit, so each has its own limit.
 
 
@@ -30,37 +34,60 @@ _COMPONENT_SLACK = 5  # A light component hardly shows in the misfit, so each ha
 class Look:
     """A mixture, and the function at its points ``(K, n, d)``.
 
-    `counted` marks the points that lie within the bounds and have a value.
+    `counted` marks the points that lie within the bounds and have a value. `weights` are the
+    points' shares of their components, and zero where q is cut off.
     """
 
     q: GaussianMixture
     points: Array
     excess: Array
     counted: Array
+    weights: Array
     target: Natural
 
     @cached_property
-    def component_means(self) -> Array:
-        return np.mean(self.excess, axis=1, where=self._sampled)
+    def masses(self) -> Array:
+        return self.q.shares.weights * self.weights.sum(axis=1)
+
+    def _mean_where_counted(self, values: Array) -> Array:
+        sampled = self.counted | ~self.counted.any(axis=1, keepdims=True)
+        return np.average(values, axis=1, weights=self.weights * sampled)
 
     @cached_property
-    def _sampled(self) -> Array:
-        return self.counted | ~self.counted.any(axis=1, keepdims=True)
+    def component_means(self) -> Array:
+        return self._mean_where_counted(self.excess)
 
     @cached_property
     def free_energy(self) -> float:
-        return float(self.q.shares.weights @ self.excess.mean(axis=1))
+        total = self.masses.sum()
+        energy = self.q.shares.weights @ np.vecdot(self.excess, self.weights)
+        return float(energy / total - math.log(total))
 
     @cached_property
     def misfits(self) -> Array:
         """For each component, the root mean square of ``log q - log p``, up to a constant."""
-        mean = self.q.shares.weights @ self.component_means
-        return np.sqrt(np.mean((self.excess - mean) ** 2, axis=1, where=self._sampled))
+        mean = np.average(self.component_means, weights=self.masses)
+        return np.sqrt(self._mean_where_counted((self.excess - mean) ** 2))
 
     @property
     def misfit(self) -> float:
         """When it is small, KL(q, p) is half its square."""
-        return math.sqrt(self.q.shares.weights @ self.misfits**2)
+        return math.sqrt(np.average(self.misfits**2, weights=self.masses))
+
+
+class Settled(NamedTuple):
+    """`excess` is each component's mean of ``f / temperature + log q`` within the bounds."""
+
+    look: Look
+    excess: Array
+    converged: bool
+
+
+Revision: TypeAlias = Callable[[Look, GaussianMixture], GaussianMixture]
+
+
+def _unchanged(look: Look, moved: GaussianMixture) -> GaussianMixture:
+    return moved
 
 
 @dataclass
@@ -96,9 +123,12 @@ class JointFit:
         losses = np.clip((values - self.floor) / self.temperature, -1e100, None)
         losses[losses > 1e100] = math.inf  # Their squares would overflow.
         gradients = None if gradients is None else gradients * signs / self.temperature
-        target, excess = survey(q, z, losses, gradients)
-        counted = function.domain.contains(points) & np.isfinite(losses)
-        return Look(q, points, excess, counted, target)
+        within = function.domain.contains(points)
+        kept = within | (within.sum(axis=1, keepdims=True) < _LEAST_WITHIN)
+        target, excess = survey(q, z, losses, gradients, kept)
+        return Look(
+            q, points, excess, within & np.isfinite(losses), kept * point_weights(z), target
+        )
 
     def advance(self, look: Look, rate: float) -> GaussianMixture:
         moved = trusted_step(look.q, look.target, rate)
@@ -117,21 +147,28 @@ class JointFit:
     def _has_stalled(self) -> bool:
         if len(self._energies) < 2 * _WINDOW:
             return False
-        earlier, later = np.reshape(self._energies[-2 * _WINDOW :], (2, _WINDOW))
-        noise = np.diff(later).std() / math.sqrt(_WINDOW)
-        return bool(earlier.mean() - later.mean() < _SLIGHT_FALL * self.rate + noise)
+        noise = np.diff(self._energies[-_WINDOW:]).std() / math.sqrt(_WINDOW)
+        window = _NOISY_WINDOW if noise > _MUCH_NOISE else _WINDOW
+        if len(self._energies) < 2 * window:
+            return False
+        earlier, later = np.reshape(self._energies[-2 * window :], (2, window))
+        return bool(
+            earlier.mean() - later.mean() < _SLIGHT_FALL * self.rate + min(noise, _MUCH_NOISE)
+        )
 
     def settle(
         self,
         q: GaussianMixture,
         max_steps: int,
         n_averaged: int,
-        revise: Callable[[Look, GaussianMixture], GaussianMixture],
-    ) -> tuple[Look, bool]:
+        *,
+        revise: Revision = _unchanged,
+        restrain: Revision = _unchanged,
+    ) -> Settled:
         """Step until q is exact or stops improving, and tell whether it got there.
 
-        `revise` sees each step's start and end, and may change the components. At the end, falling
-        rates average the points' noise away.
+        `restrain` sees each step's start and end. So does `revise`, which may change the number of
+        components, but not at the end, where falling rates average the points' noise away.
         """
         self._energies.clear()
 
@@ -139,7 +176,7 @@ class JointFit:
             count = len(look.points)
             if self.affordable_steps(count) <= n_averaged:
                 return None
-            following = revise(look, self.advance(look, self.rate))
+            following = revise(look, restrain(look, self.advance(look, self.rate)))
             if len(following.components.means) > count:
                 self._energies.clear()
             return self.look(following)
@@ -151,7 +188,9 @@ class JointFit:
 
         look, progress, _ = run(self.look(q), update, measure, max_steps, self.report)
         n_final = 2 if self.is_exact(look) else n_averaged
+        means = [look.component_means]
         for n_done in range(min(n_final, self.affordable_steps(len(look.points)))):
-            rate = 1 / (1 / self.rate + n_done)
-            look = self.look(self.advance(look, rate))
-        return look, progress.settled
+            look = self.look(restrain(look, self.advance(look, 1 / (1 / self.rate + n_done))))
+            means.append(look.component_means)
+        excess = np.mean(means[len(means) // 2 :], axis=0) + self.floor / self.temperature
+        return Settled(look, excess, progress.settled)

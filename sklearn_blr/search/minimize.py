@@ -18,7 +18,7 @@ from sklearn_blr.loop import Progress, Report, silent
 from sklearn_blr.mixture import Mixture
 from sklearn_blr.progress import progress_bar
 from sklearn_blr.search.function import BudgetSpent, Function
-from sklearn_blr.search.joint import DEFAULT_RATE, JointFit, Look
+from sklearn_blr.search.joint import DEFAULT_RATE, JointFit, Look, Revision
 from sklearn_blr.search.minima import MAX_INDISTINCT, MAX_MINIMA, Ends, Minima
 from sklearn_blr.search.outcome import (
     has_escaped,
@@ -34,7 +34,7 @@ from sklearn_blr.search.widths import laplace_mixture, usual_cost
 
 _TEMPERATURE_SHARE = 0.01  # of the function's spread
 _MIXTURE_SHARE = 0.05  # of the budget, at most, is kept from the search
-_MAX_STEPS, _N_AVERAGED, _LEAST_STEPS = 20, 10, 8
+_MAX_STEPS, _N_AVERAGED, _LEAST_STEPS = 40, 10, 8
 _MAX_JOINT = 256  # components. A joint step's work grows with the square of their number.
 _MISFIT, _LEAST_TOTAL = 0.05, 128
 _SWEEP_COST = 5  # for one minimum
@@ -55,7 +55,8 @@ def minimize(
         is_minimum = not (escaped or interruption == _STOPPED) and search.finish()
         ends = _listed(minima, options.n_components)
         mixture, caveat = _mixture(minima, ends, options, measure=not escaped)
-    _warn_of_oddities(minima, ends)
+    if not escaped:
+        _warn_of_oddities(minima, ends)
     if escaped:
         message = "fun seems to fall without end. Give bounds."
     elif interruption == _STOPPED:
@@ -91,7 +92,9 @@ def _search(
         wanted = count * (_SWEEP_COST + 8 * usual_cost(function) + 32 * _LEAST_STEPS)
         return min(wanted, int(_MIXTURE_SHARE * function.limit))
 
-    for _ in search.rounds(reserve):
+    going = True
+    while going:
+        going = search.run_round(reserve())
         report(Progress(minima.best, 0.0, False))
         if function.best_point is not None:
             ends = minima.listed
@@ -155,26 +158,27 @@ def _mixture(minima: Minima, ends: Ends, options: Options, *, measure: bool) -> 
     elif count > _MAX_JOINT or n_steps < _LEAST_STEPS:
         caveat = " Widths and masses are from the curvature at each minimum."
     else:
-        tethered = _tether(ends.points)
-        look, converged = fit.settle(q, _MAX_STEPS, min(_N_AVERAGED, n_steps // 2), tethered)
-        q, excess, caveat = look.q, look.component_means + fit.floor / temperature, ""
+        look, excess, converged = fit.settle(
+            q, _MAX_STEPS, min(_N_AVERAGED, n_steps // 2), restrain=_tether(ends.points)
+        )
+        q, caveat = look.q, ""
     mixture = publish(
         function, q, excess, temperature, learn_weights=learn_weights, converged=converged
     )
     return mixture, caveat
 
 
-def _tether(homes: Array) -> Callable[[Look, GaussianMixture], GaussianMixture]:
+def _tether(homes: Array) -> Revision:
     """Each component stays nearest to its own minimum, so that the weight is that minimum's."""
 
-    def revise(look: Look, moved: GaussianMixture) -> GaussianMixture:
+    def restrain(look: Look, moved: GaussianMixture) -> GaussianMixture:
         old, new = look.q.components, moved.components
         stays = cdist(new.means, homes).argmin(axis=1) == np.arange(len(homes))
         means = np.where(stays[:, None], new.means, old.means)
         roots = np.where(stays[:, None, None], new.roots, old.roots)
         return GaussianMixture(Gaussians(means, roots), moved.shares)
 
-    return revise
+    return restrain
 
 
 def _warn_of_oddities(minima: Minima, ends: Ends) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -77,21 +77,15 @@ class Search:
             _PATIENCE * minima.last_find, least * self.size
         )
 
-    def rounds(self, reserve: Callable[[], int]) -> Iterator[None]:
-        """Yields after each round. `reserve` tells how many evaluations to leave."""
-        going = True
-        while going and not self.is_exhausted:
-            going = False
-            self._round_starts.append(self.function.n_values)
-            with (
-                self.function.reserving(reserve()),
-                suppress(BudgetSpent),
-                np.errstate(all="ignore"),
-            ):
-                self._round()
-                going = self.function.remaining > 0
-            self.n_rounds += 1
-            yield
+    def run_round(self, reserve: int) -> bool:
+        """Leave so many evaluations. True if another round is both wanted and affordable."""
+        is_affordable = False
+        self._round_starts.append(self.function.n_values)
+        with self.function.reserving(reserve), suppress(BudgetSpent), np.errstate(all="ignore"):
+            self._round()
+            is_affordable = self.function.remaining > 0
+        self.n_rounds += 1
+        return is_affordable and not self.is_exhausted
 
     def _round(self) -> None:
         minima, function, start = self.minima, self.function, self.function.domain.start

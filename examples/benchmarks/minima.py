@@ -1,0 +1,193 @@
+"""`BLRMixtureOptimizer.minimize` beside multistart L-BFGS-B, shgo and CMA-ES."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cma
+import ioh
+import numpy as np
+from common import peak_bytes, run_parts, table
+from joblib import Parallel, delayed
+from scipy import optimize
+from scipy.spatial.distance import cdist
+from scipy.stats import special_ortho_group
+
+from sklearn_blr import BLRMixtureOptimizer
+
+# The CEC 2013 niching suite (Li, Engelbrecht and Epitropakis): dimensions and budgets.
+DIMENSIONS = (1, 1, 1, 2, 2, 2, 2, 3, 3, 2, 2, 2, 2, 3, 3, 5, 5, 10, 10, 20)
+BUDGETS = (50_000,) * 5 + (200_000,) * 2 + (400_000,) * 2 + (200_000,) * 4 + (400_000,) * 7
+ACCURACY, N_RUNS, N_PEER_RUNS = 1e-4, 5, 1
+SHGO_POINTS = 2048
+
+
+class Spent(Exception):
+    pass
+
+
+class Budgeted:
+    """A value with its gradient counts once. The gradient is by differences that are not counted."""
+
+    def __init__(self, function: Callable[[Any], float], bounds: Any, budget: int) -> None:
+        self.function, self.bounds, self.budget = function, np.asarray(bounds), budget
+        self.count, self.best = 0, np.inf
+
+    def __call__(self, x: Any) -> float:
+        if self.count >= self.budget:
+            raise Spent
+        value = self.function(x)
+        self.count, self.best = self.count + 1, min(self.best, value)
+        return value
+
+    def gradient(self, x: Any) -> Any:
+        ahead, behind = (np.clip(x + h * np.eye(x.size), *self.bounds.T) for h in (1e-7, -1e-7))
+        rises = [self.function(a) - self.function(b) for a, b in zip(ahead, behind, strict=True)]
+        return rises / np.diag(ahead - behind)
+
+
+def ours(f: Budgeted, seed: int, gradient: bool = False) -> Any:
+    optimizer, jac = BLRMixtureOptimizer(random_state=seed), f.gradient if gradient else None
+    return optimizer.minimize(f, jac=jac, bounds=f.bounds, maxfev=f.budget).xl
+
+
+def multistart(f: Budgeted, seed: int, gradient: bool = False) -> Any:
+    rng, ends = np.random.default_rng(seed), []
+    settings = {"jac": f.gradient if gradient else None, "bounds": f.bounds, "method": "L-BFGS-B"}
+    with suppress(Spent):
+        while True:
+            ends.append(optimize.minimize(f, rng.uniform(*f.bounds.T), **settings).x)
+    return ends
+
+
+def shgo(f: Budgeted, seed: int) -> Any:
+    """Its triangulation is out of reach past five dimensions."""
+    if len(f.bounds) > 5:
+        return None
+    return optimize.shgo(f.function, f.bounds, n=SHGO_POINTS, sampling_method="sobol").xl
+
+
+def cma_es(f: Budgeted, seed: int, growth: int = 1) -> Any:
+    """Restarts from random places and widths. A `growth` of the population of 2 is IPOP."""
+    rng, (low, high), ends = np.random.default_rng(seed), f.bounds.T, []
+    size = max(len(low), 2)  # It needs two variables.
+    population = 4 + int(3 * np.log(size))
+    with suppress(Spent):
+        while True:
+            options = {"bounds": [0, 1], "verbose": -9, "tolfun": 1e-8, "popsize": population}
+            width = 0.25 if growth > 1 else 10 ** rng.uniform(-2, -0.6)
+            strategy = cma.CMAEvolutionStrategy(
+                rng.random(size), width, options | {"seed": rng.integers(1, 2**31)}
+            )
+            strategy.optimize(lambda u: f(low + u[: len(low)] * (high - low)))
+            ends.append(low + strategy.result.xbest[: len(low)] * (high - low))
+            population *= growth
+    return ends
+
+
+def peak_ratio(index: int, method: Callable[..., Any], seed: int) -> tuple[float, float]:
+    """The share of the global optima that were found, and of the budget that was used."""
+    warnings.simplefilter("ignore")
+    problem = ioh.iohcpp.problem.CEC2013.create(1101 + index, 1, DIMENSIONS[index])
+    bounds = np.column_stack([problem.bounds.lb, problem.bounds.ub])
+    f = Budgeted(lambda x: -problem(x), bounds, BUDGETS[index])
+    if (ends := method(f, seed)) is None:
+        return np.nan, np.nan
+    good = [x for x in ends if problem.optimum.y - problem(x) < ACCURACY]
+    optima = [optimum.x for optimum in problem.optima]
+    n_found = np.unique(cdist(good, optima).argmin(axis=1)).size if good else 0
+    return n_found / len(optima), f.count / f.budget
+
+
+def cec_table(methods: dict[str, Callable[..., Any]], n_runs: int) -> None:
+    def rows() -> Iterator[Any]:
+        for name, method in methods.items():
+            n_functions = 10 if "gradient" in name else 20  # The rest are not differentiable.
+            jobs = (delayed(peak_ratio)(i, method, s) for i, s in np.ndindex(n_functions, n_runs))
+            results = np.reshape(Parallel(n_jobs=-1)(jobs), (n_functions, n_runs, 2)).mean(axis=1)
+            ratios, shares = np.vstack([results, np.full((20 - n_functions, 2), np.nan)]).T
+            yield name, *ratios, ratios[:10].mean(), ratios.mean(), np.nanmean(shares)
+
+    table(["peak ratio", *(f"F{i}" for i in range(1, 21)), "F1-10", "all", "budget used"], rows())
+
+
+def cec(_: Path | None) -> None:
+    cec_table({"ours": ours, "ours, gradient": partial(ours, gradient=True)}, N_RUNS)
+
+
+def peers(_: Path | None) -> None:
+    methods = {"multistart": multistart, "multistart, gradient": partial(multistart, gradient=True)}
+    cec_table(methods | {"shgo": shgo, "cma": cma_es}, N_PEER_RUNS)
+
+
+def rastrigin(z: Any) -> float:
+    return np.sum(z**2 + 10 - 10 * np.cos(2 * np.pi * z))
+
+
+def ackley(z: Any) -> float:
+    ripples = np.exp(np.mean(np.cos(2 * np.pi * z)))
+    return 20 + np.e - 20 * np.exp(-0.2 * np.sqrt(np.mean(z**2))) - ripples
+
+
+RUGGED = {
+    "Rastrigin": (rastrigin, 5.12),
+    "Ackley": (ackley, 32.768),
+    "Rastrigin, axes 1:10": (lambda z: rastrigin(z * np.logspace(0, 1, z.size)), 5.12),
+}
+
+
+def is_solved(name: str, method: Callable[..., Any], seed: int) -> bool:
+    warnings.simplefilter("ignore")
+    (function, edge), rng = RUGGED[name], np.random.default_rng(100 + seed)
+    shift, turn = rng.uniform(-0.6, 0.6, 10) * edge, special_ortho_group(10, seed=rng).rvs()
+    f = Budgeted(lambda x: function((x - shift) @ turn), [(-edge, edge)] * 10, 100_000)
+    method(f, seed)
+    return f.best < ACCURACY
+
+
+def rugged(_: Path | None) -> None:
+    """Ten dimensions, shifted and rotated, with 100,000 values."""
+    methods = {"ours": ours, "multistart": multistart, "IPOP cma": partial(cma_es, growth=2)}
+
+    def solved(name: str, method: Callable[..., Any]) -> int:
+        return sum(Parallel(n_jobs=-1)(delayed(is_solved)(name, method, s) for s in range(10)))
+
+    rows = ([name, *(solved(name, method) for method in methods.values())] for name in RUGGED)
+    table(["solved, of 10", *methods], rows)
+
+
+def himmelblau(x: Any) -> Any:
+    return (x[:, 0] ** 2 + x[:, 1] - 11) ** 2 + (x[:, 0] + x[:, 1] ** 2 - 7) ** 2
+
+
+def egg_crate(x: Any, frequency: float) -> Any:
+    return np.cos(frequency * x).sum(axis=1)
+
+
+def overhead(_: Path | None) -> None:
+    """Vectorised functions of two variables. The time includes theirs."""
+    warnings.simplefilter("ignore")
+    cases = [("Himmelblau", himmelblau, None), ("Himmelblau", himmelblau, 10**9)]
+    cases += [("100 minima", partial(egg_crate, frequency=5), 10**6)]
+    cases += [("5,776 minima", partial(egg_crate, frequency=40), n) for n in (200_000, 800_000)]
+
+    def rows() -> Iterator[Any]:
+        for name, function, budget in cases:
+            optimizer = BLRMixtureOptimizer(random_state=0)
+            run = partial(optimizer.minimize, bounds=[(-6, 6)] * 2, vectorized=True, maxfev=budget)
+            peak, start = peak_bytes(partial(run, function)), time.perf_counter()
+            result = run(function)
+            each = 1e6 * (time.perf_counter() - start) / result.nfev
+            yield name, budget or "default", len(result.xl), result.nfev, each, peak / 1e6
+
+    table(["function", "maxfev", "listed", "evaluations", "µs each", "peak MB"], rows())
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {part.__name__: part for part in (cec, peers, rugged, overhead)})
