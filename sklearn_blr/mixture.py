@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,8 @@ from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.expectations import normal_points
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
+
+__all__ = ["Mixture"]
 
 _N_REJECTIONS = 200
 _N_BOX_POINTS = 1024
@@ -53,6 +56,10 @@ class Mixture:
     def __repr__(self) -> str:
         count, size = self.means.shape
         return f"Mixture(n_components={count}, n_dimensions={size}, elbo={self.elbo:.6g})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, whose classes may move."""
+        return {part.name: getattr(self, part.name) for part in fields(self)}
 
     @property
     def _free(self) -> Array:

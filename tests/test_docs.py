@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import sklearn_blr
-from sklearn_blr import posterior, predictive
+from sklearn_blr import mixture, posterior, predictive
 
 ROOT = Path(__file__).parents[1]
 SNIPPETS = {
@@ -36,12 +36,36 @@ def test_the_search_over_solvers(capsys):
     assert "NaN" not in capsys.readouterr().out
 
 
+def picture(name, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    result = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+    return result
+
+
+def test_the_picture_of_himmelblaus_minima(monkeypatch, tmp_path):
+    assert len(picture("himmelblau", monkeypatch, tmp_path)["result"].xl) == 4
+
+
+def test_the_picture_of_a_wall(monkeypatch, tmp_path):
+    assert picture("wall", monkeypatch, tmp_path)["mean"] > 0.5
+
+
+def test_the_picture_of_a_flat_minimum(monkeypatch, tmp_path):
+    shares = picture("flat_minimum", monkeypatch, tmp_path)["flat_shares"]
+    assert shares[0] < 0.5 < shares[-1]
+
+
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    modules = [sklearn_blr, posterior, predictive]
+    modules = [sklearn_blr, mixture, posterior, predictive]
     modules += [
         getattr(sklearn_blr, name) for name in ("likelihoods", "metrics", "priors", "solvers")
     ]
     names = [name for module in modules for name in module.__all__]
-    names += [*sklearn_blr.BLRClassifier().get_params()]
+    names += [
+        *sklearn_blr.BLRClassifier().get_params(),
+        *sklearn_blr.BLRMixtureOptimizer().get_params(),
+    ]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []

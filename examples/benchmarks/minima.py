@@ -24,7 +24,7 @@ from sklearn_blr import BLRMixtureOptimizer
 # The CEC 2013 niching suite (Li, Engelbrecht and Epitropakis): dimensions and budgets.
 DIMENSIONS = (1, 1, 1, 2, 2, 2, 2, 3, 3, 2, 2, 2, 2, 3, 3, 5, 5, 10, 10, 20)
 BUDGETS = (50_000,) * 5 + (200_000,) * 2 + (400_000,) * 2 + (200_000,) * 4 + (400_000,) * 7
-ACCURACY, N_RUNS, N_PEER_RUNS = 1e-4, 5, 1
+ACCURACY, N_RUNS, N_PEER_RUNS = 1e-4, 3, 1
 SHGO_POINTS = 2048
 
 
@@ -35,12 +35,14 @@ class Spent(Exception):
 class Budgeted:
     """A value with its gradient counts once. The gradient is by differences that are not counted."""
 
-    def __init__(self, function: Callable[[Any], float], bounds: Any, budget: int) -> None:
+    def __init__(
+        self, function: Callable[[Any], float], bounds: Any, budget: int, goal: float = -np.inf
+    ) -> None:
         self.function, self.bounds, self.budget = function, np.asarray(bounds), budget
-        self.count, self.best = 0, np.inf
+        self.count, self.best, self.goal = 0, np.inf, goal
 
     def __call__(self, x: Any) -> float:
-        if self.count >= self.budget:
+        if self.count >= self.budget or self.best < self.goal:
             raise Spent
         value = self.function(x)
         self.count, self.best = self.count + 1, min(self.best, value)
@@ -78,15 +80,19 @@ def cma_es(f: Budgeted, seed: int, growth: int = 1) -> Any:
     rng, (low, high), ends = np.random.default_rng(seed), f.bounds.T, []
     size = max(len(low), 2)  # It needs two variables.
     population = 4 + int(3 * np.log(size))
+
+    def mirrored(unit: Any) -> Any:
+        return np.minimum(low + np.abs((unit[: len(low)] + 1) % 2 - 1) * (high - low), high)
+
     with suppress(Spent):
         while True:
-            options = {"bounds": [0, 1], "verbose": -9, "tolfun": 1e-8, "popsize": population}
+            options = {"verbose": -9, "tolfun": 1e-8, "popsize": population}
             width = 0.25 if growth > 1 else 10 ** rng.uniform(-2, -0.6)
             strategy = cma.CMAEvolutionStrategy(
                 rng.random(size), width, options | {"seed": rng.integers(1, 2**31)}
             )
-            strategy.optimize(lambda u: f(low + u[: len(low)] * (high - low)))
-            ends.append(low + strategy.result.xbest[: len(low)] * (high - low))
+            strategy.optimize(lambda u: f(mirrored(u)))
+            ends.append(mirrored(strategy.result.xbest))
             population *= growth
     return ends
 
@@ -146,8 +152,9 @@ def is_solved(name: str, method: Callable[..., Any], seed: int) -> bool:
     warnings.simplefilter("ignore")
     (function, edge), rng = RUGGED[name], np.random.default_rng(100 + seed)
     shift, turn = rng.uniform(-0.6, 0.6, 10) * edge, special_ortho_group(10, seed=rng).rvs()
-    f = Budgeted(lambda x: function((x - shift) @ turn), [(-edge, edge)] * 10, 100_000)
-    method(f, seed)
+    f = Budgeted(lambda x: function((x - shift) @ turn), [(-edge, edge)] * 10, 100_000, ACCURACY)
+    with suppress(Spent):
+        method(f, seed)
     return f.best < ACCURACY
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from common import NO_DATA, run_parts, seconds, table
+from joblib import Parallel, delayed
 from networks import standard_splits, uci_table
 from scipy import optimize, stats
 from scipy.spatial.distance import cdist
@@ -88,7 +89,9 @@ def modes(_: Path | None) -> None:
 
     def rows() -> Iterator[Any]:
         for size, gradients in ((2, True), (10, True), (20, True), (2, False), (10, False)):
-            results = np.array([run(size, gradients, seed) for seed in range(N_RUNS)])
+            results = np.array(
+                Parallel(-1)(delayed(run)(size, gradients, s) for s in range(N_RUNS))
+            )
             counts = (f"{count:,.0f}" for count in np.median(results[:, :3], axis=0))
             found = f"{np.isfinite(results[:, 0]).sum()} of {N_RUNS}"
             yield size, "yes" if gradients else "no", found, *results[:, 3:].max(axis=0), *counts

@@ -194,7 +194,7 @@ class BLREstimator(BaseEstimator):
             refuse_values(self, X)
 
     def _warn_without_posterior(self) -> None:
-        if self._predictor.fitted.family == "point":
+        if not self._predictor.has_posterior:
             warn_caller(
                 f"solver={self.solver_!r} learns no posterior, so its epistemic uncertainty is "
                 "zero. Use solver='ivon', or 'auto', for one that does.",

@@ -160,7 +160,10 @@ def check_labels(y: Array) -> tuple[Array, Array]:
         ) from error
     # The classes tell the type of y, and are far fewer. A row each would draw a warning.
     if not y.dtype.hasobject:
-        check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
+        try:
+            check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
+        except ValueError as error:
+            raise ValueError(f"{error} For a real target, use BLRRegressor.") from error
     return classes, np.searchsorted(classes, y)
 
 

@@ -73,7 +73,7 @@ class MixedRegressionDistribution(RegressionDistribution):
             points = low + (high - low) * nodes
             cdfs = [part._unit_cdf((points - part._mean) / part._scale) for part in self._parts]
             score -= (high - low) * (
-                shares @ mixed_moments(self._weights, cdfs, 0 * self._weights)[1]
+                shares @ mixed_moments(self._weights, cdfs, [0.0] * len(cdfs))[1]
             )
         return self._result(score)
 

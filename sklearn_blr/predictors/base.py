@@ -48,6 +48,10 @@ class Predictor(ABC):
         self._widening = 1.0 if fitted.noise_dof is None else 1 + 2 / (fitted.noise_dof - 2)
         self.noise_variance = self._widening * scaling.target_scale**2 / fitted.noise_precision
 
+    @property
+    def has_posterior(self) -> bool:
+        return self.fitted.family != "point"
+
     @abstractmethod
     def outputs(self, X: Array) -> Array:
         """Their posterior mean, ``(n, outputs)``."""

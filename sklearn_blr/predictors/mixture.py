@@ -32,6 +32,11 @@ class MixedPredictor(Predictor):
         self._weights = weights[weights > 0]
         self.noise_variance = average(self._weights, (p.noise_variance for p in self._parts))
 
+    @property
+    def has_posterior(self) -> bool:
+        """Several point estimates have a spread between them."""
+        return True
+
     def outputs(self, X: Array) -> Array:
         return average(self._weights, (part.outputs(X) for part in self._parts))
 

@@ -26,7 +26,7 @@ from sklearn_blr.search.outcome import (
 )
 from sklearn_blr.search.polish import polish
 from sklearn_blr.search.request import Options
-from sklearn_blr.search.rounds import EVALUATIONS_PER_DIMENSION, Search
+from sklearn_blr.search.rounds import DESCENTS_PER_MINIMUM, EVALUATIONS_PER_DIMENSION, Search
 from sklearn_blr.search.upkeep import evenly_weighted, selected, with_newcomer, without_twins
 from sklearn_blr.search.widths import laplace_mixture
 
@@ -117,7 +117,7 @@ def _require_finite_mass(function: Function, q: GaussianMixture | None = None) -
 def _from_modes(fit: JointFit, minima: Minima, most: int | None) -> tuple[GaussianMixture, bool]:
     """Also tells whether new modes had stopped coming."""
     function, size = fit.function, fit.function.domain.size
-    search = Search(minima, fit.rng)
+    search = Search(minima, fit.rng, 3 * DESCENTS_PER_MINIMUM)  # A missed mode skews every weight.
     reserve = function.limit // 2
     while search.run_round(reserve):
         if function.best_point is not None and has_escaped(function):

@@ -28,7 +28,7 @@ from sklearn_blr.search.outcome import (
     warn_if_noisy,
 )
 from sklearn_blr.search.request import Options
-from sklearn_blr.search.rounds import Search
+from sklearn_blr.search.rounds import DESCENTS_PER_MINIMUM, Search
 from sklearn_blr.search.upkeep import evenly_weighted
 from sklearn_blr.search.widths import laplace_mixture, usual_cost
 
@@ -45,7 +45,7 @@ def minimize(
     function: Function, options: Options, callback: Callable[..., Any] | None
 ) -> OptimizeResult:
     minima = Minima(function, Ends.none(function.domain.size), options.tol, window=None)
-    search = Search(minima, options.rng)
+    search = Search(minima, options.rng, DESCENTS_PER_MINIMUM)
     notify = _notifier(callback)
     with progress_bar(options.verbose, "Searching", "round", options.max_iter) as report:
         interruption = _search(search, options, notify, report)

@@ -27,7 +27,10 @@ _DESCENTS_PER_GROWTH, _MAX_GROWTH = 8, 4
 _AS_GOOD_AS_BEST = 1e-6  # of the function's spread
 _REMEMBERED_FINDS = 4096
 # The search ends once it has spent so many times the evaluations that its last find took.
-_PATIENCE, _LEAST_EVALUATIONS = 4, 500
+_PATIENCE, _LEAST_EVALUATIONS, _LEAST_IN_ALL = 4, 500, 2000
+# Among several basins there may be a small one, so each earns descents: these times sqrt(d).
+DESCENTS_PER_MINIMUM, _MAX_EARNING = 25, 12
+_SMOOTH_SHARE = 0.3  # On a smooth function, fewer of the quick descents end somewhere new.
 _FUNNEL_SHARE, _FUNNEL_PAIRS = 0.2, 10  # of the budget; and for each dimension and step
 
 
@@ -49,16 +52,19 @@ class _Method:
 
 
 class Search:
-    def __init__(self, minima: Minima, rng: np.random.Generator) -> None:
+    def __init__(self, minima: Minima, rng: np.random.Generator, descents_per_minimum: int) -> None:
+        self._descents_per_minimum = descents_per_minimum
         self.minima, self.function, self.rng = minima, minima.function, rng
         self.n_rounds, self.size = 0, self.function.domain.size
         self._sequence = qmc.Sobol(self.size + 1, rng=rng)
         self._funnel_tried = False
         self._round_starts = deque([-1], maxlen=2)
+        self._usual_cost = 15 * (1 if self.function.has_gradient else self.size + 1)
+        self._n_stalled = 0
         self._quick = _Method(
             self._descend_quickly,
             lambda: np.ones_like(minima.ends.settled),
-            15 * (1 if self.function.has_gradient else self.size + 1),
+            self._usual_cost,
         )
         self._thorough = _Method(
             self._descend_thoroughly,
@@ -72,10 +78,14 @@ class Search:
         minima = self.minima
         is_featureless = not minima.typical > minima.best or not minima.ends.values.size
         least = EVALUATIONS_PER_DIMENSION if is_featureless else _LEAST_EVALUATIONS
-        is_dry = self._round_starts[0] >= minima.last_find
-        return is_dry and self.function.n_values >= max(
-            _PATIENCE * minima.last_find, least * self.size
+        n_earning = min(minima.good.values.size, _MAX_EARNING)
+        enough = max(
+            _PATIENCE * minima.last_find,
+            least * self.size,
+            _LEAST_IN_ALL,
+            n_earning * self._descents_per_minimum * math.sqrt(self.size) * self._usual_cost,
         )
+        return self._round_starts[0] >= minima.last_find and self.function.n_values >= enough
 
     def run_round(self, reserve: int) -> bool:
         """Leave so many evaluations. True if another round is both wanted and affordable."""
@@ -113,7 +123,8 @@ class Search:
         self._spend(self._quick, (1 - share) * allowance, promising, anywhere)
         self._try_funnel()
         self._spend(self._thorough, share * allowance, promising, anywhere)
-        probe_for_continuum(minima, self.rng)
+        if minima.last_find > self._round_starts[0]:
+            probe_for_continuum(minima, self.rng)
 
     def _thorough_share(self) -> float:
         """Evaluations go to the method that has lately found the best minima more cheaply."""
@@ -122,10 +133,12 @@ class Search:
         if self.n_rounds < 2:
             return 0.0
         level = self.minima.best + _AS_GOOD_AS_BEST * self.minima.spread
-        # When neither finds anything, the thorough one is the likelier to.
+        # When neither finds anything, the thorough one is the likelier to, if there is ruggedness.
+        n_new = self.minima.ends.values.size + self._n_stalled
+        hope = 0.01 if n_new < _SMOOTH_SHARE * self._quick.n_descents else 0.5
         quick, thorough = (
             (method.recent_finds(level) + prior) / (method.spent + 100 * self.size)
-            for method, prior in ((self._quick, 0.1), (self._thorough, 0.5))
+            for method, prior in ((self._quick, 0.1), (self._thorough, hope))
         )
         return min(max(thorough / (quick + thorough), 0.1), 0.9)
 
@@ -134,6 +147,7 @@ class Search:
     ) -> None:
         function, minima = self.function, self.minima
         method.credit = min(method.credit, 0) + allowance
+        haste = 1  # While all starts prove to lie in known basins, more are tested at once.
         while method.credit > 0 and len(anywhere.values):
             before, known = function.n_values, minima.ends.values
             affordable = min(max(method.credit, 2 * method.cost), function.remaining / 2)
@@ -141,10 +155,10 @@ class Search:
                 int(min(affordable / method.cost, 256 / self.size, 2 + method.n_descents / 2)), 1
             )
             n_random = self.rng.binomial(count, _RANDOM_SHARE) if len(promising.values) else count
-            chosen = unexplained(
-                minima, promising.where(slice(count - n_random)), method.explains()
-            )
-            promising = promising.where(slice(count - n_random, None))
+            n_tested = (count - n_random) * haste
+            chosen = unexplained(minima, promising.where(slice(n_tested)), method.explains())
+            promising = promising.where(slice(n_tested, None))
+            haste = 1 if len(chosen.values) else min(4 * haste, _MAX_POINTS)
             extra = anywhere.where(self.rng.integers(len(anywhere.values), size=n_random))
             if not len(chosen.values) and len(promising.values):
                 extra = extra.where(slice(0))
@@ -168,6 +182,7 @@ class Search:
         minima = self.minima
         ends = polish(minima, starts.points, starts.stds)
         minima.add(ends.where(ends.settled), cooled=False)
+        self._n_stalled += int(np.sum(~ends.settled))
         # Where gradients fail, the rule does not need them. It is too dear for every such end.
         stalled = ends.where(~ends.settled & (ends.values <= minima.best + 1e-3 * minima.spread))
         if len(stalled.values):

@@ -8,9 +8,12 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from sklearn_blr import BLRClassifier, summary
+from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, summary
 from sklearn_blr.backend import Place, place_of, resolve_device, to_host
+from sklearn_blr.control.trust import trusted_step
+from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.metrics import log_density_scorer
+from sklearn_blr.models.function import standard_points, survey
 from tests.tables import (
     MINIBATCH_SOLVERS,
     TASKS,
@@ -148,3 +151,64 @@ def test_host_data_can_be_sent_to_the_device(monkeypatch, place, task, covarianc
         monkeypatch.setattr("sklearn_blr.backend.arrays._gpu", lambda _: place)
     model = estimator_for(task, covariance_type=covariance_type, device="cuda").fit(container(X), y)
     assert_allclose(mean_and_std(model, container(X)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{}, {"covariance_type": "diag"}, {"hidden_layer_sizes": 2, "solver": "gauss_newton"}],
+    ids=str,
+)
+@pytest.mark.parametrize("task", TASKS)
+def test_a_mixture_fits_and_predicts_where_x_lives(place, task, parameters):
+    X, y = make_table(task, n_rows=40, n_features=2)
+    estimator = estimator_for(task, random_state=0, **parameters)
+    host, there = (
+        BLRMixtureOptimizer(estimator, n_components=2).fit(rows, y) for rows in (X, place.move(X))
+    )
+
+    def results(model, rows):
+        dist = model.predict_dist(rows)
+        draw = model.sample_y if task == "regression" else model.sample_proba
+        own = [dist.crps(y), dist.sample(2, 0)] if task == "regression" else [dist.entropy()]
+        return [
+            model.predict(rows),
+            dist.std(),
+            dist.ppf([0.1, 1]),
+            dist.logpdf(y),
+            draw(rows, 5, 0),
+            *own,
+        ]
+
+    assert_allclose(there.posterior_.mean, host.posterior_.mean, atol=1e-3)
+    for ours, theirs in zip(results(host, place.move(X)), results(host, X), strict=True):
+        assert place_of(ours) == place
+        assert_allclose(to_host(ours), theirs, rtol=1e-6, atol=1e-9)
+
+
+def test_a_vectorised_function_is_evaluated_where_x0_lives(place):
+    def fun(x):
+        assert place_of(x) == place
+        return place.xp.sum((x**2 - 1) ** 2, axis=1)
+
+    optimizer, x0 = BLRMixtureOptimizer(random_state=0), place.move(np.zeros(2))
+    result = optimizer.minimize(fun, x0, jac=lambda x: 4 * x * (x**2 - 1), vectorized=True)
+    assert_allclose(np.abs(result.xl), np.ones((4, 2)), atol=1e-6)
+    mixture = optimizer.approximate(lambda x: -20 * fun(x), x0, vectorized=True)
+    assert mixture.weights @ np.all(mixture.means > 0, axis=1) == pytest.approx(0.25, abs=0.01)
+
+
+def test_the_mixtures_own_step_runs_there_too(place):
+    rng = np.random.default_rng(0)
+    arrays = rng.standard_normal((3, 2)), np.eye(2) + rng.random((3, 2, 2)) / 4, np.zeros(3)
+
+    def stepped(move, gradients):
+        means, roots, logits = map(move, arrays)
+        q = GaussianMixture(Gaussians(means, roots), Categorical.from_logits(logits))
+        z = move(standard_points(2, 32, np.random.default_rng(0)))
+        x = q.components.points(z)
+        losses = x[..., 0] ** 4 + x[..., 1] ** 4
+        target = survey(q, z, losses, 4 * x**3 if gradients else None, losses < 200).target
+        return to_host(trusted_step(q, target, 0.5).components.roots)
+
+    for gradients in (False, True):
+        assert_allclose(stepped(place.move, gradients), stepped(np.asarray, gradients))
