@@ -33,7 +33,7 @@ class Spent(Exception):
 
 
 class Budgeted:
-    """A value with its gradient counts once. The gradient is by differences that are not counted."""
+    """A value with its gradient counts once. The gradient is by uncounted differences."""
 
     def __init__(
         self, function: Callable[[Any], float], bounds: Any, budget: int, goal: float = -np.inf

@@ -148,7 +148,7 @@ def _from_start(fit: JointFit, minima: Minima) -> GaussianMixture:
     if settled and look.counted.any():
         return look.q
     with function.reserving(function.remaining // 2):
-        start = domain.start if function.best_point is None else function.best_point
+        start = q.components.means[0] if function.best_point is None else function.best_point
         minima.typical = function.best_value + (minima.window or 0.0)
         ends = polish(minima, start[None], np.array([0.1]), to_known=True)
         _require_finite_mass(function)

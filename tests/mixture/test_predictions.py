@@ -3,6 +3,7 @@
 import json
 import pickle
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_crps_and_far_quantiles_against_quadrature(means, dof):
     ]
     dist = MixedRegressionDistribution(parts, np.array([0.2, 0.5, 0.3]))
     edges = [-np.inf, *sorted([*means, 0.7]), np.inf]
-    pieces = zip(edges[:-1], edges[1:], strict=True)
+    pieces = pairwise(edges)
     exact = sum(quad(lambda x: (dist.cdf(x)[0] - (x > 0.7)) ** 2, *ends)[0] for ends in pieces)
     assert dist.crps(0.7)[0] == pytest.approx(exact, rel=1e-3)
     for level in (1e-12, 0.1, 0.2, 0.21, 0.7, 1 - 1e-6):
