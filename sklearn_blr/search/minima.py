@@ -112,7 +112,9 @@ class Minima:
 
     def _add(self, new: Ends) -> None:
         known, value = self.ends, new.values[0]
-        keep, is_find = np.ones(known.values.size, dtype=bool), True
+        keep = np.ones(known.values.size, dtype=bool)
+        # Cooling abandons a poor descent on its way, and a density's poor modes have no mass.
+        is_find = value <= self.cut or not (new.settled[0] or self.window)
         if known.values.size == MAX_MINIMA and value >= known.values[-1]:
             return
         if known.values.size:
@@ -122,7 +124,7 @@ class Minima:
                 if value >= old.values[0]:
                     return
                 keep[twin], new = False, new._replace(settled=known.settled[twin])
-                is_find = old.values[0] - value > 1e-3 * self.spread + self.resolution(value)
+                is_find &= old.values[0] - value > 1e-3 * self.spread + self.resolution(value)
             elif self._is_crowded(value):
                 return
         joined = Ends.join([known.where(keep), new])

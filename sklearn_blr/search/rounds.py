@@ -30,6 +30,7 @@ _REMEMBERED_FINDS = 4096
 _PATIENCE, _LEAST_EVALUATIONS, _LEAST_IN_ALL = 4, 500, 2000
 # Among several basins there may be a small one, so each earns descents: these times sqrt(d).
 DESCENTS_PER_MINIMUM, _MAX_EARNING = 25, 12
+_DESCENT_COST = 15  # evaluations, with gradients
 _SMOOTH_SHARE = 0.3  # On a smooth function, fewer of the quick descents end somewhere new.
 _FUNNEL_SHARE, _FUNNEL_PAIRS = 0.2, 10  # of the budget; and for each dimension and step
 
@@ -59,12 +60,11 @@ class Search:
         self._sequence = qmc.Sobol(self.size + 1, rng=rng)
         self._funnel_tried = False
         self._round_starts = deque([-1], maxlen=2)
-        self._usual_cost = 15 * (1 if self.function.has_gradient else self.size + 1)
         self._n_stalled = 0
         self._quick = _Method(
             self._descend_quickly,
             lambda: np.ones_like(minima.ends.settled),
-            self._usual_cost,
+            _DESCENT_COST * (1 if self.function.has_gradient else self.size + 1),
         )
         self._thorough = _Method(
             self._descend_thoroughly,
@@ -79,11 +79,13 @@ class Search:
         is_featureless = not minima.typical > minima.best or not minima.ends.values.size
         least = EVALUATIONS_PER_DIMENSION if is_featureless else _LEAST_EVALUATIONS
         n_earning = min(minima.good.values.size, _MAX_EARNING)
+        n_descents = n_earning * self._descents_per_minimum * math.sqrt(self.size)
+        price = _DESCENT_COST * (1 if self.function.has_gradient else math.sqrt(self.size + 1))
         enough = max(
             _PATIENCE * minima.last_find,
             least * self.size,
             _LEAST_IN_ALL,
-            n_earning * self._descents_per_minimum * math.sqrt(self.size) * self._usual_cost,
+            n_descents * price,
         )
         return self._round_starts[0] >= minima.last_find and self.function.n_values >= enough
 

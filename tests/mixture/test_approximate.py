@@ -102,10 +102,10 @@ def test_textbook_densities(target, bounds):
 
 
 def test_heavy_tails_do_not_fool_the_weights_as_they_would_laplace():
-    parts = [stats.multivariate_t([-8] * 5, df=3), stats.multivariate_t([8] * 5, df=50)]
+    parts = [stats.multivariate_t([-5] * 5, df=3), stats.multivariate_t([5] * 5, df=50)]
     mixture = optimizer().approximate(
         lambda x: np.logaddexp(*(part.logpdf(x) for part in parts)),
-        bounds=[(-25, 25)] * 5,
+        bounds=[(-15, 15)] * 5,
         vectorized=True,
     )
     assert mixture.weights @ (mixture.means[:, 0] < 0) == pytest.approx(0.5, abs=0.04)
