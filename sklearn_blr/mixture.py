@@ -18,7 +18,7 @@ from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 
 __all__ = ["Mixture"]
 
-_N_REJECTIONS = 200
+_N_REJECTIONS, _N_CANDIDATES = 50, 10
 _N_BOX_POINTS = 1024
 
 
@@ -121,25 +121,39 @@ class Mixture:
             ]
             if not pending.size:
                 return samples
-        # In a corner of many bounds nearly all draws miss. Those are mirrored into it.
-        return np.clip(2 * np.clip(samples, lower, upper) - samples, lower, upper)
+        # In a corner of many bounds nearly all draws miss, so weighted ones are resampled.
+        z = rng.standard_normal((_N_CANDIDATES * pending.size + _N_BOX_POINTS, mean.size))
+        points, masses = points_within(mean, root, lower, upper, z)
+        samples[pending] = rng.choice(points, pending.size, p=masses / masses.sum())
+        return samples
+
+
+def points_within(
+    mean: Array, root: Array, lower: Array, upper: Array, z: Array
+) -> tuple[Array, Array]:
+    """Standard normal points `z`, mapped into the box by conditioning axis after axis (Genz, 1992).
+
+    The second result weighs them to the Gaussian within the box. Its mean is the box's probability.
+    """
+    root = np.linalg.qr(root.T).R.T
+    root = root * np.sign(np.diag(root))
+    uniform, z, mass = ndtr(z), np.zeros_like(z), np.ones(len(z))
+    for axis, row in enumerate(root):
+        center = mean[axis] + z @ row
+        below, above = (ndtr((edge[axis] - center) / row[axis]) for edge in (lower, upper))
+        mass *= above - below
+        z[:, axis] = np.clip(ndtri(below + uniform[:, axis] * (above - below)), -9, 9)
+    return np.clip(mean + z @ root.T, lower, upper), np.maximum(mass, 1e-300)
 
 
 def mass_within(components: Gaussians, lower: Array, upper: Array) -> Array:
-    """Each Gaussian's probability of the box, by conditioning axis after axis (Genz, 1992)."""
+    """Each Gaussian's probability of the box."""
     means, stds = components.means, components.stds
     cut = (means - lower < 7 * stds) | (upper - means < 7 * stds)
     masses = np.ones(len(means))
     for index in np.flatnonzero(cut.any(axis=1)):
         axes = np.flatnonzero(cut[index])
-        root = np.linalg.qr(components.roots[index, axes].T).R.T
-        root = root * np.sign(np.diag(root))
-        uniform = ndtr(normal_points(axes.size, _N_BOX_POINTS, widen=False)[0])
-        z, mass = np.zeros_like(uniform), np.ones(_N_BOX_POINTS)
-        for position, axis in enumerate(axes):
-            center, std = means[index, axis] + z @ root[position], root[position, position]
-            below, above = (ndtr((edge[axis] - center) / std) for edge in (lower, upper))
-            mass *= above - below
-            z[:, position] = np.clip(ndtri(below + uniform[:, position] * (above - below)), -40, 40)
-        masses[index] = max(mass.mean(), 1e-300)
+        z = normal_points(axes.size, _N_BOX_POINTS, widen=False)[0]
+        mean, root = means[index, axes], components.roots[index, axes]
+        masses[index] = points_within(mean, root, lower[axes], upper[axes], z)[1].mean()
     return masses

@@ -24,7 +24,7 @@ from sklearn_blr import BLRMixtureOptimizer
 # The CEC 2013 niching suite (Li, Engelbrecht and Epitropakis): dimensions and budgets.
 DIMENSIONS = (1, 1, 1, 2, 2, 2, 2, 3, 3, 2, 2, 2, 2, 3, 3, 5, 5, 10, 10, 20)
 BUDGETS = (50_000,) * 5 + (200_000,) * 2 + (400_000,) * 2 + (200_000,) * 4 + (400_000,) * 7
-ACCURACY, N_RUNS, N_PEER_RUNS = 1e-4, 3, 1
+ACCURACY, N_RUNS, N_PEER_RUNS = 1e-4, 2, 1
 SHGO_POINTS = 2048
 
 

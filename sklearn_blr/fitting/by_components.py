@@ -155,7 +155,7 @@ def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Compo
         _split(warm_candidate(single, problem, unit)[0], count),
         Categorical.from_logits(place.move(np.zeros(count))),
     )
-    max_steps = settings.max_iter or math.ceil(_MAX_STEPS / min(max(rate, 0.005), 1.0))
+    max_steps = settings.max_iter or math.ceil(_MAX_STEPS / min(max(rate, 0.1), 1.0))
     state, progress, curve = run(first, stepper.update, stepper.measure, max_steps, task.report)
     records = [_record(single, point, curve, progress) for point in state.points]
     weights = to_host(state.shares.weights)

@@ -97,34 +97,51 @@ class Survey(NamedTuple):
     excess: Array
 
 
-def survey(
-    q: GaussianMixture, z: Array, losses: Array, gradients: Array | None, kept: Array
-) -> Survey:
-    """The rule's target, from the loss at ``q.components.points(z)``.
+class Sample(NamedTuple):
+    """Points ``(K, n, d)`` of each component, and their weights, which are zero where q is cut off.
+
+    They are ``components.points(z)``, except for the components that are marked as `moved`.
+    """
+
+    z: Array
+    points: Array
+    weights: Array
+    moved: Array
+
+
+def survey(q: GaussianMixture, sample: Sample, losses: Array, gradients: Array | None) -> Survey:
+    """The rule's target, from the loss at the sample's points.
 
     Each component's site is that of the loss minus its log responsibility. That is the excess
     minus its own log density, which is quadratic, so only the excess has to be estimated, and the
-    noise vanishes as q becomes exact. A loss may be infinite. Points that are not `kept` pull in
-    no direction, which gives the gradient for a q that is cut off there.
+    noise vanishes as q becomes exact. A loss may be infinite. Points without weight pull in no
+    direction, which gives the gradient for a q that is cut off there.
     """
-    xp, size = namespace(z), z.shape[1]
-    points = xp.reshape(q.components.points(z), (-1, size))
-    log_q, score = q.log_density(points, gradient=gradients is not None)
+    z, points, weights, moved = sample
+    xp, size, kept = namespace(z), z.shape[1], weights > 0
+    log_q, score = q.log_density(xp.reshape(points, (-1, size)), gradient=gradients is not None)
     excess = _walled(losses + xp.reshape(log_q, losses.shape))
-    weights = xp.where(kept, point_weights(z), 0.0)
-    means = (xp.vecdot(excess, weights) / xp.sum(weights, axis=1))[:, None]
+    weights = weights / xp.sum(weights, axis=1, keepdims=True)
+    means = xp.vecdot(excess, weights)[:, None]
     excess = xp.where(kept, excess, means)
     whole = xp.all(xp.isfinite(losses) & kept, axis=1)
     if gradients is not None:
         gradients = (gradients + xp.reshape(score, gradients.shape)) @ q.components.roots
         whole = whole & xp.all(xp.isfinite(gradients), axis=(1, 2))
-    slope, curvature = quadratic(z, excess, gradients)
+    site = quadratic(z, excess, gradients)
     if gradients is not None and not bool(xp.all(whole)):  # Gradients cannot see an edge.
-        wall_slope, wall_curvature = _from_values(z, excess)
-        slope = xp.where(whole[:, None], slope, wall_slope)
-        curvature = xp.where(whole[:, None, None], curvature, wall_curvature)
+        site = _either(whole, site, _from_values(z, excess))
+    if bool(xp.any(moved)):  # Their points have no pattern, which leaves the plain covariances.
+        own = (points - q.components.means[:, None, :]) @ q.inverse_roots.mT
+        pulls = (weights * (excess - means))[..., None] * own
+        site = _either(moved, (xp.sum(pulls, axis=1), pulls.mT @ own), site)
     logits = q.shares.log_weights - means[:, 0]
-    return Survey(Natural((-slope, identity(size, z) + curvature, logits)), excess)
+    return Survey(Natural((-site[0], identity(size, z) + site[1], logits)), excess)
+
+
+def _either(first: Array, a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    xp = namespace(first)
+    return xp.where(first[:, None], a[0], b[0]), xp.where(first[:, None, None], a[1], b[1])
 
 
 def _walled(excess: Array) -> Array:

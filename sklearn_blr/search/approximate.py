@@ -12,11 +12,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.loop import Report
-from sklearn_blr.mixture import Mixture
+from sklearn_blr.mixture import Mixture, mass_within
 from sklearn_blr.models.function import least_points
 from sklearn_blr.search.domain import Domain
 from sklearn_blr.search.function import BudgetSpent, Function
-from sklearn_blr.search.joint import DEFAULT_RATE, JointFit, Look
+from sklearn_blr.search.joint import JointFit, Look, joint_rate
 from sklearn_blr.search.minima import MAX_INDISTINCT, Ends, Minima
 from sklearn_blr.search.outcome import (
     has_escaped,
@@ -34,7 +34,7 @@ _MAX_STEPS, _N_AVERAGED, _FIRST_STEPS = 400, 20, 60
 _MISFIT, _LEAST_TOTAL = 0.05, 256
 _MAX_MODES, _MAX_NEWCOMERS = 256, 20
 _UPKEEP_EVERY, _STEPS_TO_SETTLE = 5, 50
-_SPIKE_STD = 1e-9
+_CLEARLY_BETTER = 1.0  # nats
 _IDLE_WEIGHT, _NEGLIGIBLE_LOG_WEIGHT = 1e-4, -20.0
 
 
@@ -52,7 +52,7 @@ def approximate(function: Function, options: Options, report: Report) -> Mixture
         function,
         floor=0.0,
         temperature=temperature,
-        rate=options.learning_rate or DEFAULT_RATE,
+        rate=joint_rate(options.learning_rate),
         tolerance=_MISFIT if options.tol is None else options.tol,
         learn_weights=options.learn_weights is not False,
         least_total=_LEAST_TOTAL,
@@ -64,8 +64,7 @@ def approximate(function: Function, options: Options, report: Report) -> Mixture
             q, is_complete = _from_start(fit, minima), True
         else:
             q, is_complete = _from_modes(fit, minima, options.n_components)
-            if _has_spike(q):
-                q = _better(fit, q, _broad(function.domain))
+            q = _better(fit, q, _broad(function.domain))
         fit.floor, count = function.best_value, len(q.shares.weights)
         q = q if fit.learn_weights else evenly_weighted(q)
         if not (n_steps := fit.affordable_steps(count)):
@@ -79,7 +78,8 @@ def approximate(function: Function, options: Options, report: Report) -> Mixture
         n_averaged = min(_N_AVERAGED, n_steps // 3)
         look, excess, converged = fit.settle(q, max_steps, n_averaged, revise=upkeep)
         _require_finite_mass(function, look.q)
-        order = np.argsort(-look.q.shares.log_weights, kind="stable")
+        inside = mass_within(look.q.components, function.domain.low, function.domain.high)
+        order = np.argsort(-look.q.shares.weights * inside, kind="stable")
         mixture = publish(
             function,
             selected(look.q, order),
@@ -141,7 +141,7 @@ def _from_modes(fit: JointFit, minima: Minima, most: int | None) -> tuple[Gaussi
 
 def _from_start(fit: JointFit, minima: Minima) -> GaussianMixture:
     """A unit Gaussian at `x0` finds its way. If the mass is far off, a descent takes it there."""
-    function, domain, q = fit.function, fit.function.domain, _broad(fit.function.domain)
+    function, q = fit.function, _broad(fit.function.domain)
     if (n_steps := min(fit.affordable_steps(1) // 3, _FIRST_STEPS)) < 1:
         return q
     look, _, settled = fit.settle(q, n_steps, 0)
@@ -157,11 +157,6 @@ def _from_start(fit: JointFit, minima: Minima) -> GaussianMixture:
         return _better(fit, laplace_mixture(function, ends, fit.temperature, fit.rng)[0], look.q)
 
 
-def _has_spike(q: GaussianMixture) -> bool:
-    """A density may be infinite at a point, as a beta's can be at its ends."""
-    return bool(q.components.stds.min() < _SPIKE_STD)
-
-
 def _broad(domain: Domain) -> GaussianMixture:
     mean = domain.center if domain.start is None else domain.start
     stds = np.minimum(1 / domain.scale, domain.widest / 2)
@@ -169,11 +164,11 @@ def _broad(domain: Domain) -> GaussianMixture:
 
 
 def _better(fit: JointFit, peaks: GaussianMixture, other: GaussianMixture) -> GaussianMixture:
-    """The highest peaks may be spikes with next to no mass."""
+    """The highest peaks may be spikes with next to no mass, as in the neck of a funnel."""
     if fit.affordable_steps(len(peaks.shares.weights)) < 4:
         return peaks
     sharp, broad = fit.look(peaks), fit.look(other)
-    is_better = broad.counted.any() and broad.free_energy < sharp.free_energy
+    is_better = broad.counted.any() and broad.free_energy < sharp.free_energy - _CLEARLY_BETTER
     return other if is_better else peaks
 
 

@@ -36,7 +36,7 @@ class Callables:
 
 @dataclass
 class Function:
-    """Whatever is not finite counts as infinitely bad. Results are NumPy's, wherever it runs."""
+    """What is not finite, or reaches `ceiling`, counts as infinitely bad. Results are NumPy's."""
 
     callables: Callables
     domain: Domain
@@ -47,6 +47,7 @@ class Function:
     n_hessians: int = 0
     best_value: float = math.inf
     best_point: Array = None
+    ceiling: float = math.inf
     # The search silences NumPy's warnings, but the user's code runs with the user's settings.
     _error_state: Any = field(default_factory=np.geterr)
 
@@ -91,7 +92,7 @@ class Function:
             else:
                 values, slopes = zip(*[self._call(row, gradients) for row in x], strict=True)
         values = self.callables.sign * np.asarray(values)
-        values[~np.isfinite(values)] = math.inf
+        values[~np.isfinite(values) | (values >= self.ceiling)] = math.inf
         if values[lowest := values.argmin()] < self.best_value:
             self.best_value, self.best_point = float(values[lowest]), flat[lowest].copy()
         if not gradients:

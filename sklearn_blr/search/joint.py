@@ -1,7 +1,6 @@
 """The rule on a whole mixture, which minimises ``E[f] / temperature - entropy``.
 
-The mixture is cut off at the bounds. A component in a corner has too few points inside for that, so
-it is fitted to the function and its mirror images, and cut off afterwards.
+The mixture is cut off at the bounds.
 """
 
 from __future__ import annotations
@@ -18,15 +17,17 @@ from sklearn_blr.backend import Array
 from sklearn_blr.control.trust import trusted_step
 from sklearn_blr.families.mixture import GaussianMixture, Gaussians
 from sklearn_blr.loop import Progress, Report, run
-from sklearn_blr.models.function import least_points, point_weights, standard_points, survey
+from sklearn_blr.mixture import points_within
+from sklearn_blr.models.function import Sample, least_points, point_weights, standard_points, survey
 from sklearn_blr.rule import Natural
 from sklearn_blr.search.function import Function
 
-DEFAULT_RATE = 0.5
+_DEFAULT_RATE = 0.5
 # The mean free energy of so many steps is compared with that of those before.
 _WINDOW, _NOISY_WINDOW, _MUCH_NOISE = 8, 20, 0.003
 _SLIGHT_FALL = 1e-3  # nats in a window
-_LEAST_WITHIN = 2  # points
+_LEAST_WITHIN = 0.6  # of a component's mass
+_FLAT = 3  # So much wider than a descent may be, a component is flat between two bounds.
 _COMPONENT_SLACK = 5  # A light component hardly shows in the misfit, so each has its own limit.
 
 
@@ -75,6 +76,11 @@ class Look:
         return math.sqrt(np.average(self.misfits**2, weights=self.masses))
 
 
+def joint_rate(learning_rate: float | None) -> float:
+    """Past 1, a step would go beyond what its points can vouch for."""
+    return min(learning_rate or _DEFAULT_RATE, 1.0)
+
+
 class Settled(NamedTuple):
     """`excess` is each component's mean of ``f / temperature + log q`` within the bounds."""
 
@@ -114,27 +120,33 @@ class JointFit:
     def affordable_steps(self, n_components: int) -> int:
         return self.function.remaining // (n_components * self.n_points(n_components))
 
-    def look(self, q: GaussianMixture) -> Look:
-        function, (count, size) = self.function, q.components.means.shape
-        z = standard_points(size, self.n_points(count), self.rng)
+    def _sample(self, q: GaussianMixture) -> Sample:
+        """A component with most of its points out of bounds gets others, within them."""
+        domain, (means, roots) = self.function.domain, (q.components.means, q.components.roots)
+        z = standard_points(domain.size, self.n_points(len(means)), self.rng)
         points = q.components.points(z)
-        inside, signs = function.domain.reflect(points)
-        values, gradients = function.evaluate(inside, gradients=function.has_gradient)
+        weights = domain.contains(points) * point_weights(z)
+        moved = weights.sum(axis=1) < _LEAST_WITHIN
+        for k in np.flatnonzero(moved):
+            points[k], masses = points_within(means[k], roots[k], domain.low, domain.high, z)
+            weights[k] = masses * point_weights(z)
+        return Sample(z, domain.clip(points), weights, moved)
+
+    def look(self, q: GaussianMixture) -> Look:
+        function, sample = self.function, self._sample(q)
+        values, gradients = function.evaluate(sample.points, gradients=function.has_gradient)
         losses = np.clip((values - self.floor) / self.temperature, -1e100, None)
         losses[losses > 1e100] = math.inf  # Their squares would overflow.
-        gradients = None if gradients is None else gradients * signs / self.temperature
-        within = function.domain.contains(points)
-        kept = within | (within.sum(axis=1, keepdims=True) < _LEAST_WITHIN)
-        target, excess = survey(q, z, losses, gradients, kept)
-        return Look(
-            q, points, excess, within & np.isfinite(losses), kept * point_weights(z), target
-        )
+        counted = (sample.weights > 0) & np.isfinite(losses)
+        gradients = None if gradients is None else gradients / self.temperature
+        target, excess = survey(q, sample, np.where(sample.weights > 0, losses, np.inf), gradients)
+        return Look(q, sample.points, excess, counted, sample.weights, target)
 
     def advance(self, look: Look, rate: float) -> GaussianMixture:
         moved = trusted_step(look.q, look.target, rate)
         means, roots = moved.components.means, moved.components.roots
         domain = self.function.domain
-        roots = roots / np.maximum(moved.components.stds / domain.widest, 1)[..., None]
+        roots = roots / np.maximum(moved.components.stds / (_FLAT * domain.widest), 1)[..., None]
         self.n_steps += 1
         shares = moved.shares if self.learn_weights else look.q.shares
         return GaussianMixture(Gaussians(domain.clip(means), roots), shares)

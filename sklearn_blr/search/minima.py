@@ -51,6 +51,8 @@ class Minima:
     tolerance: float | None  # the user's, as a share of `spread`
     window: float | None  # how far above the best a good minimum may lie, if that is known
     typical: float = math.inf  # the median of the first values
+    first_typical: float = math.inf  # the same, before any zoom
+    zoom: float | None = None  # how far around the best point to look, if the function is steep
     epsilon: float = float(np.finfo(np.float64).eps)  # of the function's arithmetic
     noise: float = 0.0  # its standard deviation
     continua: list[float] = field(default_factory=list)  # their values

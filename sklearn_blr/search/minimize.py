@@ -18,7 +18,7 @@ from sklearn_blr.loop import Progress, Report, silent
 from sklearn_blr.mixture import Mixture
 from sklearn_blr.progress import progress_bar
 from sklearn_blr.search.function import BudgetSpent, Function
-from sklearn_blr.search.joint import DEFAULT_RATE, JointFit, Look, Revision
+from sklearn_blr.search.joint import JointFit, Look, Revision, joint_rate
 from sklearn_blr.search.minima import MAX_INDISTINCT, MAX_MINIMA, Ends, Minima
 from sklearn_blr.search.outcome import (
     has_escaped,
@@ -141,7 +141,7 @@ def _mixture(minima: Minima, ends: Ends, options: Options, *, measure: bool) -> 
         function,
         floor=float(ends.values[0]),
         temperature=temperature,
-        rate=options.learning_rate or DEFAULT_RATE,
+        rate=joint_rate(options.learning_rate),
         tolerance=_MISFIT,
         learn_weights=learn_weights,
         least_total=_LEAST_TOTAL,

@@ -1,4 +1,4 @@
-"""Notice what would fill the list with false minima: noise, coarse rounding, a continuum."""
+"""Notice what would give false minima: noise, coarse rounding, a continuum, steepness."""
 
 from __future__ import annotations
 
@@ -12,15 +12,24 @@ from sklearn_blr.search.polish import polish
 
 _N_REPEATS = 12
 _NEGLIGIBLE_NOISE = 1e-12  # of the values' size: sums in another order differ by as much
+_PENALTY = 100.0  # times the range of the other values
+_STEEP, _ZOOMED_SPREAD = 10.0, 30.0  # times a parabola's growth; times the rise nearby
+_NEARBY, _N_NEARBY = 0.1, 12
 _FIRST_GAP, _N_HALVINGS = 0.05, 4
 
 
 def gauge(minima: Minima, values: Array) -> None:
-    """Set the function's scale and precision from the first batch in which it varies."""
+    """Set the function's scale and precision from the first batch in which it varies.
+
+    Any penalty among `values` becomes infinite.
+    """
     function, finite = minima.function, values[np.isfinite(values)]
     if minima.best < minima.typical < math.inf or not finite.size:
         return
-    minima.typical = float(np.median(finite[finite > finite.min()] if np.ptp(finite) else finite))
+    function.ceiling = _penalty(finite)
+    values[values >= function.ceiling], finite = math.inf, finite[finite < function.ceiling]
+    typical = np.median(finite[finite > finite.min()] if np.ptp(finite) else finite)
+    minima.typical = minima.first_typical = float(typical)
     if finite.size >= 8 and np.all(finite.astype(np.float32) == finite) and np.any(finite % 1):
         minima.epsilon = float(np.finfo(np.float32).eps)
     point, first = function.best_point, function.best_value
@@ -30,6 +39,33 @@ def gauge(minima: Minima, values: Array) -> None:
         repeats = repeats[np.isfinite(repeats)]
         minima.noise = float(repeats.std(ddof=1)) if repeats.size > 1 else 0.0
         minima.noise *= minima.noise > negligible
+
+
+def _penalty(values: Array) -> float:
+    """A value that recurs far above all others marks points that are not allowed."""
+    lowest, highest = values.min(), values.max()
+    others = values[values < highest]
+    is_far = others.size > 1 and 0 < _PENALTY * np.ptp(others) < highest - lowest
+    return float(highest) if is_far and others.size < values.size - 1 else math.inf
+
+
+def zoom_in(minima: Minima, rng: np.random.Generator) -> bool:
+    """If the function grows far faster than a parabola, take its scale from around its best point.
+
+    A typical value then says nothing of the differences between minima. True if the scale has
+    shrunk so much that the minima found with the old one cannot be trusted.
+    """
+    function, domain = minima.function, minima.function.domain
+    point, best = function.best_point, function.best_value
+    reach = np.minimum(np.maximum(np.abs(point), 1 / domain.scale), _NEARBY)
+    offsets = reach * rng.uniform(-1, 1, (_N_NEARBY, point.size))
+    rises = np.abs(function.values(domain.reflect(point + offsets)[0]) - best)
+    rise = float(np.sort(rises)[_N_NEARBY // 3])
+    is_steep = minima.first_typical - best > _STEEP * rise / reach.max() ** 2
+    if not (is_steep and 0 < _ZOOMED_SPREAD * rise < minima.spread / 10):
+        return False
+    minima.typical, minima.zoom = best + _ZOOMED_SPREAD * rise, float(np.linalg.norm(reach))
+    return True
 
 
 def probe_for_continuum(minima: Minima, rng: np.random.Generator) -> None:
@@ -43,7 +79,7 @@ def probe_for_continuum(minima: Minima, rng: np.random.Generator) -> None:
     index = rng.choice(np.flatnonzero(unknown))
     point, value = good.points[index], good.values[index]
     offset = rng.standard_normal(point.size)
-    offset *= _FIRST_GAP / np.linalg.norm(offset)
+    offset *= min(_FIRST_GAP, minima.zoom or 1.0) / np.linalg.norm(offset)
     least = 0.1 / math.sqrt(point.size)  # Only a part of a random offset lies along the continuum.
     for _ in range(_N_HALVINGS):
         gap = float(np.linalg.norm(offset))

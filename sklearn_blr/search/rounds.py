@@ -14,8 +14,8 @@ from scipy.stats import qmc
 from sklearn_blr.backend import Array
 from sklearn_blr.search.cooling import FUNNEL_STDS, cool, follow_funnel, least_population
 from sklearn_blr.search.function import BudgetSpent
-from sklearn_blr.search.minima import Minima
-from sklearn_blr.search.oddities import gauge, probe_for_continuum
+from sklearn_blr.search.minima import Ends, Minima
+from sklearn_blr.search.oddities import gauge, probe_for_continuum, zoom_in
 from sklearn_blr.search.polish import polish
 from sklearn_blr.search.starts import Starts, rank_starts, unexplained, with_local_draws
 
@@ -60,7 +60,7 @@ class Search:
         self._sequence = qmc.Sobol(self.size + 1, rng=rng)
         self._funnel_tried = False
         self._round_starts = deque([-1], maxlen=2)
-        self._n_stalled = 0
+        self._n_stalled, self._zoomed_at = 0, math.inf
         self._quick = _Method(
             self._descend_quickly,
             lambda: np.ones_like(minima.ends.settled),
@@ -73,8 +73,8 @@ class Search:
         )
 
     @property
-    def is_exhausted(self) -> bool:
-        """Whether new minima have stopped coming."""
+    def _still_owed(self) -> float:
+        """The evaluations to spend before the search may end, if nothing new comes."""
         minima = self.minima
         is_featureless = not minima.typical > minima.best or not minima.ends.values.size
         least = EVALUATIONS_PER_DIMENSION if is_featureless else _LEAST_EVALUATIONS
@@ -87,7 +87,13 @@ class Search:
             _LEAST_IN_ALL,
             n_descents * price,
         )
-        return self._round_starts[0] >= minima.last_find and self.function.n_values >= enough
+        is_dry = self._round_starts[0] >= minima.last_find
+        return enough - self.function.n_values if is_dry else math.inf
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether new minima have stopped coming."""
+        return self._still_owed <= 0
 
     def run_round(self, reserve: int) -> bool:
         """Leave so many evaluations. True if another round is both wanted and affordable."""
@@ -101,11 +107,13 @@ class Search:
 
     def _round(self) -> None:
         minima, function, start = self.minima, self.function, self.function.domain.start
+        descending = max(2, self.size / 2)  # evaluations for each point
         wanted = min(
             _FIRST_POINTS * self.size << min(self.n_rounds, 20),
             _MAX_POINTS,
             _MAX_COORDINATES // self.size,
             max(function.remaining // 4, 1),
+            int(np.clip(2 * self._still_owed / (1 + descending), _FIRST_POINTS, _MAX_POINTS)),
         )
         uniform = self._sequence.random(1 << wanted.bit_length() - 1)
         points = with_local_draws(minima, function.domain.spread(uniform), self.rng)
@@ -120,9 +128,10 @@ class Search:
             first = self._thorough if minima.noise else self._quick
             first.descend(Starts(nudged[None, :], values[:1], anywhere.stds[:1] / 10))
 
-        allowance = len(points) * max(2, self.size / 2)
+        allowance = len(points) * descending
         share = self._thorough_share()
         self._spend(self._quick, (1 - share) * allowance, promising, anywhere)
+        self._follow_steepness()
         self._try_funnel()
         self._spend(self._thorough, share * allowance, promising, anywhere)
         if minima.last_find > self._round_starts[0]:
@@ -208,6 +217,16 @@ class Search:
             if len(finer.values):
                 ends.points[index], ends.values[index] = finer.points[0], finer.values[0]
         minima.add(ends, cooled=True)
+
+    def _follow_steepness(self) -> None:
+        minima, function = self.minima, self.function
+        while function.best_value < self._zoomed_at and not minima.noise:
+            self._zoomed_at = function.best_value - 1e-3 * abs(function.best_value)
+            if not zoom_in(minima, self.rng):
+                return
+            minima.ends, minima.continua = Ends.none(self.size), []
+            best = function.best_point[None, :], np.array([function.best_value])
+            self._descend_quickly(Starts(*best, np.array([minima.zoom]) / 10))
 
     def _try_funnel(self) -> None:
         """Once, when the minima prove to be many."""

@@ -40,6 +40,8 @@ def with_local_draws(minima: Minima, points: Array, rng: np.random.Generator) ->
         distances = 1.5 * KDTree(leading).query(leading, 2)[0][chosen, 1]
     else:
         distances = 10 ** rng.uniform(-3, 0, chosen.size)
+    if minima.zoom:
+        distances = minima.zoom * 10 ** rng.uniform(-1, 1.5, chosen.size)
     noise = rng.standard_normal((chosen.size, size)) / math.sqrt(size)
     local = minima.function.domain.reflect(leading[chosen] + distances[:, None] * noise)[0]
     return np.concatenate([points[: count - chosen.size], local])

@@ -13,7 +13,7 @@ from sklearn_blr.backend import Place, place_of, resolve_device, to_host
 from sklearn_blr.control.trust import trusted_step
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.metrics import log_density_scorer
-from sklearn_blr.models.function import standard_points, survey
+from sklearn_blr.models.function import Sample, point_weights, standard_points, survey
 from tests.tables import (
     MINIBATCH_SOLVERS,
     TASKS,
@@ -207,7 +207,9 @@ def test_the_mixtures_own_step_runs_there_too(place):
         z = move(standard_points(2, 32, np.random.default_rng(0)))
         x = q.components.points(z)
         losses = x[..., 0] ** 4 + x[..., 1] ** 4
-        target = survey(q, z, losses, 4 * x**3 if gradients else None, losses < 200).target
+        weights = point_weights(z) * move(np.random.default_rng(0).integers(9, size=(3, 32)) / 8)
+        sample = Sample(z, x, weights, move(np.array([False, False, True])))
+        target = survey(q, sample, losses, 4 * x**3 if gradients else None).target
         return to_host(trusted_step(q, target, 0.5).components.roots)
 
     for gradients in (False, True):

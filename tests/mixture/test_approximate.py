@@ -101,6 +101,23 @@ def test_textbook_densities(target, bounds):
         assert quad(lambda x: np.exp(mixture.logpdf(x)), 0, bounds[1] or 50)[0] == pytest.approx(1)
 
 
+def test_a_mode_in_a_corner_of_many_bounds():
+    mixture = optimizer().approximate(
+        lambda x: -x.sum(axis=1), np.ones(8), bounds=[(0, None)], vectorized=True
+    )
+    draws = mixture.sample(5000, random_state=0)
+    assert_allclose([draws.mean(), draws.std(), np.exp(mixture.elbo)], 1, atol=0.1)
+    assert draws.min() >= 0
+    assert np.all(np.diff(mixture.weights) <= 0)
+
+
+def test_a_box_that_cuts_off_most_of_a_density():
+    mixture = optimizer().approximate(
+        lambda x: stats.norm.logpdf(x, 0.5).sum(axis=1), bounds=[(0, 1)] * 10, vectorized=True
+    )
+    assert mixture.elbo == pytest.approx(10 * np.log(2 * stats.norm.cdf(0.5) - 1), abs=0.05)
+
+
 def test_heavy_tails_do_not_fool_the_weights_as_they_would_laplace():
     parts = [stats.multivariate_t([-5] * 5, df=3), stats.multivariate_t([5] * 5, df=50)]
     mixture = optimizer().approximate(

@@ -142,6 +142,29 @@ def test_axes_of_any_scale(scale):
     matches(result.xl / scale, MINIMA)
 
 
+@pytest.mark.parametrize("where", [{"bounds": [(-1e6, 1e6)] * 2}, {"x0": [1e4, 1e4]}], ids=str)
+def test_huge_typical_values_do_not_hide_the_minima(where):
+    matches(optimizer().minimize(himmelblau, vectorized=True, **where).xl, MINIMA)
+
+
+def test_least_squares_of_an_exponential():
+    t = np.linspace(0, 10, 30)
+    result = optimizer().minimize(
+        lambda p: np.sum((p[0] * np.exp(p[1] * t) - 2 * np.exp(0.3 * t)) ** 2), bounds=[(0, 10)] * 2
+    )
+    matches(result.xl, [(2, 0.3)])
+
+
+def test_a_large_penalty_is_as_good_as_infinity():
+    def weights(penalty):
+        def fun(x):
+            return np.where(np.vecdot(x, x) > 25, penalty, himmelblau(x))
+
+        return optimizer().minimize(fun, bounds=BOX, vectorized=True).mixture.weights
+
+    assert_array_equal(weights(1e10), weights(np.inf))
+
+
 def test_minima_on_bounds_and_a_fixed_variable():
     result = optimizer().minimize(
         lambda x: x[2] * x[1] - x[0] ** 2, bounds=[(-1, 1), (0, 1), (2, 2)]
