@@ -60,6 +60,11 @@ class Domain:
         return middle if self.start is None else np.where(self.bounded, middle, self.start)
 
     @cached_property
+    def extent(self) -> Array:
+        """Along each axis, the length that most starting points span."""
+        return np.where(self.bounded, 1.0, _OPEN_REACH / 2)
+
+    @cached_property
     def widest(self) -> Array:
         """The largest standard deviation that a component may have along each axis."""
         return np.where(self.bounded, _WIDEST_STD, 1e12)

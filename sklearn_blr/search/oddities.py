@@ -57,11 +57,11 @@ def zoom_in(minima: Minima, rng: np.random.Generator) -> bool:
     """
     function, domain = minima.function, minima.function.domain
     point, best = function.best_point, function.best_value
-    reach = np.minimum(np.maximum(np.abs(point), 1 / domain.scale), _NEARBY)
+    reach = np.minimum(np.maximum(np.abs(point), 1 / domain.scale), _NEARBY * domain.extent)
     offsets = reach * rng.uniform(-1, 1, (_N_NEARBY, point.size))
     rises = np.abs(function.values(domain.reflect(point + offsets)[0]) - best)
     rise = float(np.sort(rises)[_N_NEARBY // 3])
-    is_steep = minima.first_typical - best > _STEEP * rise / reach.max() ** 2
+    is_steep = minima.first_typical - best > _STEEP * rise / np.max(reach / domain.extent) ** 2
     if not (is_steep and 0 < _ZOOMED_SPREAD * rise < minima.spread / 10):
         return False
     minima.typical, minima.zoom = best + _ZOOMED_SPREAD * rise, float(np.linalg.norm(reach))

@@ -161,7 +161,8 @@ def _judge(minima: Minima, state: _Descents, steps: Array, promises: Array) -> t
             done[again] = promises[again] <= enough[again]
     # A poor minimum only serves to turn other descents away, and needs few digits.
     poor = (promises < _NEAR_KNOWN * minima.spread) & (state.values - 30 * promises > minima.cut)
-    poor &= state.n_updates > state.points.shape[1]
+    # Newton's method slows down beside a saddle too, and soon ends anyway.
+    poor &= (state.n_updates > state.points.shape[1]) & (not minima.function.has_hessian)
     on_plateau = ~state.gradients.any(axis=1) & (state.n_updates == 0)
     return done | poor, (slight | poor) & ~on_plateau
 

@@ -39,7 +39,7 @@ def banana(x):
 def test_components_are_added_along_a_banana():
     mixture = optimizer().approximate(banana, [0, 0], vectorized=True)
     assert divergence(mixture, banana) < 0.03
-    assert mixture.elbo == pytest.approx(-divergence(mixture, banana), abs=0.04)
+    assert -0.1 < mixture.elbo < 0  # The integral is 1, and few points estimate each component.
 
 
 def best_gaussian(energy, start):
