@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any
 import cma
 import ioh
 import numpy as np
-from common import peak_bytes, run_parts, table
+from common import peak_bytes, run_parts, seconds, table
 from joblib import Parallel, delayed
 from scipy import optimize
 from scipy.spatial.distance import cdist
@@ -59,9 +58,9 @@ def ours(f: Budgeted, seed: int, gradient: bool = False) -> Any:
     return optimizer.minimize(f, jac=jac, bounds=f.bounds, maxfev=f.budget).xl
 
 
-def multistart(f: Budgeted, seed: int, gradient: bool = False) -> Any:
+def multistart(f: Budgeted, seed: int) -> Any:
     rng, ends = np.random.default_rng(seed), []
-    settings = {"jac": f.gradient if gradient else None, "bounds": f.bounds, "method": "L-BFGS-B"}
+    settings = {"bounds": f.bounds, "method": "L-BFGS-B"}
     with suppress(Spent):
         while True:
             ends.append(optimize.minimize(f, rng.uniform(*f.bounds.T), **settings).x)
@@ -128,8 +127,7 @@ def cec(_: Path | None) -> None:
 
 
 def peers(_: Path | None) -> None:
-    methods = {"multistart": multistart, "multistart, gradient": partial(multistart, gradient=True)}
-    cec_table(methods | {"shgo": shgo, "cma": cma_es}, N_PEER_RUNS)
+    cec_table({"shgo": shgo, "multistart": multistart, "cma": cma_es}, N_PEER_RUNS)
 
 
 def rastrigin(z: Any) -> float:
@@ -182,15 +180,14 @@ def overhead(_: Path | None) -> None:
     warnings.simplefilter("ignore")
     cases = [("Himmelblau", himmelblau, None), ("Himmelblau", himmelblau, 10**9)]
     cases += [("100 minima", partial(egg_crate, frequency=5), 10**6)]
-    cases += [("5,776 minima", partial(egg_crate, frequency=40), n) for n in (200_000, 800_000)]
+    cases += [("5,776 minima", partial(egg_crate, frequency=40), n) for n in (100_000, 400_000)]
 
     def rows() -> Iterator[Any]:
         for name, function, budget in cases:
             optimizer = BLRMixtureOptimizer(random_state=0)
             run = partial(optimizer.minimize, bounds=[(-6, 6)] * 2, vectorized=True, maxfev=budget)
-            peak, start = peak_bytes(partial(run, function)), time.perf_counter()
-            result = run(function)
-            each = 1e6 * (time.perf_counter() - start) / result.nfev
+            result, peak = run(function), peak_bytes(partial(run, function))
+            each = 1e6 * seconds(partial(run, function), repeats=3)[0] / result.nfev
             yield name, budget or "default", len(result.xl), result.nfev, each, peak / 1e6
 
     table(["function", "maxfev", "listed", "evaluations", "µs each", "peak MB"], rows())

@@ -109,13 +109,14 @@ def _differences(minima: Minima, state: _Descents, rows: Array) -> Array:
     steps = np.maximum(np.minimum(steps, _LONGEST_DIFFERENCE), least)
     steps = np.where(points + steps > domain.high, -steps, steps)
     ahead, behind = domain.clip(points + steps), points.copy()
-    behind[central] = domain.clip(points - steps)[central]
 
     def along_axes(chosen: Array, ends: Array) -> Array:
         return function.values(np.where(axes > 0, ends[chosen, None, :], points[chosen, None, :]))
 
-    before = np.broadcast_to(values, points.shape).copy()
-    before[central] = along_axes(central, behind)
+    before = np.repeat(values, points.shape[1], axis=1)
+    if central.any():
+        behind[central] = domain.clip(points - steps)[central]
+        before[central] = along_axes(central, behind)
     return (along_axes(slice(None), ahead) - before) / (ahead - behind)
 
 

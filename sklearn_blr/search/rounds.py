@@ -21,6 +21,7 @@ from sklearn_blr.search.starts import Starts, rank_starts, unexplained, with_loc
 
 EVALUATIONS_PER_DIMENSION = 10_000  # the default budget
 _FIRST_POINTS, _MAX_POINTS, _MAX_COORDINATES = 16, 8192, 2**16
+_LAST_POINTS = 256  # A round is cut to what the search still owes, but not below this.
 _RANDOM_SHARE = 0.2  # of descents start anywhere, in case the ranking misleads
 # Cooling's population grows, by a unit in so many descents, to so many times the least.
 _DESCENTS_PER_GROWTH, _MAX_GROWTH = 8, 4
@@ -113,7 +114,7 @@ class Search:
             _MAX_POINTS,
             _MAX_COORDINATES // self.size,
             max(function.remaining // 4, 1),
-            int(np.clip(2 * self._still_owed / (1 + descending), _FIRST_POINTS, _MAX_POINTS)),
+            int(np.clip(2 * self._still_owed / (1 + descending), _LAST_POINTS, _MAX_POINTS)),
         )
         uniform = self._sequence.random(1 << wanted.bit_length() - 1)
         points = with_local_draws(minima, function.domain.spread(uniform), self.rng)
@@ -134,19 +135,21 @@ class Search:
         self._follow_steepness()
         self._try_funnel()
         self._spend(self._thorough, share * allowance, promising, anywhere)
-        if minima.last_find > self._round_starts[0]:
+        if minima.last_find > self._round_starts[-1] or not self.n_rounds:
             probe_for_continuum(minima, self.rng)
 
     def _thorough_share(self) -> float:
         """Evaluations go to the method that has lately found the best minima more cheaply."""
         if self.minima.noise:
             return 1.0
-        if self.n_rounds < 2:
+        is_smooth = (
+            self.minima.ends.values.size + self._n_stalled < _SMOOTH_SHARE * self._quick.n_descents
+        )
+        if self.n_rounds < (4 if is_smooth else 2):
             return 0.0
         level = self.minima.best + _AS_GOOD_AS_BEST * self.minima.spread
         # When neither finds anything, the thorough one is the likelier to, if there is ruggedness.
-        n_new = self.minima.ends.values.size + self._n_stalled
-        hope = 0.01 if n_new < _SMOOTH_SHARE * self._quick.n_descents else 0.5
+        hope = 0.01 if is_smooth else 0.5
         quick, thorough = (
             (method.recent_finds(level) + prior) / (method.spent + 100 * self.size)
             for method, prior in ((self._quick, 0.1), (self._thorough, hope))
