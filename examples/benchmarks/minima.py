@@ -68,10 +68,11 @@ def multistart(f: Budgeted, seed: int) -> Any:
 
 
 def shgo(f: Budgeted, seed: int) -> Any:
-    """Its triangulation is out of reach past five dimensions."""
-    if len(f.bounds) > 5:
-        return None
-    return optimize.shgo(f.function, f.bounds, n=SHGO_POINTS, sampling_method="sobol").xl
+    """It stops by itself. More points would take long to triangulate."""
+    f.budget, limit = np.inf, f.budget
+    ends = optimize.shgo(f, f.bounds, n=SHGO_POINTS, sampling_method="sobol").xl
+    f.budget = limit
+    return ends
 
 
 def cma_es(f: Budgeted, seed: int, growth: int = 1) -> Any:
@@ -102,18 +103,16 @@ def peak_ratio(index: int, method: Callable[..., Any], seed: int) -> tuple[float
     problem = ioh.iohcpp.problem.CEC2013.create(1101 + index, 1, DIMENSIONS[index])
     bounds = np.column_stack([problem.bounds.lb, problem.bounds.ub])
     f = Budgeted(lambda x: -problem(x), bounds, BUDGETS[index])
-    if (ends := method(f, seed)) is None:
-        return np.nan, np.nan
-    good = [x for x in ends if problem.optimum.y - problem(x) < ACCURACY]
+    good = [x for x in method(f, seed) if problem.optimum.y - problem(x) < ACCURACY]
     optima = [optimum.x for optimum in problem.optima]
     n_found = np.unique(cdist(good, optima).argmin(axis=1)).size if good else 0
     return n_found / len(optima), f.count / f.budget
 
 
-def cec_table(methods: dict[str, Callable[..., Any]], n_runs: int) -> None:
+def cec_table(methods: dict[str, Callable[..., Any]], n_runs: int, most: int = 20) -> None:
     def rows() -> Iterator[Any]:
         for name, method in methods.items():
-            n_functions = 10 if "gradient" in name else 20  # The rest are not differentiable.
+            n_functions = 10 if "gradient" in name else most  # The rest are not differentiable.
             jobs = (delayed(peak_ratio)(i, method, s) for i, s in np.ndindex(n_functions, n_runs))
             results = np.reshape(Parallel(n_jobs=-1)(jobs), (n_functions, n_runs, 2)).mean(axis=1)
             ratios, shares = np.vstack([results, np.full((20 - n_functions, 2), np.nan)]).T
@@ -127,7 +126,7 @@ def cec(_: Path | None) -> None:
 
 
 def peers(_: Path | None) -> None:
-    cec_table({"shgo": shgo, "multistart": multistart, "cma": cma_es}, N_PEER_RUNS)
+    cec_table({"shgo": shgo, "multistart": multistart, "cma": cma_es}, N_PEER_RUNS, most=13)
 
 
 def rastrigin(z: Any) -> float:

@@ -20,7 +20,7 @@ from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor
 
-N_RUNS, EDGE, REACHED = 10, 15.0, 0.05
+N_RUNS, N_SPLITS, EDGE, REACHED = 10, 5, 15.0, 0.05
 
 
 class Modes:
@@ -163,12 +163,12 @@ def networks(data: Path | None) -> None:
     def rows() -> Iterator[Any]:
         for name in ("yacht", "energy", "concrete"):
             (X, y), results = uci_table(data, name), []
-            for seed, split in enumerate(standard_splits(len(y), N_RUNS)):
+            for seed, split in enumerate(standard_splits(len(y), N_SPLITS)):
                 single = BLRRegressor(hidden_layer_sizes=50, random_state=seed)
                 models = single, BLRMixtureOptimizer(single, n_components=5)
                 results.append([scored(model, X, y, *split) for model in models])
             times, densities = np.transpose(results, (2, 1, 0))
-            wins = f"{np.sum(densities[1] > densities[0])} of {N_RUNS}"
+            wins = f"{np.sum(densities[1] > densities[0])} of {N_SPLITS}"
             yield name, *densities.mean(axis=1), wins, times[1].sum() / times[0].sum()
 
     table(["held-out log density", "one", "five", "better in", "cost in fits"], rows())

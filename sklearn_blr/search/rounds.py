@@ -160,13 +160,14 @@ class Search:
         self, method: _Method, allowance: float, promising: Starts, anywhere: Starts
     ) -> None:
         function, minima = self.function, self.minima
-        method.credit = min(method.credit, 0) + allowance
+        method.credit = min(method.credit, allowance) + allowance
         haste = 1  # While all starts prove to lie in known basins, more are tested at once.
-        while method.credit > 0 and len(anywhere.values):
+        # A small rest waits for the next round, since a small batch is as slow as a large one.
+        while method.credit > allowance / 4 and len(anywhere.values):
             before, known = function.n_values, minima.ends.values
             affordable = min(max(method.credit, 2 * method.cost), function.remaining / 2)
             count = max(
-                int(min(affordable / method.cost, 256 / self.size, 2 + method.n_descents / 2)), 1
+                int(min(affordable / method.cost, 256 / self.size, 2 + method.n_descents)), 1
             )
             n_random = self.rng.binomial(count, _RANDOM_SHARE) if len(promising.values) else count
             n_tested = (count - n_random) * haste
