@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,14 @@ _N_POINTS = 1024
 # Below this variance quadrature is accurate, and the closed forms' differences would cancel.
 _QUADRATURE_VARIANCE = 2.0
 _N_NODES = 32
+_LEGENDRE = np.polynomial.legendre.leggauss(48)
+
+
+def _logit_quantiles(logit: Array, variance: Array, levels: Array) -> Array:
+    """Of minus the logit and of the logit: ``(n, 2, levels)``."""
+    xp = namespace(logit)
+    offset = xp.sqrt(variance) * xp.where(variance > 0, sf.normal_ppf(like(levels, logit)), 0.0)
+    return xp.stack([offset - logit, offset + logit], axis=1)
 
 
 @dataclass(frozen=True)
@@ -79,10 +88,7 @@ class LogisticNormal:
         return xp.stack([std, std], axis=1)
 
     def quantiles(self, levels: Array) -> Array:
-        xp = namespace(self.logit)
-        z = xp.where(self.variance > 0, sf.normal_ppf(like(levels, self.logit)), 0.0)
-        offset = xp.sqrt(self.variance) * z
-        return sf.expit(xp.stack([offset - self.logit, offset + self.logit], axis=1))
+        return sf.expit(_logit_quantiles(self.logit, self.variance, levels))
 
     def expected_entropy(self) -> Array:
         xp = namespace(self.logit)
@@ -96,6 +102,53 @@ class LogisticNormal:
 
         (by_nodes,) = gauss_hermite(entropy, mean, variance, _N_NODES)
         return xp.where((variance < _QUADRATURE_VARIANCE) | (mean < -variance), by_nodes, closed)
+
+
+@dataclass(frozen=True)
+class ProbitNormal:
+    """Two classes. The second has probability Phi(f); f has this mean and variance, ``(n, 1)``."""
+
+    logit: Array
+    variance: Array
+
+    def _scores(self) -> Array:
+        xp = namespace(self.logit)
+        score = self.logit / xp.sqrt(1 + self.variance)
+        return xp.concat([-score, score], axis=1)
+
+    def mean(self) -> Array:
+        return sf.normal_cdf(self._scores())
+
+    def log_mean(self) -> Array:
+        return sf.normal_log_cdf(self._scores())
+
+    def std(self) -> Array:
+        """E[Phi(f)^2] is a bivariate normal cdf, and the variance is its rise with the correlation.
+
+        That is the integral of exp(-score^2 / (1 + sin(angle))) / (2 pi), where nothing cancels.
+        """
+        xp, square = namespace(self.logit), self._scores()[:, :1] ** 2
+        nodes, weights = (like(part / 2, square) for part in _LEGENDRE)
+        end = xp.atan2(self.variance, xp.sqrt(1 + 2 * self.variance))
+        logs = xp.log(weights) - square / (1 + xp.sin(end * (nodes + 0.5)))
+        std = xp.sqrt(end / (2 * math.pi)) * xp.exp(sf.log_sum_exp(logs, axis=1) / 2)
+        return xp.concat([std, std], axis=1)
+
+    def quantiles(self, levels: Array) -> Array:
+        return sf.normal_cdf(_logit_quantiles(self.logit, self.variance, levels))
+
+    def expected_entropy(self) -> Array:
+        """The entropy is a normal density times a slow function; nodes follow the product."""
+        xp, mean, total = namespace(self.logit), self.logit[:, 0], 1 + self.variance[:, 0]
+
+        def slow(f: Array) -> tuple[Array]:
+            size = xp.minimum(xp.abs(f), 37.0)  # The density underflows past this.
+            tail = sf.normal_cdf(-size)
+            entropy = -tail * xp.log(tail) - (1 - tail) * xp.log1p(-tail)
+            return (entropy / sf.normal_pdf(size),)
+
+        (factor,) = gauss_hermite(slow, mean / total, self.variance[:, 0] / total, _N_NODES)
+        return factor * sf.normal_pdf(mean / xp.sqrt(total)) / xp.sqrt(total)
 
 
 class _OverPoints(ABC):

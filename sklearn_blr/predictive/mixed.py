@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,12 @@ import numpy as np
 from sklearn_blr.backend import Array, like, namespace, place_of
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.predictive.arguments import check_levels, check_n_samples
+from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.classes import Probabilities
-from sklearn_blr.predictive.links import LogisticNormal
+from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
+from sklearn_blr.predictive.numerical import NumericalDistribution
 from sklearn_blr.predictive.regression import RegressionDistribution
 
-_MAX_ROOT_STEPS, _ROOT_TOLERANCE = 100, 1e-12
-# The pieces of the CRPS's integral end at these multiples of each component's scale.
-_KNOTS, _N_NODES = (-60.0, -12.0, -5.0, -2.5, -1.0, 0.0, 1.0, 2.5, 5.0, 12.0, 60.0), 4
 _N_POOLED = 256  # quantiles that stand in for one component
 
 
@@ -41,82 +39,44 @@ def _log_average(weights: Array, logs: Iterable[Array]) -> Array:
     return reduce(lambda a, b: namespace(a).logaddexp(a, b), terms)
 
 
-class MixedRegressionDistribution(RegressionDistribution):
-    """The `parts` are float64, and the `weights` positive."""
+class MixedRegressionDistribution(NumericalDistribution):
+    """The `parts` are float64 and of one kind, and the `weights` positive."""
 
     def __init__(
         self, parts: Sequence[RegressionDistribution], weights: Array, dtype: str = "float64"
     ) -> None:
-        self._parts, self._weights = parts, weights
-        means = [part._mean for part in parts]
-        mean, epistemic = mixed_moments(weights, means, (p._epistemic_variance for p in parts))
-        noise = average(weights, (part._noise_variance for part in parts))
-        super().__init__(mean, epistemic, noise, None, dtype)
+        self._parts, self._weights, self._dtype = parts, np.divide(weights, np.sum(weights)), dtype
+        self._mean = average(self._weights, (part._mean for part in parts))
+        self._lowest, self._unit = parts[0]._lowest, parts[0]._unit
+        self._n_knots = max(part._n_knots for part in parts)
+        self._has_crps = all(part._has_crps for part in parts)
 
     def __repr__(self) -> str:
         return f"RegressionDistribution(mixture of {len(self._parts)}, {len(self)} rows)"
 
-    def cdf(self, y: Any) -> Array:
-        return self._result(average(self._weights, (part.cdf(y) for part in self._parts)))
+    @np.errstate(all="ignore")
+    def _spread(self, stds: Iterable[Array]) -> Array:
+        xp, means = namespace(self._mean), [part._mean for part in self._parts]
+        _, variance = mixed_moments(self._weights, means, (std**2 for std in stds))
+        return self._result(xp.where(xp.isinf(self._mean), math.inf, xp.sqrt(variance)))
+
+    def std(self) -> Array:
+        return self._spread(part.std() for part in self._parts)
+
+    def epistemic_std(self) -> Array:
+        return self._spread(part.epistemic_std() for part in self._parts)
+
+    def _cdf_at(self, y: Array, rows: Array) -> Array:
+        mass = average(self._weights, (part._cdf_at(y, rows) for part in self._parts))
+        # The same sum with every cdf at 1, so that rounding cannot keep the top from being 1.
+        return mass / average(self._weights, [1.0] * len(self._parts))
+
+    def _rough_quantiles(self, levels: Array, rows: Array) -> Array:
+        own = [part._rough_quantiles(levels, rows) for part in self._parts]
+        return namespace(self._mean).concat(own, axis=2)
 
     def logpdf(self, y: Any) -> Array:
         return self._result(_log_average(self._weights, (part.logpdf(y) for part in self._parts)))
-
-    def crps(self, y: Any) -> Array:
-        """The parts' mean score, less the integral of the variance of their cdfs."""
-        xp = namespace(self._mean)
-        score = average(self._weights, (part.crps(y) for part in self._parts))
-        knots = [part._mean + knot * part._scale for part in self._parts for knot in _KNOTS]
-        nodes, shares = np.polynomial.legendre.leggauss(_N_NODES)
-        nodes, shares = like((nodes[:, None] + 1) / 2, score), like(shares / 2, score)
-        for low, high in pairwise(xp.unstack(xp.sort(xp.stack(knots), axis=0))):
-            points = low + (high - low) * nodes
-            cdfs = [part._unit_cdf((points - part._mean) / part._scale) for part in self._parts]
-            score -= (high - low) * (
-                shares @ mixed_moments(self._weights, cdfs, [0.0] * len(cdfs))[1]
-            )
-        return self._result(score)
-
-    def ppf(self, q: Any) -> Array:
-        levels = check_levels(q)
-        columns = [self._quantile(float(level)) for level in levels.reshape(-1)]
-        return self._result(
-            namespace(self._mean).stack(columns, axis=1) if levels.ndim else columns[0]
-        )
-
-    def _quantile(self, level: float) -> Array:
-        """By Newton's method, within a bracket that starts at the parts' own quantiles."""
-        xp = namespace(self._mean)
-        own = xp.stack([part.ppf(level) for part in self._parts])
-        low, high = xp.min(own, axis=0), xp.max(own, axis=0)
-        if level in (0, 1):
-            return high if level else low
-        # The upper tail is counted from above, where it keeps its digits.
-        sign, tail = (1.0, level) if level <= 0.5 else (-1.0, 1 - level)
-        x, stride = like(self._weights, own) @ own, high - low
-        enough = _ROOT_TOLERANCE * stride + 1e-15 * xp.abs(x)
-        with np.errstate(all="ignore"):  # A point estimate's part has no width.
-            for _ in range(_MAX_ROOT_STEPS):
-                mass, density = self._tail_and_density(x, sign)
-                excess = sign * (mass - tail)
-                low, high = xp.where(excess < 0, x, low), xp.where(excess < 0, high, x)
-                newton = x - excess / density
-                helps = (newton >= low) & (newton <= high) & (xp.abs(newton - x) <= stride)
-                following = xp.where(helps & xp.isfinite(density), newton, (low + high) / 2)
-                following = xp.where(stride <= enough, x, following)
-                x, stride = following, xp.abs(following - x)
-                if bool(xp.all(stride <= enough)):
-                    break
-        return x
-
-    def _tail_and_density(self, x: Array, sign: float) -> tuple[Array, Array]:
-        xp, masses, densities = namespace(x), [], []
-        for part in self._parts:
-            scale = xp.maximum(part._scale, 1e-300)
-            z = (x - part._mean) / scale
-            masses.append(part._unit_cdf(sign * z))
-            densities.append(xp.where(part._scale > 0, xp.exp(part._unit_logpdf(z)) / scale, 0.0))
-        return average(self._weights, masses), average(self._weights, densities)
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         rng, place = generator(random_state), place_of(self._mean)
@@ -126,6 +86,13 @@ class MixedRegressionDistribution(RegressionDistribution):
         for index, part in enumerate(self._parts[1:], start=1):
             draws = place.xp.where(chosen == index, part.sample(n_samples, rng), draws)
         return self._result(draws)
+
+
+def mix(
+    parts: Sequence[RegressionDistribution], weights: Array, dtype: str = "float64"
+) -> RegressionDistribution:
+    """The mixture of float64 distributions of one kind, with positive `weights` on the host."""
+    return MixedRegressionDistribution(parts, weights, dtype)
 
 
 @dataclass(frozen=True)
@@ -160,13 +127,14 @@ class MixedProbabilities:
         logits = [
             RegressionDistribution(part.logit[:, 0], part.variance[:, 0], 0.0, None)
             for part in self.parts
-            if isinstance(part, LogisticNormal)
+            if isinstance(part, LogisticNormal | ProbitNormal)
         ]
         if not logits:
             return self._pooled_quantiles(levels)
         mixed = MixedRegressionDistribution(logits, self.weights)
         first, second = -mixed.ppf(1 - levels), mixed.ppf(levels)
-        return sf.expit(namespace(first).stack([first, second], axis=1))
+        squash = sf.normal_cdf if isinstance(self.parts[0], ProbitNormal) else sf.expit
+        return squash(namespace(first).stack([first, second], axis=1))
 
     def _pooled_quantiles(self, levels: Array) -> Array:
         grid = (np.arange(_N_POOLED) + 0.5) / _N_POOLED

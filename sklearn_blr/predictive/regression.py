@@ -32,10 +32,17 @@ def student_dof(noise_dof: float, variance: Array, noise_dependent: Array) -> Ar
 
 
 class RegressionDistribution:
-    """One distribution for each of n rows: Student-t if the noise was learnt, else normal.
+    """One distribution for each of n rows.
+
+    Under a Gaussian likelihood it is Student-t if the noise was learnt, else normal. For counts,
+    quantiles are whole numbers and `logpdf` is the log of the mass.
 
     Results have shape (n,) unless stated, in the array type, device and dtype of X.
     """
+
+    # Where the support starts, the gap between its values, and whether the tails allow a CRPS.
+    _lowest, _unit, _has_crps = -math.inf, 0, True
+    _n_knots = 11  # Quantiles that split a numerical CRPS. Heavier tails need more.
 
     def __init__(
         self,
@@ -60,7 +67,8 @@ class RegressionDistribution:
 
     def _result(self, values: Array) -> Array:
         xp = namespace(values)
-        return xp.astype(values, getattr(xp, self._dtype))
+        with np.errstate(over="ignore"):
+            return xp.astype(values, getattr(xp, self._dtype))
 
     def mean(self) -> Array:
         return self._result(self._mean)
@@ -73,11 +81,35 @@ class RegressionDistribution:
         """The standard deviation of y's expected value: the part that more data would shrink."""
         return self._result(namespace(self._mean).sqrt(self._epistemic_variance))
 
-    def _standardize(self, y: Any) -> Array:
+    def _values(self, y: Any, *, finite: bool = False) -> Array:
         values = one_per_row(y, len(self)).astype(np.float64)
         if np.isnan(values).any():
             raise ValueError("y contains NaN. Drop those rows.")
-        return (like(values, self._mean) - self._mean) / self._scale
+        if finite and np.isinf(values).any():
+            raise ValueError("y contains infinity. Drop those rows.")
+        return like(values, self._mean)
+
+    def _standardize(self, y: Any, *, finite: bool = False) -> Array:
+        return (self._values(y, finite=finite) - self._mean) / self._scale
+
+    def _cdf_at(self, y: Array, rows: Array) -> Array:
+        """The cdf of row ``rows[i]`` at ``y[i]``."""
+        xp = namespace(y)
+        gap, scale = y - xp.take(self._mean, rows), xp.take(self._scale, rows)
+        z = xp.where((gap == 0) & (scale == 0), math.inf, gap / scale)
+        return (
+            sf.normal_cdf(z) if self._dof is None else sf.student_cdf(xp.take(self._dof, rows), z)
+        )
+
+    def _rough_quantiles(self, levels: Array, rows: Array) -> Array:
+        """``(rows, levels, components)``, for levels on the host. They need only be near."""
+        xp, z = namespace(self._mean), like(sf.normal_ppf(levels), self._mean)
+        mean, scale = (xp.take(part, rows)[:, None] for part in (self._mean, self._scale))
+        if self._dof is not None:
+            # An approximation, as the exact quantile costs more than the search it starts.
+            dof = xp.take(self._dof, rows)[:, None]
+            z = xp.sign(z) * xp.sqrt(dof * xp.expm1(xp.minimum(z**2 / (dof - 0.5), 600.0)))
+        return (mean + scale * z)[..., None]
 
     def _unit_cdf(self, z: Array) -> Array:
         return sf.normal_cdf(z) if self._dof is None else sf.student_cdf(self._dof, z)
@@ -100,9 +132,7 @@ class RegressionDistribution:
 
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score at `y`, in its units. Lower is better."""
-        xp, dof, z = namespace(self._mean), self._dof, self._standardize(y)
-        if bool(xp.any(xp.isinf(z))):
-            raise ValueError("y contains infinity. Drop those rows.")
+        xp, dof, z = namespace(self._mean), self._dof, self._standardize(y, finite=True)
         # E|Y - y| - E|Y - Y'| / 2, in closed form (Jordan, Krueger and Lerch, 2019).
         tail, half_gap = 2 * xp.exp(self._unit_logpdf(z)), 1 / math.sqrt(math.pi)
         if dof is not None:

@@ -1,3 +1,4 @@
+import array_api_strict
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -5,7 +6,9 @@ from scipy import stats
 from scipy.special import entr, expit, log_expit, logsumexp, softmax
 
 from sklearn_blr import BLRClassifier
-from sklearn_blr.predictive.links import LogisticNormal
+from sklearn_blr.backend import Place, to_host
+from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
+from sklearn_blr.predictive.mixed import MixedProbabilities
 from tests.tables import make_table
 
 GRID = np.linspace(-60, 60, 240_001)
@@ -26,6 +29,38 @@ def test_two_classes_match_quadrature_far_into_the_tails(mean, variance):
     assert_allclose(
         link.expected_entropy(), weights @ (entr(expit(f)) + entr(expit(-f))), atol=1e-6
     )
+
+
+@pytest.mark.parametrize("variance", [1e-8, 0.5, 900])
+@pytest.mark.parametrize("mean", [-30, 0.0, 0.7, 8])
+def test_the_probit_matches_quadrature_far_into_the_tails(mean, variance):
+    link = ProbitNormal(np.array([[mean]], dtype=float), np.array([[variance]], dtype=float))
+    f, log_weights = mean + np.sqrt(variance) * GRID[::10], LOG_WEIGHTS[::10] + np.log(10)
+    logs = stats.norm.logcdf([-f, f])
+    log_proba = logsumexp(logs + log_weights, axis=1)
+    assert_allclose(link.log_mean()[0], log_proba, atol=1e-9)
+    assert_allclose(link.mean()[0], np.exp(log_proba))
+    smaller = np.argmin(log_proba)
+    deviation = logsumexp(
+        [logs[smaller], 0 * f + log_proba[smaller]], 0, [[1], [-1]], return_sign=True
+    )[0]
+    assert_allclose(link.std()[0], np.exp(logsumexp(2 * deviation + log_weights) / 2), rtol=1e-6)
+    entropy = -np.sum(np.exp(logs + log_weights) * logs)
+    assert_allclose(link.expected_entropy(), entropy, rtol=1e-5)
+
+
+def test_mixed_probits_have_exact_quantiles_on_any_device():
+    means, sds, weights = np.array([-1.0, 2.0]), np.array([0.5, 3.0]), np.array([0.3, 0.7])
+    place, levels = (
+        Place(array_api_strict, array_api_strict.Device("device1")),
+        np.array([0.1, 0.6]),
+    )
+    logits = [place.move(np.array([[x]])) for pair in zip(means, sds**2, strict=True) for x in pair]
+    mixed = MixedProbabilities.from_logits(ProbitNormal, weights, *logits)
+    f = stats.norm.ppf(to_host(mixed.quantiles(levels))[0, 1])
+    assert_allclose(stats.norm.cdf(f[:, None], means, sds) @ weights, levels)
+    for summary in (mixed.mean, mixed.log_mean, mixed.std, mixed.expected_entropy):
+        assert np.isfinite(to_host(summary())).all()
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "block", "diag"])
