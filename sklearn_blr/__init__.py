@@ -4,7 +4,7 @@ from sklearn_blr import likelihoods, metrics, priors, solvers
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
-from sklearn_blr.inspection import predict_dist, summary
+from sklearn_blr.inspection import leave_one_out, predict_dist, summary
 from sklearn_blr.persistence import load, save
 
 __version__ = "0.1.0"
@@ -13,6 +13,7 @@ __all__ = [
     "BLRClassifier",
     "BLRMixtureOptimizer",
     "BLRRegressor",
+    "leave_one_out",
     "likelihoods",
     "load",
     "metrics",

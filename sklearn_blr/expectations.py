@@ -23,11 +23,17 @@ def _hermite_rule(n_nodes: int) -> tuple[Array, Array]:
     return nodes, weights / weights.sum()
 
 
+def hermite_rule(n_nodes: int, reference: Array) -> tuple[Array, Array]:
+    """Nodes and weights for a standard normal, with the dtype and device of `reference`."""
+    nodes, weights = _hermite_rule(n_nodes)
+    return like(nodes, reference), like(weights, reference)
+
+
 def gauss_hermite(
     function: Callable[[Array], tuple[Array, ...]], mean: Array, variance: Array, n_nodes: int
 ) -> tuple[Array, ...]:
     """E[function(f)] for f ~ N(mean, variance), row by row. `function` sees ``(nodes, rows)``."""
-    nodes, weights = (like(part, mean) for part in _hermite_rule(n_nodes))
+    nodes, weights = hermite_rule(n_nodes, mean)
     values = function(mean + nodes[:, None] * namespace(mean).sqrt(variance))
     return tuple(weights @ value for value in values)
 

@@ -13,9 +13,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array
 from sklearn_blr.estimators.base import BLREstimator
+from sklearn_blr.estimators.exposure import feature_names
+from sklearn_blr.estimators.left_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 
-__all__ = ["Summary", "predict_dist", "summary"]
+__all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
 
 
 def _unwrap(model: Any) -> tuple[list[Any], Any]:
@@ -66,6 +68,21 @@ def reach(model: Any, X: Any) -> tuple[BLREstimator, Any]:
     return estimator, X
 
 
+def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
+    """How each training row of a linear model would fare, had it been left out. Nothing is refitted.
+
+    `model` is as in `predict_dist`, and the other arguments are those that it was fitted on.
+
+    Returns
+    -------
+    dict of arrays of shape (n,)
+        `log_density` is that of the row under the posterior without it. `influence` is the KL
+        divergence, in nats, from the full posterior to that one.
+    """
+    estimator, X = reach(model, X)
+    return left_out_scores(estimator, X, y, sample_weight)
+
+
 class Summary(dict[str, Array]):
     """A table of weights, as a dict of columns. ``pandas.DataFrame(table)`` converts it."""
 
@@ -95,14 +112,15 @@ class Summary(dict[str, Array]):
 
 
 _NUMERIC_COLUMNS = ("mean", "std", "low", "high")
+_TWO_OUTPUTS = ("output", np.array(["mean", "log_scale"], dtype=object))
 
 
 def summary(model: Any, coverage: float = 0.95) -> Summary:
     """Each weight's posterior mean, standard deviation and central credible interval.
 
     The columns are `feature`, `mean`, `std`, `low` and `high`, after `class` for three or more
-    classes. Names come from the preceding steps, and the units are those of their output. `model`
-    is as in `predict_dist`.
+    classes, or `output` for a heteroscedastic model. Names come from the preceding steps, and the
+    units are those of their output. `model` is as in `predict_dist`.
     """
     transformers, estimator = _unwrap(model)
     predictor = estimator._predictor
@@ -112,19 +130,22 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
             "sklearn.inspection for the effects of its features, or posterior_ for its weights."
         )
     estimator._warn_without_posterior()
-    names = _feature_names(transformers, estimator)
+    names = feature_names(estimator, _column_names(transformers, estimator))
     if predictor.fitted.scaling.intercept:
         names.append("intercept")
     weights = predictor.weight_distribution()
     mean, std, (low, high) = weights.mean(), weights.std(), weights.interval(coverage)
     n_blocks = mean.size // len(names)
-    table = Summary({"class": np.repeat(estimator.classes_, len(names))} if n_blocks > 1 else {})
+    table = Summary()
+    if n_blocks > 1:
+        key, blocks = ("class", estimator.classes_) if predictor.fitted.n_classes else _TWO_OUTPUTS
+        table[key] = np.repeat(blocks, len(names))
     features = np.array(names * n_blocks, dtype=object)
     table.update(feature=features, mean=mean, std=std, low=low, high=high)
     return table
 
 
-def _feature_names(transformers: list[Any], estimator: Any) -> list[str]:
+def _column_names(transformers: list[Any], estimator: Any) -> list[str]:
     names = getattr(estimator, "feature_names_in_", None)
     if names is None:
         for transformer in transformers:

@@ -75,7 +75,7 @@ class Objective:
 
     def evaluate(self, q: Gaussian) -> Point:
         evidence = self.model.site(q, self.rows)
-        squares = q.mean**2 + q.variance
+        squares = self.prior.squares(q) + q.variance
         energy = evidence.loss / self.temperature
         if not math.isfinite(energy):
             raise InvalidCandidate("The loss is not finite.")
@@ -84,7 +84,7 @@ class Objective:
         )
         value = self.offset + self.noise.loss(strengths.noise, energy)
         if self.at_mean:
-            value += self.prior.loss(q.mean**2, strengths.prior)
+            value += self.prior.loss(self.prior.squares(q), strengths.prior)
         else:
             value += self.prior.loss(squares, strengths.prior) - q.entropy()
         if not math.isfinite(value):
@@ -106,7 +106,7 @@ class Objective:
         # The loss at the mean has no minimum in the prior's strength, so hold that.
         before, after = (
             point.evidence.loss / self.temperature
-            + self.prior.loss(point.q.mean**2, move.strengths.prior)
+            + self.prior.loss(self.prior.squares(point.q), move.strengths.prior)
             for point in (old, new)
         )
         return after - before
@@ -144,7 +144,9 @@ class Objective:
         prior, noise = point.strengths
         learnt = {}
         if self.prior.strength.hyperprior:
-            stiffness = self.prior.strength.stiffness(prior, self.prior.energy(q.mean**2))
+            stiffness = self.prior.strength.stiffness(
+                prior, self.prior.energy(self.prior.squares(q))
+            )
             learnt["prior"] = (self.prior.shrinkage_site(q, prior), stiffness)
         if self.noise.hyperprior:
             site = (noise / self.temperature) * evidence.site

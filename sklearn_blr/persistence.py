@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn import config_context
+from sklearn import clone, config_context
 
+from sklearn_blr import priors
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.groups import group_labels
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.estimators.state import export_component
 
 __all__ = ["load", "save"]
 
@@ -66,8 +69,21 @@ def _describe(model: Any) -> dict[str, Any]:
             "for pipelines, searches and subclasses."
         )
     state = model.__getstate__()
+    _name_groups(model, state["attributes"])
     requests = _routing_requests(model) if state["attributes"].pop(_REQUESTS, None) else {}
     return {"estimator": type(model).__name__, "state": state, "requests": requests}
+
+
+def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
+    """A function cannot be stored, but once it has seen the columns its labels can."""
+    fitted = vars(model).get("_model", model)
+    if not hasattr(fitted, "n_features_in_") or not callable(getattr(fitted.prior, "groups", None)):
+        return
+    prior = priors.Gaussian(group_labels(fitted))
+    if fitted is model:
+        attributes["prior"] = export_component(prior)
+    else:
+        attributes["estimator"] = clone(model.estimator).set_params(prior=prior)
 
 
 def _rebuild(description: dict[str, Any]) -> Any:
@@ -94,7 +110,7 @@ def _read(file: Any) -> Any:
 
 def _routing_requests(model: Any) -> dict[str, dict[str, Any]]:
     routing = model.get_metadata_routing()
-    methods = ("fit", "predict", "predict_proba", "score")
+    methods = ("fit", "partial_fit", "predict", "predict_proba", "score")
     return {m: getattr(routing, m).requests for m in methods if hasattr(model, f"set_{m}_request")}
 
 

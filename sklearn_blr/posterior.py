@@ -12,6 +12,7 @@ from scipy import linalg, sparse
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.fitting.fitted import Switches
+from sklearn_blr.models.span import SpanLayout
 from sklearn_blr.predictive.mixed import average
 
 __all__ = ["Posterior"]
@@ -29,7 +30,13 @@ class Posterior:
     """
 
     def __init__(
-        self, mean: Array, root: Array, to_user_units: Array, shared: Array | None = None
+        self,
+        mean: Array,
+        root: Array,
+        to_user_units: Array,
+        shared: Array | None = None,
+        *,
+        are_classes: bool = True,
     ) -> None:
         """`mean` is ``(classes, width)`` in the user's units; the rest is in a fit's.
 
@@ -39,6 +46,7 @@ class Posterior:
         """
         self.mean = mean.ravel()
         self._root, self._to_user_units, self._shared = root, to_user_units, shared
+        self._are_classes = are_classes
 
     def _by_class(self, function: Callable[[Array], Array]) -> Array:
         return np.stack([function(block) for block in self._root])
@@ -63,7 +71,7 @@ class Posterior:
         """``(classes, width)``: the sds of the weights less their mean over several classes."""
         variance = self._by_class(self._variance)
         n_classes = len(variance)
-        if self._shared is None and n_classes > 1:
+        if self._shared is None and n_classes > 1 and self._are_classes:
             variance = (1 - 2 / n_classes) * variance + variance.sum(axis=0) / n_classes**2
         return np.sqrt(variance)
 
@@ -88,6 +96,30 @@ class Posterior:
 
     def __repr__(self) -> str:
         return f"Posterior({self.mean.size} weights)"
+
+
+class SpanPosterior(Posterior):
+    """The same attributes and methods, for a covariance that is kept in the span of the rows."""
+
+    def __init__(self, mean: Array, layout: SpanLayout, to_user_units: Array) -> None:
+        self.mean, self._layout, self._to_user_units = mean, layout, to_user_units
+        variance = to_user_units.diagonal() ** 2 * layout.weight_variances()
+        variance[-1] = layout.variance(to_user_units[[-1]].toarray())[
+            0, 0
+        ]  # It may be an intercept.
+        self.std = np.sqrt(variance)
+        self.centered_std = self.std[None, :]
+
+    def covariance(self) -> Array:
+        span, layout = self._layout.span, self._layout
+        outside = layout.outside_std * span.outside(np.eye(self.mean.size))
+        factor = self._to_user_units @ np.hstack([span.lift(layout.root), outside])
+        return factor @ factor.T
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
+        rng, root = generator(random_state), self._layout.root
+        shifts = self._layout.shifts(root @ rng.standard_normal((len(root), n_samples)), rng)
+        return self.mean + (self._to_user_units @ shifts).T
 
 
 class SwitchPosterior(Posterior):

@@ -58,6 +58,23 @@ class OneWeight:
 
 
 @dataclass(frozen=True)
+class Vague:
+    """A gamma prior with a small `shape` and `rate`, under which useless weights are switched off."""
+
+    shape: float
+    rate: float
+
+    def loss(self, precision: float) -> float:
+        return self.rate * precision - self.shape * math.log(precision)
+
+    def curvature(self, precision: float) -> float:
+        return self.rate * precision
+
+    def best(self, energy: float, count: float) -> float:
+        return (count / 2 + self.shape) / (energy + self.rate)
+
+
+@dataclass(frozen=True)
 class GammaVariance:
     """The variance is gamma-distributed. A `floor` on the energy keeps it above zero."""
 

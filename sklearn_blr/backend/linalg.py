@@ -11,6 +11,7 @@ from collections.abc import Callable
 from numpy.linalg import LinAlgError
 
 from sklearn_blr.backend.arrays import Array, as_float, namespace, place_of
+from sklearn_blr.backend.sparse import SparseRows, sparse_gram
 
 # Below this size one LAPACK call beats splitting a triangular matrix into matrix products.
 _LEAF_SIZE = 32
@@ -92,6 +93,8 @@ def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
 
 def weighted_gram(rows: Array, weights: Array) -> Array:
     """``rows.T @ diag(weights) @ rows``."""
+    if isinstance(rows, SparseRows):
+        return sparse_gram(rows, weights)
     place = place_of(rows)
     if place.is_host and weights.min() >= 0:
         # NumPy recognises `a.T @ a` and computes one triangle.

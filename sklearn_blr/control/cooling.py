@@ -9,10 +9,10 @@ On the fitted rows, overfitting would lower it, and so feed itself.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import xlogy
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.models.perceptron import Perceptron
@@ -31,7 +31,7 @@ class Trial:
 
     kept: Rows
     held: Rows
-    constant_loss: float  # of the best constant prediction, for one row
+    constant_misfit: float  # of the best constant prediction, as `log_misfit` has it
     warmest_strength: float  # of the prior's learnt groups, when nothing is explained
 
     def length(self, n_epochs: int) -> int:
@@ -45,15 +45,15 @@ class Trial:
     def loss(self, model: Perceptron, weights: Array) -> float:
         return model.loss(weights, self.held) / self.held.total_weight
 
-    def spread(self, loss: float) -> float:
-        return min(max((loss / self.constant_loss) ** 2, LEAST_SPREAD), 1.0)
+    def spread(self, misfit: float) -> float:
+        return max(math.exp(2 * min(misfit - self.constant_misfit, 0.0)), LEAST_SPREAD)
 
     def prior(self, prior: GroupedPrior, spread: float) -> GroupedPrior:
         return replace(prior, strengths=(self.warmest_strength**spread,) * len(prior.strengths))
 
 
 def hold_out(
-    rows: Rows, n_classes: int, warmest_strength: float, rng: np.random.Generator
+    rows: Rows, constant_misfit: float, warmest_strength: float, rng: np.random.Generator
 ) -> Trial | None:
     """None if the rows are too few to spare any."""
     weight = to_host(rows.batch(slice(None)).weight)
@@ -63,9 +63,5 @@ def hold_out(
         return None
     held, kept = rng.choice(counted, size, replace=False), weight.copy()
     kept[held] = 0
-    constant_loss = 0.5  # y is scaled
-    if n_classes:
-        shares = np.bincount(to_host(rows.y).astype(np.intp), weight) / rows.total_weight
-        constant_loss = -float(xlogy(shares, shares).sum())
-    kept_rows = Rows(rows.X, rows.y, rows.place.move(kept))
-    return Trial(kept_rows, rows.take(held), constant_loss, warmest_strength)
+    kept_rows = replace(rows, weight=rows.place.move(kept))
+    return Trial(kept_rows, rows.take(held), constant_misfit, warmest_strength)

@@ -9,6 +9,7 @@ second prunes hidden units before they have found a use.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,8 @@ from numpy.linalg import LinAlgError
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import cholesky, identity
 from sklearn_blr.families import DenseGaussian, FixedGaussian, InvalidCandidate
+from sklearn_blr.likelihoods.base import log_misfit
+from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, learnt_loss
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.models.perceptron import Perceptron
 from sklearn_blr.precisions import Precision
@@ -34,8 +37,9 @@ _STALLED_FALL = 0.04  # in the log of the loss, over that span
 class Terrain:
     """What stays the same through a fit."""
 
-    model: Perceptron
     rows: Rows
+    total_weight: float  # with that of rows that are gone
+    relearn: Callable[[LearningLoss, RowFit], tuple[LearningLoss, float]]
     noise: Precision
     temperature: float
     offset: float
@@ -51,6 +55,7 @@ class Terrain:
 class State:
     """Everything that the next update depends on. `loss` and `site` are the rows' at `mean`."""
 
+    model: Perceptron
     mean: Array
     shape: DenseGaussian  # supplies q's precision
     loss: float
@@ -59,7 +64,7 @@ class State:
     noise: float
     damping: float
     counts_spread: bool  # in the second phase
-    losses: tuple[float, ...] = ()
+    losses: tuple[float, ...] = ()  # as `log_misfit` has them
     lengths: tuple[float, ...] = ()  # of the second phase's steps, in standard deviations
     n_rejected: int = 0
 
@@ -92,7 +97,8 @@ def free_energy(terrain: Terrain, state: State) -> float:
 
 def _update(terrain: Terrain, state: State) -> State | None:
     moved = _moved(terrain, state)
-    moved = replace(moved, losses=(*moved.losses, moved.loss))
+    misfit = log_misfit(moved.model.row_loss, moved.loss / terrain.total_weight)
+    moved = replace(moved, losses=(*moved.losses, misfit))
     moved = replace(moved, counts_spread=moved.counts_spread or _has_stalled(terrain, moved))
     # The random first weights say nothing about the prior. Strengths that would leave the
     # precision singular to within rounding are not taken either.
@@ -105,12 +111,12 @@ def _update(terrain: Terrain, state: State) -> State | None:
 
 def _has_stalled(terrain: Terrain, state: State) -> bool:
     """With fewer rows than weights the first phase overfits sooner, so it may end sooner."""
-    losses, is_wide = state.losses, terrain.rows.total_weight <= state.mean.shape[0]
+    losses, is_wide = state.losses, terrain.total_weight <= state.mean.shape[0]
     if 2 * len(losses) >= terrain.max_updates:
         return True
     if len(losses) < terrain.steps(_LEAST_STEPS // 2 if is_wide else _LEAST_STEPS):
         return False
-    return losses[-1 - terrain.steps(_WINDOW)] <= losses[-1] * math.exp(_STALLED_FALL)
+    return losses[-1 - terrain.steps(_WINDOW)] <= losses[-1] + _STALLED_FALL
 
 
 def _target(terrain: Terrain, state: State) -> Natural:
@@ -153,9 +159,7 @@ def _descent(terrain: Terrain, state: State) -> Array:
     if not state.counts_spread:
         return descent
     root = _refreshed(terrain, state).shape.root[0, ...]
-    return descent - strength * terrain.model.spread_gradient(
-        state.mean, root @ root.T, terrain.rows
-    )
+    return descent - strength * state.model.spread_gradient(state.mean, root @ root.T, terrain.rows)
 
 
 def _damped_step(q: FixedGaussian, descent: Array, rate: float, damping: float) -> Array:
@@ -171,7 +175,7 @@ def _damped_step(q: FixedGaussian, descent: Array, rate: float, damping: float) 
 
 def _moved(terrain: Terrain, state: State) -> State:
     """The mean's half of a step, damped until it helps. If none does, the mean has arrived."""
-    model, rows, xp = terrain.model, terrain.rows, namespace(state.mean)
+    model, rows, xp = state.model, terrain.rows, namespace(state.mean)
     q, descent = FixedGaussian(state.mean, state.shape), _descent(terrain, state)
     before, damping = _merit(terrain, state), state.damping
     moved, length, n_rejected = state, 0.0, 0
@@ -209,4 +213,14 @@ def _relearnt(terrain: Terrain, state: State) -> State:
     noise = replace(terrain.noise, count=unexplained_rows(terrain, state))
     best = noise.value(state.loss / terrain.temperature)
     prior = state.prior.relearnt(state.mean**2, determined, rate)
-    return replace(state, prior=prior, noise=state.noise * (best / state.noise) ** rate)
+    state = replace(state, prior=prior, noise=state.noise * (best / state.noise) ** rate)
+    if (loss := learnt_loss(state.model.row_loss)) is None:
+        return state
+    # Weighted by their curvatures, the rows' variances sum to the number of determined weights.
+    fit, curvature = state.model.row_fit(state.mean, terrain.rows, terrain.temperature)
+    total = max(curvature * terrain.total_weight / terrain.temperature, 1e-300)
+    variance = fit.variance + float(namespace(determined).sum(determined)) / total
+    logs = terrain.relearn(loss, fit._replace(variance=variance))[0].logs
+    model = replace(state.model, row_loss=loss.at(loss.logs + rate * (logs - loss.logs)))
+    value, site = model.linearized(state.mean, terrain.rows)
+    return replace(state, model=model, loss=value, site=site)

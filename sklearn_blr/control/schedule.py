@@ -16,8 +16,11 @@ from sklearn_blr.control.cooling import Trial
 from sklearn_blr.control.pull import Pull
 from sklearn_blr.departures import Curvature, Departure, Glimpse, Update, squared_row_gradients
 from sklearn_blr.families.stochastic import Bernoulli, Draw, Stochastic
+from sklearn_blr.likelihoods.base import log_misfit
+from sklearn_blr.likelihoods.learning import learnt_loss
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.models.perceptron import Perceptron
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.precisions import Precision
 from sklearn_blr.priors import GroupedPrior
 from sklearn_blr.rule import Natural
@@ -58,7 +61,7 @@ class Method:
 class Course:
     """What stays the same through a fit. Without `stops_early`, only the last epoch is judged."""
 
-    model: Perceptron
+    model: Perceptron  # with the loss's first parameters
     rows: Rows
     noise: Precision
     temperature: float
@@ -69,6 +72,9 @@ class Course:
     tolerance: float
     stops_early: bool
     trial: Trial | None
+    # Whether the loss's curvature can be far from 1, as that of large counts is.
+    needs_unit: bool
+    past: DataSite | None  # of rows that are gone, with a diagonal curvature
 
     @property
     def steps_per_epoch(self) -> int:
@@ -96,8 +102,23 @@ class Course:
         few = self.rows.every(-(-self.rows.n_rows // _CHECKED_ROWS) | 1)
         return few if few.total_weight else self.rows
 
-    def effective_rows(self, noise: float) -> float:
-        return self.rows.total_weight * noise / self.temperature
+    def effective_rows(self, noise: float, unit: float = 1.0) -> float:
+        return self.rows.total_weight * noise * unit / self.temperature
+
+    def unit_of(self, model: Perceptron, weights: Array) -> float:
+        """Steps divide the loss by this, so that a learning rate means the same for every loss."""
+        if not self.needs_unit:
+            return 1.0
+        return max(model.row_fit(as_float(weights), self.checked_rows, 1.0)[1], 1e-100)
+
+    def held_by(self, prior: GroupedPrior, noise: float) -> tuple[Array, Array | None]:
+        """The precisions and the centre of the prior together with the rows that are gone."""
+        if (past := self.past) is None:
+            return prior.precisions, None
+        xp, strength = namespace(past.linear), noise / self.temperature
+        precisions = prior.precisions + strength * past.curvature
+        pull = strength * (past.linear + past.curvature * past.anchor)
+        return precisions, pull / xp.where(precisions > 0, precisions, 1.0)
 
 
 @dataclass(frozen=True)
@@ -105,6 +126,8 @@ class State:
     """Everything that the next epoch depends on."""
 
     q: Stochastic
+    model: Perceptron
+    unit: float
     prior: GroupedPrior
     noise: float
     memories: tuple[Any, ...]
@@ -125,36 +148,45 @@ def follow(
     report: Report,
 ) -> tuple[State, Progress, list[float]]:
     """Raises `Diverged` if the weights overflow, or end far worse than they began."""
+    unit, memories = course.unit_of(course.model, q.mean), (None,) * len(course.method.departures)
     state, progress, curve = run(
-        State(q, prior, noise, (None,) * len(course.method.departures), course.method.spread),
+        State(q, course.model, unit, prior, noise, memories, course.method.spread),
         lambda state: _epoch(course, state, rng),
         lambda state: Progress(state.value, state.change, state.change <= course.tolerance),
         course.n_epochs,
         report,
     )
-    rows = course.checked_rows
-    before, after = (course.model.loss(as_float(each.mean), rows) for each in (q, state.q))
-    if not after <= _DIVERGED_LOSS * max(before, rows.total_weight / 2):
+    before, after = (_misfit(course, state, as_float(each.mean)) for each in (q, state.q))
+    if not after <= math.log(_DIVERGED_LOSS) + max(before, math.log(0.5)):
         raise Diverged
     return state, progress, curve
+
+
+def _misfit(course: Course, state: State, weights: Array) -> float:
+    rows = course.checked_rows
+    return log_misfit(state.model.row_loss, state.model.loss(weights, rows) / rows.total_weight)
 
 
 def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
     method, q, memories = course.method, state.q, list(state.memories)
     xp, n_steps = namespace(q.mean), course.steps_per_epoch
-    n_rows = course.effective_rows(state.noise)
-    prior_precision = xp.astype(state.prior.precisions / n_rows, q.mean.dtype)
+    n_rows = course.effective_rows(state.noise, state.unit)
+    precisions, center = course.held_by(state.prior, state.noise)
+    prior = tuple(
+        None if part is None else xp.astype(part, q.mean.dtype)
+        for part in (precisions / n_rows, center)
+    )
     rows, is_judged = course.rows_for(state.n_epochs), course.is_judged(state.n_epochs)
     loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
     minibatches = rows.batches(course.batch_size, rng)
     for done, minibatch in enumerate(minibatches, start=state.n_epochs * n_steps):
         batch = minibatch.batch(slice(None))
-        share = rows.n_rows / (minibatch.n_rows * rows.total_weight)
+        share = rows.n_rows / (minibatch.n_rows * rows.total_weight * state.unit)
         batch = batch._replace(weight=share * batch.weight)
         draws = [q.draw(rng, n_rows / state.spread) for _ in range(method.n_draws)] or [
             Draw(q.mean)
         ]
-        mean_loss, seen, target = _target(course, q, done + 1, batch, draws, prior_precision)
+        mean_loss, seen, target = _target(course, state.model, q, done + 1, batch, draws, *prior)
         update = Update(target, method.rate * schedule(done / (course.n_epochs * n_steps)))
         for index, departure in enumerate(method.departures):
             update, memories[index] = departure(update, seen, memories[index])
@@ -163,7 +195,7 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
         if is_judged:
             pull = pull.including(seen.total_descent)
 
-    energy = float(loss) * course.rows.total_weight / course.temperature
+    energy = float(loss) * state.unit * course.rows.total_weight / course.temperature
     state = replace(state, q=q, memories=tuple(memories), n_epochs=state.n_epochs + 1, pull=pull)
     state = _relearnt(course, state, energy)
     if is_judged and not (course.n_epochs - state.n_epochs) % course.window:
@@ -172,14 +204,22 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
 
 
 def _target(
-    course: Course, q: Stochastic, count: int, batch: Batch, draws: list[Draw], prior: Array
+    course: Course,
+    model: Perceptron,
+    q: Stochastic,
+    count: int,
+    batch: Batch,
+    draws: list[Draw],
+    prior: Array,
+    center: Array | None,
 ) -> tuple[Array, Glimpse, Natural]:
     """The minibatch's mean loss, and the rule's target, averaged over the draws."""
-    curvature, prior_descent = course.method.curvature, prior * q.mean
+    curvature = course.method.curvature
+    prior_descent = prior * (q.mean if center is None else q.mean - center)
     prior_descent *= -1.0
     losses, glimpses = [], []
     for weights, chain, score in draws:
-        loss, descent, squares = course.model.slope(
+        loss, descent, squares = model.slope(
             weights, batch, squares=curvature is squared_row_gradients
         )
         if chain is not None:
@@ -202,7 +242,7 @@ def _mean(values: list[Array]) -> Array:
 def _relearnt(course: Course, state: State, energy: float) -> State:
     """Score an epoch whose loss was `energy`, and learn the prior and the noise from it."""
     q, prior = state.q, state.prior
-    n_rows = course.effective_rows(state.noise)
+    n_rows = course.effective_rows(state.noise, state.unit)
     variance, entropy = q.dispersion(n_rows / state.spread) if course.method.n_draws else (0.0, 0.0)
     squares = as_float(q.mean) ** 2 + variance
     value = course.offset + course.noise.loss(state.noise, energy) + prior.loss(squares) - entropy
@@ -211,43 +251,60 @@ def _relearnt(course: Course, state: State, energy: float) -> State:
     rate = min(course.steps_per_epoch / _SMOOTHING_STEPS, 1.0)
     if state.energy is not None:
         share = max(rate, 1 / course.window)
-        energy = state.energy ** (1 - share) * energy**share
+        if min(state.energy, energy) > 0:
+            energy = state.energy ** (1 - share) * energy**share
     if course.model.network.is_linear:
         prior = prior.relearnt(squares, namespace(squares).ones_like(squares), rate)
     state = replace(state, prior=prior, energy=energy, value=value)
     if course.trial is None:
+        if not state.n_epochs % course.window:
+            state = _with_learnt_loss(course, state, course.checked_rows)
         return replace(state, noise=course.noise.value(energy))
     if not course.trial.is_due(state.n_epochs, course.n_epochs, course.window):
         return state
-    held_loss = course.trial.loss(course.model, as_float(q.mean))
+    state = _with_learnt_loss(course, state, course.trial.held)
+    # A density is judged at its best parameters, and any other loss at the same ones throughout.
+    model = state.model if state.model.row_loss.is_density else course.model
+    held_loss = course.trial.loss(model, as_float(q.mean))
     noise = course.noise.value(held_loss * course.rows.total_weight / course.temperature)
     # Half of the way, on a log scale: a few rows measure both roughly.
-    spread = math.sqrt(state.spread * course.trial.spread(held_loss))
+    spread = math.sqrt(state.spread * course.trial.spread(log_misfit(model.row_loss, held_loss)))
     prior = course.trial.prior(prior, spread)
     return replace(state, noise=math.sqrt(state.noise * noise), spread=spread, prior=prior)
 
 
-def _is_unfinished(course: Course, n_epochs: int, mean: Array) -> bool:
+def _with_learnt_loss(course: Course, state: State, rows: Rows) -> State:
+    """Half of the way to the loss's best parameters on these rows."""
+    if (loss := learnt_loss(state.model.row_loss)) is None:
+        return state
+    mean = as_float(state.q.mean)
+    best = loss.relearnt(state.model.row_fit(mean, rows, course.temperature)[0])[0]
+    model = replace(state.model, row_loss=loss.at((loss.logs + best.logs) / 2))
+    return replace(state, model=model, unit=course.unit_of(model, mean))
+
+
+def _is_unfinished(course: Course, state: State, mean: Array) -> bool:
     """The noise of draws can hide a pull: of a start not yet forgotten, or of a fit gone wrong."""
-    shares = (np.arange(n_epochs) + 0.5) / course.n_epochs
+    shares = (np.arange(state.n_epochs) + 0.5) / course.n_epochs
     rates = course.method.rate * sum(map(SCHEDULES[course.method.schedule], shares))
     if math.exp(-rates * course.steps_per_epoch) > _REMEMBERED_START:
         return True
-    fitted, zero = (course.model.loss(weights, course.checked_rows) for weights in (mean, 0 * mean))
-    return fitted > _FAILED_LOSS * zero
+    fitted, zero = (_misfit(course, state, weights) for weights in (mean, 0 * mean))
+    return course.past is None and fitted > math.log(_FAILED_LOSS) + zero
 
 
 def _distance(course: Course, state: State) -> float:
     rows, mean = course.checked_rows, as_float(state.q.mean)
-    if course.method.n_draws and _is_unfinished(course, state.n_epochs, mean):
+    if course.method.n_draws and _is_unfinished(course, state, mean):
         return math.inf
     if isinstance(state.q, Bernoulli):
         return state.pull.on_signs(as_float(state.q.logit))
 
     (squares,) = rows.sum(
-        lambda batch: (course.model.slope(mean, batch, squares=True).squares,),
-        course.model.row_bytes,
+        lambda batch: (state.model.slope(mean, batch, squares=True).squares,),
+        course.model.row_bytes(rows),
     )
-    n_rows = course.effective_rows(state.noise)
-    information = squares * (n_rows * state.noise / rows.total_weight)
-    return state.pull.in_standard_errors(information, state.prior.precisions, n_rows, course.window)
+    information = squares * (course.effective_rows(state.noise) * state.noise / rows.total_weight)
+    n_rows = course.effective_rows(state.noise, state.unit)
+    precisions, _ = course.held_by(state.prior, state.noise)
+    return state.pull.in_standard_errors(information, precisions, n_rows, course.window)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, place_of, resolve_device
+from sklearn_blr.backend import HOST, Array, Place, place_of, resolve_device
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators import state
+from sklearn_blr.estimators.exposure import exposure_index, split_exposure
+from sklearn_blr.estimators.groups import read_groups
 from sklearn_blr.estimators.inputs import (
     check_features,
     check_target,
+    check_values,
     check_weights,
     refuse_tiny_columns,
     refuse_values,
@@ -29,18 +33,26 @@ from sklearn_blr.estimators.parameters import (
     SOLVERS,
     check_prior_columns,
     component,
+    read_likelihood,
     read_settings,
 )
+from sklearn_blr.estimators.streaming import Pending, stream_settings
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.choice import choose
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.problem import Problem, Scaling, pose
+from sklearn_blr.fitting.problem import Problem, pose
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.models.columns import column_statistics
+from sklearn_blr.likelihoods.table import Kind, kind_of
+from sklearn_blr.models.scaling import scaling_of
 from sklearn_blr.predictive.arguments import check_levels
 from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
 from sklearn_blr.predictors.network import NetworkPredictor
 from sklearn_blr.sources import Rows
+from sklearn_blr.streaming import Stream
+
+F = TypeVar("F")
+# scikit-learn's decorator has no annotations, and would erase those of the methods.
+only_if: Callable[[Callable[[Any], bool]], Callable[[F], F]] = available_if
 
 
 class Posed(NamedTuple):
@@ -56,12 +68,30 @@ class Posed(NamedTuple):
 class BLREstimator(BaseEstimator):
     """Subclasses list their parameters, encode the target and predict."""
 
-    _likelihoods: ClassVar[dict[str, type[BaseEstimator]]]
+    _likelihoods: ClassVar[tuple[Kind, ...]]
     _predictor: Predictor
+    _exposure_index: int | None = None
 
-    def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
-        """y as float64, the rows' final weights, and the number of classes or 0."""
+    def _learn_classes(self, y: Array, weight: Array | None) -> int:
+        """For `fit`. Returns their number."""
+        return 0
+
+    def _stream_classes(self, y: Array, classes: Any, *, is_first: bool) -> int:
+        """The same, for `partial_fit`."""
+        return 0
+
+    def _encode_target(
+        self, y: Array, weight: Array | None, settings: Settings
+    ) -> tuple[Array, Array | None]:
+        """y as float64, and the rows' final weights."""
         raise NotImplementedError
+
+    @property
+    def _kind(self) -> Kind | None:
+        """None if the likelihood is invalid, which only `fit` may complain of."""
+        with suppress(ValueError):
+            return kind_of(read_likelihood(self.likelihood, self._likelihoods), self._likelihoods)
+        return None
 
     def _distribution(self, X: Array) -> Any:
         """`predict_dist` for rows that have been checked."""
@@ -73,7 +103,7 @@ class BLREstimator(BaseEstimator):
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A part that is given by name takes nested parameters too."""
         parts: dict[str, Any] = {
-            "likelihood": self._likelihoods,
+            "likelihood": {kind.name: kind.parameters for kind in self._likelihoods},
             "prior": PRIORS,
             "solver": SOLVERS,
         }
@@ -92,56 +122,118 @@ class BLREstimator(BaseEstimator):
         sample_weight : array of shape (n,), default=None
             A weight counts as that many copies of the row.
         """
+        with self._all_or_nothing(), self._posing(X, y, sample_weight) as posed:
+            self._adopt(driver.fit(posed.problem, posed.settings, posed.previous), posed)
+        return self
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
         before = dict(vars(self))
         try:
             with np.errstate(all="ignore"):  # Results are checked, and bad steps are rejected.
-                self._fit(X, y, sample_weight)
+                yield
         except BaseException:
             self.__dict__ = before
             raise
-        return self
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        with self._posing(X, y, sample_weight) as posed:
-            self._adopt(driver.fit(posed.problem, posed.settings, posed.previous), posed)
+    @property
+    def _is_fitted(self) -> bool:
+        """A stream's posterior may still be pending."""
+        return "_predictor" in vars(self) or "_pending" in vars(self)
+
+    def _read_parameters(self) -> tuple[BaseEstimator, Settings]:
+        likelihood = read_likelihood(self.likelihood, self._likelihoods)
+        return likelihood, read_settings(self, likelihood, self._likelihoods)
+
+    def _read_columns(self, X: Any, settings: Settings, *, reset: bool) -> tuple[Array, Settings]:
+        """X, and the settings with what depends on its columns."""
+        X = check_features(self, X, reset=reset)
+        if hasattr(self, "exposure_col"):
+            self._exposure_index = exposure_index(self, settings.likelihood.link)
+        check_prior_columns(self, settings.prior_precision)
+        groups = read_groups(self)
+        return X, settings if groups is None else replace(settings, groups=groups)
+
+    def _rows(self, X: Array, y: Array, weight: Array | None, place: Place) -> Rows:
+        """From checked arrays. A sparse X stays on the host."""
+        X, offset = split_exposure(self, X)
+        parts = (None if part is None else place.move(part) for part in (y, weight, offset))
+        return Rows(X if sparse.issparse(X) else place.move(X), *parts)
 
     @contextmanager
     def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:
         """Check the parameters and the rows, and make the fit's device current."""
-        likelihood = component("likelihood", self.likelihood, self._likelihoods)
-        settings = read_settings(self, likelihood)
-        place = resolve_device(self.device, X)
-        previous = None
-        if self.warm_start and "_predictor" in vars(self):
-            previous = self._predictor.fitted
+        (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
+        previous = self._predictor.fitted if self.warm_start and self._is_fitted else None
+        old_exposure = self._exposure_index
+        X, settings = self._read_columns(X, settings, reset=previous is None)
+        if previous is not None:
             _check_warm_start(previous, settings)
-        X = check_features(self, X, reset=previous is None)
-        n_rows, n_features = X.shape
-        check_prior_columns(self, settings.prior_precision)
-        y, weight = check_target(self, y, n_rows), check_weights(sample_weight, n_rows)
-        y, weight, n_classes = self._encode_target(y, weight)
-        settings = choose(settings, n_rows, n_features, n_classes)
+            is_same = previous.likelihood == settings.likelihood.name
+            previous = previous if is_same and old_exposure == self._exposure_index else None
+        y, weight = check_target(self, y, X.shape[0]), check_weights(sample_weight, X.shape[0])
+        n_classes = self._learn_classes(y, weight)
+        y, weight = self._encode_target(y, weight, settings)
+        n_features = X.shape[1] - (self._exposure_index is not None)
+        settings = choose(settings, X.shape[0], n_features, n_classes)
 
         with place.active():
-            rows = Rows(
-                X if sparse.issparse(X) else place.move(X),
-                place.move(y),
-                None if weight is None else place.move(weight),
-            )
-            columns = column_statistics(rows)
-            if not np.isfinite(columns.variance).all():
+            rows = self._rows(X, y, weight, place)
+            scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+            if not np.isfinite(scaling.columns.variance).all():
                 refuse_values(self, X)
-            refuse_tiny_columns(self, columns)
-            target = None if n_classes else column_statistics(replace(rows, X=rows.y[:, None]))
-            scaling = Scaling(columns, target, settings.fit_intercept)
-            problem = pose(rows, scaling, n_classes, settings)
+            refuse_tiny_columns(self, scaling.columns)
+            problem = pose(rows, scaling, settings)
             yield Posed(problem, settings, previous, likelihood, result_dtype(X))
 
     def _adopt(self, fitted: Fitted, posed: Posed) -> None:
-        likelihood = clone(posed.likelihood)
-        if not fitted.n_classes and posed.settings.noise_scale is None:
-            likelihood.scale = float(fitted.scaling.target_scale / np.sqrt(fitted.noise_precision))
-        self._publish(fitted, likelihood, posed.dtype)
+        self.__dict__.pop("_stream", None)
+        self._publish(fitted, _with_learnt_values(posed.likelihood, fitted), posed.dtype)
+
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+        with self._all_or_nothing():
+            (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
+            stream, old_exposure = vars(self).get("_stream"), self._exposure_index
+            is_first = stream is None and not self._is_fitted
+            X, settings = self._read_columns(X, settings, reset=is_first)
+            if not is_first and old_exposure != self._exposure_index:
+                raise ValueError("exposure_col has changed. Call fit, or start from a clone.")
+            check_values(self, X)
+            y = check_target(self, y, X.shape[0])
+            weight = check_weights(sample_weight, X.shape[0], may_be_zero=not is_first)
+            n_classes = self._stream_classes(y, classes, is_first=is_first)
+            y, weight = self._encode_target(y, weight, settings)
+            with place.active():
+                rows = self._rows(X, y, weight, place)
+                last = None if is_first else stream.fitted if stream else self._predictor.fitted
+                settings = stream_settings(settings, last, *rows.X.shape, n_classes)
+                if stream is None:
+                    stream = Stream() if last is None else Stream.after(last, settings)
+                if not rows.total_weight:
+                    check_weights(weight, rows.n_rows, may_be_zero=not is_first)
+                    return self
+                self._stream = stream.including(rows, settings)
+            self._defer(settings, likelihood, result_dtype(X), place)
+        return self
+
+    def _defer(
+        self, settings: Settings, likelihood: BaseEstimator, dtype: str, place: Place
+    ) -> None:
+        for name in state.PUBLISHED:
+            self.__dict__.pop(name, None)
+        self._pending = Pending(self._published, self._stream, settings, likelihood, dtype, place)
+
+    @classmethod
+    def _published(cls, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> Self:
+        """An object with the fitted attributes, and no others."""
+        model = cls.__new__(cls)
+        model._publish(fitted, _with_learnt_values(likelihood, fitted), dtype)
+        return model
+
+    def __getattr__(self, name: str) -> Any:
+        if name in state.PUBLISHED and "_pending" in vars(self):
+            return getattr(self._pending.model, name)
+        return object.__getattribute__(self, name)
 
     def _publish(self, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> None:
         """Set every fitted attribute that the record implies, and drop those of another model."""
@@ -181,7 +273,7 @@ class BLREstimator(BaseEstimator):
     @contextmanager
     def _predicting(self, X: Any, *, spread: bool = False) -> Iterator[Array]:
         """Check X, make its device current, and explain any output that is not finite."""
-        if "_predictor" not in vars(self):
+        if not self._is_fitted:
             check_is_fitted(self, "_predictor")
         X = check_features(self, X, reset=False)
         if spread:
@@ -211,6 +303,26 @@ class BLREstimator(BaseEstimator):
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         state.restore(self, stored)
+        if "_stream" in vars(self) and not self._is_fitted:  # Its weights were still undetermined.
+            (likelihood, settings), n_features = (
+                self._read_parameters(),
+                self._stream.recent[0].X.shape[1],
+            )
+            settings = replace(settings, groups=read_groups(self))
+            settings = stream_settings(
+                settings, None, 1, n_features, len(getattr(self, "classes_", ()))
+            )
+            self._defer(settings, likelihood, "float64", HOST)
+
+
+def _with_learnt_values(likelihood: BaseEstimator, fitted: Fitted) -> BaseEstimator:
+    learnt = fitted.likelihood_parameters if fitted.likelihood != "custom" else {}
+    if fitted.likelihood == "gaussian":
+        learnt = {"scale": fitted.scaling.target_scale / float(np.sqrt(fitted.noise_precision))}
+    unset = [name for name in learnt if getattr(likelihood, name, 0) is None]
+    likelihood = clone(likelihood)
+    vars(likelihood).update({name: learnt[name] for name in unset})
+    return likelihood
 
 
 def _plain(precision: Array | dict[str, Array]) -> Any:

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
+from sklearn.utils import Tags
 from sklearn.utils.class_weight import compute_class_weight
 
-from sklearn_blr import likelihoods
 from sklearn_blr.backend import Array, as_float, like, namespace, place_of, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.backend.special import expit, softmax
-from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
-from sklearn_blr.estimators.inputs import check_labels, result_dtype
+from sklearn_blr.estimators.base import BLREstimator, only_if, requested_quantiles
+from sklearn_blr.estimators.inputs import check_labels, known_labels, result_dtype
+from sklearn_blr.estimators.streaming import can_stream
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.likelihoods.table import CLASSIFICATION
 from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.classes import ClassDistribution, Probabilities
-from sklearn_blr.predictive.links import LogisticNormal
+from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
+
+_NO_PROBABILITIES = (
+    "This likelihood is a loss on the margin, so it cannot give probabilities. Use "
+    "decision_function, or likelihood='logistic' or 'probit'."
+)
+
+
+def _has_probabilities(classifier: BLRClassifier) -> bool:
+    if (kind := classifier._kind) is not None and kind.link == "margin":
+        raise AttributeError(_NO_PROBABILITIES)
+    return True
 
 
 class BLRClassifier(ClassifierMixin, BLREstimator):
@@ -26,12 +40,14 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
 
     Parameters
     ----------
-    likelihood : "logistic" or likelihoods.Logistic, default="logistic"
-        Softmax for three or more classes.
+    likelihood : str or an object from `likelihoods`, default="logistic"
+        That is softmax for three or more classes. For two there are also "probit", "hinge" and your
+        own `likelihoods.Likelihood`; the last two give no probabilities.
     hidden_layer_sizes : int or sequence of int, default=()
         Empty is a linear model; otherwise a multilayer perceptron with these hidden layers.
     activation : "tanh", "relu" or "gelu", default="tanh"
-    prior : "gaussian" or priors.Gaussian, default="gaussian"
+    prior : "gaussian", "ard", "horseshoe" or an object from `priors`, default="gaussian"
+        ``priors.Gaussian(groups=...)`` learns a precision for each group of features.
     prior_precision : "auto", float or array of shape (n_features,), default="auto"
         "auto" learns it from the data. 0 is a flat prior. It is not relative to any noise.
     solver : str or an object from `solvers`, default="auto"
@@ -53,6 +69,8 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         The intercept is uncertain too, and is not shrunk.
     standardize : bool, default=True
         Put the prior on the weights of scaled columns, so that no answer depends on units.
+    half_life : float or None, default=None
+        In `partial_fit`, the number of rows after which old evidence counts half.
     class_weight : dict, "balanced" or None, default=None
         Multiplies the weights of each class's rows.
     warm_start : bool, default=False
@@ -74,7 +92,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
     coefs_, intercepts_ : list of ndarray
         In their place for a network: each layer's mean weights, shaped as in scikit-learn's MLPs.
     posterior_ : Posterior
-    prior_precision_ : float, ndarray, or dict by layer
+    prior_precision_ : float, ndarray, or dict by group or layer
     likelihood_ : object
         The likelihood with its learnt values.
     solver_, covariance_type_ : str
@@ -100,7 +118,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
     # Pickles record this path, which outlives any move of the file.
     __module__ = "sklearn_blr"
     __metadata_request__predict_proba: ClassVar = {"return_std": True, "quantiles": True}
-    _likelihoods: ClassVar = {"logistic": likelihoods.Logistic}
+    _likelihoods: ClassVar = CLASSIFICATION
 
     def __init__(
         self,
@@ -119,6 +137,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         tol: float | str = "auto",
         fit_intercept: bool = True,
         standardize: bool = True,
+        half_life: float | None = None,
         class_weight: Mapping[Any, float] | str | None = None,
         warm_start: bool = False,
         random_state: Seed = None,
@@ -139,34 +158,73 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         self.tol = tol
         self.fit_intercept = fit_intercept
         self.standardize = standardize
+        self.half_life = half_life
         self.class_weight = class_weight
         self.warm_start = warm_start
         self.random_state = random_state
         self.verbose = verbose
         self.device = device
 
-    def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
-        classes, indices = check_labels(y)
-        if (
-            self.warm_start
-            and "_predictor" in vars(self)
-            and not np.array_equal(self.classes_, classes)
-        ):
+    def _learn_classes(self, y: Array, weight: Array | None) -> int:
+        classes = check_labels(y)
+        if self.warm_start and self._is_fitted and not np.array_equal(self.classes_, classes):
             raise ValueError(
                 f"warm_start=True needs the classes of the last fit, {self.classes_.tolist()}; y "
                 f"has {classes.tolist()}. Set warm_start=False to start afresh."
             )
-        if self.class_weight is not None:
-            by_class = self._class_weights(classes, y, weight)[indices]
-            weight = by_class if weight is None else np.where(weight > 0, by_class * weight, 0.0)
-        present = classes[np.bincount(indices, weight) > 0]
+        self.classes_: Array = classes
+        indices = known_labels(y, classes)
+        present = classes[np.bincount(indices, self._weighted(indices, weight)) > 0]
         if len(present) < 2:
             raise ValueError(
                 f"y has only one class with positive weight, or none: {present.tolist()}. "
                 "A classifier needs rows of at least two classes."
             )
-        self.classes_: Array = classes
-        return indices.astype(np.float64), weight, len(classes)
+        return len(classes)
+
+    def _stream_classes(self, y: Array, classes: Any, *, is_first: bool) -> int:
+        if isinstance(self.class_weight, str):
+            raise ValueError(
+                f"class_weight={self.class_weight!r} needs all of y, which partial_fit never sees. "
+                "Give a dict, such as compute_class_weight makes from a sample."
+            )
+        given = None if classes is None else np.asarray(to_host(classes)).ravel()
+        if is_first:
+            self.classes_ = check_labels(y if given is None else given)
+            if len(self.classes_) < 2:
+                raise ValueError(
+                    f"There is only one class, {self.classes_.tolist()}. Give every label as "
+                    "`classes` in the first partial_fit."
+                )
+        elif given is not None and set(given.tolist()) != set(self.classes_.tolist()):
+            raise ValueError(
+                f"classes={given.tolist()} is not the same as on last call to partial_fit, "
+                f"{self.classes_.tolist()}. Call fit, or start from a clone."
+            )
+        return len(self.classes_)
+
+    def _encode_target(
+        self, y: Array, weight: Array | None, settings: Settings
+    ) -> tuple[Array, Array | None]:
+        indices = known_labels(y, self.classes_)
+        return indices.astype(np.float64), self._weighted(indices, weight)
+
+    def _weighted(self, indices: Array, weight: Array | None) -> Array | None:
+        if self.class_weight is None:
+            return weight
+        labels = self.classes_[indices] if isinstance(self.class_weight, str) else self.classes_
+        own = weight if isinstance(self.class_weight, str) else None
+        by_class = self._class_weights(self.classes_, labels, own)[indices]
+        return by_class if weight is None else np.where(weight > 0, by_class * weight, 0.0)
+
+    @only_if(can_stream)
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Update the posterior with more rows. It goes on from `fit` too.
+
+        `classes` lists every label, and is needed only if the first batch lacks some.
+        A batch that is refused leaves the estimator as it was.
+        """
+        return self._partial_fit(X, y, sample_weight, classes)
 
     def _class_weights(self, classes: Array, y: Array, weight: Array | None) -> Array:
         weights = compute_class_weight(
@@ -190,6 +248,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
 
             return self._predictor.map_logits(X, block)
 
+    @only_if(_has_probabilities)
     def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
         """Class probabilities averaged over the posterior, of shape (n, K), or their spread.
 
@@ -208,23 +267,33 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
             return tuple(self._summarize(X, lambda p: p.mean(), lambda p: p.std(), spread=True))
         return self._summarize(X, lambda p: p.mean())[0]
 
+    @only_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Array:
         """The log of `predict_proba`, finite even where that rounds to zero."""
         return self._summarize(X, lambda p: p.log_mean())[0]
 
     def decision_function(self, X: Any) -> Array:
-        """Predictive log-odds of shape (n,) for two classes, else `predict_log_proba`."""
-        scores = self.predict_log_proba(X)
+        """Predictive log-odds of shape (n,) for two classes, else `predict_log_proba`.
+
+        For a loss that gives no probabilities, it is the mean margin.
+        """
+        if self._is_fitted and self._predictor.fitted.link == "margin":
+            with self._predicting(X) as X:
+                return as_float(self._predictor.outputs(X)[:, 0], result_dtype(X))
+        scores = self._summarize(X, lambda p: p.log_mean())[0]
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> Array:
         """The class with the highest predictive probability. Text labels are always NumPy's."""
-        if "_predictor" in vars(self) and self._predictor.link is LogisticNormal:
+        predictor = self._predictor if self._is_fitted else None
+        if predictor and (
+            predictor.link in (LogisticNormal, ProbitNormal) or predictor.fitted.link == "margin"
+        ):
             with self._predicting(X) as X:  # The variance cannot change which side a row is on.
                 xp = namespace(X)
                 indices = xp.astype(self._predictor.outputs(X)[:, 0] > 0, xp.int64)
         else:
-            proba = self.predict_proba(X)
+            proba = self._summarize(X, lambda p: p.mean())[0]
             indices = namespace(proba).argmax(proba, axis=1)
         if self.classes_.dtype.kind not in "biuf":
             return self.classes_[to_host(indices)]
@@ -238,9 +307,12 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
             return self._distribution(X)
 
     def _distribution(self, X: Array) -> ClassDistribution:
+        if self._predictor.fitted.link == "margin":
+            raise ValueError(_NO_PROBABILITIES)
         logits = self._predictor.map_logits(X)
         return ClassDistribution(self._predictor.link, logits, self.classes_, result_dtype(X))
 
+    @only_if(_has_probabilities)
     def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Probabilities of shape (n, K, n_samples). One draw of the weights serves all rows.
 
@@ -250,6 +322,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         with self._predicting(X, spread=True) as X:
             logits = self._predictor.sample_outputs(X, np.ones(n_samples), rng)
             if len(self.classes_) == 2:
+                logits = self._predictor.as_logits(logits)
                 proba = expit(namespace(X).concat([-logits, logits], axis=1))
             else:
                 basis = self._predictor.basis
@@ -260,3 +333,8 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         """The accuracy of `predict`."""
         predicted = to_host(self.predict(X))
         return accuracy_score(to_host(y), predicted, sample_weight=to_host(sample_weight))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, kind = super().__sklearn_tags__(), self._kind
+        tags.classifier_tags.multi_class = kind is None or kind.link == "logit"
+        return tags

@@ -18,6 +18,8 @@ from sklearn.utils.validation import validate_data
 
 from sklearn_blr.backend import HOST, Array, is_device_array, namespace, place_of, to_host
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.estimators.exposure import feature_names
+from sklearn_blr.likelihoods.table import Kind
 from sklearn_blr.models.columns import ColumnStatistics
 
 # Squares of larger values, summed over the rows, overflow.
@@ -53,6 +55,8 @@ def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
         )
         if array.dtype.kind in "mM":
             raise ValueError(f"X has dtype {array.dtype}. Convert dates and times to numbers.")
+        if sparse.issparse(array):
+            array = _canonical(array)
         return array if array.dtype.kind in "biuf" else array.astype(np.float64)
     except (TypeError, ValueError) as error:
         name = _first_non_numeric_column(X)
@@ -62,6 +66,15 @@ def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
             f"Column {name!r} of X is not numeric. Encode it, for example with a OneHotEncoder in "
             f"a ColumnTransformer, or drop it. ({error})"
         ) from error
+
+
+def _canonical(X: Any) -> Any:
+    """One entry for each cell, and the user's matrix unchanged."""
+    X = sparse.csr_array(X)
+    if not X.has_canonical_format:
+        X = X.astype(np.result_type(X.dtype, np.float32), copy=True)
+        X.sum_duplicates()
+    return X
 
 
 def _first_non_numeric_column(X: Any) -> Any:
@@ -80,9 +93,13 @@ def _first_non_numeric_column(X: Any) -> Any:
 def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
     """Name the column whose values made a result NaN or infinite."""
     largest = np.zeros(X.shape[1])
-    for rows in row_blocks(X.shape[0], 8 * X.shape[1], HOST):
-        block = X[rows, :].toarray() if sparse.issparse(X) else to_host(X[rows, :])
-        largest = np.maximum(largest, np.abs(block.astype(np.float64)).max(axis=0))
+    with np.errstate(invalid="ignore"):
+        if sparse.issparse(X):
+            np.maximum.at(largest, X.indices, np.abs(X.data.astype(np.float64)))
+        else:
+            for rows in row_blocks(X.shape[0], 8 * X.shape[1], HOST):
+                block = to_host(X[rows, :]).astype(np.float64)
+                largest = np.maximum(largest, np.abs(block).max(axis=0))
     index = int(np.argmax(largest))  # The first NaN, if there is one.
     column = _column(estimator, index)
     if np.isnan(largest[index]):
@@ -102,8 +119,9 @@ def refuse_tiny_columns(estimator: BaseEstimator, columns: ColumnStatistics) -> 
     """A spread whose square underflows would pass for none."""
     (tiny,) = np.nonzero((columns.variance < _LARGEST_VALUE**-2) & np.isnan(columns.low))
     if tiny.size:
+        index = feature_names(estimator, range(estimator.n_features_in_))[tiny[0]]
         raise ValueError(
-            f"Input X varies too little to square in {_column(estimator, int(tiny[0]))}. "
+            f"Input X varies too little to square in {_column(estimator, index)}. "
             "Rescale the column."
         )
 
@@ -121,7 +139,9 @@ def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
         )
     y = to_host(y)
     # Left to scikit-learn, nullable integers and booleans would become floats.
-    y = column_or_1d(y if sparse.issparse(y) else np.asarray(y), warn=True)
+    y = y if sparse.issparse(y) else np.asarray(y)
+    if not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "biufU"):
+        y = column_or_1d(y, warn=True)
     if y.shape[0] != n_rows:
         raise ValueError(
             f"X and y have inconsistent numbers of samples: {n_rows} rows against {y.shape[0]}."
@@ -138,14 +158,53 @@ def check_real_target(y: Array) -> Array:
         raise ValueError(
             f"y must hold numbers and no missing values; for labels use BLRClassifier. ({error})"
         ) from error
-    assert_all_finite(y, input_name="y")
-    if np.abs(y).max() > _LARGEST_VALUE:
+    if not np.abs(y).max() <= _LARGEST_VALUE:
+        assert_all_finite(y, input_name="y")
         raise ValueError(f"y contains a value too large to square ({np.abs(y).max():.3g}).")
     return y
 
 
-def check_labels(y: Array) -> tuple[Array, Array]:
-    """The sorted classes, and each row's index into them."""
+def check_support(y: Array, kind: Kind) -> None:
+    row = int(y.argmin())
+    if kind.support == "counts" and y[row] < 0:
+        raise ValueError(
+            f"likelihood={kind.name!r} needs counts, but y is negative in row {row} ({y[row]:g}). "
+            "Drop such rows, or use likelihood='gaussian' or 'student_t'."
+        )
+    if kind.support == "positive" and y[row] <= 0:
+        raise ValueError(
+            f"likelihood={kind.name!r} needs a positive y, but row {row} has {y[row]:g}. Drop such "
+            "rows, or for counts use 'negative_binomial'."
+        )
+
+
+def check_values(estimator: BaseEstimator, X: Array) -> None:
+    """For rows that no pass is about to read."""
+    values = X.data if sparse.issparse(X) else X
+    xp = namespace(values)
+    if values.size and xp.isdtype(values.dtype, "real floating"):
+        if not -_LARGEST_VALUE < float(xp.min(values)) <= float(xp.max(values)) < _LARGEST_VALUE:
+            refuse_values(estimator, X)
+
+
+def known_labels(y: Array, classes: Array) -> Array:
+    """Each row's index into the `classes`."""
+    if y.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
+        found = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
+        if (classes[found] == y).all():
+            return found
+    indices = {label: index for index, label in enumerate(classes.tolist())}
+    try:
+        return np.array([indices[label] for label in y.tolist()])
+    except KeyError as error:
+        raise ValueError(
+            f"y holds the label {error.args[0]!r}, which is not among the model's classes "
+            f"{classes.tolist()}. Give every label as `classes` in the first partial_fit."
+        ) from None
+
+
+def check_labels(y: Array) -> Array:
+    """The sorted classes."""
     if y.dtype.kind in "OT":
         numbers = all(isinstance(label, Real | np.bool_) for label in y)
         y = np.array(y.tolist(), dtype=None if numbers else object)
@@ -164,10 +223,10 @@ def check_labels(y: Array) -> tuple[Array, Array]:
             check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
         except ValueError as error:
             raise ValueError(f"{error} For a real target, use BLRRegressor.") from error
-    return classes, np.searchsorted(classes, y)
+    return classes
 
 
-def check_weights(sample_weight: Any, n_rows: int) -> Array | None:
+def check_weights(sample_weight: Any, n_rows: int, *, may_be_zero: bool = False) -> Array | None:
     """One float64 weight for each row, on the host."""
     if sample_weight is None:
         return None
@@ -185,7 +244,7 @@ def check_weights(sample_weight: Any, n_rows: int) -> Array | None:
             f"sample_weight is negative in row {int(weight.argmin())}. A weight counts copies of "
             "a row; use 0 to leave one out."
         )
-    if not weight.any():
+    if not (may_be_zero or weight.any()):
         raise ValueError("sample_weight is zero for every row. At least one must be positive.")
     return weight
 

@@ -36,4 +36,13 @@ def _before_widening(record: Plain) -> Plain:
     return {"root": root * np.sqrt(ratio), "noise_precision": record["noise_precision"] * widening}
 
 
-MIGRATIONS: dict[int, Callable[[Plain], Plain]] = {1: _from_format_1}
+def _from_format_2(state: Plain) -> Plain:
+    """Format 2 holds only Gaussian and logistic likelihoods, and no stream."""
+    if (fit := state["fit"]) is not None:
+        names = ("logistic", "logit") if fit["record"]["n_classes"] else ("gaussian", "identity")
+        added = {"likelihood": names[0], "link": names[1], "likelihood_parameters": {}}
+        fit = fit | {"record": fit["record"] | added | {"prior_center": None, "narrowed": None}}
+    return state | {"fit": fit, "stream": None}
+
+
+MIGRATIONS: dict[int, Callable[[Plain], Plain]] = {1: _from_format_1, 2: _from_format_2}

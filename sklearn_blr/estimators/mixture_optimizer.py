@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 from scipy.optimize import OptimizeResult
 from sklearn.base import clone
-from sklearn.utils import Tags
+from sklearn.utils import Tags, get_tags
 
 from sklearn_blr.backend import Array, resolve_device
 from sklearn_blr.backend.random import Seed
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.classifier import BLRClassifier
-from sklearn_blr.estimators.mixture_predictions import MixturePredictions, is_regression
+from sklearn_blr.estimators.mixture_predictions import MixturePredictions
 from sklearn_blr.estimators.parameters import read_options
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.fitting.mixture import MAX_COMPONENTS, fit_mixture
@@ -56,7 +56,8 @@ class BLRMixtureOptimizer(MixturePredictions):
         Exact in `fit`, where "auto" is 4 for a linear model (1 if one Gaussian is exact) and 5 for
         a network (8 with `learn_weights`). Elsewhere it is a maximum.
     learn_weights : "auto" or bool, default="auto"
-        False keeps the weights equal. "auto" learns them, except around a network.
+        False keeps the weights equal. "auto" learns them, except around a network, and gives
+        the separate lines of a Student-t regression their shares of the rows.
     learning_rate : "auto" or float, default="auto"
         The rate of the rule's steps.
     temperature : "auto" or float, default="auto"
@@ -265,7 +266,8 @@ class BLRMixtureOptimizer(MixturePredictions):
             return approximate(function, options, report)
 
     def __sklearn_tags__(self) -> Tags:
-        return (BLRRegressor if is_regression(self) else BLRClassifier)().__sklearn_tags__()
+        is_ours = isinstance(self.estimator, BLRClassifier | BLRRegressor)
+        return get_tags(self.estimator if is_ours else BLRClassifier())
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {n: value for n, value in vars(self).items() if n not in (*_DERIVED, "_model")}

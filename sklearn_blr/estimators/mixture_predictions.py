@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from sklearn.base import BaseEstimator
-from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed
+from sklearn_blr.estimators.base import only_if
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.predictive import ClassDistribution, RegressionDistribution
-
-F = TypeVar("F")
-# scikit-learn's decorator has no annotations, and would erase those of the methods.
-_only_if: Callable[[Callable[[Any], bool]], Callable[[F], F]] = available_if
 
 
 def is_regression(optimizer: Any) -> bool:
@@ -25,6 +20,10 @@ def is_regression(optimizer: Any) -> bool:
 
 def _is_classification(optimizer: Any) -> bool:
     return not is_regression(optimizer)
+
+
+def _has_probabilities(optimizer: Any) -> bool:
+    return optimizer.estimator is None or hasattr(optimizer.estimator, "predict_proba")
 
 
 class MixturePredictions(BaseEstimator):
@@ -62,27 +61,27 @@ class MixturePredictions(BaseEstimator):
         """Accuracy for a classifier, and R² for a regressor."""
         return self._fitted_model().score(X, y, sample_weight)
 
-    @_only_if(_is_classification)
+    @only_if(_has_probabilities)
     def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
         """As `BLRClassifier.predict_proba`."""
         return self._fitted_model().predict_proba(X, return_std, quantiles=quantiles)
 
-    @_only_if(_is_classification)
+    @only_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Array:
         """As `BLRClassifier.predict_log_proba`."""
         return self._fitted_model().predict_log_proba(X)
 
-    @_only_if(_is_classification)
+    @only_if(_is_classification)
     def decision_function(self, X: Any) -> Array:
         """As `BLRClassifier.decision_function`."""
         return self._fitted_model().decision_function(X)
 
-    @_only_if(_is_classification)
+    @only_if(_has_probabilities)
     def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
         """As `BLRClassifier.sample_proba`."""
         return self._fitted_model().sample_proba(X, n_samples, random_state)
 
-    @_only_if(is_regression)
+    @only_if(is_regression)
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
     ) -> Array:

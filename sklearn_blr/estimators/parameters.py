@@ -15,13 +15,16 @@ from sklearn_blr import priors
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import generator
 from sklearn_blr.control.schedule import SCHEDULES
+from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.likelihoods import Likelihood, Quantile
+from sklearn_blr.likelihoods.table import Kind, kind_of
 from sklearn_blr.models.activations import ACTIVATIONS
 from sklearn_blr.search.request import Options
 from sklearn_blr.solvers import VON
-from sklearn_blr.solvers.table import RECIPES
+from sklearn_blr.solvers.table import RECIPES, Recipe
 
-PRIORS = {"gaussian": priors.Gaussian}
+PRIORS = {"gaussian": priors.Gaussian, "ard": priors.ARD, "horseshoe": priors.Horseshoe}
 SOLVERS = {"auto": VON} | {name: recipe.parameters for name, recipe in RECIPES.items()}
 _COVARIANCE_TYPES = ("auto", "full", "block", "diag")
 _MAX_POINTS = 2**16
@@ -40,8 +43,42 @@ def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]
     )
 
 
-def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
-    component("prior", estimator.prior, PRIORS)
+def read_likelihood(value: object, kinds: tuple[Kind, ...]) -> BaseEstimator:
+    if isinstance(value, Likelihood) and hasattr(value, "loss"):
+        return clone(value)
+    if isinstance(value, Likelihood) and type(value).__module__ != Likelihood.__module__:
+        if not isinstance(value, tuple(kind.parameters for kind in kinds)):
+            raise ValueError(f"likelihood={value!r} must define the method loss(self, y, f).")
+    return component("likelihood", value, {kind.name: kind.parameters for kind in kinds})
+
+
+def recipe_of(solver: type | None) -> Recipe | None:
+    return next((r for r in RECIPES.values() if solver and issubclass(solver, r.parameters)), None)
+
+
+def _likelihood_values(likelihood: BaseEstimator) -> dict[str, float]:
+    """Those that are given, and so not learnt."""
+    values = {
+        name: getattr(likelihood, name, None) for name in ("df", "scale", "dispersion", "shape")
+    }
+    values = {
+        n: _positive(f"likelihood__{n}", v, "None or ") for n, v in values.items() if v is not None
+    }
+    if isinstance(likelihood, Quantile):
+        if not (_is_number(quantile := likelihood.quantile) and 0 < quantile < 1):
+            raise ValueError(
+                f"likelihood__quantile must be between 0 and 1, such as 0.9; got {quantile!r}."
+            )
+        values["quantile"] = float(quantile)
+    return values
+
+
+def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, ...]) -> Settings:
+    """Without the prior's groups, which depend on X."""
+    prior = estimator.prior
+    if not isinstance(prior, tuple(PRIORS.values())):  # Its groups may be slow to copy.
+        prior = component("prior", prior, PRIORS)
+    kind, half_life = kind_of(likelihood, kinds), estimator.half_life
     solver = component("solver", estimator.solver, SOLVERS)
     covariance_type = _one_of(_COVARIANCE_TYPES, "covariance_type", estimator.covariance_type)
     for name, check in _SOLVER_CHECKS.items():
@@ -50,14 +87,19 @@ def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
     for name in ("fit_intercept", "standardize", "warm_start"):
         if not isinstance(getattr(estimator, name), bool | np.bool_):
             raise ValueError(f"{name} must be True or False; got {getattr(estimator, name)!r}.")
-    scale = getattr(likelihood, "scale", None)
+    recipe, is_custom = recipe_of(type(solver)), kind.name == "custom"
+    assert recipe is not None
     return Settings(
-        solver=next(r for r in RECIPES.values() if isinstance(solver, r.parameters)),
+        solver=recipe,
         solver_is_auto=_is_auto(estimator.solver),
         options=solver,
         hidden_layer_sizes=_layer_sizes(estimator.hidden_layer_sizes),
         activation=_one_of(ACTIVATIONS, "activation", estimator.activation),
-        noise_scale=None if scale is None else _positive("likelihood__scale", scale, "None or "),
+        likelihood=kind,
+        likelihood_values={} if is_custom else _likelihood_values(likelihood),
+        custom_likelihood=likelihood if is_custom else None,
+        prior=next(name for name, parameters in PRIORS.items() if isinstance(prior, parameters)),
+        groups=None,
         prior_precision=_prior_precision(estimator.prior_precision),
         covariance_type=None if covariance_type == "auto" else covariance_type,
         learning_rate=_auto_or_positive("learning_rate", estimator.learning_rate),
@@ -69,6 +111,7 @@ def read_settings(estimator: Any, likelihood: BaseEstimator) -> Settings:
         standardize=bool(estimator.standardize),
         rng=generator(estimator.random_state),
         verbose=_verbosity(estimator.verbose),
+        half_life=None if half_life is None else _positive("half_life", half_life, "None or "),
     )
 
 
@@ -93,13 +136,15 @@ def check_prior_columns(estimator: Any, precisions: Array | None) -> None:
     """One precision for each feature must match the columns, also by label if it has labels."""
     if precisions is None or not precisions.ndim:
         return
-    if precisions.size != estimator.n_features_in_:
+    n_features = estimator.n_features_in_ - (estimator._exposure_index is not None)
+    if precisions.size != n_features:
         raise ValueError(
             f"prior_precision holds {precisions.size} numbers, but X has "
-            f"{estimator.n_features_in_} features. Give one number, or one for each feature."
+            f"{n_features} features. Give one number, or one for each feature."
         )
     labels = list(getattr(estimator.prior_precision, "keys", tuple)())
-    columns = list(getattr(estimator, "feature_names_in_", labels))
+    names = getattr(estimator, "feature_names_in_", None)
+    columns = labels if names is None else feature_names(estimator, names)
     if any(isinstance(label, str) for label in labels) and labels != columns:
         raise ValueError(
             "The labels of prior_precision are not the columns of X, in their order. Pass "

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
+from sklearn.utils import Tags
 
-from sklearn_blr import likelihoods
-from sklearn_blr.backend import Array, as_float, namespace, to_host
+from sklearn_blr.backend import Array, as_float, to_host
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
-from sklearn_blr.estimators.inputs import check_real_target, result_dtype
+from sklearn_blr.estimators.base import BLREstimator, only_if, requested_quantiles
+from sklearn_blr.estimators.exposure import split_exposure
+from sklearn_blr.estimators.inputs import check_real_target, check_support, result_dtype
+from sklearn_blr.estimators.streaming import can_stream
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.likelihoods.table import REGRESSION
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import check_n_samples
 
@@ -22,12 +26,14 @@ class BLRRegressor(RegressorMixin, BLREstimator):
 
     Parameters
     ----------
-    likelihood : "gaussian" or likelihoods.Gaussian, default="gaussian"
-        ``Gaussian(scale=...)`` fixes the noise's standard deviation; otherwise it is learnt.
+    likelihood : str or an object from `likelihoods`, default="gaussian"
+        Also "student_t", "quantile", "heteroscedastic", "poisson", "negative_binomial", "gamma", or
+        your own `likelihoods.Likelihood`. Parameters that an object leaves at None are learnt.
     hidden_layer_sizes : int or sequence of int, default=()
         Empty is a linear model; otherwise a multilayer perceptron with these hidden layers.
     activation : "tanh", "relu" or "gelu", default="tanh"
-    prior : "gaussian" or priors.Gaussian, default="gaussian"
+    prior : "gaussian", "ard", "horseshoe" or an object from `priors`, default="gaussian"
+        ``priors.Gaussian(groups=...)`` learns a precision for each group of features.
     prior_precision : "auto", float or array of shape (n_features,), default="auto"
         "auto" learns it from the data. 0 is a flat prior. It is not relative to any noise.
     solver : str or an object from `solvers`, default="auto"
@@ -49,6 +55,11 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         The intercept is uncertain too, and is not shrunk.
     standardize : bool, default=True
         Put the prior on the weights of scaled columns, so that no answer depends on units.
+    half_life : float or None, default=None
+        In `partial_fit`, the number of rows after which old evidence counts half.
+    exposure_col : str, int or None, default=None
+        With a log link, the column of X that holds raw exposure. It multiplies the expected value
+        and is no feature.
     warm_start : bool, default=False
         Start from the last fit's posterior.
     random_state : int, RandomState, Generator or None, default=None
@@ -66,7 +77,7 @@ class BLRRegressor(RegressorMixin, BLREstimator):
     coefs_, intercepts_ : list of ndarray
         In their place for a network: each layer's mean weights, shaped as in scikit-learn's MLPs.
     posterior_ : Posterior
-    prior_precision_ : float, ndarray, or dict by layer
+    prior_precision_ : float, ndarray, or dict by group or layer
     likelihood_ : object
         The likelihood with its learnt values.
     solver_, covariance_type_ : str
@@ -96,7 +107,7 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         "quantiles": True,
         "epistemic": True,
     }
-    _likelihoods: ClassVar = {"gaussian": likelihoods.Gaussian}
+    _likelihoods: ClassVar = REGRESSION
 
     def __init__(
         self,
@@ -115,6 +126,8 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         tol: float | str = "auto",
         fit_intercept: bool = True,
         standardize: bool = True,
+        half_life: float | None = None,
+        exposure_col: str | int | None = None,
         warm_start: bool = False,
         random_state: Seed = None,
         verbose: bool = False,
@@ -134,13 +147,27 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         self.tol = tol
         self.fit_intercept = fit_intercept
         self.standardize = standardize
+        self.half_life = half_life
+        self.exposure_col = exposure_col
         self.warm_start = warm_start
         self.random_state = random_state
         self.verbose = verbose
         self.device = device
 
-    def _encode_target(self, y: Array, weight: Array | None) -> tuple[Array, Array | None, int]:
-        return check_real_target(y), weight, 0
+    def _encode_target(
+        self, y: Array, weight: Array | None, settings: Settings
+    ) -> tuple[Array, Array | None]:
+        y = check_real_target(y)
+        check_support(y, settings.likelihood)
+        return y, weight
+
+    @only_if(can_stream)
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Update the posterior with more rows. It goes on from `fit` too.
+
+        A batch that is refused leaves the estimator as it was.
+        """
+        return self._partial_fit(X, y, sample_weight)
 
     def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
         return coefficients[0], intercepts[0]
@@ -164,12 +191,11 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         with self._predicting(X, spread=return_std or levels is not None) as X:
             if levels is not None:
                 return self._distribution(X, epistemic=epistemic).ppf(levels)
-            dtype = result_dtype(X)
+            dtype, rows = result_dtype(X), split_exposure(self, X)
             if not return_std:
-                return as_float(self._predictor.outputs(X)[:, 0], dtype)
-            mean, variance = self._predictor.map_moments(X)
-            variance = variance + (0.0 if epistemic else self._predictor.noise_variance)
-            return as_float(mean[:, 0], dtype), as_float(namespace(X).sqrt(variance[:, 0]), dtype)
+                return as_float(self._predictor.expected_target(*rows), dtype)
+            moments = self._predictor.target_moments(*rows, epistemic=epistemic)
+            return tuple(as_float(moment, dtype) for moment in moments)
 
     def predict_dist(self, X: Any) -> RegressionDistribution:
         """The distribution of a new y at each row."""
@@ -177,7 +203,8 @@ class BLRRegressor(RegressorMixin, BLREstimator):
             return self._distribution(X)
 
     def _distribution(self, X: Array, *, epistemic: bool = False) -> RegressionDistribution:
-        return self._predictor.target_distribution(X, result_dtype(X), epistemic=epistemic)
+        rows = split_exposure(self, X)
+        return self._predictor.target_distribution(*rows, result_dtype(X), epistemic=epistemic)
 
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
@@ -188,9 +215,15 @@ class BLRRegressor(RegressorMixin, BLREstimator):
         """
         n_samples, rng = check_n_samples(n_samples), generator(random_state)
         with self._predicting(X, spread=True) as X:
-            draws = self._predictor.sample_targets(X, n_samples, rng, epistemic=epistemic)
+            rows = split_exposure(self, X)
+            draws = self._predictor.sample_targets(*rows, n_samples, rng, epistemic=epistemic)
             return as_float(draws, result_dtype(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of the predictive mean."""
         return r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, kind = super().__sklearn_tags__(), self._kind
+        tags.target_tags.positive_only = kind is not None and kind.link == "log"
+        return tags

@@ -6,25 +6,21 @@ Pickles and `save` both hold this. Its layout is a promise to users: a change ne
 
 from __future__ import annotations
 
-from dataclasses import fields, is_dataclass
+from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from sklearn_blr import likelihoods, priors, solvers
 from sklearn_blr.estimators.migrations import MIGRATIONS
-from sklearn_blr.fitting.fitted import DataSite, Fitted, Switches
-from sklearn_blr.fitting.problem import Scaling
-from sklearn_blr.models.activations import ACTIVATIONS
-from sklearn_blr.models.columns import ColumnStatistics
+from sklearn_blr.estimators.records import as_plain, check_shapes, restore_record, restore_stream
+from sklearn_blr.fitting.linear import Undetermined
 
-FORMAT = 2
+FORMAT = 3
 
 _COMPONENTS = {
-    "likelihoods.Gaussian": likelihoods.Gaussian,
-    "likelihoods.Logistic": likelihoods.Logistic,
-    "priors.Gaussian": priors.Gaussian,
-} | {f"solvers.{name}": getattr(solvers, name) for name in solvers.__all__}
+    f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
+    for module in (likelihoods, priors, solvers)
+    for name in module.__all__
+}
 _COMPONENT_NAMES = {kind: name for name, kind in _COMPONENTS.items()}
 _COMPONENT_PARAMETERS = ("likelihood", "prior", "solver")
 
@@ -32,6 +28,7 @@ _COMPONENT_PARAMETERS = ("likelihood", "prior", "solver")
 PUBLISHED = frozenset(
     {
         "_dtype",
+        "_pending",
         "_predictor",
         "coefs_",
         "intercepts_",
@@ -56,15 +53,16 @@ PUBLISHED = frozenset(
 def export(estimator: Any) -> dict[str, Any]:
     attributes = {name: value for name, value in vars(estimator).items() if name not in PUBLISHED}
     for name in attributes.keys() & _COMPONENT_PARAMETERS:
-        attributes[name] = _export_component(attributes[name])
-    fit = None
-    if "_predictor" in vars(estimator):
-        fit = {
-            "record": _as_dict(estimator._predictor.fitted),
-            "likelihood": _export_component(estimator.likelihood_),
-            "dtype": estimator._dtype,
-        }
-    return {"format": FORMAT, "attributes": attributes, "fit": fit}
+        attributes[name] = export_component(attributes[name])
+    fit, stream = None, as_plain(attributes.pop("_stream", None))
+    if estimator._is_fitted:
+        with suppress(Undetermined):
+            fit = {
+                "record": as_plain(estimator._predictor.fitted),
+                "likelihood": export_component(estimator.likelihood_),
+                "dtype": estimator._dtype,
+            }
+    return {"format": FORMAT, "attributes": attributes, "fit": fit, "stream": stream}
 
 
 def refuse_newer(state: dict[str, Any]) -> None:
@@ -84,9 +82,11 @@ def restore(estimator: Any, state: dict[str, Any]) -> None:
     for name in attributes.keys() & _COMPONENT_PARAMETERS:
         attributes[name] = _restore_component(attributes[name])
     vars(estimator).update(attributes)
+    if state["stream"] is not None:
+        estimator._stream = restore_stream(state["stream"])
     if (fit := state["fit"]) is not None:
-        fitted = _restore_record(fit["record"])
-        _check_shapes(fitted, estimator)
+        fitted = restore_record(fit["record"])
+        check_shapes(fitted, estimator)
         estimator._publish(fitted, _restore_component(fit["likelihood"]), fit["dtype"])
 
 
@@ -96,14 +96,7 @@ def defaults(estimator: Any) -> dict[str, Any]:
     return vars(ours())
 
 
-def _as_dict(value: Any) -> Any:
-    # `dataclasses.asdict` would copy every array.
-    if not is_dataclass(value):
-        return value
-    return {field.name: _as_dict(getattr(value, field.name)) for field in fields(value)}
-
-
-def _export_component(value: Any) -> Any:
+def export_component(value: Any) -> Any:
     name = _COMPONENT_NAMES.get(type(value))
     return value if name is None else {"component": name, "parameters": value.get_params()}
 
@@ -112,31 +105,3 @@ def _restore_component(value: Any) -> Any:
     if isinstance(value, dict) and value.keys() == {"component", "parameters"}:
         return _COMPONENTS[value["component"]](**value["parameters"])
     return value
-
-
-def _restore_record(record: dict[str, Any]) -> Fitted:
-    scaling = record["scaling"]
-    target = None if scaling["target"] is None else ColumnStatistics(**scaling["target"])
-    parts: dict[str, Any] = {
-        "scaling": Scaling(ColumnStatistics(**scaling["columns"]), target, scaling["intercept"]),
-        "data_site": record["data_site"] and DataSite(**record["data_site"]),
-        "switches": record["switches"] and Switches(**record["switches"]),
-    }
-    return Fitted(**(record | parts))
-
-
-def _check_shapes(fitted: Fitted, estimator: Any) -> None:
-    width, root = fitted.scaling.design.width, fitted.root
-    outputs = (fitted.n_classes - 1, fitted.n_classes) if fitted.n_classes > 2 else (1,)
-    consistent = (
-        fitted.scaling.columns.mean.shape == (estimator.n_features_in_,)
-        and fitted.prior_precisions.shape
-        == (fitted.mean.shape if fitted.hidden_layer_sizes else (width,))
-        and fitted.n_outputs in outputs
-        and fitted.activation in ACTIVATIONS
-        and fitted.mean.shape == (fitted.network.n_weights,)
-        and root.size == fitted.mean.size * (1 if root.ndim == 1 else root.shape[-1])
-        and len(getattr(estimator, "classes_", ())) == fitted.n_classes
-    )
-    if not (consistent and np.isfinite(fitted.mean).all() and np.isfinite(root).all()):
-        raise ValueError("The saved arrays do not describe one model.")

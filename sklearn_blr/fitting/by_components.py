@@ -1,7 +1,7 @@
 """Fit a linear model's mixture: every component takes the rule's step, and so do the weights.
 
 A component's target is a single Gaussian's, plus the site of its overlap with the others. The prior
-and the noise stay as the single Gaussian learnt them.
+and the likelihood stay as the single Gaussian learnt them.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.mixture import Categorical
 from sklearn_blr.fitting import starts
 from sklearn_blr.fitting.by_passes import n_blocks_for, pass_objective
-from sklearn_blr.fitting.fitted import DataSite, Fitted
+from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.solution import Task
 from sklearn_blr.fitting.warm import warm_candidate
 from sklearn_blr.loop import Progress, run
 from sklearn_blr.models.overlap import overlap, overlap_points, precision_times
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Aim, Objective, Point
 from sklearn_blr.precisions import Precision
 from sklearn_blr.rule import Natural

@@ -8,9 +8,10 @@ from dataclasses import replace
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.control.damping import State, Terrain, free_energy, settle, unexplained_rows
 from sklearn_blr.families import DenseGaussian, InvalidCandidate
-from sklearn_blr.fitting.fitted import DataSite, Fitted
+from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 from sklearn_blr.fitting.warm import with_revived_units
+from sklearn_blr.models.quadratic import DataSite
 
 _TOLERANCE = 0.1
 _MAX_UPDATES = 400  # at rate 1
@@ -20,8 +21,9 @@ _FIRST_DAMPING = 100.0
 def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
     problem, settings, rate = task.problem, task.settings, task.settings.learning_rate or 1.0
     terrain = Terrain(
-        task.model,
         problem.rows,
+        problem.total_weight,
+        problem.relearnt,
         problem.noise,
         settings.temperature,
         problem.offset,
@@ -39,6 +41,7 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
         ) from error
     mean = to_host(state.mean)
     return NetworkSolution(
+        loss=state.model.row_loss,
         family="gaussian",
         mean=mean,
         root=to_host(state.shape.root),
@@ -58,15 +61,21 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
 def _start(task: NetworkTask) -> State:
     """A finished fit resumes in the second phase. A numeric rate is damped only once it harms."""
     problem, previous, weights = task.problem, task.previous, task.first_weights()
-    if previous is not None and not _has_the_same_rows(task, previous, weights):
+    if (
+        previous is not None
+        and problem.past is None
+        and not _has_the_same_rows(task, previous, weights)
+    ):
         # What the old rows pruned, and the priors that pruned it, new rows could never bring back.
         task, previous = replace(task, previous=None), None
         weights = with_revived_units(task.network, weights, task.first_weights(), task.sizes)
     mean = problem.rows.place.move(weights)
+    model = replace(task.model, past=problem.past_site)
     return State(
+        model,
         mean,
         DenseGaussian.unit(mean, 1),
-        *task.model.linearized(mean, problem.rows),
+        *model.linearized(mean, problem.rows),
         task.first_prior,
         task.first_noise,
         damping=0.0 if task.settings.learning_rate else _FIRST_DAMPING,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.special import xlogy
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
 from sklearn_blr.control.cooling import LEAST_SPREAD, hold_out
@@ -20,10 +21,12 @@ from sklearn_blr.families.stochastic import (
     SpikeAndSlab,
     Stochastic,
 )
-from sklearn_blr.fitting.fitted import DataSite, Switches
+from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.fitting.layers import fan_in_strength
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
+from sklearn_blr.likelihoods.base import log_misfit
 from sklearn_blr.models.network import Network
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.solvers.table import Exact
 
 _TOLERANCE = 1.0
@@ -40,29 +43,34 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
         max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
     )
     steps_per_epoch = -(-n_rows // batch_size)
-    wanted = _LINEAR_STEPS if task.network.is_linear else _NETWORK_STEPS
+    wanted = _LINEAR_STEPS if task.network.is_linear or settings.is_stream else _NETWORK_STEPS
     n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
     cools = getattr(settings.options, "spread", None) == "auto" and not task.network.is_linear
     warmest = fan_in_strength(task.network)
-    trial = hold_out(problem.rows, problem.n_classes, warmest, settings.rng) if cools else None
+    trial = hold_out(problem.rows, _constant_misfit(task), warmest, settings.rng) if cools else None
+    own_share, kind = problem.rows.total_weight / problem.total_weight, problem.likelihood
     course = Course(
         task.model,
         problem.rows,
-        problem.noise,
+        replace(problem.noise, count=problem.noise.count * own_share),
         settings.temperature,
-        problem.offset,
+        problem.offset * own_share,
         _method(task, n_epochs * steps_per_epoch, LEAST_SPREAD if trial else 1.0),
         min(batch_size, n_rows),
         n_epochs,
         _TOLERANCE if settings.tol is None else settings.tol,
         stops_early=bool(settings.tol),
         trial=trial,
+        needs_unit=not (problem.n_classes or kind.is_squared or kind.n_outputs > 1),
+        past=problem.past_site,
     )
     prior, noise = task.first_prior, task.first_noise
-    prior_precision = prior.precisions / course.effective_rows(noise)
-    q = _start(task, prior_precision)
+    weights = task.first_weights()
+    unit = course.unit_of(task.model, problem.rows.place.move(weights))
+    prior_precision = course.held_by(prior, noise)[0] / course.effective_rows(noise, unit)
+    q = _start(task, weights, prior_precision, unit)
     if not course.method.rate:
-        rate = _stable_rate(course, q, prior_precision, task)
+        rate = _stable_rate(course, q, prior_precision, task, unit)
         course = replace(course, method=replace(course.method, rate=rate))
     # Signs have a uniform prior. The Gaussian one only gave them their size.
     has_signs = isinstance(q, Bernoulli)
@@ -77,6 +85,21 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
         ) from None
     state = replace(state, prior=prior) if has_signs else state
     return _solution(task, course, state, curve, progress.settled)
+
+
+def _constant_misfit(task: NetworkTask) -> float:
+    """Of the best prediction that ignores X."""
+    problem, rows = task.problem, task.problem.rows.batch(slice(None))
+    if problem.likelihood.link in ("logit", "probit"):
+        shares = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
+        shares /= problem.rows.total_weight
+        return log_misfit(problem.loss, -float(xlogy(shares, shares).sum()))
+    if problem.likelihood.is_squared:
+        return math.log(0.5)  # y is scaled
+    loss = problem.loss if problem.loss.is_density else task.model.row_loss
+    first = np.full((problem.rows.n_rows, loss.n_outputs), problem.first_output)
+    total = rows.weight @ loss.derivatives(rows.y, rows.shifted(like(first, rows.y))).loss
+    return log_misfit(loss, float(total) / problem.rows.total_weight)
 
 
 def _method(task: NetworkTask, n_steps: int, auto_spread: float) -> Method:
@@ -95,11 +118,11 @@ def _method(task: NetworkTask, n_steps: int, auto_spread: float) -> Method:
     )
 
 
-def _start(task: NetworkTask, prior_precision: Array) -> Stochastic:
+def _start(task: NetworkTask, weights: Array, prior_precision: Array, unit: float) -> Stochastic:
     """The solver's family at the first weights, in the dtype of X."""
     place, options = task.problem.rows.place, task.settings.options
     family = task.settings.solver.family
-    xp, previous, weights = place.xp, task.previous, task.first_weights()
+    xp, previous = place.xp, task.previous
     X = task.problem.rows.X
     is_single = X.dtype == (np.float32 if sparse.issparse(X) else xp.float32)
     dtype = "float32" if is_single and task.model.design.fits_float32 else "float64"
@@ -115,12 +138,12 @@ def _start(task: NetworkTask, prior_precision: Array) -> Stochastic:
         return MeanField(mean, xp.zeros_like(mean))
     precision = as_float(prior_precision + options.initial_curvature, dtype)
     if family is SpikeAndSlab:
-        unit, droppable = _units(task.network)
+        units, droppable = _units(task.network)
         keep = 1 - options.dropout_rate * droppable
-        mean = mean if previous is None else mean / like(keep[unit], mean)
-        return SpikeAndSlab(mean, precision, place.move(unit), like(keep, mean))
+        mean = mean if previous is None else mean / like(keep[units], mean)
+        return SpikeAndSlab(mean, precision, place.move(units), like(keep, mean))
     if previous and previous.data_site and previous.root.shape == weights.shape:
-        curvature = np.maximum(previous.data_site.curvature, 0) / previous.total_weight
+        curvature = np.maximum(previous.data_site.curvature, 0) / (previous.total_weight * unit)
         precision = as_float(prior_precision, dtype) + like(curvature, mean)
     return MeanField(mean, precision)
 
@@ -158,20 +181,23 @@ def _gains(task: NetworkTask) -> Array:
         gains /= math.sqrt(network.sizes[0])  # Together they have y's spread.
     if network.biases:  # A centred y leaves its intercept only the error of a mean.
         size = 1.0 if problem.n_classes else min(problem.rows.total_weight**-0.5, 1.0)
+        size = max(size, abs(problem.first_output))
         network.layers(gains)[-1][:, -1] = size
     return gains
 
 
-def _stable_rate(course: Course, q: Stochastic, prior: Array, task: NetworkTask) -> float:
+def _stable_rate(
+    course: Course, q: Stochastic, prior: Array, task: NetworkTask, unit: float
+) -> float:
     """Half the rate at which the loss's sharpest direction, or minibatch noise, would diverge."""
     assert isinstance(q, FixedCovariance)
     rows, mean, xp = course.checked_rows, as_float(q.mean), namespace(q.mean)
 
     def descent(weights: Array) -> Array:
         total = rows.sum(
-            lambda batch: course.model.slope(weights, batch)[1:2], course.model.row_bytes
+            lambda batch: course.model.slope(weights, batch)[1:2], course.model.row_bytes(rows)
         )
-        return total[0] / rows.total_weight - prior * weights
+        return total[0] / (rows.total_weight * unit) - prior * weights
 
     def curved(direction: Array) -> Array:
         change = (descent(mean - 1e-4 * direction) - descent(mean + 1e-4 * direction)) / 2e-4
@@ -199,7 +225,7 @@ def _solution(
         switches = Switches(gain, -gain, np.arange(mean.size), (1 + mean / gain) / 2)
     elif solver.has_posterior:
         assert isinstance(q, MeanField) and state.energy is not None
-        precision = course.effective_rows(state.noise) * to_host(as_float(q.precision))
+        precision = course.effective_rows(state.noise, state.unit) * to_host(as_float(q.precision))
         family, root = "gaussian", np.sqrt(state.spread / precision)
         prior, strength = to_host(state.prior.precisions), state.noise / course.temperature
         curvature = (precision - prior) / strength
@@ -210,6 +236,7 @@ def _solution(
     has_bound = family == "gaussian" or isinstance(q, Bernoulli)
     noise_rows = course.trial.held.total_weight if course.trial else course.noise.count - 1
     return NetworkSolution(
+        loss=state.model.row_loss,
         family=family,
         mean=mean,
         root=root,

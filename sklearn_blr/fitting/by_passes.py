@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,14 +11,14 @@ from sklearn_blr.backend import namespace
 from sklearn_blr.backend.blocks import borrow_blas_threads
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.fitting import starts
-from sklearn_blr.fitting.fitted import DataSite
-from sklearn_blr.fitting.second_optimum import run_to_best_optimum
+from sklearn_blr.fitting.alternation import run_in_rounds
+from sklearn_blr.fitting.calibration import calibrated_root
 from sklearn_blr.fitting.settings import LARGE_WORK, Settings
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_candidate
-from sklearn_blr.likelihoods.gaussian import SquaredLoss
 from sklearn_blr.likelihoods.softmax import SeparateSoftmaxLoss
 from sklearn_blr.models.linear import LinearModel
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Strengths
 
 # float32 blocks pay above this many multiplications in a pass, and can meet this tolerance.
@@ -34,19 +35,21 @@ def n_blocks_for(settings: Settings, n_outputs: int) -> int | None:
 
 def _work(task: Task) -> tuple[float, int]:
     """The multiplications in a pass, and the weights in a block of the covariance."""
-    rows, (loss, n_logits) = task.problem.rows, task.row_loss()
+    rows, loss = task.problem.rows, task.problem.loss
+    n_logits = task.problem.n_classes * getattr(loss, "n_points", 0)
     n_weights = loss.n_outputs * task.problem.scaling.design.width
     block_size = n_weights // (n_blocks_for(task.settings, loss.n_outputs) or n_weights)
     return min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits), block_size
 
 
 def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Objective:
-    problem, place, loss = task.problem, task.problem.rows.place, task.row_loss()[0]
-    # A squared loss's residuals can be far smaller than float32 resolves.
-    is_coarse = tolerance >= _FLOAT32_TOLERANCE and not isinstance(loss, SquaredLoss)
+    problem, place, loss = task.problem, task.problem.rows.place, task.problem.loss
+    # A residual can be far smaller than float32 resolves.
+    is_coarse = tolerance >= _FLOAT32_TOLERANCE and problem.likelihood.link != "identity"
     float32 = is_coarse and _work(task)[0] > _FLOAT32_WORK
+    design = problem.scaling.design.to(place)
     return Objective(
-        LinearModel(problem.scaling.design.to(place), loss, 0.0 if at_mean else None, float32),
+        LinearModel(design, loss, 0.0 if at_mean else None, float32, problem.past_site),
         problem.rows,
         problem.prior(loss.n_outputs, place),
         problem.noise,
@@ -60,27 +63,32 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
 def solve_by_passes(task: Task) -> Solution:
     problem, settings = task.problem, task.settings
     rows, place = problem.rows, problem.rows.place
-    loss, (work, block_size) = task.row_loss()[0], _work(task)
+    loss, (work, block_size) = problem.loss, _work(task)
     n_blocks = n_blocks_for(settings, loss.n_outputs)
-    n_weights = loss.n_outputs * problem.scaling.design.width
     large = work > LARGE_WORK
     plan = settings.plan(rows.n_rows, settings.ordinary_tolerance, large=large)
     # A squared loss has the same site at the mean as in expectation.
-    at_mean = settings.solver.at_mean and not isinstance(loss, SquaredLoss)
+    at_mean = settings.solver.at_mean and not problem.likelihood.is_squared
     objective = pass_objective(task, plan.tolerance, at_mean=at_mean)
 
     with borrow_blas_threads() if large and block_size <= _ONE_THREAD_WEIGHTS else nullcontext():
-        q = starts.unit_gaussian(place.move(np.zeros(n_weights)), n_blocks)
+        mean = np.zeros(loss.n_outputs * problem.scaling.design.width)
+        mean[-1] = problem.first_output
+        q = starts.unit_gaussian(place.move(mean), n_blocks)
         hurry = large and n_blocks == 1 and settings.learning_rate is None and not plan.batch_size
-        q, first = _start(task, objective, q, hurry=hurry)
+        q, first = _start(task, objective, q, hurry=hurry and problem.past is None)
         _digits(q)  # Refuse a singular problem before the long work.
-        result = run_to_best_optimum(task, objective, q, plan, first)
-        q, free_energy = result.q, result.value
+        objective, result = run_in_rounds(task, objective, q, plan, first)
+        q, root, free_energy, model = result.q, result.q.root, result.value, objective.model
+        assert isinstance(model, LinearModel)
         if at_mean:
-            free_energy = pass_objective(task, plan.tolerance).evaluate(q).value
+            exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)
+            free_energy = exact.evaluate(q).value
+        if problem.likelihood.needs_calibration and problem.past is None:
+            root = calibrated_root(objective, result, problem.likelihood.link)
     evidence = result.point.evidence
     site = DataSite(result.point.q.mean, evidence.loss - evidence.spread_loss, *evidence.site.parts)
-    return Solution(objective, result, q.mean, q.root, site, free_energy, _digits(q))
+    return Solution(objective, model.loss, result, q.mean, root, site, free_energy, _digits(q))
 
 
 def _digits(q: Gaussian) -> float:

@@ -11,12 +11,12 @@ import numpy as np
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.families import DiagonalGaussian, Gaussian, InvalidCandidate
 from sklearn_blr.fitting import starts
-from sklearn_blr.fitting.fitted import DataSite
 from sklearn_blr.fitting.second_optimum import run_to_best_optimum
 from sklearn_blr.fitting.settings import LARGE_WORK
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_mean, warm_root
-from sklearn_blr.models.least_squares import diagonalize, root_by_gram, root_by_qr
+from sklearn_blr.models.least_squares import diagonalize, root_by_gram, root_by_qr, root_of_site
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Strengths
 
 # A Gram matrix's rounding may be amplified this much, which leaves nine digits.
@@ -51,6 +51,7 @@ def _start(task: Task, objective: Objective, inverse: Array) -> tuple[Gaussian, 
     """As by passes. `inverse` takes scaled weights to the diagonal basis."""
     problem, previous, place = task.problem, task.previous, task.problem.rows.place
     mean = np.zeros(inverse.shape[0]) if previous is None else warm_mean(previous, problem, 1)
+    mean = mean if problem.center is None else mean - problem.center
     q = starts.unit_gaussian(inverse @ place.move(mean), None)
     if previous is None or previous.root.shape != (1, *inverse.shape):
         first = task.cold_strengths if previous is None else None
@@ -64,12 +65,16 @@ def _solve(task: Task, root: Array) -> Solution:
     place = problem.rows.place
     prior = problem.prior(1, place)
     ratio = 1.0 if problem.noise.hyperprior else settings.temperature / strengths.noise
-    reduced = diagonalize(root, prior.shrunk, ratio)
+    if (past := problem.past_site) is not None:
+        root = place.xp.concat([root_of_site(past), root])
+    design, center = root[:, :-1], prior.center + place.xp.zeros_like(prior.shrunk)
+    centered = place.xp.concat([design, (root[:, -1] - design @ center)[:, None]], axis=1)
+    reduced = diagonalize(centered, prior.shrunk, ratio)
     digits = surviving_digits(math.sqrt(reduced.inflation)) - _DIGITS_MARGIN
     objective = Objective(
         reduced.model,
         reduced.rows,
-        replace(prior, shrunk=reduced.prior_precisions),
+        replace(prior, shrunk=reduced.prior_precisions, center=0.0),
         problem.noise,
         settings.temperature,
         offset=problem.offset - reduced.log_determinant,
@@ -79,10 +84,12 @@ def _solve(task: Task, root: Array) -> Solution:
     plan = replace(plan, accelerate=settings.learning_rate is None)
     result = run_to_best_optimum(task, objective, q, plan, first)
 
-    mean, design = reduced.basis @ result.q.mean, root[:, :-1]
+    mean = center + reduced.basis @ result.q.mean
     error = root[:, -1] - design @ mean
     site = DataSite(
         mean, 0.5 * float(error @ error), error @ design, (design.T @ design)[None, ...]
     )
     covariance_root = (reduced.basis * result.q.root)[None, ...]
-    return Solution(objective, result, mean, covariance_root, site, result.value, digits)
+    return Solution(
+        objective, problem.loss, result, mean, covariance_root, site, result.value, digits
+    )

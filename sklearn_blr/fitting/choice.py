@@ -19,34 +19,72 @@ _AUTO_FULL_WORK = 2e10  # rows x outputs x weights^2
 
 def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
     """A full covariance sees three or more classes through their contrasts."""
-    n_outputs = n_classes - (not settings.solver.is_stochastic) if n_classes > 2 else 1
-    sizes = (n_features, *settings.hidden_layer_sizes, n_outputs)
+    n_outputs = n_classes - (not settings.solver.is_stochastic) if n_classes > 2 else 0
+    sizes = (n_features, *settings.hidden_layer_sizes, n_outputs or settings.likelihood.n_outputs)
     return Network(sizes, settings.activation, settings.fit_intercept)
 
 
 def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
     """Settings whose solver and covariance are decided. Raises if they cannot work together."""
+    settings = replace(settings, n_classes=n_classes)
     if settings.hidden_layer_sizes:
         if settings.solver_is_auto:
-            settings = _with_solver(settings, "gauss_newton")
+            settings = with_solver(settings, "gauss_newton")
             if not _suits_gauss_newton(settings, n_rows, n_features, n_classes):
-                settings = _with_solver(settings, "ivon")
+                settings = with_solver(settings, "ivon")
         _check_network(settings, network_for(settings, n_features, n_classes), n_rows)
+    _check_likelihood(settings, n_classes)
+    _check_prior(settings)
     if settings.solver.is_stochastic:
         _check_stochastic(settings)
         return replace(settings, covariance_type="diag" if settings.solver.has_posterior else None)
     if settings.hidden_layer_sizes:
         return replace(settings, covariance_type="full")
-    return replace(settings, covariance_type=settings.covariance_for(n_features, n_classes))
+    return replace(settings, covariance_type=settings.covariance_for(n_rows, n_features))
 
 
-def _with_solver(settings: Settings, name: str) -> Settings:
+def _check_likelihood(settings: Settings, n_classes: int) -> None:
+    kind, solver = settings.likelihood, settings.solver
+    if n_classes > 2 and kind.link != "logit":
+        raise ValueError(
+            f"Only binary classification is supported by likelihood={kind.parameters.__name__}(), "
+            f"and y has {n_classes} classes. Use likelihood='logistic', or a OneVsRestClassifier."
+        )
+    if solver.at_mean and not solver.is_stochastic and not kind.is_smooth:
+        raise ValueError(
+            f"solver={solver.name!r} needs a second derivative, which likelihood="
+            f"{kind.parameters.__name__}() does not have. Use solver='auto'."
+        )
+
+
+def _check_prior(settings: Settings) -> None:
+    name = "prior__groups" if settings.prior == "gaussian" else f"prior={settings.prior!r}"
+    if settings.prior == "ard" and settings.prior_precision is not None:
+        raise ValueError(
+            "prior='ard' learns each feature's precision, so prior_precision must be 'auto'. To fix "
+            "them, use prior='gaussian'."
+        )
+    if settings.prior == "horseshoe" and settings.hidden_layer_sizes:
+        raise ValueError(f"{name} fits only linear models. With hidden_layer_sizes, use 'ard'.")
+    if settings.prior == "horseshoe" and not np.any(settings.prior_precision != 0):
+        raise ValueError(f"{name} cannot be flat. Use prior_precision='auto', or prior='gaussian'.")
+    if settings.has_hierarchy and settings.solver.is_stochastic:
+        other = "gauss_newton" if settings.hidden_layer_sizes else "auto"
+        raise ValueError(
+            f"{name} is learnt from a posterior that solver={settings.solver.name!r} does not "
+            f"measure well enough. Use solver={other!r}, or prior='gaussian' without groups."
+        )
+
+
+def with_solver(settings: Settings, name: str) -> Settings:
     return replace(settings, solver=RECIPES[name], options=RECIPES[name].parameters())
 
 
 def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> bool:
     if settings.covariance_type is not None:
         return settings.covariance_type != "diag"
+    if settings.has_hierarchy:
+        return True
     size = network_for(settings, n_features, n_classes).n_weights
     small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_FULL_WORK
     return small and n_classes <= 2 and not settings.minibatch_for(n_rows)

@@ -21,7 +21,7 @@ _SILENT_DIGITS = 6
 
 def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted:
     """Fit from the documented start, or from a `previous` fit."""
-    stochastic = settings.solver.is_stochastic
+    stochastic, problem = settings.solver.is_stochastic, problem.resumed_from(previous)
     unit = "epoch" if stochastic or settings.minibatch_for(problem.rows.n_rows) else "step"
     with progress_bar(settings.verbose, "Fitting", unit, settings.max_iter) as report:
         if stochastic or settings.hidden_layer_sizes:
@@ -52,6 +52,8 @@ def _advice(problem: Problem, settings: Settings) -> str:
     if settings.solver.is_stochastic:
         return "Raise max_iter or tol, or try another learning_rate."
     advice = "Raise max_iter or tol, or leave learning_rate and batch_size at 'auto'."
+    if settings.has_hierarchy:
+        return f"An exact fit or duplicated columns can keep this prior from settling. {advice}"
     if problem.n_classes and not problem.learns_prior:
         return f"If the classes are separable, raise prior_precision or set it to 'auto'. {advice}"
     return advice

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.fitting.problem import Scaling
 from sklearn_blr.models.network import Network
+from sklearn_blr.models.quadratic import DataSite
+from sklearn_blr.models.scaling import Scaling
+from sklearn_blr.models.span import Span
 
 
 @dataclass(frozen=True)
-class DataSite:
-    """The data's natural parameters apart from the prior's, at unit noise and temperature.
+class Narrowed:
+    """Of a model that was fitted in the `span` of its rows: what it had in inner coordinates."""
 
-    With d = w - anchor, the rows' loss is ``loss - linear @ d + d @ curvature @ d / 2``: exactly
-    for a squared loss and a full covariance, else as the rule approximates it.
-    """
-
-    anchor: Array
-    loss: float
-    linear: Array
-    curvature: Array
+    span: Span
+    mean: Array
+    prior_precisions: Array
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Fitted:
     data_site: DataSite | None  # only for a Gaussian
     prior_precisions: Array  # of one output's weights in a linear model, else of all
     prior_strengths: dict[str, float]
-    prior_precision: Array | dict[str, Array]  # in the units of the estimator's parameter
+    prior_precision: Array | dict[Any, Array]  # in the units of the estimator's parameter
     noise_precision: float
     noise_dof: float | None  # None if the noise is taken as known
     solver: str
@@ -68,6 +66,11 @@ class Fitted:
     loss_curve: Array
     converged: bool
     n_rejected: int
+    likelihood: str  # its name, or "custom"
+    link: str
+    likelihood_parameters: dict[str, float]  # in the user's units; a Gaussian's is the noise
+    prior_center: Array | None = None  # of all weights, if it is not zero
+    narrowed: Narrowed | None = None  # `root` and `data_site` are then in its inner coordinates
 
     @property
     def network(self) -> Network:

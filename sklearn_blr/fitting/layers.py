@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sklearn_blr.backend import Array, Place
 from sklearn_blr.families.stochastic import Bernoulli
 from sklearn_blr.fitting.choice import learns_prior
-from sklearn_blr.fitting.problem import LOGIT_INTERCEPT_PRECISION, Problem
+from sklearn_blr.fitting.problem import INTERCEPT_PRECISION, Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.network import Network
-from sklearn_blr.precisions import HalfCauchy, Hyperprior, OneWeight
+from sklearn_blr.precisions import HalfCauchy, Hyperprior, OneWeight, Vague
 from sklearn_blr.priors import GroupedPrior
 
 # Of a first-layer unit's sum, and of a hidden bias. At 1, tanh units stay too smooth to bend.
 _FIRST_VARIANCE = 4.0
 # Of the weights into the logits, for a minibatch solver. By fan-in no class could be sure.
 _LOGIT_WEIGHT_VARIANCE = 3.0
+# An input or a unit that explains nothing ends at 100 times its usual precision.
+_RELEVANCE = Vague(0.05, 0.0005)
 
 
 class Group(NamedTuple):
@@ -30,6 +32,7 @@ class Group(NamedTuple):
     members: Array
     stated: Array
     is_learnt: bool
+    name: Any  # its key in `prior_precision_`. Groups that share one make an array.
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ class Layering:
         learnt = iter(prior.strengths)
         return {group.label: next(learnt) if group.is_learnt else 1.0 for group in self.groups}
 
+    def stated(self, strengths: dict[str, float]) -> dict[Any, Array]:
+        by_name = dict[Any, list[Array]]()
+        for group in self.groups:
+            by_name.setdefault(group.name, []).append(strengths[group.label] * group.stated)
+        return {name: np.asarray(v if len(v) > 1 else v[0]) for name, v in by_name.items()}
+
 
 def layering_for(problem: Problem, settings: Settings, network: Network) -> Layering:
     if not network.is_linear:
@@ -66,6 +75,7 @@ def layering_for(problem: Problem, settings: Settings, network: Network) -> Laye
         np.tile(problem.shrunk > 0, n_outputs),
         np.asarray(problem.prior_unit) if given is None else given,
         is_learnt=problem.learns_prior and learns_prior(settings),
+        name="layer_1",
     )
     precisions = np.tile(problem.fixed + problem.shrunk, n_outputs)
     return Layering(precisions, [group], HalfCauchy(), n_outputs * problem.flat_normalizer)
@@ -88,7 +98,7 @@ def _widening(problem: Problem, settings: Settings, network: Network) -> float:
     """A regression's prior that is not learnt still gives way where many rows ask for detail."""
     if problem.n_classes or learns_prior(settings) or settings.solver.family is Bernoulli:
         return 1.0
-    return max(problem.rows.total_weight / network.n_weights, 1.0)
+    return max(problem.total_weight / network.n_weights, 1.0)
 
 
 def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> Layering:
@@ -102,11 +112,14 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
         units = np.ones(()) if settings.standardize else units
         is_given = given is not None and (not given.ndim or label == "layer_1")
         stated = given if is_given else np.exp(-2 * np.mean(np.log(units))) / variance
-        members = np.zeros(network.n_weights, dtype=bool)
-        network.layers(members)[layer][:, columns] = True
         network.layers(precisions)[layer][:, columns] = stated * units**2
         is_learnt = learns_prior(settings) or (has_bold_logits and layer == depth - 1)
-        groups.append(Group(label, members, np.asarray(stated), is_learnt and not is_given))
+        for index, (name, some) in enumerate(_parts(label, columns, settings)):
+            members = np.zeros(network.n_weights, dtype=bool)
+            network.layers(members)[layer][:, some] = True
+            learns = is_learnt and not is_given and name is not None
+            key = f"{label}[{index}]" if index else label
+            groups.append(Group(key, members, np.asarray(stated), learns, name))
 
     for layer, variance in enumerate(_sum_variances(problem, network)):
         units = np.asarray(scaling.target_scale if layer == depth - 1 else 1.0)
@@ -118,11 +131,22 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
         if network.biases and layer < depth - 1:
             add(f"biases_{layer + 1}", layer, slice(-1, None), _FIRST_VARIANCE, np.ones(()))
     flat_normalizer = 0.0
-    if network.biases and problem.n_classes and precisions.any():
-        network.layers(precisions)[-1][:, -1] = LOGIT_INTERCEPT_PRECISION
+    if network.biases and not problem.likelihood.flat_intercept and precisions.any():
+        network.layers(precisions)[-1][:, -1] = INTERCEPT_PRECISION
     elif network.biases and not settings.standardize:
         flat_normalizer = -math.log(scaling.target_scale)
-    return Layering(precisions, groups, OneWeight(), flat_normalizer)
+    hyperprior = _RELEVANCE if settings.prior == "ard" else OneWeight()
+    return Layering(precisions, groups, hyperprior, flat_normalizer)
+
+
+def _parts(label: str, columns: slice, settings: Settings) -> list[tuple[Any, Any]]:
+    """The names and the columns of the groups that part of a layer falls into."""
+    if settings.prior == "ard" and label.startswith("layer"):
+        return [(label, column) for column in range(columns.stop)]
+    if settings.groups is None or not settings.has_hierarchy or label != "layer_1":
+        return [(label, columns)]
+    index, labels = settings.groups.index, [*settings.groups.labels, None]
+    return [(labels[group], np.flatnonzero(index == group)) for group in np.unique(index)]
 
 
 def fan_in_strength(network: Network) -> float:

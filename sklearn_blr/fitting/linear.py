@@ -2,29 +2,53 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from sklearn_blr.backend import to_host
+from sklearn_blr.backend import HOST, to_host
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.by_passes import solve_by_passes
 from sklearn_blr.fitting.by_reduction import solve_by_reduction
-from sklearn_blr.fitting.fitted import DataSite, Fitted
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.hierarchy import fit_hierarchy
+from sklearn_blr.fitting.narrowing import lifted, narrowed, span_of
 from sklearn_blr.fitting.solution import Outcome, Solution, Task
 
 
+class Undetermined(ValueError):
+    """More rows, or a prior that is not flat, would help."""
+
+
 def fit_linear(task: Task) -> Outcome:
-    problem, settings = task.problem, task.settings
-    minibatch = settings.minibatch_for(problem.rows.n_rows)
-    reducible = not (problem.n_classes or minibatch or settings.covariance_type == "diag")
     try:
-        solution = solve_by_reduction(task) if reducible else solve_by_passes(task)
+        return fit_hierarchy(task, _fit) if task.settings.has_hierarchy else _fit(task)
     except InvalidCandidate as error:
-        raise ValueError(
+        raise Undetermined(
             "The data and the prior do not determine the weights: columns of X are constant, "
             "collinear to within rounding or more than the rows, or they separate the classes. "
             "Raise prior_precision or set it to 'auto', keep fit_intercept=True and "
             "standardize=True, or drop such columns."
         ) from error
+
+
+def _fit(task: Task) -> Outcome:
+    """Under a Gaussian prior."""
+    problem, n_features = task.problem, task.problem.scaling.columns.mean.size
+    if not task.settings.narrows(problem.rows.n_rows, n_features):
+        return _fit_directly(task)
+    span = span_of(problem)
+    outcome = _fit_directly(replace(task, problem=narrowed(problem, span), previous=None))
+    return outcome._replace(fitted=lifted(outcome.fitted, problem, span))
+
+
+def _fit_directly(task: Task) -> Outcome:
+    problem, settings = task.problem, task.settings
+    is_whole = (
+        not settings.minibatch_for(problem.rows.n_rows) and settings.covariance_type != "diag"
+    )
+    reducible = problem.likelihood.is_squared and is_whole
+    solution = solve_by_reduction(task) if reducible else solve_by_passes(task)
     return Outcome(_record(solution, task), solution.result.change, solution.digits)
 
 
@@ -35,9 +59,12 @@ def _record(solution: Solution, task: Task) -> Fitted:
     hyperpriors = objective.prior.strength.hyperprior_loss(strength)
     hyperpriors += objective.noise.hyperprior_loss(noise)
     given = settings.prior_precision
+    stated = np.asarray(strength * problem.prior_unit) if given is None else given
+    if settings.groups is not None and not stated.ndim:
+        stated = settings.groups.by_label(np.full(settings.groups.index.size, stated))
     return Fitted(
         scaling=problem.scaling,
-        total_weight=problem.rows.total_weight,
+        total_weight=problem.total_weight,
         n_classes=problem.n_classes,
         n_outputs=solution.mean.shape[0] // problem.shrunk.size,
         hidden_layer_sizes=(),
@@ -46,12 +73,10 @@ def _record(solution: Solution, task: Task) -> Fitted:
         mean=to_host(solution.mean),
         root=to_host(solution.root),
         switches=None,
-        data_site=DataSite(
-            to_host(site.anchor), site.loss, to_host(site.linear), to_host(site.curvature)
-        ),
+        data_site=site.to(HOST),
         prior_precisions=problem.fixed + strength * problem.shrunk,
         prior_strengths={"layer_1": strength},
-        prior_precision=np.asarray(strength * problem.prior_unit) if given is None else given,
+        prior_precision=stated,
         noise_precision=noise,
         noise_dof=task.noise_dof(2 * objective.noise_stiffness(result.point)),
         solver=settings.solver.name,
@@ -60,4 +85,6 @@ def _record(solution: Solution, task: Task) -> Fitted:
         loss_curve=np.asarray(result.loss_curve),
         converged=result.converged,
         n_rejected=result.n_rejected,
+        prior_center=problem.center,
+        **task.likelihood_fields(solution.loss),
     )

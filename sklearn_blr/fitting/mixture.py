@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import cycle, islice
 
 import numpy as np
+from scipy.special import entr
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend import Array
@@ -13,7 +15,9 @@ from sklearn_blr.families.mixture import Categorical
 from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.by_components import Components, solve_by_components
+from sklearn_blr.fitting.by_restarts import separate_modes
 from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.narrowing import lifted, lowered, narrowed
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.fitting.solution import Task
@@ -37,7 +41,7 @@ def fit_mixture(
         return _copies(driver.fit(problem, settings, None), 1)
     if settings.hidden_layer_sizes:
         return _fit_networks(problem, settings, count, learn_weights=bool(learn_weights))
-    return _fit_linear(problem, settings, count, learn_weights=learn_weights is not False)
+    return _fit_linear(problem, settings, count, learn_weights)
 
 
 def _copies(single: Fitted, count: int) -> Components:
@@ -48,7 +52,7 @@ def _copies(single: Fitted, count: int) -> Components:
 
 
 def _fit_linear(
-    problem: Problem, settings: Settings, count: int | None, *, learn_weights: bool
+    problem: Problem, settings: Settings, count: int | None, learn_weights: bool | None
 ) -> Components:
     solver = settings.solver
     if solver.is_stochastic and not (solver.has_posterior and solver.family is MeanField):
@@ -57,11 +61,14 @@ def _fit_linear(
             f"{solver.name!r} does not learn. Use estimator__solver='auto'."
         )
     single = driver.fit(problem, settings, None)
-    if not problem.n_classes and settings.covariance_type != "diag":  # One Gaussian is exact.
+    is_exact = problem.likelihood.is_squared and settings.covariance_type != "diag"
+    if is_exact or problem.likelihood.needs_calibration:  # or there is no posterior to refine
         return _copies(single, count or 1)
+    if found := separate_modes(problem, settings, single, count or _N_LINEAR):
+        return _of_modes(*found, count, learn_weights)
     with progress_bar(settings.verbose, "Mixing", "step", settings.max_iter) as report:
-        task = Task(problem, settings, single, report)
-        result = solve_by_components(task, count or _N_LINEAR, learn_weights=learn_weights)
+        task = Task(problem.resumed_from(single), settings, single, report)
+        result = _refined(task, count or _N_LINEAR, learn_weights=learn_weights is not False)
     if not result.converged:
         warn_caller(
             f"The mixture did not converge in {result.n_iter} steps: a full step would still move "
@@ -69,6 +76,44 @@ def _fit_linear(
             ConvergenceWarning,
         )
     return result
+
+
+def _refined(task: Task, count: int, *, learn_weights: bool) -> Components:
+    """Components around the single Gaussian, in the coordinates that it was fitted in."""
+    single = task.previous
+    assert single is not None
+    problem = replace(task.problem, center=single.prior_center)
+    if single.narrowed is None:
+        return solve_by_components(
+            replace(task, problem=problem), count, learn_weights=learn_weights
+        )
+    span = single.narrowed.span.to(problem.rows.place)
+    inner = replace(task, problem=narrowed(problem, span), previous=lowered(single))
+    result = solve_by_components(inner, count, learn_weights=learn_weights)
+    records = (lifted(record, problem, span) for record in result.records)
+    return result._replace(
+        records=[replace(record, prior_precisions=single.prior_precisions) for record in records]
+    )
+
+
+def _of_modes(
+    modes: list[Fitted], shares: Array, count: int | None, learn_weights: bool | None
+) -> Components:
+    """By their evidence one mode would take all the weight, so "auto" gives each its rows' share."""
+    elbos = np.array([mode.elbo or 0.0 for mode in modes])
+    if learn_weights is not None:
+        shares = Categorical.from_logits(elbos * learn_weights).weights
+    shares = shares / shares.sum()
+    elbo = None if modes[0].elbo is None else float(shares @ elbos + entr(shares).sum())
+    index = np.arange(count or len(modes)) % len(modes)
+    weights = (shares / np.bincount(index))[index]
+    return Components(
+        [modes[i] for i in index],
+        np.full(index.size, 1 / index.size) if learn_weights is False else weights,
+        elbo,
+        max(mode.loss_curve.size for mode in modes),
+        all(mode.converged for mode in modes),
+    )
 
 
 def _fit_networks(

@@ -19,15 +19,12 @@ def fit_network(task: NetworkTask) -> Outcome:
     solve = solve_by_minibatches if settings.solver.is_stochastic else solve_by_linearization
     solution = solve(task)
     strengths, given = task.layering.strengths(solution.prior), settings.prior_precision
-    stated = {
-        group.label: np.asarray(strengths[group.label] * group.stated)
-        for group in task.layering.groups
-    }
+    stated = task.layering.stated(strengths)
     is_single = network.is_linear or (given is not None and not given.ndim)
     precisions = to_host(solution.prior.precisions)
     fitted = Fitted(
         scaling=problem.scaling,
-        total_weight=problem.rows.total_weight,
+        total_weight=problem.total_weight,
         n_classes=problem.n_classes,
         n_outputs=network.sizes[-1],
         hidden_layer_sizes=settings.hidden_layer_sizes,
@@ -39,7 +36,7 @@ def fit_network(task: NetworkTask) -> Outcome:
         data_site=solution.data_site,
         prior_precisions=network.layers(precisions)[0][0] if network.is_linear else precisions,
         prior_strengths=strengths,
-        prior_precision=stated["layer_1"] if is_single else stated,
+        prior_precision=next(iter(stated.values())) if is_single else stated,
         noise_precision=solution.noise,
         noise_dof=task.noise_dof(solution.noise_dof),
         solver=settings.solver.name,
@@ -50,5 +47,6 @@ def fit_network(task: NetworkTask) -> Outcome:
         loss_curve=np.asarray(solution.loss_curve),
         converged=solution.converged,
         n_rejected=solution.n_rejected,
+        **task.likelihood_fields(solution.loss),
     )
     return Outcome(fitted, solution.change, math.inf)

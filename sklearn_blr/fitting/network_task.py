@@ -9,12 +9,15 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.fitting.choice import network_for
-from sklearn_blr.fitting.fitted import DataSite, Switches
+from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.fitting.layers import Layering, layering_for, typical_sizes
 from sklearn_blr.fitting.solution import Task
 from sklearn_blr.fitting.warm import warm_mean
+from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.learning import learnt_loss
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.perceptron import Perceptron
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.priors import GroupedPrior
 
 # A start that calls all of y noise would shrink the weights before they explain any of it.
@@ -30,7 +33,9 @@ class NetworkTask(Task):
 
     @cached_property
     def model(self) -> Perceptron:
-        loss, _ = self.row_loss()
+        loss, learning = self.problem.loss, learnt_loss(self.problem.loss)
+        if learning is not None and self._starts_hopeful:
+            loss = learning.with_noise_times(_FIRST_NOISE_SHARE)
         design = self.problem.scaling.design.to(self.problem.rows.place)
         return Perceptron(design, self.network, loss)
 
@@ -48,24 +53,30 @@ class NetworkTask(Task):
         return self.layering.prior(self.problem.rows.place, strengths)
 
     @property
+    def _starts_hopeful(self) -> bool:
+        return self.previous is None and not self.network.is_linear
+
+    @property
     def first_noise(self) -> float:
-        is_guess = self.problem.noise.hyperprior and self.previous is None
-        hopeful = is_guess and not self.network.is_linear
+        hopeful = self.problem.noise.hyperprior and self._starts_hopeful
         return self.first_strengths.noise / (_FIRST_NOISE_SHARE if hopeful else 1.0)
 
     def first_weights(self) -> Array:
         """On the host. Hidden units start at random, or they would all learn the same."""
         if self.previous is not None:
             return warm_mean(self.previous, self.problem, self.network.sizes[-1])
-        if self.network.is_linear:
-            return np.zeros(self.network.n_weights)
-        return self.sizes * self.settings.rng.standard_normal(self.sizes.size)
+        weights = np.zeros(self.network.n_weights)
+        if not self.network.is_linear:
+            weights = self.sizes * self.settings.rng.standard_normal(self.sizes.size)
+        weights[-1] += self.problem.first_output
+        return weights
 
 
 @dataclass(frozen=True)
 class NetworkSolution:
     """On the host, but for `prior`. The fields are those of `Fitted`."""
 
+    loss: RowLoss
     family: str
     mean: Array
     root: Array

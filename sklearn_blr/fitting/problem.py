@@ -8,14 +8,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sklearn_blr.backend import Array, Place
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.losses import loss_for
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.models.columns import ColumnStatistics
-from sklearn_blr.models.design import Design
+from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, learnt_loss
+from sklearn_blr.likelihoods.table import Kind
+from sklearn_blr.models.quadratic import DataSite
+from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.precisions import GammaVariance, HalfCauchy, Precision
 from sklearn_blr.priors import WeightPrior
 from sklearn_blr.sources import Rows
 
-LOGIT_INTERCEPT_PRECISION = 0.01
+INTERCEPT_PRECISION = 0.01
 # The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
 # stays finite, and its posterior stays wider than the rounding of its mean.
 _NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
@@ -24,31 +29,13 @@ _LARGEST_RATIO = 1e50
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """The map between the user's units and a fit's. `target` is None for a classifier."""
+class Past:
+    """Rows that are gone. Their site is on the host, in the coordinates of `scaling`."""
 
-    columns: ColumnStatistics
-    target: ColumnStatistics | None
-    intercept: bool
-
-    @property
-    def design(self) -> Design:
-        center = self.columns.mean if self.intercept else np.zeros_like(self.columns.mean)
-        return Design(center, self.columns.scale, self.intercept)
-
-    @property
-    def target_center(self) -> float:
-        return float(self.target.mean[0]) if self.target and self.intercept else 0.0
-
-    @property
-    def target_scale(self) -> float:
-        return float(self.target.std[0]) if self.target else 1.0
-
-    @property
-    def target_mean_square(self) -> float:
-        """Of the scaled target: 1, unless it is not centred."""
-        offset = float(self.target.mean[0]) - self.target_center if self.target else 0.0
-        return 1 + (offset / self.target_scale) ** 2
+    site: DataSite
+    scaling: Scaling
+    weight: float  # that they still have
+    likelihood_parameters: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -65,6 +52,36 @@ class Problem:
     flat_normalizer: float
     noise: Precision
     offset: float
+    likelihood: Kind
+    loss: RowLoss
+    first_output: float
+    past: Past | None
+    center: Array | None = None  # of the prior, for all weights
+
+    @property
+    def total_weight(self) -> float:
+        return self.rows.total_weight + (self.past.weight if self.past else 0.0)
+
+    @property
+    def past_site(self) -> DataSite | None:
+        return self.past.site.to(self.rows.place) if self.past else None
+
+    def resumed_from(self, previous: Fitted | None) -> Problem:
+        """With the loss's unknown parameters starting where a `previous` fit left them."""
+        loss = learnt_loss(self.loss)
+        if loss is None or previous is None or previous.likelihood != self.likelihood.name:
+            return self
+        return replace(self, loss=loss.at(loss.logs_in(previous.likelihood_parameters)))
+
+    def relearnt(self, loss: LearningLoss, fit: RowFit) -> tuple[LearningLoss, float]:
+        """As the loss's own method. Rows that are gone hold its parameters by their weight."""
+        best, change = loss.relearnt(fit)
+        if self.past is None:
+            return best, change
+        share = self.rows.total_weight / self.total_weight
+        before = loss.logs_in(self.past.likelihood_parameters)
+        best = loss.at(before + share * (best.logs - before))
+        return best, float(np.abs(best.logs - loss.logs).max())
 
     @property
     def learns(self) -> bool:
@@ -81,12 +98,14 @@ class Problem:
             shrunk=place.move(np.tile(self.shrunk, n_outputs)),
             strength=Precision(1.0, n_outputs * int(np.count_nonzero(self.shrunk)), hyperprior),
             normalizer=n_outputs * normalizer,
+            center=0.0 if self.center is None else place.move(self.center),
         )
 
 
-def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Problem:
+def pose(rows: Rows, scaling: Scaling, settings: Settings, past: Past | None = None) -> Problem:
     """Scale the target, and express the prior and the noise in the scaled coordinates."""
-    if not 1 / _LARGEST_RATIO < rows.total_weight / settings.temperature < _LARGEST_RATIO:
+    count = (rows.total_weight + (past.weight if past else 0.0)) / settings.temperature
+    if not 1 / _LARGEST_RATIO < count < _LARGEST_RATIO:
         raise ValueError(
             f"sample_weight sums to {rows.total_weight:g} at temperature={settings.temperature:g}. "
             "A weight counts copies of a row: rescale it, or bring the temperature nearer 1."
@@ -100,28 +119,46 @@ def pose(rows: Rows, scaling: Scaling, n_classes: int, settings: Settings) -> Pr
     # The hyperprior refers to a feature of typical scale, whatever the units.
     prior_unit = math.exp(-2 * np.mean(np.log(units[:n_features]))) / scaling.target_mean_square
     shrunk[:n_features] = units[:n_features] ** 2 * (prior_unit if given is None else given)
-    if scaling.intercept and n_classes and shrunk.any():
-        fixed[-1] = LOGIT_INTERCEPT_PRECISION
+    kind = settings.likelihood
+    if scaling.intercept and not kind.flat_intercept and shrunk.any():
+        fixed[-1] = INTERCEPT_PRECISION
+    if settings.groups is not None:
+        shrunk[:n_features] *= settings.groups.index >= 0
 
     noise, offset = Precision(), 0.0
     if scaling.target is not None:
         rows = replace(rows, y=(rows.y - scaling.target_center) / target_scale)
-        count = rows.total_weight / settings.temperature
-        noise = _noise(scaling, settings, count)
-        offset = count * (0.5 * math.log(2 * math.pi) + math.log(target_scale))
+        _refuse_disproportion(settings.likelihood_values.get("scale"), target_scale)
+    loss, first_output = loss_for(rows, scaling, settings, count)
+    if kind.is_squared:
+        noise, offset = _noise(scaling, settings, count), count * 0.5 * math.log(2 * math.pi)
+    if kind.is_squared or loss.is_density:
+        offset += count * math.log(target_scale)
     flat_normalizer = -float(np.sum(np.log(units[fixed + shrunk == 0])))
     return Problem(
         rows,
         scaling,
-        n_classes,
+        settings.n_classes,
         fixed,
         shrunk,
-        learns_prior=given is None,
+        learns_prior=given is None and bool(shrunk.any()),
         prior_unit=prior_unit,
         flat_normalizer=flat_normalizer,
         noise=noise,
         offset=offset,
+        likelihood=kind,
+        loss=loss,
+        first_output=first_output,
+        past=past,
     )
+
+
+def _refuse_disproportion(scale: float | None, target_scale: float) -> None:
+    if scale is not None and not 1 / _LARGEST_RATIO < scale / target_scale < _LARGEST_RATIO:
+        raise ValueError(
+            f"likelihood__scale={scale:g} is out of all proportion to y, whose scale is "
+            f"{target_scale:g}. Give it in the units of y, or None to learn it."
+        )
 
 
 def _noise(scaling: Scaling, settings: Settings, count: float) -> Precision:
@@ -130,14 +167,10 @@ def _noise(scaling: Scaling, settings: Settings, count: float) -> Precision:
     It is close to Jeffreys' prior, under which intervals cover exactly, but proper: the estimate is
     about rss / (residual degrees of freedom - 1/2), and stays finite with no rows to spare.
     """
-    if (scale := settings.noise_scale) is not None:
-        if not 1 / _LARGEST_RATIO < scale / scaling.target_scale < _LARGEST_RATIO:
-            raise ValueError(
-                f"likelihood__scale={scale:g} is out of all proportion to y, whose scale is "
-                f"{scaling.target_scale:g}. Give it in the units of y, or None to learn it."
-            )
+    if (scale := settings.likelihood_values.get("scale")) is not None:
         return Precision((scaling.target_scale / scale) ** 2, count)
     mean_square = scaling.target_mean_square
     least = _NETWORK_NOISE_FLOOR if settings.hidden_layer_sizes else _NOISE_FLOOR
     floor = 0.5 * count * (least**2 + mean_square * _ROUNDING_FLOOR**2)
-    return Precision(1 / mean_square, count, GammaVariance(0.25, 8 * mean_square, floor))
+    shape = 0.25 if settings.groups is None else 0.01  # Variance components are to be REML's.
+    return Precision(1 / mean_square, count, GammaVariance(shape, 8 * mean_square, floor))

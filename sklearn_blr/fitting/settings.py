@@ -10,6 +10,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.control.descent import Plan
+from sklearn_blr.likelihoods.table import Kind
 from sklearn_blr.solvers.table import Recipe
 
 MAX_FULL_WEIGHTS = 5000
@@ -17,6 +18,7 @@ MAX_BLOCK_ENTRIES = 2**25
 _AUTO_FULL_WEIGHTS = 2048
 _AUTO_FULL_CLASSES = 64  # Each row factorises a classes x classes matrix.
 _AUTO_BLOCK_ENTRIES = 2**22
+_NARROWED_WEIGHTS = 256  # Up to here nothing is slow, and a model need not keep its rows.
 
 # With more multiplications in a pass than this, a fit is *large*: it is worth a fast start and a
 # tolerance that is only as tight as the posterior needs.
@@ -28,6 +30,22 @@ _POINT_BUDGET = 4e7  # logits in a pass
 
 
 @dataclass(frozen=True)
+class Groups:
+    """Feature j has the label ``labels[index[j]]``, or is not shrunk if its index is -1."""
+
+    labels: list[Any]
+    index: Array
+
+    def by_label(self, values: Array) -> dict[Any, Array]:
+        """From one value for each feature, which is the same within a group."""
+        groups, firsts = np.unique(self.index, return_index=True)
+        pairs = zip(groups, firsts, strict=True)
+        return {
+            self.labels[group]: np.asarray(values[first]) for group, first in pairs if group >= 0
+        }
+
+
+@dataclass(frozen=True)
 class Settings:
     """`None` stands for "auto", or for a value that is learnt."""
 
@@ -36,7 +54,11 @@ class Settings:
     solver: Recipe
     solver_is_auto: bool
     options: Any  # the solver's object, with checked parameters
-    noise_scale: float | None
+    likelihood: Kind
+    likelihood_values: dict[str, float]  # those that are given
+    custom_likelihood: Any  # the object, if it brings its own loss
+    prior: str
+    groups: Groups | None
     prior_precision: Array | None
     covariance_type: str | None
     learning_rate: float | None
@@ -48,10 +70,32 @@ class Settings:
     standardize: bool
     rng: np.random.Generator
     verbose: bool
+    half_life: float | None
+    n_classes: int = 0  # none for regression
+    is_stream: bool = False  # More rows are to come.
 
-    def covariance_for(self, n_features: int, n_classes: int) -> str:
+    @property
+    def has_hierarchy(self) -> bool:
+        """Whether the prior has more to learn than one precision."""
+        has_groups = self.groups is not None and bool(self.groups.labels)
+        return self.prior != "gaussian" or (has_groups and self.prior_precision is None)
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_classes if self.n_classes > 2 else self.likelihood.n_outputs
+
+    def narrows(self, n_rows: int, n_features: int) -> bool:
+        """Whether a full covariance is to be kept in the span of the rows."""
+        width = n_features + self.fit_intercept
+        is_wide = width > max(min(2 * n_rows, _AUTO_FULL_WEIGHTS), n_rows, _NARROWED_WEIGHTS)
+        is_single = self.n_outputs == 1 and self.covariance_type != "diag"
+        return is_wide and is_single and not self.is_stream
+
+    def covariance_for(self, n_rows: int, n_features: int) -> str:
         """The richest affordable type, or the one asked for if it is within its limit."""
-        width, n_blocks = n_features + self.fit_intercept, n_classes if n_classes > 2 else 1
+        width, n_blocks = n_features + self.fit_intercept, self.n_outputs
+        if self.narrows(n_rows, n_features):
+            width = n_rows
         n_weights, n_entries = n_blocks * width, n_blocks * width**2
         if self.covariance_type is None:
             if n_weights <= _AUTO_FULL_WEIGHTS and n_blocks <= _AUTO_FULL_CLASSES:
@@ -61,7 +105,8 @@ class Settings:
         if (self.covariance_type == "full" or single_block) and n_weights > MAX_FULL_WEIGHTS:
             raise ValueError(
                 f"covariance_type={self.covariance_type!r} is limited to {MAX_FULL_WEIGHTS:,} "
-                f"weights, and this model has {n_weights:,}. Use covariance_type='diag'."
+                f"weights (in fit with one output, weights or rows), and this model has "
+                f"{n_weights:,}. Use covariance_type='diag'."
             )
         if self.covariance_type == "block" and n_entries > MAX_BLOCK_ENTRIES:
             raise ValueError(
@@ -84,7 +129,9 @@ class Settings:
         return 1e-6 if self.solver.at_mean else 1e-4
 
     def minibatch_for(self, n_rows: int) -> int | None:
-        return self.batch_size if self.batch_size and self.batch_size < n_rows else None
+        """A stream's batches are its own, for a solver that can take them whole."""
+        is_wanted = self.batch_size and self.batch_size < n_rows and not self.is_stream
+        return self.batch_size if is_wanted else None
 
     def plan(self, n_rows: int, tolerance: float, *, large: bool = False) -> Plan:
         """`tolerance` is what tol="auto" means for a small full-batch fit at the automatic rate."""

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sklearn_blr.backend import Array
 from sklearn_blr.control.descent import Result
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.fitting.fitted import DataSite, Fitted
+from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss
-from sklearn_blr.likelihoods.gaussian import SquaredLoss
-from sklearn_blr.likelihoods.logistic import LogisticLoss
-from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
+from sklearn_blr.likelihoods.learning import LearningLoss
 from sklearn_blr.loop import Report
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Strengths
 
 _FLOAT64_DIGITS = 16
@@ -38,7 +37,11 @@ class Task:
         prior, noise = 1.0, self.problem.noise.initial
         if self.previous is not None and self.problem.learns_prior:
             prior = self.previous.prior_strengths["layer_1"]
-        if self.previous is not None and self.problem.noise.hyperprior:
+        if (
+            self.previous
+            and self.previous.likelihood == "gaussian"
+            and self.problem.noise.hyperprior
+        ):
             noise = self.previous.noise_precision
         return Strengths(prior, noise)
 
@@ -47,14 +50,11 @@ class Task:
         """A mean of zero says nothing about learnt strengths, so its first step is given them."""
         return self.first_strengths if self.problem.learns else None
 
-    def row_loss(self) -> tuple[RowLoss, int]:
-        """The loss, and the number of logits that its expectation evaluates for each row."""
-        n_classes, settings = self.problem.n_classes, self.settings
-        if n_classes <= 2:
-            return LogisticLoss() if n_classes else SquaredLoss(), 0
-        n_points = settings.points_for(n_classes, self.problem.rows.total_weight)
-        kind = JointSoftmaxLoss if settings.covariance_type == "full" else SeparateSoftmaxLoss
-        return kind(n_classes, n_points), n_classes * n_points
+    def likelihood_fields(self, loss: RowLoss) -> dict[str, Any]:
+        """Those of `Fitted`, given the loss as the fit left it."""
+        kind = self.problem.likelihood
+        parameters = loss.parameters if isinstance(loss, LearningLoss) else {}
+        return {"likelihood": kind.name, "link": kind.link, "likelihood_parameters": parameters}
 
     def noise_dof(self, estimate: float | None) -> float | None:
         if estimate is None or self.problem.noise.hyperprior is None:
@@ -75,6 +75,7 @@ class Solution:
     """A result in the scaled coordinates of the design, whichever the rule ran in."""
 
     objective: Objective
+    loss: RowLoss
     result: Result
     mean: Array
     root: Array

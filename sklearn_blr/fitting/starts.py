@@ -93,6 +93,7 @@ def _typical_variance(model: LinearModel, rows: Rows, q: Gaussian) -> float:
     if model.loss.n_outputs > 1:
         return 0.0
     few = rows.every(max(1, rows.n_rows // _VARIANCE_ROWS)).batch(slice(None))
-    terms = model.loss.derivatives(few.y, model.design.outputs(few.X, q.mean[None, :]))
+    outputs = few.shifted(model.design.outputs(few.X, q.mean[None, :]))
+    terms = model.loss.derivatives(few.y, outputs)
     curvature = float(few.weight @ terms.curvature[:, 0]) * rows.n_rows / few.y.shape[0]
     return min(q.mean.shape[0] / curvature, 1.0) if curvature > 0 else 0.0

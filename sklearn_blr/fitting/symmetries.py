@@ -11,8 +11,9 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.families import DenseGaussian
-from sklearn_blr.fitting.fitted import DataSite, Fitted
+from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.models.network import Network
+from sklearn_blr.models.quadratic import DataSite
 
 
 def _signs(network: Network) -> tuple[int, ...]:

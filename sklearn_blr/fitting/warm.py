@@ -10,36 +10,41 @@ from scipy import sparse
 from sklearn_blr.backend import Array, place_of
 from sklearn_blr.families import Gaussian
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.problem import Problem, Scaling
+from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.likelihoods.softmax import contrasts
 from sklearn_blr.models.network import Network
+from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.rule import Natural
 
 _IDLE_SHARE = 0.01  # of a typical unit's effect
 
 
-def _rescaling(old: Scaling, new: Scaling) -> Array:
+def rescaling(old: Scaling, new: Scaling) -> Array:
     """The sparse matrix that takes one output's weights from the old scaling to the new."""
     before, after = old.design, new.design
-    matrix = sparse.lil_array((after.width, before.width))
-    n_features = after.scale.size
-    matrix.setdiag(after.scale / before.scale)
-    if after.intercept:
-        matrix[-1, :n_features] = (after.center - before.center) / before.scale
-    if after.intercept and before.intercept:
-        matrix[-1, -1] = 1
-    return matrix.tocsr() * (old.target_scale / new.target_scale)
+    n_features, size = after.scale.size, after.width
+    diagonal = np.append(after.scale / before.scale, float(before.intercept))[:size]
+    last_row = ((after.center - before.center) / before.scale)[: n_features * after.intercept]
+    used = min(size, before.width)
+    rows = np.append(np.arange(used), np.full(last_row.size, n_features))
+    columns = np.append(np.arange(used), np.arange(last_row.size))
+    values = np.append(diagonal[:used], last_row) * (old.target_scale / new.target_scale)
+    return sparse.csr_array((values, (rows, columns)), (size, before.width))
+
+
+def carried_weights(network: Network, weights: Array, old: Scaling, new: Scaling) -> list[Array]:
+    """The layers that give the same outputs in the new coordinates."""
+    layers, n_outputs = network.layers(weights), network.sizes[-1]
+    (old_scale, old_center), (scale, center) = old.output_map(n_outputs), new.output_map(n_outputs)
+    layers[0] = layers[0] @ rescaling(old, new).T * (new.target_scale / old.target_scale)
+    layers[-1] = layers[-1] * (old_scale / scale)[:, None]
+    if new.intercept:
+        layers[-1][:, -1] += (old_center - center) / scale
+    return layers
 
 
 def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
-    """The previous mean, as weights that give the same outputs in the new coordinates."""
-    old, new = previous.scaling, problem.scaling
-    growth = old.target_scale / new.target_scale
-    layers = previous.network.layers(previous.mean)
-    layers[0] = layers[0] @ _rescaling(old, new).T / growth
-    layers[-1] = layers[-1] * growth
-    if new.intercept:
-        layers[-1][:, -1] += (old.target_center - new.target_center) / new.target_scale
+    layers = carried_weights(previous.network, previous.mean, previous.scaling, problem.scaling)
     if n_outputs != previous.n_outputs:
         basis = contrasts(previous.n_classes)
         layers[-1] = (basis.T if previous.has_contrasts else basis) @ layers[-1]
@@ -64,11 +69,11 @@ def with_revived_units(network: Network, weights: Array, fresh: Array, sizes: Ar
 
 def warm_root(previous: Fitted, problem: Problem) -> Array:
     """The previous root, for a problem with as many weights."""
-    rescaling, root = _rescaling(previous.scaling, problem.scaling), previous.root
+    matrix, root = rescaling(previous.scaling, problem.scaling), previous.root
     if root.ndim == 1:
-        return np.tile(rescaling.diagonal(), previous.n_outputs) * root
+        return np.tile(matrix.diagonal(), previous.n_outputs) * root
     by_output = root.reshape(previous.n_outputs, problem.shrunk.size, -1)
-    return np.stack([rescaling @ block for block in by_output]).reshape(root.shape)
+    return np.stack([matrix @ block for block in by_output]).reshape(root.shape)
 
 
 def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from sklearn.base import BaseEstimator
-
 from sklearn_blr.backend import Array, as_float, namespace, place_of
 from sklearn_blr.expectations import gauss_hermite, logistic_normal
-from sklearn_blr.likelihoods.base import RowTerms
+from sklearn_blr.likelihoods.base import Likelihood, RowLoss, RowTerms, one_output
 
 # Up to these variances, so many Gauss-Hermite nodes are about as accurate as the closed form
 # (1e-7) and several times cheaper on a CPU.
@@ -14,11 +12,11 @@ _NODES_UP_TO_VARIANCE = ((0.02, 3), (0.15, 5), (0.5, 9))
 _MANY_ROWS = 1000
 
 
-class Logistic(BaseEstimator):
+class Logistic(Likelihood):
     """The logistic function for two classes, and softmax for three or more."""
 
 
-def _softplus_terms(f: Array) -> tuple[Array, Array, Array]:
+def softplus_terms(f: Array) -> tuple[Array, Array, Array]:
     """softplus(f) and its first two derivatives, each accurate in the tails."""
     xp = namespace(f)
     softplus = xp.log1p(xp.exp(-xp.abs(f)))
@@ -32,7 +30,7 @@ def _expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
         for limit, n_nodes in _NODES_UP_TO_VARIANCE:
             (wide,) = (variance > limit).nonzero()
             if 8 * wide.size <= variance.size:
-                terms = gauss_hermite(_softplus_terms, mean, variance, n_nodes)
+                terms = gauss_hermite(softplus_terms, mean, variance, n_nodes)
                 if wide.size:
                     exact = logistic_normal(mean[wide], variance[wide])
                     for term, replacement in zip(terms, exact, strict=True):
@@ -41,21 +39,16 @@ def _expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
     return logistic_normal(mean, variance)
 
 
-class LogisticLoss:
+class LogisticLoss(RowLoss):
     """``softplus(-f)`` where y is 1, and ``softplus(f)`` where it is 0."""
-
-    n_outputs = 1
 
     def derivatives(self, y: Array, outputs: Array) -> RowTerms:
         sign = 1 - 2 * y
-        loss, slope, curvature = _softplus_terms(sign * outputs[:, 0])
-        return RowTerms(loss, (sign * slope)[:, None], curvature[:, None])
+        loss, slope, curvature = softplus_terms(sign * outputs[:, 0])
+        return one_output(loss, sign * slope, curvature)
 
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         sign = 1 - 2 * y
         variance = as_float(variance[:, 0])
         loss, slope, curvature = _expected_softplus_terms(sign * mean[:, 0], variance)
-        return RowTerms(loss, (sign * slope)[:, None], curvature[:, None])
-
-    def product(self, coupling: Array, direction: Array) -> Array:
-        return coupling * direction
+        return one_output(loss, sign * slope, curvature)

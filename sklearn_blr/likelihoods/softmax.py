@@ -17,7 +17,7 @@ from sklearn_blr.backend.linalg import invert_upper, rounded_cholesky
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.expectations import normal_points
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.likelihoods.base import RowTerms
+from sklearn_blr.likelihoods.base import RowLoss, RowTerms
 
 # Added to every class's share, by the bits of the dtype: subnormal numbers slow a CPU tenfold.
 _LEAST_SHARE = {32: 1e-22, 64: 1e-220}
@@ -48,7 +48,7 @@ def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class JointSoftmaxLoss:
+class JointSoftmaxLoss(RowLoss):
     """Outputs are the K - 1 `contrasts` of the logits, and are correlated under q."""
 
     n_classes: int
@@ -114,7 +114,7 @@ class JointSoftmaxLoss:
 
 
 @dataclass(frozen=True)
-class SeparateSoftmaxLoss:
+class SeparateSoftmaxLoss(RowLoss):
     """Outputs are the K logits, and are independent under q."""
 
     n_classes: int

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from sklearn_blr.backend import Array, as_float, namespace, to_host
+from sklearn_blr.backend.sparse import row_slice, sparse_blocks
 from sklearn_blr.sources import Batch, Rows
 
 _HEAD_ROWS = 64
@@ -35,14 +37,24 @@ class ColumnStatistics:
         span = self.high - self.low
         return np.where(span > 4 * np.spacing(np.abs(self.mean)), span, self.std)
 
+    def merged(self, other: ColumnStatistics, share: float) -> ColumnStatistics:
+        """Of both sets of rows, where the `other` has this share of the weight."""
+        gap = other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        values = np.stack([self.low, self.high, other.low, other.high])
+        low, high = values.min(axis=0), values.max(axis=0)
+        many = np.where(np.all((values == low) | (values == high), axis=0), 0.0, np.nan)
+        return ColumnStatistics(self.mean + share * gap, variance, low + many, high + many)
+
 
 def column_statistics(rows: Rows) -> ColumnStatistics:
     """NaN or infinity in a column shows as a variance that is not finite."""
-    place = rows.place
-    xp = place.xp
+    if sparse.issparse(rows.X):
+        return _sparse_statistics(rows.X, to_host(rows.batch(slice(None)).weight))
+    xp = rows.place.xp
 
     def dense(batch: Batch) -> Array:
-        return as_float(place.move(batch.X.toarray() if sparse.issparse(batch.X) else batch.X))
+        return as_float(batch.X)
 
     # Measuring from one of the rows cancels offsets, and makes a constant column exactly zero.
     heaviest = 0 if rows.weight is None else int(xp.argmax(rows.weight))
@@ -71,6 +83,38 @@ def column_statistics(rows: Rows) -> ColumnStatistics:
         low=start + np.minimum(other, 0),
         high=start + np.maximum(other, 0),
     )
+
+
+def _sparse_statistics(X: Array, weight: Array) -> ColumnStatistics:
+    if not weight.all():
+        return _sparse_statistics(X[weight > 0], weight[weight > 0])
+    total, n_columns = weight.sum(), X.shape[1]
+    blocks = [(row_slice(X, rows), weight[rows]) for rows in sparse_blocks(X, n_columns)]
+
+    def sums(function: Callable[[Array, Array], Array]) -> Array:
+        """Weighted, of a function of the stored entries' values and columns."""
+        result = np.zeros(n_columns)
+        for block, some in blocks:
+            values = function(as_float(block.data), block.indices)
+            result += some @ sparse.csr_array((values, block.indices, block.indptr), block.shape)
+        return result
+
+    has_zero = sum(np.bincount(block.indices, minlength=n_columns) for block, _ in blocks)
+    has_zero = has_zero < X.shape[0]
+    stored = sums(lambda values, _: np.ones_like(values))
+    absent = has_zero * (total - stored)
+    if np.all(X.data == 1):
+        mean = np.where(has_zero, stored / total, 1.0)
+        return ColumnStatistics(mean, mean * absent / total, 1.0 - has_zero, 1.0 * (stored > 0))
+    low, high = np.where(has_zero, 0.0, np.inf), np.where(has_zero, 0.0, -np.inf)
+    for block, _ in blocks:
+        np.minimum.at(low, block.indices, as_float(block.data))
+        np.maximum.at(high, block.indices, as_float(block.data))
+    mean = np.where(low == high, low, sums(lambda values, _: values) / total)
+    squares = sums(lambda values, columns: (values - mean[columns]) ** 2) + absent * mean**2
+    between = sums(lambda values, columns: (values > low[columns]) & (values < high[columns]))
+    many = np.where((between > 0) | (has_zero & (low < 0) & (high > 0)), np.nan, 0.0)
+    return ColumnStatistics(mean, squares / total, low + many, high + many)
 
 
 def _other_value(offsets: Array, weight: Array) -> Array:

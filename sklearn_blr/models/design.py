@@ -11,6 +11,7 @@ from functools import cached_property
 from scipy import sparse
 
 from sklearn_blr.backend import Array, Place, as_float, namespace, place_of, scaled_columns
+from sklearn_blr.backend.sparse import SparseRows, with_constant
 
 # Up to this many scales from zero, centring after a product loses at most three digits.
 _NEAR_ORIGIN = 1e3
@@ -43,10 +44,19 @@ class Design:
         return bool(xp.all(xp.abs(self.center) < _NEAR_ORIGIN * self.scale))
 
     def rows(self, X: Array, dtype: str = "float64") -> Array:
+        """An array, or for sparse X on the host `SparseRows`."""
+        if self.keeps_sparse(X):
+            features = self.features(X, dtype)
+            return with_constant(features, 1.0) if self.intercept else features
         return scaled_columns(X, self.center, self.scale, ones=self.intercept, dtype=dtype)
+
+    def keeps_sparse(self, X: Array) -> bool:
+        return sparse.issparse(X) and place_of(self.scale).is_host
 
     def features(self, X: Array, dtype: str = "float64") -> Array:
         """As `rows`, without the intercept's column."""
+        if self.keeps_sparse(X):
+            return SparseRows.scaled(X, self.center, self.scale, dtype)
         return scaled_columns(X, self.center, self.scale, ones=False, dtype=dtype)
 
     def _unscaled(self, X: Array) -> Array | None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace, place_of
 from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
+from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,10 @@ class DiagonalLayout:
         return 2 * self.variances.shape[1] + 8 * self.variances.shape[0]
 
     def variance(self, rows: Array) -> Array:
-        return (rows * rows) @ self.variances.T
+        return squared(rows) @ self.variances.T
 
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
-        return row_curvature.T @ (rows * rows)
+        return row_curvature.T @ squared(rows)
 
     def assemble(self, total: Array) -> Array:
         return namespace(total).reshape(total, (-1,))
@@ -47,7 +48,14 @@ class BlockLayout:
     def values_per_row(self) -> int:
         return 2 * self.root.shape[1] + 8 * self.root.shape[0]
 
+    @cached_property
+    def _covariances(self) -> Array:
+        return self.root @ self.root.mT
+
     def variance(self, rows: Array) -> Array:
+        if isinstance(rows, SparseRows):
+            forms = [row_forms(rows, covariance) for covariance in self._covariances]
+            return np.maximum(np.stack(forms, axis=1), 0)
         outputs = range(self.root.shape[0])
         norms = [squared_row_norms(rows, self.root[k, ...], upper=self.upper) for k in outputs]
         return namespace(rows).stack(norms, axis=1)
@@ -94,13 +102,13 @@ class JointLayout:
         return xp.reshape(xp.take(blocks, self._indices[0], axis=0), (-1, self.width))
 
     def variance(self, rows: Array) -> Array:
-        xp = namespace(rows)
+        xp, rows = namespace(rows), dense(rows)
         halves = xp.reshape(rows @ self._pair_covariances.T, (rows.shape[0], -1, self.width))
         entries = xp.take((halves @ rows[..., None])[..., 0], self._indices[1], axis=1)
         return xp.reshape(entries, (-1, self.n_outputs, self.n_outputs))
 
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
-        xp = namespace(rows)
+        xp, rows = namespace(rows), dense(rows)
         n_rows = rows.shape[0]
         pairs = xp.take(xp.reshape(row_curvature, (n_rows, -1)), self._indices[0], axis=1)
         return xp.reshape(pairs[..., None] * rows[:, None, :], (n_rows, -1)).T @ rows

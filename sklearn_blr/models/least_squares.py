@@ -10,32 +10,45 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.linalg import identity, invert_upper, weighted_gram
+from sklearn_blr.backend.sparse import dense
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows
 
 
 def _augmented(design: Design, batch: Batch) -> Array:
-    return namespace(batch.y).concat([design.rows(batch.X), batch.y[:, None]], axis=1)
+    return namespace(batch.y).concat([dense(design.rows(batch.X)), batch.y[:, None]], axis=1)
 
 
 def root_by_gram(design: Design, rows: Rows) -> Array:
     """A matrix with the same Gram matrix as ``[design, y]``. Fast, but squares the condition."""
-    xp = rows.place.xp
 
     def products(batch: Batch) -> tuple[Array, Array, Array]:
         scaled, weighted_y = design.rows(batch.X), batch.weight * batch.y
-        gram = scaled.T @ scaled if rows.weight is None else weighted_gram(scaled, batch.weight)
+        is_plain = rows.weight is None and not rows.is_sparse
+        gram = scaled.T @ scaled if is_plain else weighted_gram(scaled, batch.weight)
         return gram, weighted_y @ scaled, weighted_y @ batch.y
 
-    gram, cross, total = rows.sum(products, 16 * design.width, design.width)
-    last = xp.concat([cross, xp.reshape(xp.asarray(total), (1,))])
+    return _root(*rows.sum(products, 16 * design.width, design.width, design.width**2))
+
+
+def root_of_site(site: DataSite) -> Array:
+    """The same, for rows that are gone."""
+    root = _root(site.curvature[0, ...], site.linear, 2 * site.loss)
+    y = root[:, -1] + root[:, :-1] @ site.anchor
+    return namespace(root).concat([root[:, :-1], y[:, None]], axis=1)
+
+
+def _root(gram: Array, cross: Array, total: Array) -> Array:
+    xp = namespace(gram)
+    last = xp.concat([cross, like([float(total)], cross)])
     gram = xp.concat([xp.concat([gram, cross[:, None]], axis=1), last[None, :]])
-    norms = xp.sqrt(xp.linalg.diagonal(gram))
+    norms = xp.sqrt(xp.maximum(xp.linalg.diagonal(gram), 0.0))
     divisor = xp.where(norms > 0, norms, 1.0)
     values, vectors = xp.linalg.eigh(gram / divisor / divisor[:, None])
     return xp.sqrt(xp.maximum(values, 0.0))[:, None] * vectors.T * norms

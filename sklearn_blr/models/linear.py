@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend.blocks import map_blocks
 from sklearn_blr.families import FixedGaussian, Gaussian
 from sklearn_blr.families.gaussian import FLOAT32_INFLATION
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.layouts import DiagonalLayout, JointLayout, Layout, layout_of
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows
 
 # Adding a block's sums to the total must stay cheap beside computing them.
 _MIN_BLOCK_ROWS = 32
 _MIN_DENSE_BLOCK_ROWS = 256
+
+
+class Moments(Protocol):
+    """All that the rows' outputs depend on: a Gaussian's mean and a root of its covariance."""
+
+    @property
+    def mean(self) -> Array: ...
+
+    @property
+    def root(self) -> Array: ...
 
 
 class _Sums(NamedTuple):
@@ -52,42 +65,75 @@ class LinearModel:
     loss: RowLoss
     row_variance: float | None = None
     allow_float32: bool = False
+    past: DataSite | None = None  # of rows that are gone
 
     def site(self, q: Gaussian, rows: Rows) -> Evidence:
+        evidence = self._own_site(q, rows)
+        return evidence if self.past is None else self.past.added_to(evidence, q)
+
+    def _own_site(self, q: Gaussian, rows: Rows) -> Evidence:
         xp = namespace(q.mean)
         weights = xp.reshape(q.mean, (self.loss.n_outputs, -1))
         if isinstance(q, FixedGaussian):
-            loss, gradient = rows.sum(partial(self._gradient, weights), self._light_row_bytes)
+            loss, gradient = self._light_sum(partial(self._gradient, weights), rows)
             site = Natural((-xp.reshape(gradient, (-1,)),))
             return Evidence(site, float(loss), 0.0, _rounding(float(loss), rows, q, "float64"))
 
-        dtype = self._dtype(q)
+        dtype = "float64" if rows.is_sparse else self._dtype(q)
         layout = layout_of(q.root, self.loss.n_outputs, dtype, upper=True)
         couplings: list[tuple[slice, Array]] | None = [] if self._is_partial(layout) else None
         sums = rows.reduce(
             partial(self._sums, as_float(weights, dtype), layout, dtype, couplings),
             _combine,
-            np.dtype(dtype).itemsize * layout.values_per_row,
-            _MIN_BLOCK_ROWS
-            if q.root.ndim == 1
-            else min(_MIN_DENSE_BLOCK_ROWS, 4 * self.design.width),
+            *self._block_size(layout, dtype),
         )
         loss = float(sums.loss)
         # Rows couple the mean to the covariance in proportion to their standard deviation.
         largest_std = math.sqrt(max(float(sums.largest_variance), 0.0))
-        exact_step = couplings is None and self.row_variance is None
+        exact_step = couplings is None and self.row_variance is None and self.loss.width > 0
         return Evidence(
             site=Natural((-xp.reshape(sums.gradient, (-1,)), layout.assemble(sums.curvature))),
             loss=loss,
             spread_loss=float(sums.spread_loss),
-            rounding=_rounding(loss, rows, q, dtype),
-            contraction=min(1.0, largest_std / 2) if exact_step else 1.0,
+            rounding=_rounding(loss, rows, q, dtype) + self.loss.slack,
+            contraction=min(1.0, largest_std / self.loss.width / 2) if exact_step else 1.0,
             curvature_product=partial(self._product, rows, couplings) if couplings else None,
         )
 
-    @property
-    def _light_row_bytes(self) -> int:
-        return 4 * self.design.width + 64 * self.loss.n_outputs
+    def moments(self, q: Moments, rows: Rows) -> list[Array]:
+        """The mean and the variance of each row's outputs."""
+        weights = namespace(q.mean).reshape(q.mean, (self.loss.n_outputs, -1))
+        layout = layout_of(q.root, self.loss.n_outputs)
+
+        def block(some: slice) -> tuple[Array, Array]:
+            batch = rows.batch(some)
+            scaled = self.design.rows(batch.X)
+            return batch.shifted(scaled @ weights.T), layout.variance(scaled)
+
+        return map_blocks(block, rows.blocks(*self._block_size(layout)), rows.place)
+
+    def gram(self, q: Moments, rows: Rows, row_curvature: Array) -> Array:
+        """The weighted sum of the rows' curvatures, shaped like q's precision."""
+        layout = layout_of(q.root, self.loss.n_outputs)
+
+        def block(batch: Batch) -> tuple[Array]:
+            curvature = _weighted(row_curvature[batch.rows, ...], batch)
+            return (layout.curvature(self.design.rows(batch.X), curvature),)
+
+        return layout.assemble(rows.sum(block, *self._block_size(layout))[0])
+
+    def _block_size(self, layout: Layout, dtype: str = "float64") -> tuple[int, int, int | None]:
+        """The arguments of `Rows.blocks`."""
+        row_bytes, width = np.dtype(dtype).itemsize * layout.values_per_row, self.design.width
+        if isinstance(layout, DiagonalLayout):
+            return row_bytes, _MIN_BLOCK_ROWS, width
+        n_sums = None if isinstance(layout, JointLayout) else width**2
+        return row_bytes, min(_MIN_DENSE_BLOCK_ROWS, 4 * width), n_sums
+
+    def _light_sum(self, function: Callable[[Batch], tuple[Array, ...]], rows: Rows) -> Array:
+        """For work that is linear in a row's width."""
+        width = self.design.width
+        return rows.sum(function, 4 * width + 64 * self.loss.n_outputs, _MIN_BLOCK_ROWS, width)
 
     def _is_partial(self, layout: Layout) -> bool:
         """Whether the layout leaves out part of the curvature."""
@@ -109,7 +155,7 @@ class LinearModel:
         return self.loss.expectation(y, outputs, variance)
 
     def _gradient(self, weights: Array, batch: Batch) -> tuple[Array, Array]:
-        terms = self._shortcut_terms(batch.y, self.design.outputs(batch.X, weights))
+        terms = self._shortcut_terms(batch.y, batch.shifted(self.design.outputs(batch.X, weights)))
         gradient = self.design.gradient(batch.X, _weighted(terms.gradient, batch))
         return batch.weight @ terms.loss, gradient
 
@@ -123,7 +169,7 @@ class LinearModel:
     ) -> _Sums:
         xp = namespace(weights)
         rows = self.design.rows(batch.X, dtype)
-        outputs = as_float(rows @ weights.T)
+        outputs = batch.shifted(as_float(rows @ weights.T))
         if self.row_variance is None:
             variance = layout.variance(rows)
             terms = self.loss.expectation(batch.y, outputs, variance)
@@ -155,7 +201,7 @@ class LinearModel:
             change = self.loss.product(coupling[batch.rows, ...], outputs)
             return (self.design.gradient(batch.X, change),)
 
-        return xp.reshape(rows.sum(product, self._light_row_bytes, _MIN_BLOCK_ROWS)[0], (-1,))
+        return xp.reshape(self._light_sum(product, rows)[0], (-1,))
 
 
 def _weighted(values: Array, batch: Batch) -> Array:

@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.sparse import dense, squared, with_constant
 from sklearn_blr.models.activations import ACTIVATIONS
 
 
@@ -81,23 +82,23 @@ class Network:
             deltas.insert(0, delta)
         return deltas
 
-    def gradient(self, inputs: list[Array], deltas: list[Array]) -> Array:
-        """The rows' gradients, summed. Squared arguments give the sum of their squares."""
+    def gradient(self, inputs: list[Array], deltas: list[Array], *, square: bool = False) -> Array:
+        """The rows' gradients, summed. `square` and squared deltas give their sum of squares."""
         xp = namespace(deltas[0])
-        pieces = (d.T @ self._with_constant(a, 1.0) for a, d in zip(inputs, deltas, strict=True))
+        extended = (self._with_constant(layer, 1.0) for layer in inputs)
+        pieces = (
+            d.T @ (squared(a) if square else a) for a, d in zip(extended, deltas, strict=True)
+        )
         return xp.concat([xp.reshape(piece, (-1,)) for piece in pieces])
 
     def _with_constant(self, inputs: Array, value: float) -> Array:
-        if not self.biases:
-            return inputs
-        xp = namespace(inputs)
-        return xp.concat([inputs, xp.full_like(inputs[:, :1], value)], axis=1)
+        return with_constant(inputs, value) if self.biases else inputs
 
     def jacobian(self, trace: Trace, deltas: list[Array]) -> Array:
         """The rows' gradients, ``(rows, n_weights)``. Only ever ask for a block of rows."""
         xp = namespace(deltas[0])
         products = (
-            delta[:, :, None] * self._with_constant(inputs, 1.0)[:, None, :]
+            delta[:, :, None] * self._with_constant(dense(inputs), 1.0)[:, None, :]
             for inputs, delta in zip(trace.inputs, deltas, strict=True)
         )
         return xp.concat([xp.reshape(p, (p.shape[0], -1)) for p in products], axis=1)
@@ -110,6 +111,7 @@ class Network:
         """
         xp, activation = namespace(directions), ACTIVATIONS[self.activation]
         moves, last = self.layers(directions), len(deltas) - 1
+        trace = trace._replace(inputs=list(map(dense, trace.inputs)))
         slopes = list(map(activation.slope, trace.sums, trace.inputs[1:]))
         input_tangents, sum_tangents = [xp.zeros_like(trace.inputs[0])], []
         for depth in range(last):

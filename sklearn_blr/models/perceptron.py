@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend.blocks import map_blocks
 from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
+from sklearn_blr.likelihoods.learning import RowFit
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.network import Network, Trace
+from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows
 
@@ -34,12 +37,14 @@ class Perceptron:
     design: Design
     network: Network
     row_loss: RowLoss
+    past: DataSite | None = None  # of rows that are gone. Only `loss` and `linearized` add it.
 
     def _pass(self, weights: Array, batch: Batch) -> tuple[Trace, RowTerms]:
         xp = namespace(weights)
         dtype = "float32" if weights.dtype == xp.float32 else "float64"
         trace = self.network.forward(weights, self.design.features(batch.X, dtype))
-        return trace, self.row_loss.derivatives(as_float(batch.y, dtype), trace.outputs)
+        outputs = xp.astype(batch.shifted(trace.outputs), weights.dtype, copy=False)
+        return trace, self.row_loss.derivatives(as_float(batch.y, dtype), outputs)
 
     def slope(self, weights: Array, batch: Batch, *, squares: bool = False) -> Slope:
         """By backpropagation, in the dtype of `weights`."""
@@ -50,20 +55,34 @@ class Perceptron:
         descent, row_squares = self.network.gradient(trace.inputs, deltas), None
         if squares:  # A weight counts copies of a row, so it enters once and not squared.
             once = 1 / xp.where(weight > 0, weight, 1.0)
-            row_squares = self.network.gradient(
-                [a * a for a in trace.inputs], [d * once * d for d in deltas]
-            )
+            deltas = [delta * once * delta for delta in deltas]
+            row_squares = self.network.gradient(trace.inputs, deltas, square=True)
         return Slope(batch.weight @ as_float(terms.loss), descent, row_squares)
 
-    @property
-    def row_bytes(self) -> int:
-        return 32 * sum(self.network.sizes)
+    def row_bytes(self, rows: Rows) -> int:
+        n_features, *others = self.network.sizes
+        return 32 * (sum(others) + (1 if rows.is_sparse else n_features))
 
     def loss(self, weights: Array, rows: Rows) -> float:
         def block(batch: Batch) -> tuple[Array]:
             return (batch.weight @ self._pass(weights, batch)[1].loss,)
 
-        return float(rows.sum(block, self.row_bytes)[0])
+        own = float(rows.sum(block, self.row_bytes(rows))[0])
+        return own if self.past is None else own + self.past.at(weights).loss
+
+    def row_fit(self, weights: Array, rows: Rows, temperature: float) -> tuple[RowFit, float]:
+        """Without any variance, and the rows' mean curvature in the first output."""
+
+        def block(some: slice) -> tuple[Array, Array]:
+            batch = rows.batch(some)
+            trace, terms = self._pass(weights, batch)
+            curvature = rows.place.xp.reshape(terms.curvature, (batch.y.shape[0], -1))
+            return batch.shifted(trace.outputs), curvature[:, 0]
+
+        outputs, curvature = map_blocks(block, rows.blocks(self.row_bytes(rows)), rows.place)
+        whole = rows.batch(slice(None))
+        fit = RowFit(whole.y, whole.weight / temperature, outputs, 0 * outputs)
+        return fit, float(whole.weight @ curvature) / rows.total_weight
 
     def _seeded(self, trace: Trace, terms: RowTerms, batch: Batch) -> Iterator[list[Array]]:
         """Backward passes whose Jacobians' Gram matrices add up to Gauss-Newton's matrix."""
@@ -91,7 +110,11 @@ class Perceptron:
             )
 
         loss, descent, curvature = rows.sum(block, 8 * network.n_weights, _MIN_JACOBIAN_ROWS)
-        return float(loss), Natural((descent, curvature[None, ...]))
+        loss, site = float(loss), Natural((descent, curvature[None, ...]))
+        if self.past is None:
+            return loss, site
+        past = self.past.at(weights)
+        return loss + past.loss, site + Natural((past.linear, past.curvature))
 
     def spread_gradient(self, weights: Array, covariance: Array, rows: Rows) -> Array:
         """The gradient of ``trace(covariance @ curvature) / 2`` through the Jacobian.

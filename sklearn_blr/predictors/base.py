@@ -9,15 +9,19 @@ from functools import partial
 from typing import TypeAlias
 
 import numpy as np
+from scipy import sparse
 
 from sklearn_blr.backend import Array, like, namespace, place_of
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
+from sklearn_blr.backend.sparse import row_slice, sparse_blocks
+from sklearn_blr.backend.special import normal_log_cdf
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.likelihoods.softmax import contrasts
 from sklearn_blr.posterior import Posterior
 from sklearn_blr.predictive.classes import Probabilities
-from sklearn_blr.predictive.links import LogisticNormal, SoftmaxNormal
+from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal, SoftmaxNormal
 from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
+from sklearn_blr.predictors.observations import observation_for
 
 Summaries: TypeAlias = Callable[..., Iterable[Array]]
 
@@ -43,7 +47,8 @@ class Predictor(ABC):
         self.fitted = fitted
         self.basis = contrasts(fitted.n_classes) if fitted.has_contrasts else None
         scaling = fitted.scaling
-        self._design, self._center = scaling.design, scaling.target_center
+        self._design, self.observation = scaling.design, observation_for(fitted)
+        self._scale, self._center = scaling.output_map(fitted.n_outputs)
         # The mean of a learnt noise variance, over the square of its Student-t's scale.
         self._widening = 1.0 if fitted.noise_dof is None else 1 + 2 / (fitted.noise_dof - 2)
         self.noise_variance = self._widening * scaling.target_scale**2 / fitted.noise_precision
@@ -71,8 +76,13 @@ class Predictor(ABC):
     def link(self) -> Callable[..., Probabilities]:
         """From what `map_logits` gives to the class probabilities."""
         if self.fitted.n_classes == 2:
-            return LogisticNormal
+            return ProbitNormal if self.fitted.link == "probit" else LogisticNormal
         return partial(SoftmaxNormal, basis=self.basis)
+
+    def as_logits(self, outputs: Array) -> Array:
+        """From draws of a classifier's outputs."""
+        is_probit = self.fitted.link == "probit"
+        return normal_log_cdf(outputs) - normal_log_cdf(-outputs) if is_probit else outputs
 
     def map_logits(self, X: Array, function: Summaries = unchanged) -> list[Array]:
         return self.map_moments(X, function)
@@ -81,10 +91,38 @@ class Predictor(ABC):
         """The part of one output's variance that would grow with the noise's."""
         return 0.0
 
-    def target_distribution(
-        self, X: Array, dtype: str = "float64", *, epistemic: bool = False
-    ) -> RegressionDistribution:
+    def expected_target(self, X: Array, offset: Array | None) -> Array:
+        """``(n,)``. `offset` is a known part of each row's output."""
+        if self.observation is None or self.fitted.link == "identity":
+            return self.outputs(X)[:, 0]
+        mean, variance = self.map_moments(X)
+        return self.observation.mean(_shifted(mean, offset), variance)
+
+    def target_moments(self, X: Array, offset: Array | None, *, epistemic: bool) -> list[Array]:
+        """The mean and the standard deviation, each ``(n,)``."""
+        if self.observation is not None:
+            dist = self.target_distribution(X, offset, epistemic=epistemic)
+            return [dist.mean(), dist.std()]
         mean, variance = (moment[:, 0] for moment in self.map_moments(X))
+        return [mean, namespace(mean).sqrt(variance + (0.0 if epistemic else self.noise_variance))]
+
+    def distribution_at(self, mean: Array, variance: Array) -> RegressionDistribution:
+        """Of y, given moments of the outputs that leave out a learnt noise's uncertainty."""
+        if self.observation is not None:
+            return self.observation.distribution(mean, variance)
+        dof = self.fitted.noise_dof and namespace(mean).full_like(mean[:, 0], self.fitted.noise_dof)
+        variance = self._widening * variance[:, 0]
+        return RegressionDistribution(mean[:, 0], variance, self.noise_variance, dof)
+
+    def target_distribution(
+        self, X: Array, offset: Array | None, dtype: str = "float64", *, epistemic: bool = False
+    ) -> RegressionDistribution:
+        mean, variance = self.map_moments(X)
+        if (observation := self.observation) is not None:
+            return observation.distribution(
+                _shifted(mean, offset), variance, dtype, epistemic=epistemic
+            )
+        mean, variance = mean[:, 0], variance[:, 0]
         noise, dof = 0.0 if epistemic else self.noise_variance, None
         if self.fitted.noise_dof is not None:
             dependent = self.noise_dependent_variance(X)
@@ -104,18 +142,43 @@ class Predictor(ABC):
         return 0.0
 
     def sample_targets(
-        self, X: Array, n_samples: int, rng: np.random.Generator, *, epistemic: bool
+        self,
+        X: Array,
+        offset: Array | None,
+        n_samples: int,
+        rng: np.random.Generator,
+        *,
+        epistemic: bool,
     ) -> Array:
         """``(n, draws)``. Each has its own noise variance, which is `growth` times the mean."""
         dof = self.fitted.noise_dof
         growth = np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
-        draws = self.sample_outputs(X, growth, rng)[:, 0, :]
+        draws = self.sample_outputs(X, growth, rng)
+        if (observation := self.observation) is not None:
+            draws = draws if offset is None else draws + offset[:, None, None]
+            return observation.expected(draws) if epistemic else observation.sample(draws, rng)
+        draws = draws[:, 0, :]
         if epistemic:
             return draws
         noise_std = (self.noise_variance * growth) ** 0.5
         return draws + like(noise_std * rng.standard_normal(draws.shape), draws)
 
-    def _map(self, X: Array, n_values: int, function: Summaries, min_rows: int = 64) -> list[Array]:
+    def _map(
+        self,
+        X: Array,
+        n_values: int,
+        function: Summaries,
+        min_rows: int = 64,
+        *,
+        stays_sparse: bool = False,
+    ) -> list[Array]:
+        """`n_values` is the working memory of a row, unless it is sparse and `stays_sparse`."""
         place = place_of(X)
         blocks = row_blocks(X.shape[0], 8 * n_values, place, min_rows)
-        return map_blocks(lambda rows: function(X[rows, :]), blocks, place)
+        if stays_sparse and sparse.issparse(X):
+            blocks = sparse_blocks(X, X.shape[1])
+        return map_blocks(lambda rows: function(row_slice(X, rows)), blocks, place)
+
+
+def _shifted(mean: Array, offset: Array | None) -> Array:
+    return mean if offset is None else mean + offset[:, None]

@@ -8,9 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, Place, namespace, place_of
+from sklearn_blr.backend import HOST, Array, Place, like, namespace, place_of
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.models.layouts import Layout, layout_of
+from sklearn_blr.models.layouts import JointLayout, Layout, layout_of
+from sklearn_blr.models.span import SpanLayout
 from sklearn_blr.posterior import Posterior
 from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
 
@@ -18,61 +19,70 @@ from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
 class LinearPredictor(Predictor):
     def __init__(self, fitted: Fitted) -> None:
         super().__init__(fitted)
-        self._weights = fitted.mean.reshape(fitted.n_outputs, -1) * fitted.scaling.target_scale
+        self._weights = fitted.mean.reshape(fitted.n_outputs, -1) * self._scale[:, None]
+        self._prior_precisions = fitted.prior_precisions  # in the coordinates of the root
 
     @cached_property
     def _root(self) -> Array:
         """q's root in the units of y, widened by the uncertainty of a learnt noise."""
-        scale = self.fitted.scaling.target_scale
+        root = self.fitted.root
         if self.fitted.noise_dof is not None:
-            return self.fitted.root * (
-                scale / np.sqrt(1 - self._data_shares * (1 - 1 / self._widening))
-            )
-        return self.fitted.root if scale == 1 else self.fitted.root * scale
+            return root * (self._scale / np.sqrt(1 - self._data_shares * (1 - 1 / self._widening)))
+        if np.all(self._scale == 1):
+            return root
+        by_output = root.reshape(self._scale.size, -1) * self._scale[:, None]
+        return by_output.reshape(root.shape)
 
     @cached_property
-    def _host_layout(self) -> Layout:
-        return layout_of(self._root, self.fitted.n_outputs)
+    def _host_layout(self) -> Layout | SpanLayout:
+        return self._layout_of(self._root, HOST)
+
+    def _layout_of(
+        self, root: Array, place: Place, *, noise_dependent: bool = False
+    ) -> Layout | SpanLayout:
+        return layout_of(place.move(root), self.fitted.n_outputs)
 
     @cached_property
     def _data_shares(self) -> Array:
         """For each column of the root, the share of its variance that scales with the noise's."""
-        root, prior = self.fitted.root, self.fitted.prior_precisions
+        root, prior = self.fitted.root, self._prior_precisions
         shares = np.clip(1 - (prior * root**2 if root.ndim == 1 else prior @ root[0] ** 2), 0, 1)
         return self._widening * shares / (1 + shares * (self._widening - 1))
 
-    def outputs(self, X: Array, weights: Array | None = None) -> Array:
-        """``(n, outputs)`` at the posterior mean, or at other scaled `weights`."""
+    def outputs(self, X: Array) -> Array:
+        return self._outputs(X, self._weights, self._center)
+
+    def _outputs(self, X: Array, weights: Array, center: Array) -> Array:
         place = place_of(X)
-        design = self._design.to(place)
-        weights = place.move(self._weights if weights is None else weights)
+        design, weights, center = self._design.to(place), place.move(weights), place.move(center)
 
         def block(rows: Array) -> tuple[Array]:
-            return (finite(design.outputs(rows, weights)) + self._center,)
+            return (finite(design.outputs(rows, weights)) + center,)
 
-        return self._map(X, design.width + weights.shape[0], block)[0]
+        return self._map(X, design.width + weights.shape[0], block, stays_sparse=True)[0]
 
     def map_moments(
-        self, X: Array, function: Summaries = unchanged, layout: Layout | None = None
+        self, X: Array, function: Summaries = unchanged, layout: Layout | SpanLayout | None = None
     ) -> list[Array]:
         place = place_of(X)
         design, weights = self._design.to(place), place.move(self._weights)
-        spread = layout or self._layout(place)
+        center = like(self._center, weights)
+        spread = layout or (
+            self._host_layout if place == HOST else self._layout_of(self._root, place)
+        )
 
         def block(rows: Array) -> Iterable[Array]:
             scaled = design.rows(rows)
-            return function(scaled @ weights.T + self._center, finite(spread.variance(scaled)))
+            return function(scaled @ weights.T + center, finite(spread.variance(scaled)))
 
-        return self._map(X, spread.values_per_row, block)
-
-    def _layout(self, place: Place) -> Layout:
-        if place == HOST:
-            return self._host_layout
-        return layout_of(place.move(self._root), self.fitted.n_outputs)
+        return self._map(
+            X, spread.values_per_row, block, stays_sparse=not isinstance(spread, JointLayout)
+        )
 
     def noise_dependent_variance(self, X: Array) -> Array:
-        root = place_of(X).move(self._root * np.sqrt(self._data_shares))
-        return self.map_moments(X, lambda _, variance: (variance[:, 0],), layout_of(root, 1))[0]
+        root = self._root * np.sqrt(self._data_shares)
+        layout = self._layout_of(root, place_of(X), noise_dependent=True)
+        return self.map_moments(X, lambda _, variance: (variance[:, 0],), layout)[0]
 
     def _noise_dependent_weights(self) -> Array:
         return self.posterior(noise_dependent=True).std ** 2
@@ -83,10 +93,21 @@ class LinearPredictor(Predictor):
         noise = rng.standard_normal((root.shape[0], root.shape[-1], n_samples)[root.ndim == 1 :])
         if self.fitted.noise_dof is not None:
             noise *= np.sqrt(1 + self._data_shares[:, None] * (growth - 1))
-        draws = root[:, None] * noise if root.ndim == 1 else root @ noise
-        weights = self._weights[..., None] + draws.reshape(*self._weights.shape, n_samples)
-        outputs = self.outputs(X, weights.mT.reshape(-1, self._design.width))
+        shifts = self._shifts(root[:, None] * noise if root.ndim == 1 else root @ noise, rng)
+        weights = self._weights[..., None] + shifts.reshape(*self._weights.shape, n_samples)
+        weights, center = weights.mT.reshape(-1, self._design.width), self._center.repeat(n_samples)
+        outputs = self._outputs(X, weights, center)
         return namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))
+
+    def _shifts(self, draws: Array, rng: np.random.Generator) -> Array:
+        """Of the weights, from draws in the coordinates of the root."""
+        return draws
+
+    def _in_user_units(self, mean: Array, to_user_units: Array) -> Array:
+        mean = mean @ to_user_units.T
+        if self._design.intercept and not self.fitted.n_classes:
+            mean[:, -1] += self._center
+        return mean
 
     def posterior(self, *, noise_dependent: bool = False) -> Posterior:
         """With `noise_dependent`, only the spread that would grow with the noise."""
@@ -94,6 +115,8 @@ class LinearPredictor(Predictor):
         mean, root, shared = self._weights, self._root, None
         if noise_dependent:
             root = root * np.sqrt(self._data_shares)
+        if root.ndim > 1 and len(root) < len(mean):
+            shared = np.zeros(mean.shape[1])
         root = root.reshape(*mean.shape, *root.shape[2:])
         if self.basis is not None:
             mean, root = self.basis.T @ mean, np.tensordot(self.basis.T, root, axes=1)
@@ -102,7 +125,5 @@ class LinearPredictor(Predictor):
             shared = 1 / np.sqrt(np.where(prior > 0, prior, math.inf) * fitted.n_classes)
         elif fitted.n_classes > 2:
             mean = mean - mean.mean(axis=0)
-        mean = mean @ to_user_units.T
-        if self._design.intercept:
-            mean[:, -1] += self._center
-        return Posterior(mean, root, to_user_units, shared)
+        mean = self._in_user_units(mean, to_user_units)
+        return Posterior(mean, root, to_user_units, shared, are_classes=fitted.n_classes > 2)

@@ -14,8 +14,8 @@ from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.mixed import (
     MixedProbabilities,
-    MixedRegressionDistribution,
     average,
+    mix,
     mixed_moments,
 )
 from sklearn_blr.predictors.base import Predictor, Summaries, unchanged
@@ -57,15 +57,18 @@ class MixedPredictor(Predictor):
         ]
         return [place.xp.concat(column, axis=0) for column in zip(*pieces, strict=True)]
 
+    def expected_target(self, X: Array, offset: Array | None) -> Array:
+        return average(self._weights, (part.expected_target(X, offset) for part in self._parts))
+
     def target_distribution(
-        self, X: Array, dtype: str = "float64", *, epistemic: bool = False
+        self, X: Array, offset: Array | None, dtype: str = "float64", *, epistemic: bool = False
     ) -> RegressionDistribution:
-        parts = [part.target_distribution(X, epistemic=epistemic) for part in self._parts]
-        return MixedRegressionDistribution(parts, self._weights, dtype)
+        parts = [part.target_distribution(X, offset, epistemic=epistemic) for part in self._parts]
+        return mix(parts, self._weights, dtype)
 
     def weight_distribution(self) -> RegressionDistribution:
         parts = [part.weight_distribution() for part in self._parts]
-        return MixedRegressionDistribution(parts, self._weights)
+        return mix(parts, self._weights)
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         def draw(part: Predictor, columns: Array) -> Array:
@@ -74,10 +77,16 @@ class MixedPredictor(Predictor):
         return self._sample(draw, growth.size, rng)
 
     def sample_targets(
-        self, X: Array, n_samples: int, rng: np.random.Generator, *, epistemic: bool
+        self,
+        X: Array,
+        offset: Array | None,
+        n_samples: int,
+        rng: np.random.Generator,
+        *,
+        epistemic: bool,
     ) -> Array:
         def draw(part: Predictor, columns: Array) -> Array:
-            return part.sample_targets(X, columns.size, rng, epistemic=epistemic)
+            return part.sample_targets(X, offset, columns.size, rng, epistemic=epistemic)
 
         return self._sample(draw, n_samples, rng)
 

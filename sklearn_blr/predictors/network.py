@@ -8,9 +8,10 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import Array, namespace, place_of
+from sklearn_blr.backend import Array, like, namespace, place_of
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.linalg import identity, times_upper
+from sklearn_blr.backend.linalg import times_upper
+from sklearn_blr.backend.sparse import squared
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.models.network import Trace
 from sklearn_blr.posterior import Posterior, SwitchPosterior
@@ -26,28 +27,33 @@ _MIN_BLOCK_ROWS = 256  # Reading the draws, or the root, must stay cheap beside 
 class NetworkPredictor(Predictor):
     def __init__(self, fitted: Fitted) -> None:
         super().__init__(fitted)
-        self._network, self._scale = fitted.network, fitted.scaling.target_scale
+        self._network = fitted.network
 
     def _map_features(self, X: Array, n_values: int, function: Summaries) -> list[Array]:
         design = self._design.to(place_of(X))
 
         def block(rows: Array) -> Iterable[Array]:
             features = design.features(rows)
-            finite(features * features)  # A saturating unit would hide an infinite input.
+            # A saturating unit would hide an infinite input.
+            finite(squared(features) @ place_of(X).xp.ones_like(design.scale[:, None]))
             return function(features)
 
         return self._map(X, n_values, block, _MIN_BLOCK_ROWS)
 
     def _in_user_units(self, outputs: Array) -> Array:
-        return finite(self._scale * outputs + self._center)
+        """From ``(rows, outputs, ...)``."""
+        shape = (-1,) + (1,) * (outputs.ndim - 2)
+        scale, center = (like(part.reshape(shape), outputs) for part in (self._scale, self._center))
+        return finite(scale * outputs + center)
 
     def layers(self) -> list[Array]:
         """The mean weights ``(units, inputs + 1)``, from raw X to y or to the classes' logits."""
         layers = self._network.layers(self.fitted.mean)
         layers[0] = layers[0] @ self._design.to_user_units().T
-        layers[-1] = self._scale * (layers[-1] if self.basis is None else self.basis.T @ layers[-1])
+        layers[-1] = self._scale[:, None] * layers[-1]
         if self._network.biases:
             layers[-1][:, -1] += self._center
+        layers[-1] = layers[-1] if self.basis is None else self.basis.T @ layers[-1]
         return layers
 
     def posterior(self) -> Posterior:
@@ -70,11 +76,11 @@ class NetworkPredictor(Predictor):
         offset = np.zeros(size)
         if not self._network.is_linear:  # A binary weight's gain counts as part of the network.
             return np.where(switches.off < 0, switches.on, 1.0), sparse.eye_array(size), offset
-        offset[-1] = self._center
-        classes = np.eye(n_outputs) - (n_outputs > 1) / n_outputs
+        offset.reshape(n_outputs, -1)[:, -1] = self._center * self._network.biases
+        classes = np.diag(self._scale) - (self.fitted.n_classes > 2) / n_outputs
         return (
             np.ones(size),
-            self._scale * sparse.kron(classes, self._design.to_user_units()),
+            sparse.kron(classes, self._design.to_user_units()),
             offset,
         )
 
@@ -92,7 +98,7 @@ class LinearizedPredictor(NetworkPredictor):
 
     def _jacobians(self, trace: Trace) -> Iterable[Array]:
         xp, outputs = namespace(trace.outputs), trace.outputs
-        seeds = self._scale * identity(outputs.shape[1], outputs)
+        seeds = like(np.diag(self._scale), outputs)
         for k in range(outputs.shape[1]):
             deltas = self._network.backward(trace, xp.broadcast_to(seeds[k, :], outputs.shape))
             yield self._network.jacobian(trace, deltas)
@@ -108,7 +114,7 @@ class LinearizedPredictor(NetworkPredictor):
             )
             variance = (
                 place.xp.vecdot(loadings, loadings)
-                if self.basis is None
+                if fitted.n_outputs == 1
                 else loadings @ loadings.mT
             )
             return function(self._in_user_units(trace.outputs), finite(variance))
@@ -162,6 +168,7 @@ class SampledPredictor(NetworkPredictor):
             ]
             return function(self._in_user_units(xp.permute_dims(xp.concat(outputs), (1, 2, 0))))
 
+        width -= 2 * network.sizes[0] * sparse.issparse(X)
         return self._map_features(X, width + 4 * network.sizes[-1] * draws.shape[0], block)
 
     def outputs(self, X: Array) -> Array:
@@ -178,7 +185,7 @@ class SampledPredictor(NetworkPredictor):
         return SoftmaxDraws
 
     def map_logits(self, X: Array, function: Summaries = unchanged) -> list[Array]:
-        return self._map_draws(X, self._fixed_draws, function)
+        return self._map_draws(X, self._fixed_draws, lambda f: function(self.as_logits(f)))
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         fitted, switches = self.fitted, self.fitted.switches

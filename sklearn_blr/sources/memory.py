@@ -8,9 +8,11 @@ from functools import cached_property, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from sklearn_blr.backend import Array, Place, place_of
 from sklearn_blr.backend.blocks import row_blocks, share_blocks
+from sklearn_blr.backend.sparse import row_slice, sparse_blocks
 
 T = TypeVar("T")
 
@@ -22,6 +24,11 @@ class Batch(NamedTuple):
     y: Array
     weight: Array
     rows: slice
+    offset: Array | None = None
+
+    def shifted(self, outputs: Array) -> Array:
+        """A model's outputs ``(n, 1)`` with the rows' offsets."""
+        return outputs if self.offset is None else outputs + self.offset[:, None]
 
 
 def _add(first: Any, second: Any) -> Any:
@@ -30,11 +37,12 @@ def _add(first: Any, second: Any) -> Any:
 
 @dataclass(frozen=True)
 class Rows:
-    """Features, targets and weights. Without `weight` every row counts once."""
+    """Without `weight` every row counts once. `offset` is a known part of each row's output."""
 
     X: Array
     y: Array
     weight: Array | None = None
+    offset: Array | None = None
 
     @cached_property
     def place(self) -> Place:
@@ -44,6 +52,11 @@ class Rows:
     def n_rows(self) -> int:
         return self.X.shape[0]
 
+    @property
+    def is_sparse(self) -> bool:
+        """On a device, blocks of a sparse X arrive dense."""
+        return sparse.issparse(self.X) and self.place.is_host
+
     @cached_property
     def total_weight(self) -> float:
         return float(self.n_rows if self.weight is None else self.place.xp.sum(self.weight))
@@ -51,7 +64,17 @@ class Rows:
     def batch(self, rows: slice) -> Batch:
         y = self.y[rows]
         weight = self.place.xp.ones_like(y) if self.weight is None else self.weight[rows]
-        return Batch(self.X[rows, :], y, weight, rows)
+        offset = None if self.offset is None else self.offset[rows]
+        return Batch(row_slice(self.X, rows), y, weight, rows, offset)
+
+    def blocks(self, row_bytes: int, min_rows: int = 1, n_sums: int | None = None) -> list[slice]:
+        """`row_bytes` is the working memory that a dense row needs.
+
+        Work that leaves sparse rows sparse gives `n_sums`, the size of what it makes of a block.
+        """
+        if n_sums is not None and self.is_sparse:
+            return sparse_blocks(self.X, n_sums)
+        return row_blocks(self.n_rows, row_bytes, self.place, min_rows)
 
     def reduce(
         self,
@@ -59,27 +82,32 @@ class Rows:
         combine: Callable[[T, T], T],
         row_bytes: int,
         min_rows: int = 1,
+        n_sums: int | None = None,
     ) -> T:
-        """Combine the results of `function` on blocks of rows, in an order fixed by the threads.
-
-        `row_bytes` is the working memory that a row needs, and sets the size of a block.
-        """
+        """Combine the results of `function` on the `blocks`, in an order fixed by the threads."""
 
         def work(blocks: list[slice]) -> T:
             return reduce(combine, (function(self.batch(rows)) for rows in blocks))
 
-        blocks = row_blocks(self.n_rows, row_bytes, self.place, min_rows)
+        blocks = self.blocks(row_bytes, min_rows, n_sums)
         return reduce(combine, share_blocks(work, blocks, self.place))
 
     def sum(
-        self, function: Callable[[Batch], tuple[Array, ...]], row_bytes: int, min_rows: int = 1
+        self,
+        function: Callable[[Batch], tuple[Array, ...]],
+        row_bytes: int,
+        min_rows: int = 1,
+        n_sums: int | None = None,
     ) -> tuple[Array, ...]:
-        return self.reduce(function, _add, row_bytes, min_rows)
+        return self.reduce(function, _add, row_bytes, min_rows, n_sums)
 
     def every(self, stride: int) -> Rows:
         """A subsample that is spread over all rows and, for dense X, copies nothing."""
-        weight = None if self.weight is None else self.weight[::stride]
-        return Rows(self.X[::stride, :], self.y[::stride], weight)
+        return self.mapped(lambda values: values[::stride, ...])
+
+    def mapped(self, function: Callable[[Array], Array]) -> Rows:
+        parts = (self.X, self.y, self.weight, self.offset)
+        return Rows(*(None if part is None else function(part) for part in parts))
 
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         """One shuffled epoch, in minibatches of near-equal size and at most `size` rows."""
@@ -88,8 +116,13 @@ class Rows:
 
     def take(self, rows: Array) -> Rows:
         """A copy of the rows whose indices, on the host, are given."""
-        weight = None if self.weight is None else _take(self.weight, rows)
-        return Rows(_take(self.X, rows), _take(self.y, rows), weight)
+        return self.mapped(lambda values: _take(values, rows))
+
+
+def take_columns(X: Array, columns: Array) -> Array:
+    """A copy of the columns whose indices, on the host, are given."""
+    place = place_of(X)
+    return X[:, columns] if place.is_host else place.xp.take(X, place.move(columns), axis=1)
 
 
 def _take(values: Array, rows: Array) -> Array:

@@ -1,0 +1,194 @@
+"""Centred and scaled rows that stay sparse, and the operations that take them or dense ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.backend.arrays import HOST, Array, namespace, place_of
+from sklearn_blr.backend.blocks import map_blocks, row_blocks
+
+# Further than this many scales from zero, a column's square would lose its digits to the offset.
+_FAR_OFFSET = 30.0
+_GATHER_COST = 8  # of reading one scattered entry, in multiplications
+_MIN_BLOCK_ROWS = 2**14
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """The matrix ``stored * factor + offset``. `offset` may go on, with columns of constants."""
+
+    stored: Any
+    factor: Array
+    offset: Array
+    __array_ufunc__ = None  # NumPy then leaves `array @ self` to this class.
+
+    @classmethod
+    def scaled(cls, X: Any, center: Array, scale: Array, dtype: str) -> SparseRows:
+        """``(X - center) / scale``. A column far from zero has no zeros to lose: it is centred."""
+        if (far := np.abs(center) > _FAR_OFFSET * scale).any():
+            ones = sparse.csr_array(np.ones((X.shape[0], 1)))
+            X, center = X - ones @ sparse.csr_array((center * far)[None, :]), center * ~far
+        parts = (1 / scale, -center / scale)
+        return cls(X.astype(dtype, copy=False), *(part.astype(dtype, copy=False) for part in parts))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.stored.shape[0], self.offset.size
+
+    def __matmul__(self, matrix: Array) -> Array:
+        if matrix.ndim == 3:
+            products = self @ np.concatenate(matrix, axis=1)
+            return np.stack(np.split(products, len(matrix), axis=1))
+        scaled = self.factor[:, None] * matrix[: self.factor.size]
+        return self.stored @ scaled + self.offset @ matrix
+
+    def __rmatmul__(self, matrix: Array) -> Array:
+        product = matrix.sum(axis=-1, keepdims=True) * self.offset
+        product[..., : self.factor.size] += (self.stored.T @ matrix.T).T * self.factor
+        return product
+
+    def unshifted(self) -> Any:
+        """Without the offset, as a sparse matrix of the full width."""
+        stored = self.stored
+        values = stored.data * self.factor[stored.indices]
+        return sparse.csr_array((values, stored.indices, stored.indptr), self.shape)
+
+
+@dataclass(frozen=True)
+class _Sum:
+    first: SparseRows
+    second: SparseRows
+    __array_ufunc__ = None
+
+    def __matmul__(self, matrix: Array) -> Array:
+        return self.first @ matrix + self.second @ matrix
+
+    def __rmatmul__(self, matrix: Array) -> Array:
+        return matrix @ self.first + matrix @ self.second
+
+
+def _with_entries(shape: tuple[int, int], data: Array, indices: Array, indptr: Array) -> Any:
+    matrix = sparse.csr_array(shape, dtype=data.dtype)  # The constructor would copy views.
+    matrix.data, matrix.indices, matrix.indptr = data, indices, indptr
+    return matrix
+
+
+def row_slice(X: Array, rows: slice) -> Array:
+    """Consecutive rows, without a copy."""
+    if not sparse.issparse(X):
+        return X[rows, :]
+    start, stop, _ = rows.indices(X.shape[0])
+    indptr, entries = X.indptr[start : stop + 1], slice(X.indptr[start], X.indptr[stop])
+    shape = (stop - start, X.shape[1])
+    return _with_entries(shape, X.data[entries], X.indices[entries], indptr - indptr[0])
+
+
+def sparse_blocks(X: Any, n_sums: int) -> list[slice]:
+    """Blocks for work that expands no row, so large that their `n_sums` results cost little."""
+    n_rows = max(8 * n_sums * X.shape[0] // max(X.nnz, 1), _MIN_BLOCK_ROWS)
+    count = -(-X.shape[0] // n_rows)
+    count += count % 2 * (count > 1)  # Threads come in even numbers.
+    return [slice(X.shape[0] * i // count, X.shape[0] * (i + 1) // count) for i in range(count)]
+
+
+def dense(rows: Array) -> Array:
+    """For work whose result has at least the size of the dense block."""
+    return rows.unshifted().toarray() + rows.offset if isinstance(rows, SparseRows) else rows
+
+
+def with_constant(rows: Array, value: float) -> Array:
+    """One more column."""
+    if isinstance(rows, SparseRows):
+        return replace(rows, offset=np.append(rows.offset, rows.offset.dtype.type(value)))
+    xp = namespace(rows)
+    return xp.concat([rows, xp.full_like(rows[:, :1], value)], axis=1)
+
+
+def squared(rows: Array) -> Array:
+    """Entry by entry. Of sparse rows, the result only multiplies."""
+    if not isinstance(rows, SparseRows):
+        return rows * rows
+    stored, factor = rows.stored, rows.factor
+    linear = SparseRows(stored, 2 * factor * rows.offset[: factor.size], rows.offset**2)
+    if np.all(stored.data == 1):
+        return replace(linear, factor=linear.factor + factor**2)
+    squares = _with_entries(stored.shape, stored.data**2, stored.indices, stored.indptr)
+    return _Sum(linear, SparseRows(squares, factor**2, np.zeros_like(rows.offset)))
+
+
+def sparse_gram(rows: SparseRows, weights: Array) -> Array:
+    """``rows.T @ diag(weights) @ rows``."""
+    plain = rows.unshifted()
+    cross = np.outer(weights @ plain + weights.sum() / 2 * rows.offset, rows.offset)
+    return (plain.T.tocsr() @ (sparse.diags_array(weights) @ plain)).toarray() + cross + cross.T
+
+
+def _plain_forms(plain: Any, matrix: Array) -> Array:
+    """``x @ matrix @ x`` for each row: from its pairs of entries, if they are few."""
+    counts = np.diff(plain.indptr)
+    widest, size = max(int(counts.max()), 1), matrix.shape[0]
+    by_pairs = _GATHER_COST * widest**2 < (counts.mean() + 1) * size and plain.nnz > 0
+
+    def block(rows: slice) -> tuple[Array]:
+        if not by_pairs:
+            some = row_slice(plain, rows)
+            return (some.multiply(some @ matrix).sum(axis=1),)
+        used = np.arange(widest) < counts[rows, None]
+        entries = np.where(used, plain.indptr[rows, None] + np.arange(widest), 0)
+        columns, values = plain.indices[entries], plain.data[entries] * used
+        pairs = matrix[columns[:, :, None], columns[:, None, :]]
+        return (np.vecdot((pairs @ values[..., None])[..., 0], values),)
+
+    row_bytes = 16 * (widest**2 if by_pairs else size)
+    return map_blocks(block, row_blocks(plain.shape[0], row_bytes, HOST), HOST)[0]
+
+
+def row_forms(rows: SparseRows, matrix: Array) -> Array:
+    """``x @ matrix @ x`` for each row x, and a symmetric matrix."""
+    plain, pulled = rows.unshifted(), matrix @ rows.offset
+    return _plain_forms(plain, matrix) + 2 * (plain @ pulled) + rows.offset @ pulled
+
+
+def column_forms(rows: Array, matrix: Array) -> Array:
+    """``x @ matrix @ x`` for each column x, and a symmetric matrix."""
+    if isinstance(rows, SparseRows):
+        plain, sums = rows.unshifted().T.tocsr(), matrix.sum(axis=1)
+        shift = rows.offset * (2 * (plain @ sums) + rows.offset * sums.sum())
+        return _plain_forms(plain, matrix) + shift
+    place = place_of(rows)
+
+    def block(columns: slice) -> tuple[Array]:
+        return (place.xp.sum(rows[:, columns] * (matrix @ rows[:, columns]), axis=0),)
+
+    return map_blocks(block, row_blocks(rows.shape[1], 8 * rows.shape[0], place), place)[0]
+
+
+def scaled_by(rows: Array, factors: Array, *, in_place: bool = False) -> Array:
+    """Column by column."""
+    if isinstance(rows, SparseRows):
+        factor = rows.factor * factors[: rows.factor.size]
+        return SparseRows(rows.stored, factor, rows.offset * factors)
+    if not in_place:
+        return rows * factors
+    rows *= factors
+    return rows
+
+
+def inner_products(first: Array, second: Array, weights: Array | None = None) -> Array:
+    """``first @ diag(weights) @ second.T``. With `weights`, both are sparse or both dense."""
+    if weights is not None:
+        if not isinstance(first, SparseRows):  # A panel at a time, so that nothing is copied whole.
+            panels = row_blocks(first.shape[1], 8 * first.shape[0], place_of(first))
+            return sum((first[:, some] * weights[some]) @ second[:, some].T for some in panels)
+        first = scaled_by(first, weights)
+    if not isinstance(second, SparseRows):
+        return first @ second.T
+    if not isinstance(first, SparseRows):
+        return (second @ first.T).T
+    plain, other = first.unshifted(), second.unshifted()
+    shifts = (first @ second.offset[:, None]) + other @ first.offset
+    return (plain @ other.T).toarray() + shifts

@@ -1,0 +1,65 @@
+"""Score an estimator's training rows as if each had been left out."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from sklearn_blr.backend import Array, as_float, place_of
+from sklearn_blr.estimators.base import BLREstimator
+from sklearn_blr.estimators.inputs import check_target, check_weights, result_dtype
+from sklearn_blr.estimators.parameters import read_settings
+from sklearn_blr.predictive import ClassDistribution
+from sklearn_blr.predictors import Predictor
+from sklearn_blr.predictors.left_out import left_out
+from sklearn_blr.predictors.mixture import MixedPredictor
+from sklearn_blr.solvers.table import RECIPES
+
+
+def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dict[str, Array]:
+    with estimator._predicting(X) as X:
+        predictor, fitted = estimator._predictor, estimator._predictor.fitted
+        _check_model(predictor)
+        settings = replace(
+            read_settings(estimator, estimator.likelihood_, estimator._likelihoods),
+            solver=RECIPES[fitted.solver],
+            covariance_type=fitted.covariance_type,
+            n_classes=fitted.n_classes,
+        )
+        y, weight = check_target(estimator, y, X.shape[0]), check_weights(weight, X.shape[0])
+        rows = estimator._rows(X, *estimator._encode_target(y, weight, settings), place_of(X))
+        if (
+            "_stream" not in vars(estimator)
+            and abs(rows.total_weight / fitted.total_weight - 1) > 1e-6
+        ):
+            raise ValueError(
+                f"leave_one_out needs the X, y and sample_weight of the fit, which weighed "
+                f"{fitted.total_weight:g} rows; these weigh {rows.total_weight:g}. For new rows, "
+                "use predict_dist(X).logpdf(y)."
+            )
+        *moments, influence = left_out(fitted, rows, settings)
+        if fitted.n_classes:
+            log_density = ClassDistribution(predictor.link, moments, estimator.classes_).logpdf(y)
+        else:
+            log_density = predictor.distribution_at(*moments).logpdf(rows.y)
+        scores = {"log_density": log_density, "influence": influence}
+        return {name: as_float(values, result_dtype(X)) for name, values in scores.items()}
+
+
+def _check_model(predictor: Predictor) -> None:
+    fitted, instead = predictor.fitted, "Use cross_val_score"
+    if fitted.hidden_layer_sizes or isinstance(predictor, MixedPredictor):
+        raise ValueError(
+            "leave_one_out is for one linear model, not a mixture or one with hidden_layer_sizes. "
+            f"{instead}."
+        )
+    if fitted.likelihood in ("quantile", "hinge", "custom"):
+        raise ValueError(
+            f"The {fitted.likelihood} loss is no likelihood, so it cannot give the log density that "
+            f"leave_one_out reports. {instead}."
+        )
+    if fitted.root.ndim == 1:
+        raise ValueError(
+            "leave_one_out needs the correlations between weights, to tell how they would move. "
+            f"{instead}, or covariance_type='full' with solver='auto'."
+        )

@@ -1,0 +1,71 @@
+"""Run the rule on a linear model in rounds, and between them learn the loss's own parameters."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.control.descent import Plan, Result, descend
+from sklearn_blr.families import Gaussian
+from sklearn_blr.fitting.second_optimum import run_to_best_optimum
+from sklearn_blr.fitting.solution import Task
+from sklearn_blr.likelihoods.learning import RowFit, learnt_loss
+from sklearn_blr.models.linear import LinearModel
+from sklearn_blr.objective import Objective, Strengths
+
+_ROUGHEST_TOLERANCE = 1.0
+_LEAST_TOLERANCE = 1e-3  # of the parameters, in standard errors
+_MAX_LEAP = 10.0
+
+
+def row_fit(objective: Objective, q: Gaussian) -> RowFit:
+    assert isinstance(objective.model, LinearModel)
+    rows = objective.rows.batch(slice(None))
+    moments = objective.model.moments(q, objective.rows)
+    return RowFit(rows.y, rows.weight / objective.temperature, *moments)
+
+
+def run_in_rounds(
+    task: Task, objective: Objective, q: Gaussian, plan: Plan, first: Strengths | None
+) -> tuple[Objective, Result]:
+    """The objective has the learnt loss. A round is only as exact as its parameters are."""
+    if (loss := learnt_loss(task.problem.loss)) is None:
+        return objective, run_to_best_optimum(task, objective, q, plan, first)
+    curve, n_rejected, tolerance = list[float](), 0, max(plan.tolerance, _ROUGHEST_TOLERANCE)
+    enough, last_step = max(10 * plan.tolerance, _LEAST_TOLERANCE), None
+    while True:
+        part = replace(plan, tolerance=tolerance, max_updates=plan.max_updates - len(curve))
+        if is_exact := tolerance == plan.tolerance:
+            result = run_to_best_optimum(task, objective, q, part, first)
+        else:
+            result = descend(objective, q, part, first, rng=task.settings.rng, report=task.report)
+        q, first = result.q, None
+        curve, n_rejected = curve + result.loss_curve, n_rejected + result.n_rejected
+        best, change = task.problem.relearnt(loss, row_fit(objective, q))
+        converged = result.converged and is_exact and change <= enough
+        if converged or not result.loss_curve or len(curve) >= plan.max_updates:
+            change = max(change, result.change)
+            return objective, replace(
+                result, loss_curve=curve, converged=converged, change=change, n_rejected=n_rejected
+            )
+        step = best.logs - loss.logs
+        leap = _leap(step, last_step)
+        loss, last_step = loss.at(loss.logs + leap * step), step if leap == 1 else None
+        model: Any = objective.model
+        objective = replace(objective, model=replace(model, loss=loss))
+        tolerance = plan.tolerance if change < 30 * enough else max(change / 30, plan.tolerance)
+        tolerance = max(min(tolerance, _ROUGHEST_TOLERANCE), plan.tolerance)
+
+
+def _leap(step: Array, last: Array | None) -> float:
+    """Where the weights absorb most of each change, the rounds crawl: sum their series."""
+    if last is None or not last.any():
+        return 1.0
+    ratio, length = float(step @ last / (last @ last)), math.hypot(*step)
+    if ratio < 0.5 or not np.allclose(step, ratio * last, atol=0.2 * length):
+        return 1.0
+    return max(min(1 / max(1 - ratio, 1 / _MAX_LEAP), 1 / length), 1.0)

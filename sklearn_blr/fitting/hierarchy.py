@@ -1,0 +1,175 @@
+"""Fit a linear model under a prior with many parameters: groups, ARD or the horseshoe.
+
+Rounds alternate. The rule fits q under the prior's current Gaussian sites, and then those sites
+settle against the data's site, which takes no pass over the rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.held import Marginals, Response, response_of
+from sklearn_blr.fitting.solution import Outcome, Task
+from sklearn_blr.loop import Progress, run, silent
+from sklearn_blr.precisions import Precision
+from sklearn_blr.shrinkage import ByFeature, ByGroup, ByMoments, Shrinkage, Sites
+
+_TOLERANCE, _ROUND_TOLERANCE = 1e-3, 0.01
+_MAX_UPDATES, _MAX_ROUNDS = 1000, 100
+_FIRST_NOISE_SHARE = 0.1
+
+
+class _State(NamedTuple):
+    """`marginals` answer the sites before these."""
+
+    sites: Sites
+    noise: float
+    marginals: Marginals | None = None
+    change: float = math.inf
+
+
+@dataclass(frozen=True)
+class _Hierarchy:
+    """Sites cover the shrunk features, in units where their `shrunk` precision is 1."""
+
+    task: Task
+
+    @cached_property
+    def members(self) -> Array:
+        return np.flatnonzero(self.task.problem.shrunk)
+
+    @cached_property
+    def unit(self) -> Array:
+        return self.task.problem.shrunk[self.members] ** -0.5
+
+    @cached_property
+    def shrinkage(self) -> Shrinkage:
+        problem, settings = self.task.problem, self.task.settings
+        if settings.prior == "horseshoe":
+            return ByMoments(problem.learns_prior)
+        if settings.groups is None:
+            return ByFeature(problem.likelihood.link == "identity")
+        return ByGroup(settings.groups.index[self.members], not problem.likelihood.is_squared)
+
+    def _by_output(self, values: Array) -> Array:
+        return values.reshape(self.task.problem.loss.n_outputs, -1)[:, self.members]
+
+    def start(self) -> _State:
+        problem, previous, count = self.task.problem, self.task.previous, self.members.size
+        is_sparse = self.task.settings.prior == "horseshoe" and problem.learns_prior
+        overall = float(count) if is_sparse else 1.0
+        sites = Sites(np.full(count, overall), np.zeros((problem.loss.n_outputs, count)), overall)
+        noise = self.task.first_strengths.noise
+        if previous is None or previous.prior_precisions.shape != problem.shrunk.shape:
+            return _State(sites, noise / (_FIRST_NOISE_SHARE if problem.noise.hyperprior else 1))
+        precisions = previous.prior_precisions[self.members] * self.unit**2
+        sites = replace(sites, precisions=np.where(precisions > 0, precisions, overall))
+        if previous.prior_center is not None and previous.n_outputs == problem.loss.n_outputs:
+            sites = replace(sites, center=self._by_output(previous.prior_center) / self.unit)
+        if is_sparse:
+            sites = replace(sites, overall=previous.prior_strengths["layer_1"])
+        return _State(sites, noise)
+
+    def _prior(self, sites: Sites) -> tuple[Array, Array]:
+        """One output's `shrunk` precisions, and every weight's centre."""
+        shrunk = np.zeros_like(self.task.problem.shrunk)
+        center = np.zeros((len(sites.center), shrunk.size))
+        shrunk[self.members] = sites.precisions / self.unit**2
+        center[:, self.members] = sites.center * self.unit
+        return shrunk, center.ravel()
+
+    def task_at(self, state: _State, previous: Fitted | None) -> Task:
+        shrunk, center = self._prior(state.sites)
+        problem = replace(
+            self.task.problem.resumed_from(previous),
+            shrunk=shrunk,
+            center=center if center.any() else None,
+            learns_prior=False,
+            noise=Precision(state.noise, self.task.problem.noise.count),
+        )
+        return replace(self.task, problem=problem, previous=previous)
+
+    def update(self, respond: Response, state: _State) -> _State:
+        problem, temperature = self.task.problem, self.task.settings.temperature
+        shrunk, center = self._prior(state.sites)
+        precisions = np.tile(problem.fixed + shrunk, problem.loss.n_outputs)
+        marginals = respond(precisions, center, state.noise / temperature)
+        mean, variance = self._by_output(marginals.mean), self._by_output(marginals.variance)
+        sites, change = self.shrinkage.updated(
+            state.sites, mean / self.unit, variance / self.unit**2, state.noise
+        )
+        determined = float(np.sum(np.maximum(1 - precisions * marginals.variance, 0)))
+        unexplained = replace(problem.noise, count=problem.noise.count - determined)
+        growth = math.sqrt(unexplained.value(max(marginals.loss, 0) / temperature) / state.noise)
+        change = max(change, abs(math.log(growth)), _distance(state.marginals, marginals))
+        return _State(sites, state.noise * growth, marginals, change)
+
+    def published(self, fitted: Fitted, state: _State) -> Fitted:
+        problem, settings, sites = self.task.problem, self.task.settings, state.sites
+        stated: Any = np.zeros(problem.scaling.columns.mean.size)
+        stated[self.members] = sites.precisions * problem.prior_unit
+        if settings.prior == "horseshoe":
+            given = settings.prior_precision
+            stated = np.asarray(sites.overall * problem.prior_unit) if given is None else given
+        elif settings.groups is not None:
+            stated = settings.groups.by_label(stated)
+        assert fitted.data_site is not None
+        energy = max(fitted.data_site.loss, 0.0) / settings.temperature
+        return replace(
+            fitted,
+            prior_precision=stated,
+            prior_strengths={"layer_1": sites.overall},
+            noise_dof=self.task.noise_dof(2 * problem.noise.stiffness(state.noise, energy)),
+            elbo=None if settings.prior == "horseshoe" else fitted.elbo,
+        )
+
+
+def _distance(before: Marginals | None, after: Marginals) -> float:
+    if before is None:
+        return 0.0
+    return float(np.max(np.abs(after.mean - before.mean) / np.sqrt(after.variance)))
+
+
+def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
+    """`fit` takes a task whose prior and noise are fixed."""
+    hierarchy, settings = _Hierarchy(task), task.settings
+    state = hierarchy.start()
+    outcome = fit(hierarchy.task_at(state, task.previous))
+    # A diagonal site cannot tell how the other weights would answer, so it is never held for long.
+    is_whole = outcome.fitted.root.ndim > 1
+    is_exact = is_whole and task.problem.likelihood.is_squared
+    tolerance = _TOLERANCE if settings.tol is None else settings.tol
+    curve, change, converged = [outcome.fitted.loss_curve], math.inf, False
+    for _ in range(settings.max_iter or (_MAX_ROUNDS if is_whole else _MAX_UPDATES)):
+        respond = response_of(outcome.fitted, task.problem.rows.place)
+        first = hierarchy.update(respond, state)
+        state, progress, _ = run(
+            first,
+            lambda state: hierarchy.update(respond, state),  # noqa: B023
+            lambda state: Progress(0.0, state.change, state.change <= tolerance),
+            (settings.max_iter or _MAX_UPDATES) * is_whole,
+            silent,
+        )
+        assert state.marginals is not None
+        change = max(_distance(first.marginals, state.marginals), first.change, state.change)
+        outcome = fit(hierarchy.task_at(state, outcome.fitted))
+        curve.append(outcome.fitted.loss_curve)
+        converged = change <= _ROUND_TOLERANCE / _TOLERANCE * tolerance
+        if is_exact:
+            change, converged = state.change, progress.settled
+        if converged or is_exact:
+            break
+    fitted = replace(
+        hierarchy.published(outcome.fitted, state),
+        loss_curve=np.concatenate(curve),
+        converged=converged and outcome.fitted.converged,
+    )
+    return Outcome(fitted, max(change, outcome.change), outcome.digits)

@@ -1,0 +1,72 @@
+"""The loss of a problem, and where its output and its own parameters start."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.likelihoods.base import RowLoss, robust_spread
+from sklearn_blr.likelihoods.custom import CustomLoss
+from sklearn_blr.likelihoods.gaussian import HeteroscedasticLoss
+from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, learnt_loss
+from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
+from sklearn_blr.models.scaling import Scaling
+from sklearn_blr.sources import Batch, Rows
+
+
+def _loss(scaling: Scaling, settings: Settings, total_weight: float) -> RowLoss:
+    is_joint, n_classes = settings.covariance_type == "full", settings.n_classes
+    if n_classes > 2:
+        n_points = settings.points_for(n_classes, total_weight)
+        return (JointSoftmaxLoss if is_joint else SeparateSoftmaxLoss)(n_classes, n_points)
+    if settings.likelihood.loss is HeteroscedasticLoss:
+        return HeteroscedasticLoss(is_joint)
+    loss = settings.likelihood.loss()
+    return _with_settings(loss, scaling, settings) if isinstance(loss, LearningLoss) else loss
+
+
+def loss_of(fitted: Fitted, settings: Settings) -> RowLoss:
+    """The loss as a fit left it."""
+    loss: Any = _loss(fitted.scaling, settings, fitted.total_weight)
+    return replace(loss, **fitted.likelihood_parameters) if fitted.likelihood_parameters else loss
+
+
+def loss_for(
+    rows: Rows, scaling: Scaling, settings: Settings, count: float
+) -> tuple[RowLoss, float]:
+    """The loss and its first output. `rows` have the scaled y, and `count` is all that are seen."""
+    loss = _loss(scaling, settings, count * settings.temperature)
+    batch = rows.batch(slice(None))
+    first = loss.first_output(batch.y, batch.weight, batch.offset) if scaling.intercept else 0.0
+    outputs = batch.shifted(rows.place.xp.full_like(batch.y[:, None], first))
+    if isinstance(loss, CustomLoss):
+        _check_values(loss, batch, outputs)
+    if (learning := learnt_loss(loss)) is None:
+        return loss, first
+    if "scale" in learning.unknown:  # Outliers can make y's own scale absurd.
+        spread = robust_spread(batch.y - first, batch.weight) or 1.0
+        return learning.at(learning.logs_in({"scale": spread * learning.unit})), first
+    fit = RowFit(batch.y, batch.weight / settings.temperature, outputs, 0 * outputs)
+    return learning.relearnt(fit)[0], first
+
+
+def _with_settings(loss: LearningLoss, scaling: Scaling, settings: Settings) -> LearningLoss:
+    kind, values = settings.likelihood, dict[str, Any](settings.likelihood_values)
+    unknown = tuple(name for name in loss.ranges if name not in values)
+    if isinstance(loss, CustomLoss):
+        values = {"likelihood": settings.custom_likelihood, "link": kind.link}
+        values["center"] = scaling.target_center
+        unknown = unknown if kind.needs_calibration and kind.link != "margin" else ()
+    return replace(loss, unit=scaling.target_scale, unknown=unknown, **values)
+
+
+def _check_values(loss: CustomLoss, batch: Batch, outputs: Any) -> None:
+    if not math.isfinite(float(batch.weight @ loss.values(batch.y, outputs[:, 0]))):
+        raise ValueError(
+            f"{type(loss.likelihood).__name__}.loss(y, f) is NaN or infinite for some row at the "
+            "start. It must be finite for every y and every real f; for a positive prediction, "
+            "set link = 'log' and use exp(f)."
+        )

@@ -1,0 +1,81 @@
+"""Turn a problem with far more weights than rows into one with a feature for each row, and back."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.backend import HOST, to_host
+from sklearn_blr.backend.sparse import dense
+from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.fitting.fitted import Fitted, Narrowed
+from sklearn_blr.fitting.problem import Problem
+from sklearn_blr.models.columns import ColumnStatistics
+from sklearn_blr.models.design import Design
+from sklearn_blr.models.scaling import Scaling
+from sklearn_blr.models.span import Span
+from sklearn_blr.sources.memory import take_columns
+
+
+def span_of(problem: Problem) -> Span:
+    place, shrunk = problem.rows.place, problem.shrunk
+    if np.count_nonzero(shrunk == 0) > problem.rows.n_rows:
+        raise InvalidCandidate("There are more flat weights than rows.")
+    prior_std = place.move(np.where(shrunk > 0, shrunk**-0.5, 0.0))
+    return Span.of(problem.scaling.design.to(place).rows(problem.rows.X), prior_std)
+
+
+def _inner_scaling(scaling: Scaling, span: Span) -> Scaling:
+    """Inner features are taken as they are."""
+    ones = np.ones(span.rank + span.free.size - scaling.intercept)
+    return replace(scaling, columns=ColumnStatistics(0 * ones, ones, np.nan * ones, np.nan * ones))
+
+
+def narrowed(problem: Problem, span: Span) -> Problem:
+    rows, design, place = problem.rows, problem.scaling.design, problem.rows.place
+    features, flat = [span.own_features()], span.free[span.free < design.scale.size]
+    if flat.size:
+        own = Design(design.center[flat], design.scale[flat], intercept=False).to(place)
+        features.append(dense(own.features(take_columns(rows.X, flat))))
+    offset = rows.offset
+    if problem.center is not None:  # Inner weights are measured from the prior's centre.
+        known = design.to(place).outputs(rows.X, place.move(problem.center[None, :]))
+        offset = rows.batch(slice(None)).shifted(known)[:, 0]
+    rows = replace(rows, X=place.xp.concat(features, axis=1), offset=offset)
+    if offset is not None and problem.likelihood.is_squared:
+        rows = replace(rows, y=rows.y - offset, offset=None)
+    return replace(
+        problem,
+        rows=rows,
+        scaling=_inner_scaling(problem.scaling, span),
+        fixed=np.append(np.zeros(span.rank), problem.fixed[span.free]),
+        shrunk=np.append(np.ones(span.rank), np.zeros(span.free.size)),
+        center=None,
+    )
+
+
+def lifted(inner: Fitted, problem: Problem, span: Span) -> Fitted:
+    """The record of the whole `problem`. Its root and its site stay in inner coordinates."""
+    mean = to_host(span.lift(problem.rows.place.move(inner.mean[:, None]))[:, 0])
+    return replace(
+        inner,
+        scaling=problem.scaling,
+        mean=mean if problem.center is None else mean + problem.center,
+        prior_precisions=problem.fixed + inner.prior_precisions[0] * problem.shrunk,
+        prior_center=problem.center,
+        narrowed=Narrowed(span.to(HOST), inner.mean, inner.prior_precisions),
+    )
+
+
+def lowered(fitted: Fitted) -> Fitted:
+    """The inverse of `lifted`."""
+    assert fitted.narrowed is not None
+    return replace(
+        fitted,
+        scaling=_inner_scaling(fitted.scaling, fitted.narrowed.span),
+        mean=fitted.narrowed.mean,
+        prior_precisions=fitted.narrowed.prior_precisions,
+        prior_center=None,
+        narrowed=None,
+    )

@@ -1,0 +1,61 @@
+"""The map between the user's units and a fit's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.models.columns import ColumnStatistics, column_statistics
+from sklearn_blr.models.design import Design
+from sklearn_blr.sources import Rows
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`target` is None unless the link is the identity."""
+
+    columns: ColumnStatistics
+    target: ColumnStatistics | None
+    intercept: bool
+
+    @cached_property
+    def design(self) -> Design:
+        center = self.columns.mean if self.intercept else np.zeros_like(self.columns.mean)
+        return Design(center, self.columns.scale, self.intercept)
+
+    @cached_property
+    def target_center(self) -> float:
+        return float(self.target.mean[0]) if self.target and self.intercept else 0.0
+
+    @cached_property
+    def target_scale(self) -> float:
+        return float(self.target.std[0]) if self.target else 1.0
+
+    @cached_property
+    def target_mean_square(self) -> float:
+        """Of the scaled target: 1, unless it is not centred."""
+        offset = float(self.target.mean[0]) - self.target_center if self.target else 0.0
+        return 1 + (offset / self.target_scale) ** 2
+
+    def output_map(self, n_outputs: int) -> tuple[Array, Array]:
+        """Each output's factor and shift into the user's units.
+
+        Only the first can be in the units of y. Any other is a logit, or the log of a scale.
+        """
+        scale, center = np.ones(n_outputs), np.full(n_outputs, math.log(self.target_scale))
+        scale[0], center[0] = self.target_scale, self.target_center
+        return scale, center
+
+    def merged(self, other: Scaling, share: float) -> Scaling:
+        """Of both sets of rows, where the `other` has this share of the weight."""
+        target = self.target and other.target and self.target.merged(other.target, share)
+        return Scaling(self.columns.merged(other.columns, share), target, self.intercept)
+
+
+def scaling_of(rows: Rows, link: str, intercept: bool) -> Scaling:
+    target = column_statistics(replace(rows, X=rows.y[:, None])) if link == "identity" else None
+    return Scaling(column_statistics(rows), target, intercept)

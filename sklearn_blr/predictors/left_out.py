@@ -1,0 +1,68 @@
+"""Leave a row out by taking its site from the posterior's natural parameters.
+
+A site involves only its row's outputs, so the removal can be done in their space, for all rows at once.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from sklearn_blr.backend import Array, like, namespace
+from sklearn_blr.backend.blocks import map_blocks, row_blocks
+from sklearn_blr.backend.linalg import identity, rounded_cholesky
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.losses import loss_of
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.likelihoods.base import RowTerms
+from sklearn_blr.predictors import predictor_for
+from sklearn_blr.sources import Rows
+
+# Of the outputs' precision. If a row leaves less, it alone determined them.
+_LEAST_REMAINDER = 1e-14
+
+
+def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:
+    """Without each row: its outputs' mean and variance, and the posterior's KL divergence."""
+    predictor, loss = predictor_for(replace(fitted, noise_dof=None)), loss_of(fitted, settings)
+    means, variances = predictor.map_moments(rows.X)
+    scale, center = (like(part, means) for part in fitted.scaling.output_map(fitted.n_outputs))
+    squares = scale**2 if variances.ndim == 2 else scale[:, None] * scale
+
+    def block(some: slice) -> tuple[Array, Array, Array]:
+        batch = rows.batch(some)
+        y = (batch.y - fitted.scaling.target_center) / fitted.scaling.target_scale
+        mean = batch.shifted((means[some, ...] - center) / scale)
+        variance = variances[some, ...] / squares
+        at_mean = settings.solver.at_mean
+        terms = loss.derivatives(y, mean) if at_mean else loss.expectation(y, mean, variance)
+        weight = batch.weight * fitted.noise_precision / settings.temperature
+        remove = _remove_separate if variance.ndim == 2 else _remove_joint
+        shift, variance, divergence = remove(variance, terms, weight[:, None])
+        return (mean + shift) * scale + center, variance * squares, divergence
+
+    row_bytes = 512 * math.prod(variances.shape[1:])
+    return map_blocks(block, row_blocks(rows.n_rows, row_bytes, rows.place), rows.place)
+
+
+def _remove_separate(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:
+    xp, gradient = namespace(variance), weight * terms.gradient
+    remainder = xp.maximum(1 - weight * terms.curvature * variance, _LEAST_REMAINDER)
+    shift = variance / remainder * gradient
+    divergence = xp.sum(remainder - 1 - xp.log(remainder) + shift * gradient, axis=1) / 2
+    return shift, variance / remainder, divergence
+
+
+def _remove_joint(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:
+    xp, gradient, unit = (
+        namespace(variance),
+        weight * terms.gradient,
+        identity(variance.shape[1], variance),
+    )
+    root = rounded_cholesky(variance)
+    remainders, axes = xp.linalg.eigh(unit - root.mT @ (weight[..., None] * terms.curvature) @ root)
+    remainders = xp.maximum(remainders, _LEAST_REMAINDER)
+    root = root @ axes / xp.sqrt(remainders)[:, None, :]
+    pull = (gradient[:, None, :] @ root)[:, 0, :]
+    divergence = xp.sum(remainders - 1 - xp.log(remainders) + pull**2, axis=1) / 2
+    return (root @ pull[..., None])[..., 0], root @ root.mT, divergence

@@ -1,0 +1,176 @@
+"""Add a few rows to a Gaussian posterior: the rule on their sites alone, in their outputs' space.
+
+For a network, which is linearised at the mean, this is an extended Kalman filter.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import identity
+from sklearn_blr.backend.sparse import dense
+from sklearn_blr.families import DenseGaussian, DiagonalGaussian, InvalidCandidate
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.loop import step
+from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Batch, Rows
+from sklearn_blr.streaming.forgetting import faded, kept_share
+
+_TOLERANCE, _MAX_STEPS = 0.05, 40  # The next refit revises these sites in any case.
+_MAX_OUTPUTS, _MAX_LOADINGS = 32, 2**22
+
+
+@dataclass(frozen=True)
+class Belief:
+    """A Gaussian over the weights that is never factorised. `precision` is shaped like a root."""
+
+    mean: Array
+    precision: Array
+
+    @classmethod
+    def of(cls, fitted: Fitted) -> Self:
+        if fitted.root.ndim == 1:
+            return cls(fitted.mean, fitted.root**-2)
+        inverse = namespace(fitted.root).linalg.inv(fitted.root)
+        return cls(fitted.mean, inverse.mT @ inverse)
+
+    def recorded(self, fitted: Fitted) -> Fitted:
+        family = DiagonalGaussian if self.precision.ndim == 1 else DenseGaussian
+        root = family.from_precision(self.mean, self.precision).root
+        return replace(fitted, mean=self.mean, root=root, data_site=None, elbo=None)
+
+    def solve(self, columns: Array) -> Array:
+        if self.precision.ndim == 1:
+            return columns / self.precision[:, None]
+        xp = namespace(columns)
+        by_block = xp.reshape(columns, (*self.precision.shape[:2], -1))
+        return xp.reshape(xp.linalg.solve(self.precision, by_block), columns.shape)
+
+    def natural(self) -> Natural:
+        return Natural((0.0, self.precision))
+
+    def with_natural(self, value: Natural) -> Self:
+        unmoved = type(self)(self.mean, value.parts[1])
+        return replace(unmoved, mean=self.mean + unmoved.solve(value.parts[0][:, None])[:, 0])
+
+    def gram(self, loadings: Array, curvature: Array) -> Array:
+        """``loadings.T @ curvature @ loadings``, as far as the precision holds it."""
+        xp, weighted = namespace(loadings), curvature @ loadings
+        if self.precision.ndim == 1:
+            return xp.sum(loadings * weighted, axis=0)
+        shape = (-1, *self.precision.shape[:2])
+        left, right = xp.reshape(loadings, shape), xp.reshape(weighted, shape)
+        return xp.permute_dims(left, (1, 2, 0)) @ xp.permute_dims(right, (1, 0, 2))
+
+
+class _Outputs(NamedTuple):
+    """The rows' outputs, less their earlier mean. The natural parameters are their sites'."""
+
+    prior_covariance: Array
+    sites: Natural
+    dual: Array  # the earlier precision times `shift`
+    shift: Array
+    covariance: Array
+
+    def natural(self) -> Natural:
+        return self.sites
+
+    def with_natural(self, value: Natural) -> _Outputs:
+        (pull, curvature), prior = value.parts, self.prior_covariance
+        inverse = namespace(pull).linalg.inv(identity(pull.shape[0], pull) + curvature @ prior)
+        dual = inverse @ pull
+        return _Outputs(prior, value, dual, prior @ dual, prior @ inverse)
+
+
+def filtered(
+    belief: Belief, fitted: Fitted, loss: RowLoss, rows: Rows, settings: Settings
+) -> Belief:
+    """`fitted` supplies the coordinates and hyperparameters. May raise `InvalidCandidate`."""
+    n_outputs, scaling = loss.n_outputs, fitted.scaling
+    size = max(min(_MAX_OUTPUTS, _MAX_LOADINGS // belief.mean.size) // n_outputs, 1)
+    for start in range(0, rows.n_rows, size):
+        batch = rows.batch(slice(start, start + size))
+        if settings.half_life is not None:
+            kept = kept_share(float(batch.weight.sum()), settings.half_life)
+            belief = step(belief, _prior_site(belief, fitted), 1 - kept)
+        strength = fitted.noise_precision / settings.temperature
+        batch = batch._replace(
+            y=(batch.y - scaling.target_center) / scaling.target_scale,
+            weight=strength * faded(batch.weight, settings.half_life),
+        )
+        belief = _updated(belief, fitted, loss, batch, settings)
+    return belief
+
+
+def _prior_site(belief: Belief, fitted: Fitted) -> Natural:
+    precisions = np.resize(fitted.prior_precisions, belief.mean.shape)
+    pull = precisions * (
+        (0.0 if fitted.prior_center is None else fitted.prior_center) - belief.mean
+    )
+    if belief.precision.ndim == 1:
+        return Natural((pull, precisions))
+    n_blocks, size, _ = belief.precision.shape
+    return Natural((pull, precisions.reshape(n_blocks, size, 1) * np.eye(size)))
+
+
+def _linearized(fitted: Fitted, mean: Array, X: Array) -> tuple[Array, Array]:
+    """The outputs ``(rows, outputs)``, and their gradients, one under the other."""
+    design, xp = fitted.scaling.design, namespace(mean)
+    if mean.shape[0] == design.width and not fitted.hidden_layer_sizes:
+        loadings = dense(design.rows(X))
+        return (loadings @ mean)[:, None], loadings
+    network = fitted.network
+    trace = network.forward(mean, design.features(X))
+    seeds = (xp.broadcast_to(s, trace.outputs.shape) for s in identity(fitted.n_outputs, mean))
+    jacobians = [network.jacobian(trace, network.backward(trace, seed)) for seed in seeds]
+    return trace.outputs, xp.reshape(xp.stack(jacobians, axis=1), (-1, mean.shape[0]))
+
+
+def _updated(
+    belief: Belief, fitted: Fitted, loss: RowLoss, batch: Batch, settings: Settings
+) -> Belief:
+    outputs, loadings = _linearized(fitted, belief.mean, batch.X)
+    outputs, gains = batch.shifted(outputs), belief.solve(loadings.T)
+    covariance, zeros = loadings @ gains, np.zeros(loadings.shape[0])
+    q = _Outputs(covariance, Natural((zeros, 0.0)), zeros, zeros, covariance)
+    rate, last_change = 1.0, math.inf
+    for _ in range(_MAX_STEPS):
+        before, q = q, step(q, _target(q, outputs, loss, batch, settings), rate)
+        was, variance = before.covariance.diagonal() + 1e-300, q.covariance.diagonal() + 1e-300
+        moves = np.abs(q.shift - before.shift) / np.sqrt(variance) + np.abs(variance / was - 1)
+        if (change := float(moves.max()) / rate) < _TOLERANCE:
+            precision = belief.precision + belief.gram(loadings, q.sites.parts[1])
+            return Belief(belief.mean + gains @ q.dual, precision)
+        if not math.isfinite(change):
+            break
+        rate, last_change = rate / 2 if change > 0.8 * last_change else rate, change
+    raise InvalidCandidate("The rows' sites did not settle.")
+
+
+def _target(
+    q: _Outputs, outputs: Array, loss: RowLoss, batch: Batch, settings: Settings
+) -> Natural:
+    (n_rows, n_outputs), kind = outputs.shape, settings.likelihood
+    mean, each = outputs + q.shift.reshape(outputs.shape), np.arange(n_rows)
+    is_joint = n_outputs > 1 and settings.covariance_type == "full"
+    variance = q.covariance.diagonal().reshape(outputs.shape)
+    if is_joint:
+        variance = q.covariance.reshape(outputs.shape * 2)[each, :, each, :]
+    terms = loss.expectation(batch.y, mean, variance)
+    if kind.link == "identity" or not kind.is_smooth:  # One row's own could be negative or wild.
+        terms = terms._replace(curvature=loss.derivatives(batch.y, mean).curvature)
+    if is_joint:
+        blocks = np.zeros(outputs.shape * 2)
+        blocks[each, :, each, :] = batch.weight[:, None, None] * terms.curvature
+        curvature = blocks.reshape(q.covariance.shape)
+    else:
+        curvature = np.diag(np.maximum(batch.weight[:, None] * terms.curvature, 0).ravel())
+    descent = -(batch.weight[:, None] * terms.gradient).ravel()
+    return Natural((descent + curvature @ q.shift, curvature))

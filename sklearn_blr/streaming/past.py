@@ -1,0 +1,61 @@
+"""Turn a fit into the past of the next, and carry that into new coordinates."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.problem import Past
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.fitting.warm import carried_weights, rescaling
+from sklearn_blr.models.network import Network
+from sklearn_blr.models.quadratic import DataSite
+from sklearn_blr.models.scaling import Scaling
+
+
+def past_of(fitted: Fitted, settings: Settings) -> Past:
+    site = fitted.data_site
+    assert site is not None
+    if fitted.narrowed is not None:
+        site = _widened(fitted, site, is_diagonal=settings.covariance_type == "diag")
+    if site.curvature.ndim == 1:  # Nothing would ever repair a negative estimate.
+        site = replace(site, curvature=np.maximum(site.curvature, 0))
+    return Past(site, fitted.scaling, fitted.total_weight, fitted.likelihood_parameters)
+
+
+def _widened(fitted: Fitted, site: DataSite, *, is_diagonal: bool) -> DataSite:
+    """Over all weights. New rows need not lie in the span of the old."""
+    assert fitted.narrowed is not None
+    span, site = fitted.narrowed.span.transposed(), site.at(fitted.narrowed.mean)
+    if is_diagonal:
+        curvature = span.prior_std**2 * span.diagonal(site.curvature[0, : span.rank, : span.rank])
+        curvature[span.free] = np.diag(site.curvature[0])[span.rank :]
+    else:
+        curvature = span.lift(span.lift(site.curvature[0]).T)[None]
+    return DataSite(fitted.mean, site.loss, span.lift(site.linear[:, None])[:, 0], curvature)
+
+
+def carried(past: Past, scaling: Scaling, settings: Settings) -> Past:
+    """A linear model's past in other coordinates. Of a diagonal site, the diagonal is kept."""
+    site, width = past.site, scaling.design.width
+    n_outputs, growth = site.anchor.size // width, past.scaling.target_scale / scaling.target_scale
+    one = rescaling(scaling, past.scaling)
+    back = sparse.block_diag([one] + [one * growth] * (n_outputs - 1), format="csr")
+    if site.curvature.ndim == 1:
+        curvature = back.power(2).T @ site.curvature
+    else:
+        size = site.curvature.shape[1]
+        own = (back[i : i + size, i : i + size].T for i in range(0, site.anchor.size, size))
+        curvature = np.stack([m @ (m @ c).T for m, c in zip(own, site.curvature, strict=True)])
+    network = Network((scaling.columns.mean.size, n_outputs), "tanh", scaling.intercept)
+    anchor = np.concatenate(carried_weights(network, site.anchor, past.scaling, scaling), axis=None)
+    site = DataSite(anchor, site.loss, back.T @ site.linear, curvature)
+    if settings.likelihood.is_squared:
+        site = site.scaled(growth**2)
+    elif not settings.likelihood.needs_calibration:
+        site = replace(site, loss=site.loss + past.weight * math.log(growth))
+    return replace(past, site=site, scaling=scaling)

@@ -1,0 +1,135 @@
+"""What a model remembers of a stream, and when it fits its recent rows again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from numpy.linalg import LinAlgError
+from scipy import sparse
+
+from sklearn_blr.backend import Array, Place, namespace, to_host
+from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.fitting import driver
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.linear import Undetermined
+from sklearn_blr.fitting.losses import loss_of
+from sklearn_blr.fitting.problem import Past, pose
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.models.scaling import scaling_of
+from sklearn_blr.sources import Rows
+from sklearn_blr.streaming.filtering import Belief, filtered
+from sklearn_blr.streaming.forgetting import faded, kept_share
+from sklearn_blr.streaming.past import carried, past_of
+
+_LINEAR_ROWS, NETWORK_ROWS = 256, 1024  # the most that are kept
+_GROWTH = 0.5  # of the evidence, after which the hyperparameters are learnt again
+_FILTERED_ROWS = 32  # With more, a linear model is fitted again as quickly.
+
+
+@dataclass(frozen=True)
+class Stream:
+    """All on the host. Without a `belief`, the `fitted` record is up to date unless `unfitted`."""
+
+    past: Past | None = None
+    past_rows: float = 0.0  # their weight before any was forgotten
+    recent: tuple[Rows, ...] = ()
+    n_recent: int = 0
+    fitted: Fitted | None = None  # at the last refit
+    unfitted: float = 0.0  # the weight that has come since
+    belief: Belief | None = None
+
+    @classmethod
+    def after(cls, fitted: Fitted, settings: Settings) -> Stream:
+        past = past_of(fitted, settings)
+        return cls(past, fitted.total_weight, fitted=fitted)
+
+    def including(self, rows: Rows, settings: Settings) -> Stream:
+        place, n_recent = rows.place, self.n_recent + rows.n_rows
+        if n_recent >= _capacity(settings, rows.X.shape[1]):
+            joined = _joined((*self.recent, rows), place)
+            fitted = self._refit(joined, settings)
+            return Stream(
+                past_of(fitted, settings), self.past_rows + joined.total_weight, (), 0, fitted
+            )
+        rows, weight = rows.mapped(lambda part: to_host(part).copy()), rows.total_weight
+        grown = Stream(
+            self.past,
+            self.past_rows,
+            (*self.recent, rows),
+            n_recent,
+            self.fitted,
+            self.unfitted + weight,
+        )
+        # A squared loss's sites never change, so that fit can wait until it is needed.
+        if settings.likelihood.is_squared and not _is_network(settings):
+            return grown
+        if (fitted := self.fitted) is not None and self._can_filter(rows, settings):
+            with suppress(InvalidCandidate, LinAlgError):
+                belief, loss = self.belief or Belief.of(fitted), loss_of(fitted, settings)
+                return replace(grown, belief=filtered(belief, fitted, loss, rows, settings))
+        try:
+            return replace(grown, fitted=grown.posterior(settings, place), unfitted=0.0)
+        except Undetermined:  # Under a flat prior, more rows may yet determine the weights.
+            return replace(grown, fitted=None)
+
+    def _can_filter(self, rows: Rows, settings: Settings) -> bool:
+        fitted = self.fitted
+        if fitted is None or fitted.narrowed is not None or (self.unfitted and not self.belief):
+            return False
+        is_due = self.unfitted + rows.total_weight >= _GROWTH * fitted.total_weight
+        return not is_due and (rows.n_rows <= _FILTERED_ROWS or _is_network(settings))
+
+    def posterior(self, settings: Settings, place: Place) -> Fitted:
+        if self.fitted is not None and self.belief is not None:
+            return self.belief.recorded(self.fitted)
+        if self.fitted is not None and not self.unfitted:
+            return self.fitted
+        return self._refit(_joined(self.recent, place), settings)
+
+    def _refit(self, rows: Rows, settings: Settings) -> Fitted:
+        """Scales describe every row that was ever seen, as a forgotten column must keep its own."""
+        past, weight, previous = self.past, rows.total_weight, self.fitted
+        if past is not None and _is_network(settings):  # Its site cannot follow a change of scale.
+            scaling = past.scaling
+        else:
+            scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+            if past is not None:
+                scaling = past.scaling.merged(scaling, weight / (weight + self.past_rows))
+                past = carried(past, scaling, settings)
+        if settings.half_life is not None:
+            rows = replace(rows, weight=faded(rows.batch(slice(None)).weight, settings.half_life))
+        if past is not None:
+            kept = kept_share(weight, settings.half_life)
+            past = replace(past, site=past.site.scaled(kept), weight=past.weight * kept)
+        if past is None or (settings.likelihood.is_squared and not _is_network(settings)):
+            previous = None  # It then ends exactly where `fit` would.
+        problem = pose(rows, scaling, settings, past)
+        return driver.fit(problem, settings, previous)
+
+
+def _is_network(settings: Settings) -> bool:
+    return bool(settings.hidden_layer_sizes) or settings.solver.is_stochastic
+
+
+def _capacity(settings: Settings, n_features: int) -> int:
+    if _is_network(settings):
+        return NETWORK_ROWS
+    return max(_LINEAR_ROWS, 0 if settings.covariance_type == "diag" else 2 * n_features)
+
+
+def _joined(parts: Sequence[Rows], place: Place) -> Rows:
+    def join(values: Sequence[Array]) -> Array:
+        if values[0] is None:
+            return None
+        if any(map(sparse.issparse, values)):
+            return sparse.vstack([sparse.csr_array(to_host(part)) for part in values], format="csr")
+        if len(values) == 1:
+            return place.move(values[0])
+        xp, moved = place.xp, map(place.move, values)
+        return namespace(place.move(values[0])).concat([xp.astype(v, xp.float64) for v in moved])
+
+    batches = [part.batch(slice(None)) for part in parts]
+    names = ("X", "y", "weight", "offset")
+    return Rows(*(join([getattr(batch, name) for batch in batches]) for name in names))
