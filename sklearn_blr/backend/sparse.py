@@ -48,7 +48,7 @@ class SparseRows:
 
     def __rmatmul__(self, matrix: Array) -> Array:
         product = matrix.sum(axis=-1, keepdims=True) * self.offset
-        product[..., : self.factor.size] += (self.stored.T @ matrix.T).T * self.factor
+        product[..., : self.factor.size] += times_sparse(matrix, self.stored) * self.factor
         return product
 
     def unshifted(self) -> Any:
@@ -71,10 +71,18 @@ class _Sum:
         return matrix @ self.first + matrix @ self.second
 
 
-def _with_entries(shape: tuple[int, int], data: Array, indices: Array, indptr: Array) -> Any:
-    matrix = sparse.csr_array(shape, dtype=data.dtype)  # The constructor would copy views.
+def with_entries(
+    shape: tuple[int, int], data: Array, indices: Array, indptr: Array, kind: Any = sparse.csr_array
+) -> Any:
+    matrix = kind(shape, dtype=data.dtype)  # The constructor, and so `.T`, would copy views.
     matrix.data, matrix.indices, matrix.indptr = data, indices, indptr
     return matrix
+
+
+def times_sparse(matrix: Array, X: Any) -> Array:
+    """``matrix @ X``."""
+    transposed = with_entries(X.shape[::-1], X.data, X.indices, X.indptr, sparse.csc_array)
+    return (transposed @ matrix.T).T
 
 
 def row_slice(X: Array, rows: slice) -> Array:
@@ -84,7 +92,7 @@ def row_slice(X: Array, rows: slice) -> Array:
     start, stop, _ = rows.indices(X.shape[0])
     indptr, entries = X.indptr[start : stop + 1], slice(X.indptr[start], X.indptr[stop])
     shape = (stop - start, X.shape[1])
-    return _with_entries(shape, X.data[entries], X.indices[entries], indptr - indptr[0])
+    return with_entries(shape, X.data[entries], X.indices[entries], indptr - indptr[0])
 
 
 def sparse_blocks(X: Any, n_sums: int) -> list[slice]:
@@ -116,7 +124,7 @@ def squared(rows: Array) -> Array:
     linear = SparseRows(stored, 2 * factor * rows.offset[: factor.size], rows.offset**2)
     if np.all(stored.data == 1):
         return replace(linear, factor=linear.factor + factor**2)
-    squares = _with_entries(stored.shape, stored.data**2, stored.indices, stored.indptr)
+    squares = with_entries(stored.shape, stored.data**2, stored.indices, stored.indptr)
     return _Sum(linear, SparseRows(squares, factor**2, np.zeros_like(rows.offset)))
 
 

@@ -54,7 +54,7 @@ def run_in_rounds(
             )
         step = best.logs - loss.logs
         leap = _leap(step, last_step)
-        loss, last_step = loss.at(loss.logs + leap * step), step if leap == 1 else None
+        loss, last_step = loss.at(loss.logs + leap * step), None if leap > 1 else leap * step
         model: Any = objective.model
         objective = replace(objective, model=replace(model, loss=loss))
         tolerance = plan.tolerance if change < 30 * enough else max(change / 30, plan.tolerance)
@@ -62,10 +62,15 @@ def run_in_rounds(
 
 
 def _leap(step: Array, last: Array | None) -> float:
-    """Where the weights absorb most of each change, the rounds crawl: sum their series."""
+    """Where the weights absorb most of each change, the rounds crawl: sum their series.
+
+    The same sum shortens a step that turns back.
+    """
     if last is None or not last.any():
         return 1.0
     ratio, length = float(step @ last / (last @ last)), math.hypot(*step)
+    if ratio < -0.5:
+        return 1 / (1 - ratio)
     if ratio < 0.5 or not np.allclose(step, ratio * last, atol=0.2 * length):
         return 1.0
     return max(min(1 / max(1 - ratio, 1 / _MAX_LEAP), 1 / length), 1.0)

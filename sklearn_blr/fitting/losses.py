@@ -50,7 +50,8 @@ def loss_for(
         spread = robust_spread(batch.y - first, batch.weight) or 1.0
         return learning.at(learning.logs_in({"scale": spread * learning.unit})), first
     fit = RowFit(batch.y, batch.weight / settings.temperature, outputs, 0 * outputs)
-    return learning.relearnt(fit)[0], first
+    learning = learning.relearnt(fit)[0]
+    return replace(learning, first_logs=learning.logs), first
 
 
 def _with_settings(loss: LearningLoss, scaling: Scaling, settings: Settings) -> LearningLoss:

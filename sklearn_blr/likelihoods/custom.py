@@ -103,4 +103,4 @@ class CustomLoss(LearningLoss):
         terms = raw.expectation(fit.y, fit.mean, smoothing_variance(self.link, fit))
         squares = terms.gradient**2 + terms.curvature**2 * fit.variance
         total, curvature = (float(fit.weight @ part[:, 0]) for part in (squares, terms.curvature))
-        return self._rescaled(total / curvature) if min(total, curvature) > 0 else (self, 0.0)
+        return self._rescaled(total / curvature, fit) if curvature > 0 else (self, 0.0)

@@ -94,7 +94,7 @@ class PinballLoss(LearningLoss):
         return weighted_quantiles(y, weight, [self.quantile])[0]
 
     def relearnt(self, fit: RowFit) -> tuple[Self, float]:
-        return self._rescaled(self.unit * residual_spread(fit))
+        return self._rescaled(self.unit * residual_spread(fit), fit)
 
 
 def residual_spread(fit: RowFit) -> float:

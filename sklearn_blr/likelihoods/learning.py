@@ -49,6 +49,7 @@ class LearningLoss(RowLoss):
 
     unit: float = field(default=1.0, kw_only=True)
     unknown: tuple[str, ...] = field(default=(), kw_only=True)
+    first_logs: Array = field(default=None, kw_only=True)  # of those, before X explained anything
     is_density: ClassVar[bool] = True
 
     @property
@@ -115,9 +116,17 @@ class LearningLoss(RowLoss):
             logs, cost, moved = trial, trial_cost, moved + length
         return self.at(logs), moved
 
-    def _rescaled(self, value: float) -> tuple[Self, float]:
-        """`relearnt` for one parameter that has a formula. Its last digits do not matter."""
-        best = self.at(np.log([max(value, 1e-300)])) if math.isfinite(value) else self
+    def _rescaled(self, value: float, fit: RowFit) -> tuple[Self, float]:
+        """`relearnt` for one parameter that has a formula. Its last digits do not matter.
+
+        The first value counts as one more row, or with few rows nothing would hold it.
+        """
+        if not 0 < value < math.inf:
+            return self, 0.0
+        logs = np.log([value])
+        if self.first_logs is not None:
+            logs += (self.first_logs - logs) / (1 + float(place_of(fit.y).xp.sum(fit.weight)))
+        best = self.at(logs)
         gap = float(np.abs(best.logs - self.logs).max())
         return (self, 0.0) if gap < _CLOSE_ENOUGH else (best, 10 * gap)
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from sklearn_blr.backend import Array, as_float, namespace, to_host
-from sklearn_blr.backend.sparse import row_slice, sparse_blocks
+from sklearn_blr.backend.sparse import row_slice, sparse_blocks, times_sparse, with_entries
 from sklearn_blr.sources import Batch, Rows
 
 _HEAD_ROWS = 64
@@ -96,12 +96,15 @@ def _sparse_statistics(X: Array, weight: Array) -> ColumnStatistics:
         result = np.zeros(n_columns)
         for block, some in blocks:
             values = function(as_float(block.data), block.indices)
-            result += some @ sparse.csr_array((values, block.indices, block.indptr), block.shape)
+            result += times_sparse(
+                some, with_entries(block.shape, values, block.indices, block.indptr)
+            )
         return result
 
-    has_zero = sum(np.bincount(block.indices, minlength=n_columns) for block, _ in blocks)
-    has_zero = has_zero < X.shape[0]
-    stored = sums(lambda values, _: np.ones_like(values))
+    stored = counts = sums(lambda values, _: np.ones_like(values))
+    if np.any(weight != 1):
+        counts = sum(np.bincount(block.indices, minlength=n_columns) for block, _ in blocks)
+    has_zero = counts < X.shape[0]
     absent = has_zero * (total - stored)
     if np.all(X.data == 1):
         mean = np.where(has_zero, stored / total, 1.0)

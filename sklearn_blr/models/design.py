@@ -11,7 +11,7 @@ from functools import cached_property
 from scipy import sparse
 
 from sklearn_blr.backend import Array, Place, as_float, namespace, place_of, scaled_columns
-from sklearn_blr.backend.sparse import SparseRows, with_constant
+from sklearn_blr.backend.sparse import SparseRows, times_sparse, with_constant
 
 # Up to this many scales from zero, centring after a product loses at most three digits.
 _NEAR_ORIGIN = 1e3
@@ -81,7 +81,10 @@ class Design:
             return row_gradient.T @ self.rows(X)
         xp = namespace(row_gradient)
         total = xp.sum(row_gradient, axis=0)[:, None]
-        slopes = (row_gradient.T @ unscaled - total * self.center) / self.scale
+        slopes = (
+            times_sparse(row_gradient.T, X) if sparse.issparse(X) else row_gradient.T @ unscaled
+        )
+        slopes = (slopes - total * self.center) / self.scale
         return xp.concat([slopes, total], axis=1) if self.intercept else slopes
 
     def to_user_units(self) -> Array:
