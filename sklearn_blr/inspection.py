@@ -69,7 +69,7 @@ def reach(model: Any, X: Any) -> tuple[BLREstimator, Any]:
 
 
 def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
-    """How each training row of a linear model would fare, had it been left out. Nothing is refitted.
+    """How each training row of a linear model would fare if left out, without refitting.
 
     `model` is as in `predict_dist`, and the other arguments are those that it was fitted on.
 

@@ -17,6 +17,7 @@ from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Rows
 
 _MAX_LOOKAHEAD = 3.0
+_LEAST_STIFFNESS = 0.25  # MacKay's estimate vanishes with the mean, but the true one does not.
 _SOLVE_TOLERANCE = 0.03
 _MAX_SOLVE_STEPS = 200
 
@@ -147,7 +148,10 @@ class Objective:
             stiffness = self.prior.strength.stiffness(
                 prior, self.prior.energy(self.prior.squares(q))
             )
-            learnt["prior"] = (self.prior.shrinkage_site(q, prior), stiffness)
+            learnt["prior"] = (
+                self.prior.shrinkage_site(q, prior),
+                max(stiffness, _LEAST_STIFFNESS),
+            )
         if self.noise.hyperprior:
             site = (noise / self.temperature) * evidence.site
             learnt["noise"] = (site, self.noise_stiffness(point))

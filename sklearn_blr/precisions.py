@@ -59,7 +59,7 @@ class OneWeight:
 
 @dataclass(frozen=True)
 class Vague:
-    """A gamma prior with a small `shape` and `rate`, under which useless weights are switched off."""
+    """A gamma prior with a small `shape` and `rate`, which lets useless weights switch off."""
 
     shape: float
     rate: float

@@ -97,8 +97,7 @@ def free_energy(terrain: Terrain, state: State) -> float:
 
 def _update(terrain: Terrain, state: State) -> State | None:
     moved = _moved(terrain, state)
-    misfit = log_misfit(moved.model.row_loss, moved.loss / terrain.total_weight)
-    moved = replace(moved, losses=(*moved.losses, misfit))
+    moved = replace(moved, losses=(*moved.losses, _misfit(terrain, state, moved)))
     moved = replace(moved, counts_spread=moved.counts_spread or _has_stalled(terrain, moved))
     # The random first weights say nothing about the prior. Strengths that would leave the
     # precision singular to within rounding are not taken either.
@@ -107,6 +106,14 @@ def _update(terrain: Terrain, state: State) -> State | None:
         with suppress(InvalidCandidate):
             return _reshaped(terrain, trial, min(terrain.rate, 1.0))
     return None
+
+
+def _misfit(terrain: Terrain, state: State, moved: State) -> float:
+    """A predicted noise can lower the loss at the mean for ever, so there q's spread counts too."""
+    loss = moved.model.row_loss
+    predicts_noise = loss.is_density and loss.n_outputs > 1
+    total = terrain.temperature * free_energy(terrain, state) if predicts_noise else moved.loss
+    return log_misfit(loss, total / terrain.total_weight)
 
 
 def _has_stalled(terrain: Terrain, state: State) -> bool:

@@ -206,7 +206,7 @@ class BLREstimator(BaseEstimator):
             with place.active():
                 rows = self._rows(X, y, weight, place)
                 last = None if is_first else stream.fitted if stream else self._predictor.fitted
-                settings = stream_settings(settings, last, *rows.X.shape, n_classes)
+                settings = stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
                 if stream is None:
                     stream = Stream() if last is None else Stream.after(last, settings)
                 if not rows.total_weight:

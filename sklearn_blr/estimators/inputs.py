@@ -182,9 +182,10 @@ def check_values(estimator: BaseEstimator, X: Array) -> None:
     """For rows that no pass is about to read."""
     values = X.data if sparse.issparse(X) else X
     xp = namespace(values)
-    if values.size and xp.isdtype(values.dtype, "real floating"):
-        if not -_LARGEST_VALUE < float(xp.min(values)) <= float(xp.max(values)) < _LARGEST_VALUE:
-            refuse_values(estimator, X)
+    if not (values.size and xp.isdtype(values.dtype, "real floating")):
+        return
+    if not -_LARGEST_VALUE < float(xp.min(values)) <= float(xp.max(values)) < _LARGEST_VALUE:
+        refuse_values(estimator, X)
 
 
 def known_labels(y: Array, classes: Array) -> Array:

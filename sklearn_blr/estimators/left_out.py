@@ -55,8 +55,8 @@ def _check_model(predictor: Predictor) -> None:
         )
     if fitted.likelihood in ("quantile", "hinge", "custom"):
         raise ValueError(
-            f"The {fitted.likelihood} loss is no likelihood, so it cannot give the log density that "
-            f"leave_one_out reports. {instead}."
+            f"The {fitted.likelihood} loss is no likelihood, so it cannot give the log density "
+            f"that leave_one_out reports. {instead}."
         )
     if fitted.root.ndim == 1:
         raise ValueError(

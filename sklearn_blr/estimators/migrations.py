@@ -41,7 +41,8 @@ def _from_format_2(state: Plain) -> Plain:
     if (fit := state["fit"]) is not None:
         names = ("logistic", "logit") if fit["record"]["n_classes"] else ("gaussian", "identity")
         added = {"likelihood": names[0], "link": names[1], "likelihood_parameters": {}}
-        fit = fit | {"record": fit["record"] | added | {"prior_center": None, "narrowed": None}}
+        absent = dict.fromkeys(("prior_center", "tangent", "narrowed"))
+        fit = fit | {"record": fit["record"] | added | absent}
     return state | {"fit": fit, "stream": None}
 
 

@@ -18,7 +18,7 @@ from sklearn_blr.control.schedule import SCHEDULES
 from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods import Likelihood, Quantile
-from sklearn_blr.likelihoods.table import Kind, kind_of
+from sklearn_blr.likelihoods.table import CLASSIFICATION, REGRESSION, Kind, kind_of
 from sklearn_blr.models.activations import ACTIVATIONS
 from sklearn_blr.search.request import Options
 from sklearn_blr.solvers import VON
@@ -46,9 +46,9 @@ def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]
 def read_likelihood(value: object, kinds: tuple[Kind, ...]) -> BaseEstimator:
     if isinstance(value, Likelihood) and hasattr(value, "loss"):
         return clone(value)
-    if isinstance(value, Likelihood) and type(value).__module__ != Likelihood.__module__:
-        if not isinstance(value, tuple(kind.parameters for kind in kinds)):
-            raise ValueError(f"likelihood={value!r} must define the method loss(self, y, f).")
+    ours = tuple(kind.parameters for kind in (*REGRESSION, *CLASSIFICATION))
+    if isinstance(value, Likelihood) and not isinstance(value, ours):
+        raise ValueError(f"likelihood={value!r} must define the method loss(self, y, f).")
     return component("likelihood", value, {kind.name: kind.parameters for kind in kinds})
 
 
@@ -59,10 +59,9 @@ def recipe_of(solver: type | None) -> Recipe | None:
 def _likelihood_values(likelihood: BaseEstimator) -> dict[str, float]:
     """Those that are given, and so not learnt."""
     values = {
-        name: getattr(likelihood, name, None) for name in ("df", "scale", "dispersion", "shape")
-    }
-    values = {
-        n: _positive(f"likelihood__{n}", v, "None or ") for n, v in values.items() if v is not None
+        name: _positive(f"likelihood__{name}", value, "None or ")
+        for name in ("df", "scale", "dispersion", "shape")
+        if (value := getattr(likelihood, name, None)) is not None
     }
     if isinstance(likelihood, Quantile):
         if not (_is_number(quantile := likelihood.quantile) and 0 < quantile < 1):

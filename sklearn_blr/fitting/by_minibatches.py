@@ -46,6 +46,8 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     wanted = _LINEAR_STEPS if task.network.is_linear or settings.is_stream else _NETWORK_STEPS
     n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
     cools = getattr(settings.options, "spread", None) == "auto" and not task.network.is_linear
+    # A cold mean leaves small residuals, which a predicted noise would take at face value.
+    cools = cools and problem.likelihood.n_outputs == 1
     warmest = fan_in_strength(task.network)
     trial = hold_out(problem.rows, _constant_misfit(task), warmest, settings.rng) if cools else None
     own_share, kind = problem.rows.total_weight / problem.total_weight, problem.likelihood
@@ -92,7 +94,7 @@ def _constant_misfit(task: NetworkTask) -> float:
     problem, rows = task.problem, task.problem.rows.batch(slice(None))
     if problem.likelihood.link in ("logit", "probit"):
         shares = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
-        shares /= problem.rows.total_weight
+        shares = shares / problem.rows.total_weight
         return log_misfit(problem.loss, -float(xlogy(shares, shares).sum()))
     if problem.likelihood.is_squared:
         return math.log(0.5)  # y is scaled

@@ -1,7 +1,7 @@
 """Find the separate modes of a Student-t regression whose rows follow more than one line.
 
-Between the lines a single Gaussian sees no hint of them. So EM for a mixture of regressions proposes
-starts, on the host, and the rule fits all rows from each.
+Between the lines a single Gaussian sees no hint of them. So EM for a mixture of regressions
+proposes starts, on the host, and the rule fits all rows from each.
 """
 
 from __future__ import annotations

@@ -61,8 +61,8 @@ def _check_prior(settings: Settings) -> None:
     name = "prior__groups" if settings.prior == "gaussian" else f"prior={settings.prior!r}"
     if settings.prior == "ard" and settings.prior_precision is not None:
         raise ValueError(
-            "prior='ard' learns each feature's precision, so prior_precision must be 'auto'. To fix "
-            "them, use prior='gaussian'."
+            "prior='ard' learns each feature's precision, so prior_precision must be 'auto'. To "
+            "fix them, use prior='gaussian'."
         )
     if settings.prior == "horseshoe" and settings.hidden_layer_sizes:
         raise ValueError(f"{name} fits only linear models. With hidden_layer_sizes, use 'ard'.")

@@ -70,6 +70,7 @@ class Fitted:
     link: str
     likelihood_parameters: dict[str, float]  # in the user's units; a Gaussian's is the noise
     prior_center: Array | None = None  # of all weights, if it is not zero
+    tangent: Array | None = None  # where a network is linearised, if not at the mean
     narrowed: Narrowed | None = None  # `root` and `data_site` are then in its inner coordinates
 
     @property

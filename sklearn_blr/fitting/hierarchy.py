@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import Array
+from sklearn_blr.caller import warn_caller
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.held import Marginals, Response, response_of
 from sklearn_blr.fitting.solution import Outcome, Task
@@ -25,6 +26,10 @@ from sklearn_blr.shrinkage import ByFeature, ByGroup, ByMoments, Shrinkage, Site
 _TOLERANCE, _ROUND_TOLERANCE = 1e-3, 0.01
 _MAX_UPDATES, _MAX_ROUNDS = 1000, 100
 _FIRST_NOISE_SHARE = 0.1
+_INTERPOLATES = (
+    "With no more rows than features, prior='ard' fits the noise, and its intervals are far too "
+    "narrow. Use prior='horseshoe', or give likelihood__scale."
+)
 
 
 class _State(NamedTuple):
@@ -141,6 +146,12 @@ def _distance(before: Marginals | None, after: Marginals) -> float:
 def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
     """`fit` takes a task whose prior and noise are fixed."""
     hierarchy, settings = _Hierarchy(task), task.settings
+    is_wide = hierarchy.members.size >= task.problem.total_weight and not settings.is_stream
+    learns_noise = (
+        settings.likelihood.link == "identity" and "scale" not in settings.likelihood_values
+    )
+    if settings.prior == "ard" and is_wide and learns_noise:
+        warn_caller(_INTERPOLATES, UserWarning)
     state = hierarchy.start()
     outcome = fit(hierarchy.task_at(state, task.previous))
     # A diagonal site cannot tell how the other weights would answer, so it is never held for long.

@@ -44,13 +44,16 @@ def loss_for(
     outputs = batch.shifted(rows.place.xp.full_like(batch.y[:, None], first))
     if isinstance(loss, CustomLoss):
         _check_values(loss, batch, outputs)
+        if loss.link == "identity":
+            loss = replace(loss, resolution=loss.unit * (robust_spread(batch.y, batch.weight) or 1))
     if (learning := learnt_loss(loss)) is None:
         return loss, first
     if "scale" in learning.unknown:  # Outliers can make y's own scale absurd.
         spread = robust_spread(batch.y - first, batch.weight) or 1.0
         return learning.at(learning.logs_in({"scale": spread * learning.unit})), first
     fit = RowFit(batch.y, batch.weight / settings.temperature, outputs, 0 * outputs)
-    learning = learning.relearnt(fit)[0]
+    if float(rows.place.xp.max(batch.y)) > float(rows.place.xp.min(batch.y)):
+        learning = learning.relearnt(fit)[0]
     return replace(learning, first_logs=learning.logs), first
 
 
@@ -60,7 +63,7 @@ def _with_settings(loss: LearningLoss, scaling: Scaling, settings: Settings) -> 
     if isinstance(loss, CustomLoss):
         values = {"likelihood": settings.custom_likelihood, "link": kind.link}
         values["center"] = scaling.target_center
-        unknown = unknown if kind.needs_calibration and kind.link != "margin" else ()
+        unknown = ("dispersion",) if kind.needs_calibration and kind.link != "margin" else ()
     return replace(loss, unit=scaling.target_scale, unknown=unknown, **values)
 
 

@@ -99,7 +99,7 @@ def _refined(task: Task, count: int, *, learn_weights: bool) -> Components:
 def _of_modes(
     modes: list[Fitted], shares: Array, count: int | None, learn_weights: bool | None
 ) -> Components:
-    """By their evidence one mode would take all the weight, so "auto" gives each its rows' share."""
+    """By their evidence one mode would take all the weight. "auto" goes by their rows."""
     elbos = np.array([mode.elbo or 0.0 for mode in modes])
     if learn_weights is not None:
         shares = Categorical.from_logits(elbos * learn_weights).weights

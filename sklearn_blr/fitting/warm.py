@@ -44,7 +44,8 @@ def carried_weights(network: Network, weights: Array, old: Scaling, new: Scaling
 
 
 def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
-    layers = carried_weights(previous.network, previous.mean, previous.scaling, problem.scaling)
+    mean = previous.mean if previous.tangent is None else previous.tangent
+    layers = carried_weights(previous.network, mean, previous.scaling, problem.scaling)
     if n_outputs != previous.n_outputs:
         basis = contrasts(previous.n_classes)
         layers[-1] = (basis.T if previous.has_contrasts else basis) @ layers[-1]

@@ -55,6 +55,8 @@ class RowLoss(Protocol):
     slack: ClassVar[float] = 0.0
     # Whether the loss is a log density, and so has no zero that a perfect fit would reach.
     is_density: ClassVar[bool] = False
+    # Where they are constant: the slopes of each output's log curvature (rows) in the outputs.
+    curvature_slopes: ClassVar[tuple[tuple[float, ...], ...]] = ()
 
     @property
     def n_outputs(self) -> int:

@@ -6,6 +6,7 @@ E[loss''] = E[(z^2 - 1) loss] / variance. That holds at kinks too.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Self
@@ -18,8 +19,10 @@ from sklearn_blr.likelihoods.kinked import residual_spread
 from sklearn_blr.likelihoods.learning import LearningLoss, Range, RowFit
 from sklearn_blr.likelihoods.log_link import log_rate
 
+# Standard deviations of smoothing, as shares of the `resolution`.
 _LEAST_STD = 1e-5  # Below this, rounding would swamp a second difference.
-_SLOPE_STD, _CURVATURE_STD = 0.01, 0.3  # of the delta method's smoothing
+_SLOPE_STD, _CURVATURE_STD = 0.01, 0.3  # for the delta method
+_LEAST_DISPERSION = 1e-8  # of the first. It keeps an exact fit finite.
 
 
 @cache
@@ -49,12 +52,15 @@ class CustomLoss(LearningLoss):
     link: str = "identity"
     center: float = 0.0
     dispersion: float = 1.0
+    resolution: float = 1.0  # y's spread without its outliers
     slack: ClassVar[float] = 0.05
     is_density: ClassVar[bool] = False
 
     @property
     def ranges(self) -> dict[str, Range]:
-        return {"dispersion": Range(1e-200, 1e200, 1.0)}
+        first = 1e-200 if self.first_logs is None else math.exp(self.first_logs[0])
+        least = _LEAST_DISPERSION * first
+        return {"dispersion": Range(least, 1e200, 1.0), "resolution": Range(0.0, math.inf, 0.0)}
 
     @property
     def width(self) -> float:
@@ -80,14 +86,17 @@ class CustomLoss(LearningLoss):
 
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
-        std = xp.sqrt(xp.maximum(as_float(variance[:, 0]), _LEAST_STD**2))
+        std = xp.sqrt(
+            xp.maximum(as_float(variance[:, 0]), (_LEAST_STD * self.resolution / self.unit) ** 2)
+        )
         return self._smoothed(y, mean, std, 41, 5.0)
 
     def derivatives(self, y: Array, outputs: Array) -> RowTerms:
         """The loss is measured from that of a perfect output, as fits are compared by ratios."""
         xp, y, mean = namespace(outputs), as_float(y), as_float(outputs)
-        loss, slope, _, _ = self._smoothed(y, mean, _SLOPE_STD, 3, 1.7)
-        curvature = xp.abs(self._smoothed(y, mean, _CURVATURE_STD, 9, 3.0).curvature)
+        size = self.resolution / self.unit
+        loss, slope, _, _ = self._smoothed(y, mean, _SLOPE_STD * size, 3, 1.7)
+        curvature = xp.abs(self._smoothed(y, mean, _CURVATURE_STD * size, 9, 3.0).curvature)
         if self.link != "margin":
             loss = loss - self.values(y, xp.log(xp.maximum(y, 1e-10)) if self.link == "log" else y)
         return RowTerms(*(xp.astype(part, outputs.dtype) for part in (loss, slope, curvature)))

@@ -48,6 +48,7 @@ class HeteroscedasticLoss(RowLoss):
 
     joint: bool
     is_density: ClassVar[bool] = True
+    curvature_slopes: ClassVar = ((0.0, -2.0), (0.0, 0.0))
 
     @property
     def n_outputs(self) -> int:

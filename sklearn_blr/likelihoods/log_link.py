@@ -61,6 +61,7 @@ def log_rate(y: Array, weight: Array, offset: Array | None) -> float:
 
 class PoissonLoss(RowLoss):
     is_density = True
+    curvature_slopes = ((1.0,),)
 
     def _terms(self, y: Array, mean: Array, variance: Array | float) -> RowTerms:
         rate = namespace(mean).exp(mean + variance / 2)
@@ -111,6 +112,7 @@ class NegativeBinomialLoss(LearningLoss):
 @dataclass(frozen=True)
 class GammaLoss(LearningLoss):
     shape: float = 1.0
+    curvature_slopes: ClassVar = ((-1.0,),)
 
     @property
     def ranges(self) -> dict[str, Range]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend.blocks import map_blocks
 from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
@@ -117,18 +117,24 @@ class Perceptron:
         return loss + past.loss, site + Natural((past.linear, past.curvature))
 
     def spread_gradient(self, weights: Array, covariance: Array, rows: Rows) -> Array:
-        """The gradient of ``trace(covariance @ curvature) / 2`` through the Jacobian.
+        """The gradient of ``trace(covariance @ curvature) / 2``, the loss which q's spread adds.
 
-        That is the loss which q's spread adds. It pulls the mean to where the network is flat.
+        Through the Jacobian, it pulls the mean to where the network is flat. Through the loss's
+        `curvature_slopes`, it keeps a predicted noise from falling below the mean's own error.
         """
-        network = self.network
+        network, slopes, xp = self.network, self.row_loss.curvature_slopes, namespace(weights)
 
         def block(batch: Batch) -> tuple[Array]:
             trace, terms = self._pass(weights, batch)
-            products = (
-                network.hessian_products(trace, d, network.jacobian(trace, d) @ covariance)
-                for d in self._seeded(trace, terms, batch)
-            )
-            return (sum(products, next(products)),)
+            total, leverages = 0.0, []
+            for deltas in self._seeded(trace, terms, batch):
+                jacobian = network.jacobian(trace, deltas)
+                directions = jacobian @ covariance
+                total = total + network.hessian_products(trace, deltas, directions)
+                leverages.append(xp.vecdot(jacobian, directions))
+            if slopes:
+                seed = xp.stack(leverages, axis=1) @ like(slopes, weights) / 2
+                total = total + network.gradient(trace.inputs, network.backward(trace, seed))
+            return (total,)
 
         return rows.sum(block, 16 * network.n_weights, _MIN_JACOBIAN_ROWS)[0]

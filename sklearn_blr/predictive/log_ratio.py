@@ -14,8 +14,10 @@ import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
+from sklearn_blr.expectations import hermite_rule
 
 DEPTH = 20.0  # Integrals stop where the log integrand has fallen this far.
+_FEW_NODES = 6
 _HERMITE = np.polynomial.hermite_e.hermegauss(12)
 _RATIO_GRID, _NORMAL_GRID = np.linspace(0, 1, 56), np.linspace(-6.3, 6.3, 64)
 # Rules as nodes and weights, for a noise that is smooth or sharp beside the normal.
@@ -113,7 +115,24 @@ class LogRatio:
         return result
 
     def blurred_logpdf(self, x: Array, sd: Array) -> Array:
-        """The log density of T + sd Z. The integrand is log-concave, so nodes can follow it."""
+        """The log density of T + sd Z. Where the blur is slight, a few fixed nodes do."""
+        xp, nodes, weights = namespace(x), *hermite_rule(_FEW_NODES, x)
+        ends = self._slope(x + sd * like([-1.0, 1.0], x)) * sd
+        is_slight = (sd < 0.2) & (xp.abs(ends[:, :1]) < 1) & (ends[:, :1] - ends[:, 1:] < 0.1)
+        total = self._log_kernel(x)
+        total += xp.log(xp.exp(self._log_kernel(x + sd * nodes) - total) @ weights)[:, None]
+        if not bool(xp.all(is_slight)):
+            rows = ~is_slight
+            ratio = LogRatio(self.shape[rows][:, None], self.dispersion)
+            total[rows] = ratio._log_blurred_kernel(x[rows][:, None], sd[rows][:, None])[:, 0]
+        total += log_peak(self.shape)
+        if self.dispersion:
+            other = xp.full_like(x, 1 / self.dispersion)
+            total += log_peak(other) - log_peak(self.shape + other)
+        return total
+
+    def _log_blurred_kernel(self, x: Array, sd: Array) -> Array:
+        """The integrand is log-concave, so nodes can follow it."""
         xp = namespace(x)
 
         def height(z: Array) -> Array:
@@ -130,8 +149,4 @@ class LogRatio:
         step = (low + high) / (_NORMAL_GRID.size - 1)
         nodes = mode - low + step * like(np.arange(_NORMAL_GRID.size), x)
         total = sf.log_sum_exp(height(nodes), axis=1) + xp.log(step / math.sqrt(2 * math.pi))
-        total = xp.where(xp.isfinite(total), total, top) + log_peak(self.shape)
-        if self.dispersion:
-            other = xp.full_like(x, 1 / self.dispersion)
-            total += log_peak(other) - log_peak(self.shape + other)
-        return total
+        return xp.where(xp.isfinite(total), total, top)

@@ -1,6 +1,6 @@
 """Leave a row out by taking its site from the posterior's natural parameters.
 
-A site involves only its row's outputs, so the removal can be done in their space, for all rows at once.
+A site involves only its row's outputs, so it is removed in their space, for all rows at once.
 """
 
 from __future__ import annotations

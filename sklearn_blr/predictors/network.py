@@ -88,13 +88,25 @@ class NetworkPredictor(Predictor):
 class LinearizedPredictor(NetworkPredictor):
     """A full covariance is valid only on the tangent: its draws would wreck the network itself."""
 
+    def _forward(self, X: Array) -> Callable[[Array], tuple[Trace, Array]]:
+        """From features to a pass through the network, and the outputs' means in the user's units."""
+        place, mean, tangent = place_of(X), self.fitted.mean, self.fitted.tangent
+        point = place.move(mean if tangent is None else tangent)
+        shift = None if tangent is None else place.move(mean - tangent)
+
+        def forward(features: Array) -> tuple[Trace, Array]:
+            trace = self._network.forward(point, features)
+            outputs = self._in_user_units(trace.outputs)
+            if shift is not None:
+                outputs += place.xp.stack([j @ shift for j in self._jacobians(trace)], axis=1)
+            return trace, outputs
+
+        return forward
+
     def outputs(self, X: Array) -> Array:
-        mean = place_of(X).move(self.fitted.mean)
-
-        def block(features: Array) -> tuple[Array]:
-            return (self._in_user_units(self._network.forward(mean, features).outputs),)
-
-        return self._map_features(X, 2 * sum(self._network.sizes), block)[0]
+        forward, fitted = self._forward(X), self.fitted
+        n_values = 2 * sum(self._network.sizes) if fitted.tangent is None else fitted.mean.size
+        return self._map_features(X, n_values, lambda features: forward(features)[1:])[0]
 
     def _jacobians(self, trace: Trace) -> Iterable[Array]:
         xp, outputs = namespace(trace.outputs), trace.outputs
@@ -105,10 +117,10 @@ class LinearizedPredictor(NetworkPredictor):
 
     def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
         place, fitted = place_of(X), self.fitted
-        mean, root = place.move(fitted.mean), place.move(fitted.root[0])
+        forward, root = self._forward(X), place.move(fitted.root[0])
 
         def block(features: Array) -> Iterable[Array]:
-            trace = self._network.forward(mean, features)
+            trace, outputs = forward(features)
             loadings = place.xp.stack(
                 [times_upper(j, root) for j in self._jacobians(trace)], axis=1
             )
@@ -117,19 +129,19 @@ class LinearizedPredictor(NetworkPredictor):
                 if fitted.n_outputs == 1
                 else loadings @ loadings.mT
             )
-            return function(self._in_user_units(trace.outputs), finite(variance))
+            return function(outputs, finite(variance))
 
         return self._map_features(X, 2 * fitted.mean.size * fitted.n_outputs, block)
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         place, fitted = place_of(X), self.fitted
         shifts = place.move(fitted.root[0] @ rng.standard_normal((fitted.mean.size, growth.size)))
-        mean = place.move(fitted.mean)
+        forward = self._forward(X)
 
         def block(features: Array) -> tuple[Array]:
-            trace = self._network.forward(mean, features)
+            trace, outputs = forward(features)
             changes = place.xp.stack([j @ shifts for j in self._jacobians(trace)], axis=1)
-            return (self._in_user_units(trace.outputs)[..., None] + changes,)
+            return (outputs[..., None] + changes,)
 
         return self._map_features(X, fitted.mean.size, block)[0]
 

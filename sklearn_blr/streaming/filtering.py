@@ -1,6 +1,7 @@
 """Add a few rows to a Gaussian posterior: the rule on their sites alone, in their outputs' space.
 
-For a network, which is linearised at the mean, this is an extended Kalman filter.
+A network is linearised, as in an extended Kalman filter. Under a full covariance it stays linearised
+where it was last fitted: the mean moves far in directions that only that tangent is flat in.
 """
 
 from __future__ import annotations
@@ -44,7 +45,10 @@ class Belief:
     def recorded(self, fitted: Fitted) -> Fitted:
         family = DiagonalGaussian if self.precision.ndim == 1 else DenseGaussian
         root = family.from_precision(self.mean, self.precision).root
-        return replace(fitted, mean=self.mean, root=root, data_site=None, elbo=None)
+        tangent = _tangent(fitted)
+        return replace(
+            fitted, mean=self.mean, root=root, data_site=None, elbo=None, tangent=tangent
+        )
 
     def solve(self, columns: Array) -> Array:
         if self.precision.ndim == 1:
@@ -120,17 +124,22 @@ def _prior_site(belief: Belief, fitted: Fitted) -> Natural:
     return Natural((pull, precisions.reshape(n_blocks, size, 1) * np.eye(size)))
 
 
+def _tangent(fitted: Fitted) -> Array | None:
+    return fitted.mean if fitted.hidden_layer_sizes and fitted.root.ndim > 1 else None
+
+
 def _linearized(fitted: Fitted, mean: Array, X: Array) -> tuple[Array, Array]:
     """The outputs ``(rows, outputs)``, and their gradients, one under the other."""
     design, xp = fitted.scaling.design, namespace(mean)
     if mean.shape[0] == design.width and not fitted.hidden_layer_sizes:
         loadings = dense(design.rows(X))
         return (loadings @ mean)[:, None], loadings
-    network = fitted.network
-    trace = network.forward(mean, design.features(X))
+    network, point = fitted.network, mean if (tangent := _tangent(fitted)) is None else tangent
+    trace = network.forward(point, design.features(X))
     seeds = (xp.broadcast_to(s, trace.outputs.shape) for s in identity(fitted.n_outputs, mean))
     jacobians = [network.jacobian(trace, network.backward(trace, seed)) for seed in seeds]
-    return trace.outputs, xp.reshape(xp.stack(jacobians, axis=1), (-1, mean.shape[0]))
+    loadings = xp.stack(jacobians, axis=1)
+    return trace.outputs + loadings @ (mean - point), xp.reshape(loadings, (-1, mean.shape[0]))
 
 
 def _updated(

@@ -65,10 +65,10 @@ class Stream:
         # A squared loss's sites never change, so that fit can wait until it is needed.
         if settings.likelihood.is_squared and not _is_network(settings):
             return grown
-        if (fitted := self.fitted) is not None and self._can_filter(rows, settings):
+        if (last := self.fitted) is not None and self._can_filter(rows, settings):
             with suppress(InvalidCandidate, LinAlgError):
-                belief, loss = self.belief or Belief.of(fitted), loss_of(fitted, settings)
-                return replace(grown, belief=filtered(belief, fitted, loss, rows, settings))
+                belief, loss = self.belief or Belief.of(last), loss_of(last, settings)
+                return replace(grown, belief=filtered(belief, last, loss, rows, settings))
         try:
             return replace(grown, fitted=grown.posterior(settings, place), unfitted=0.0)
         except Undetermined:  # Under a flat prior, more rows may yet determine the weights.
