@@ -8,12 +8,21 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_equal
+from scipy import sparse
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
-from sklearn_blr import BLRClassifier, BLRRegressor, load, priors, save, summary
-from sklearn_blr.likelihoods import Gaussian
+from sklearn_blr import (
+    BLRClassifier,
+    BLRMixtureOptimizer,
+    BLRRegressor,
+    load,
+    priors,
+    save,
+    summary,
+)
+from sklearn_blr.likelihoods import Gaussian, Likelihood
 from sklearn_blr.solvers import VON
 from tests.tables import (
     MINIBATCH_SOLVERS,
@@ -64,6 +73,58 @@ def test_every_solver_s_model_comes_back_whole(round_trip, task, solver, sizes):
     assert loaded.get_params() == model.get_params()
     assert_equal(loaded.__getstate__(), model.__getstate__())
     assert_equal(mean_and_std(loaded, X), mean_and_std(model, X))
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    ("parameters", "n_features"),
+    [
+        ({"likelihood": "negative_binomial", "exposure_col": 0}, 3),
+        ({"likelihood": "heteroscedastic", "prior": "ard"}, 3),
+        ({"likelihood": "student_t", "prior": priors.Gaussian([None, "a", 2])}, 3),
+        ({"prior": "horseshoe"}, 300),
+    ],
+)
+def test_other_likelihoods_priors_and_shapes_come_back_whole(
+    round_trip, parameters, n_features, container
+):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0.5, 2, (40, n_features))
+    X, y = container(X), rng.poisson(np.exp(2 * X[:, 1]))
+    model = BLRRegressor(**parameters).fit(X, y)
+    loaded = round_trip(model)
+    assert_equal(loaded.__getstate__(), model.__getstate__())
+    assert_equal(mean_and_std(loaded, X), mean_and_std(model, X))
+    assert_equal(loaded.prior_precision_, model.prior_precision_)
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_stream_goes_on_as_if_it_had_never_been_stored(round_trip, task, container):
+    X, y = make_table(task, 330)
+    X, model = container(X), estimator_for(task, half_life=500)
+    model.partial_fit(X[:300], y[:300]).partial_fit(X[300:305], y[300:305])
+    both = [each.partial_fit(X[305:], y[305:]) for each in (round_trip(model), model)]
+    assert_equal(*(mean_and_std(each, X) for each in both))
+
+
+def test_a_stream_whose_weights_are_still_undetermined_comes_back(round_trip):
+    X, y = make_table("regression")
+    loaded = round_trip(BLRRegressor(prior_precision=0).partial_fit(X[:2], y[:2]))
+    with pytest.raises(ValueError, match="do not determine"):
+        loaded.predict(X)
+    assert_allclose(loaded.partial_fit(X[2:], y[2:]).coef_, clone(loaded).fit(X, y).coef_)
+
+
+@pytest.mark.parametrize("wrap", [clone, BLRMixtureOptimizer])
+def test_save_stores_the_labels_that_a_function_gave(tmp_path, wrap):
+    X, y = make_table("regression")
+    X = pd.DataFrame(X, columns=["a1", "a2", "b1", "b2"])
+    model = wrap(BLRRegressor(prior=priors.Gaussian(lambda name: name[0]))).fit(X, y)
+    save(model, tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert getattr(loaded, "estimator", loaded).prior.groups == ["a", "a", "b", "b"]
+    assert_equal(clone(loaded).fit(X, y).coef_, model.coef_)
 
 
 @pytest.mark.parametrize("seed", [np.random.RandomState, np.random.default_rng, np.int64])
@@ -126,10 +187,21 @@ def test_files_of_every_released_format_open(path):
     """These files are never regenerated. A new format adds a folder."""
     expected = json.loads((path.parent / "expected.json").read_text())
     model = load(path) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
-    X = pd.DataFrame(expected["X"])
+    X = pd.DataFrame(expected[path.stem].get("X", expected["X"]))
     assert_allclose(mean_and_std(model, X), expected[path.stem]["predictions"], rtol=1e-9)
     assert_allclose(model.posterior_.std, expected[path.stem]["std"], rtol=1e-9)
     assert model.get_params()["temperature"] == 1
+
+
+@pytest.mark.parametrize("name", ["stream", "stream_network"])
+@pytest.mark.parametrize("suffix", ["npz", "pkl"])
+def test_a_stream_of_format_3_goes_on(name, suffix):
+    expected = json.loads((DATA / "format_3" / "expected.json").read_text())
+    path, X = DATA / "format_3" / f"{name}.{suffix}", pd.DataFrame(expected["X"])
+    model = load(path) if suffix == "npz" else pickle.loads(path.read_bytes())
+    before = mean_and_std(model, X)
+    after = mean_and_std(model.partial_fit(X[:1], [1]), X)
+    assert before[0, 0, 1] < after[0, 0, 1] < before[0, 0, 1] + 0.1
 
 
 @pytest.mark.parametrize("name", ["regression", "regression_diag", "known_noise"])
@@ -206,8 +278,19 @@ class OwnLikelihood(Gaussian):
     pass
 
 
+class OwnLoss(Likelihood):
+    def loss(self, y, f):
+        return (y - f) ** 2
+
+
 @pytest.mark.parametrize(
-    "model", [Subclass(), BLRRegressor(OwnLikelihood()), make_pipeline(BLRRegressor())]
+    "model",
+    [
+        Subclass(),
+        BLRRegressor(OwnLikelihood()),
+        BLRRegressor(OwnLoss()),
+        make_pipeline(BLRRegressor()),
+    ],
 )
 def test_save_points_to_pickle_for_what_would_need_code(tmp_path, model):
     X, y = make_table("regression")

@@ -5,23 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import reduce
 from operator import add
 from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
-from sklearn_blr.control.cooling import Trial
+from sklearn_blr.control.course import SMOOTHING_STEPS, Course
 from sklearn_blr.control.pull import Pull
-from sklearn_blr.departures import Curvature, Departure, Glimpse, Update, squared_row_gradients
+from sklearn_blr.departures import Glimpse, Update, squared_row_gradients
 from sklearn_blr.families.stochastic import Bernoulli, Draw, Stochastic
 from sklearn_blr.likelihoods.base import log_misfit
 from sklearn_blr.likelihoods.learning import learnt_loss
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.models.perceptron import Perceptron
-from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.precisions import Precision
 from sklearn_blr.priors import GroupedPrior
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows
@@ -33,9 +31,6 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
 }
 
-# So many steps average out the noise of their draws.
-_SMOOTHING_STEPS = 100
-_CHECKED_ROWS = 2048
 _REMEMBERED_START = 0.1
 _FAILED_LOSS = 1.1  # times the loss of weights that are all zero
 _DIVERGED_LOSS = 10.0  # times the loss at the start
@@ -43,82 +38,6 @@ _DIVERGED_LOSS = 10.0  # times the loss at the start
 
 class Diverged(ArithmeticError):
     """The learning rate is too high."""
-
-
-@dataclass(frozen=True)
-class Method:
-    """A minibatch solver's row of the table, with its parameters filled in."""
-
-    n_draws: int  # 0 is the delta method
-    curvature: Curvature | None
-    departures: tuple[Departure, ...]
-    schedule: str
-    rate: float
-    spread: float  # the share of q's variance that its draws keep, or the first such
-
-
-@dataclass(frozen=True)
-class Course:
-    """What stays the same through a fit. Without `stops_early`, only the last epoch is judged."""
-
-    model: Perceptron  # with the loss's first parameters
-    rows: Rows
-    noise: Precision
-    temperature: float
-    offset: float
-    method: Method
-    batch_size: int
-    n_epochs: int
-    tolerance: float
-    stops_early: bool
-    trial: Trial | None
-    # Whether the loss's curvature can be far from 1, as that of large counts is.
-    needs_unit: bool
-    past: DataSite | None  # of rows that are gone, with a diagonal curvature
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-self.rows.n_rows // self.batch_size)
-
-    @property
-    def window(self) -> int:
-        """The epochs over which gradients are averaged to judge convergence."""
-        return max(1, min(-(-_SMOOTHING_STEPS // self.steps_per_epoch), self.n_epochs // 10))
-
-    def rows_for(self, epoch: int) -> Rows:
-        if self.trial and epoch < self.trial.length(self.n_epochs):
-            return self.trial.kept
-        return self.rows
-
-    def is_judged(self, epoch: int) -> bool:
-        """Windows end with the last epoch. Only a whole one, on all the rows, may end a fit."""
-        windows_left = (self.n_epochs - epoch - 1) // self.window
-        first = self.n_epochs - (windows_left + 1) * self.window
-        is_whole = first >= 0 and self.rows_for(first) is self.rows
-        return not windows_left or (self.stops_early and is_whole)
-
-    @cached_property
-    def checked_rows(self) -> Rows:
-        few = self.rows.every(-(-self.rows.n_rows // _CHECKED_ROWS) | 1)
-        return few if few.total_weight else self.rows
-
-    def effective_rows(self, noise: float, unit: float = 1.0) -> float:
-        return self.rows.total_weight * noise * unit / self.temperature
-
-    def unit_of(self, model: Perceptron, weights: Array) -> float:
-        """Steps divide the loss by this, so that a learning rate means the same for every loss."""
-        if not self.needs_unit:
-            return 1.0
-        return max(model.row_fit(as_float(weights), self.checked_rows, 1.0)[1], 1e-100)
-
-    def held_by(self, prior: GroupedPrior, noise: float) -> tuple[Array, Array | None]:
-        """The precisions and the centre of the prior together with the rows that are gone."""
-        if (past := self.past) is None:
-            return prior.precisions, None
-        xp, strength = namespace(past.linear), noise / self.temperature
-        precisions = prior.precisions + strength * past.curvature
-        pull = strength * (past.linear + past.curvature * past.anchor)
-        return precisions, pull / xp.where(precisions > 0, precisions, 1.0)
 
 
 @dataclass(frozen=True)
@@ -248,7 +167,7 @@ def _relearnt(course: Course, state: State, energy: float) -> State:
     value = course.offset + course.noise.loss(state.noise, energy) + prior.loss(squares) - entropy
     if not math.isfinite(value):
         raise Diverged
-    rate = min(course.steps_per_epoch / _SMOOTHING_STEPS, 1.0)
+    rate = min(course.steps_per_epoch / SMOOTHING_STEPS, 1.0)
     if state.energy is not None:
         share = max(rate, 1 / course.window)
         if min(state.energy, energy) > 0:

@@ -9,14 +9,14 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
-from sklearn.utils.class_weight import compute_class_weight
 
 from sklearn_blr.backend import Array, as_float, like, namespace, place_of, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.backend.special import expit, softmax
-from sklearn_blr.estimators.base import BLREstimator, only_if, requested_quantiles
-from sklearn_blr.estimators.inputs import check_labels, known_labels, result_dtype
-from sklearn_blr.estimators.streaming import can_stream
+from sklearn_blr.estimators.base import only_if, requested_quantiles
+from sklearn_blr.estimators.inputs import result_dtype
+from sklearn_blr.estimators.labels import check_labels, class_weighted, known_labels, stream_classes
+from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.table import CLASSIFICATION
 from sklearn_blr.predictive.arguments import check_n_samples
@@ -35,7 +35,7 @@ def _has_probabilities(classifier: BLRClassifier) -> bool:
     return True
 
 
-class BLRClassifier(ClassifierMixin, BLREstimator):
+class BLRClassifier(ClassifierMixin, StreamingEstimator):
     """Bayesian classification, linear or by a network, fitted by the Bayesian learning rule.
 
     Parameters
@@ -174,7 +174,7 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
             )
         self.classes_: Array = classes
         indices = known_labels(y, classes)
-        present = classes[np.bincount(indices, self._weighted(indices, weight)) > 0]
+        present = classes[np.bincount(indices, class_weighted(self, indices, weight)) > 0]
         if len(present) < 2:
             raise ValueError(
                 f"y has only one class with positive weight, or none: {present.tolist()}. "
@@ -183,39 +183,14 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         return len(classes)
 
     def _stream_classes(self, y: Array, classes: Any, *, is_first: bool) -> int:
-        if isinstance(self.class_weight, str):
-            raise ValueError(
-                f"class_weight={self.class_weight!r} needs all of y, which partial_fit never sees. "
-                "Give a dict, such as compute_class_weight makes from a sample."
-            )
-        given = None if classes is None else np.asarray(to_host(classes)).ravel()
-        if is_first:
-            self.classes_ = check_labels(y if given is None else given)
-            if len(self.classes_) < 2:
-                raise ValueError(
-                    f"There is only one class, {self.classes_.tolist()}. Give every label as "
-                    "`classes` in the first partial_fit."
-                )
-        elif given is not None and set(given.tolist()) != set(self.classes_.tolist()):
-            raise ValueError(
-                f"classes={given.tolist()} is not the same as on last call to partial_fit, "
-                f"{self.classes_.tolist()}. Call fit, or start from a clone."
-            )
+        self.classes_ = stream_classes(self, y, classes, is_first=is_first)
         return len(self.classes_)
 
     def _encode_target(
         self, y: Array, weight: Array | None, settings: Settings
     ) -> tuple[Array, Array | None]:
         indices = known_labels(y, self.classes_)
-        return indices.astype(np.float64), self._weighted(indices, weight)
-
-    def _weighted(self, indices: Array, weight: Array | None) -> Array | None:
-        if self.class_weight is None:
-            return weight
-        labels = self.classes_[indices] if isinstance(self.class_weight, str) else self.classes_
-        own = weight if isinstance(self.class_weight, str) else None
-        by_class = self._class_weights(self.classes_, labels, own)[indices]
-        return by_class if weight is None else np.where(weight > 0, by_class * weight, 0.0)
+        return indices.astype(np.float64), class_weighted(self, indices, weight)
 
     @only_if(can_stream)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -225,17 +200,6 @@ class BLRClassifier(ClassifierMixin, BLREstimator):
         A batch that is refused leaves the estimator as it was.
         """
         return self._partial_fit(X, y, sample_weight, classes)
-
-    def _class_weights(self, classes: Array, y: Array, weight: Array | None) -> Array:
-        weights = compute_class_weight(
-            self.class_weight, classes=classes, y=y, sample_weight=weight
-        )
-        given = isinstance(self.class_weight, Mapping)
-        if given and not np.all((weights >= 0) & np.isfinite(weights)):
-            raise ValueError(
-                f"class_weight must be finite and not negative; got {self.class_weight!r}."
-            )
-        return weights
 
     def _summarize(
         self, X: Any, *summaries: Callable[[Probabilities], Array], spread: bool = False

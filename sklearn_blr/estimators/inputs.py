@@ -6,14 +6,12 @@ after a global setting. The values of X are checked by the first pass that reads
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import assert_all_finite, check_array, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from sklearn_blr.backend import HOST, Array, is_device_array, namespace, place_of, to_host
@@ -186,45 +184,6 @@ def check_values(estimator: BaseEstimator, X: Array) -> None:
         return
     if not -_LARGEST_VALUE < float(xp.min(values)) <= float(xp.max(values)) < _LARGEST_VALUE:
         refuse_values(estimator, X)
-
-
-def known_labels(y: Array, classes: Array) -> Array:
-    """Each row's index into the `classes`."""
-    if y.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
-        found = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
-        if (classes[found] == y).all():
-            return found
-    indices = {label: index for index, label in enumerate(classes.tolist())}
-    try:
-        return np.array([indices[label] for label in y.tolist()])
-    except KeyError as error:
-        raise ValueError(
-            f"y holds the label {error.args[0]!r}, which is not among the model's classes "
-            f"{classes.tolist()}. Give every label as `classes` in the first partial_fit."
-        ) from None
-
-
-def check_labels(y: Array) -> Array:
-    """The sorted classes."""
-    if y.dtype.kind in "OT":
-        numbers = all(isinstance(label, Real | np.bool_) for label in y)
-        y = np.array(y.tolist(), dtype=None if numbers else object)
-    if y.dtype.kind == "f":
-        assert_all_finite(y, input_name="y")
-    try:
-        classes = np.unique(y)
-    except TypeError as error:
-        raise ValueError(
-            "y has missing labels, or mixes text with numbers. Drop those rows, or give every "
-            "label the same type."
-        ) from error
-    # The classes tell the type of y, and are far fewer. A row each would draw a warning.
-    if not y.dtype.hasobject:
-        try:
-            check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
-        except ValueError as error:
-            raise ValueError(f"{error} For a real target, use BLRRegressor.") from error
-    return classes
 
 
 def check_weights(sample_weight: Any, n_rows: int, *, may_be_zero: bool = False) -> Array | None:

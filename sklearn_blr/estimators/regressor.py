@@ -11,17 +11,17 @@ from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, as_float, to_host
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.estimators.base import BLREstimator, only_if, requested_quantiles
+from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.exposure import split_exposure
 from sklearn_blr.estimators.inputs import check_real_target, check_support, result_dtype
-from sklearn_blr.estimators.streaming import can_stream
+from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.table import REGRESSION
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import check_n_samples
 
 
-class BLRRegressor(RegressorMixin, BLREstimator):
+class BLRRegressor(RegressorMixin, StreamingEstimator):
     """Bayesian regression, linear or by a network, fitted by the Bayesian learning rule.
 
     Parameters

@@ -1,17 +1,22 @@
-"""What `partial_fit` needs beyond `fit`: its settings, and attributes that wait to be read."""
+"""`partial_fit`: its checks, its settings, and attributes that wait until they are read."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from sklearn_blr.backend import Place
+from sklearn_blr.backend import HOST, Array, Place, resolve_device
+from sklearn_blr.estimators import state
+from sklearn_blr.estimators.base import BLREstimator
+from sklearn_blr.estimators.groups import read_groups
+from sklearn_blr.estimators.inputs import check_target, check_values, check_weights, result_dtype
 from sklearn_blr.estimators.parameters import SOLVERS, recipe_of
+from sklearn_blr.estimators.published import with_learnt_values
 from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.fitting.choice import choose, with_solver
 from sklearn_blr.fitting.fitted import Fitted
@@ -85,3 +90,62 @@ class Pending:
         with np.errstate(all="ignore"), self.place.active():
             fitted = self.stream.posterior(self.settings, self.place)
         return self.publish(fitted, self.likelihood, self.dtype)
+
+
+class StreamingEstimator(BLREstimator):
+    def _stream_classes(self, y: Array, classes: Any, *, is_first: bool) -> int:
+        """As `_learn_classes`."""
+        return 0
+
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+        with self._all_or_nothing():
+            (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
+            stream, old_exposure = vars(self).get("_stream"), self._exposure_index
+            is_first = stream is None and not self._is_fitted
+            X, settings = self._read_columns(X, settings, reset=is_first)
+            if not is_first and old_exposure != self._exposure_index:
+                raise ValueError("exposure_col has changed. Call fit, or start from a clone.")
+            check_values(self, X)
+            y = check_target(self, y, X.shape[0])
+            weight = check_weights(sample_weight, X.shape[0], may_be_zero=not is_first)
+            n_classes = self._stream_classes(y, classes, is_first=is_first)
+            y, weight = self._encode_target(y, weight, settings)
+            with place.active():
+                rows = self._rows(X, y, weight, place)
+                last = None if is_first else stream.fitted if stream else self._predictor.fitted
+                settings = stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
+                if stream is None:
+                    stream = Stream() if last is None else Stream.after(last, settings)
+                if not rows.total_weight:
+                    check_weights(weight, rows.n_rows, may_be_zero=not is_first)
+                    return self
+                self._stream = stream.including(rows, settings)
+            self._defer(settings, likelihood, result_dtype(X), place)
+        return self
+
+    def _defer(
+        self, settings: Settings, likelihood: BaseEstimator, dtype: str, place: Place
+    ) -> None:
+        for name in state.PUBLISHED:
+            self.__dict__.pop(name, None)
+        self._pending = Pending(self._published, self._stream, settings, likelihood, dtype, place)
+
+    @classmethod
+    def _published(cls, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> Self:
+        """An object with the fitted attributes, and no others."""
+        model = cls.__new__(cls)
+        model._publish(fitted, with_learnt_values(likelihood, fitted), dtype)
+        return model
+
+    def __getattr__(self, name: str) -> Any:
+        if name in state.PUBLISHED and "_pending" in vars(self):
+            return getattr(self._pending.model, name)
+        return object.__getattribute__(self, name)
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        super().__setstate__(stored)
+        if "_stream" in vars(self) and not self._is_fitted:  # Its weights were still undetermined.
+            likelihood, settings = self._read_parameters()
+            sizes = (1, self._stream.recent[0].X.shape[1], len(getattr(self, "classes_", ())))
+            settings = stream_settings(replace(settings, groups=read_groups(self)), None, *sizes)
+            self._defer(settings, likelihood, "float64", HOST)

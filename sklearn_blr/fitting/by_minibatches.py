@@ -13,7 +13,8 @@ from scipy.special import xlogy
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
 from sklearn_blr.control.cooling import LEAST_SPREAD, hold_out
-from sklearn_blr.control.schedule import Course, Diverged, Method, State, follow
+from sklearn_blr.control.course import Course, Method
+from sklearn_blr.control.schedule import Diverged, State, follow
 from sklearn_blr.families.stochastic import (
     Bernoulli,
     FixedCovariance,
@@ -93,8 +94,8 @@ def _constant_misfit(task: NetworkTask) -> float:
     """Of the best prediction that ignores X."""
     problem, rows = task.problem, task.problem.rows.batch(slice(None))
     if problem.likelihood.link in ("logit", "probit"):
-        shares = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
-        shares = shares / problem.rows.total_weight
+        totals = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
+        shares = totals / problem.rows.total_weight
         return log_misfit(problem.loss, -float(xlogy(shares, shares).sum()))
     if problem.likelihood.is_squared:
         return math.log(0.5)  # y is scaled

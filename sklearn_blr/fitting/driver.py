@@ -53,7 +53,8 @@ def _advice(problem: Problem, settings: Settings) -> str:
         return "Raise max_iter or tol, or try another learning_rate."
     advice = "Raise max_iter or tol, or leave learning_rate and batch_size at 'auto'."
     if settings.has_hierarchy:
-        return f"An exact fit or duplicated columns can keep this prior from settling. {advice}"
+        causes = "An exact fit, duplicated columns or ARD on few rows"
+        return f"{causes} can keep the prior from settling. {advice}"
     if problem.n_classes and not problem.learns_prior:
         return f"If the classes are separable, raise prior_precision or set it to 'auto'. {advice}"
     return advice

@@ -50,9 +50,9 @@ def loss_for(
         return loss, first
     if "scale" in learning.unknown:  # Outliers can make y's own scale absurd.
         spread = robust_spread(batch.y - first, batch.weight) or 1.0
-        return learning.at(learning.logs_in({"scale": spread * learning.unit})), first
-    fit = RowFit(batch.y, batch.weight / settings.temperature, outputs, 0 * outputs)
-    if float(rows.place.xp.max(batch.y)) > float(rows.place.xp.min(batch.y)):
+        learning = learning.at(learning.logs_in({"scale": spread * learning.unit}))
+    elif float(rows.place.xp.max(batch.y)) > float(rows.place.xp.min(batch.y)):
+        fit = RowFit(batch.y, batch.weight / settings.temperature, outputs, 0 * outputs)
         learning = learning.relearnt(fit)[0]
     return replace(learning, first_logs=learning.logs), first
 

@@ -22,7 +22,6 @@ from sklearn_blr.likelihoods.log_link import log_rate
 # Standard deviations of smoothing, as shares of the `resolution`.
 _LEAST_STD = 1e-5  # Below this, rounding would swamp a second difference.
 _SLOPE_STD, _CURVATURE_STD = 0.01, 0.3  # for the delta method
-_LEAST_DISPERSION = 1e-8  # of the first. It keeps an exact fit finite.
 
 
 @cache
@@ -58,9 +57,7 @@ class CustomLoss(LearningLoss):
 
     @property
     def ranges(self) -> dict[str, Range]:
-        first = 1e-200 if self.first_logs is None else math.exp(self.first_logs[0])
-        least = _LEAST_DISPERSION * first
-        return {"dispersion": Range(least, 1e200, 1.0), "resolution": Range(0.0, math.inf, 0.0)}
+        return {"dispersion": Range(1e-200, 1e200, 1.0), "resolution": Range(0.0, math.inf, 0.0)}
 
     @property
     def width(self) -> float:

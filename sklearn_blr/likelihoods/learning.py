@@ -17,6 +17,8 @@ from sklearn_blr.likelihoods.base import RowLoss
 _DIFFERENCE = 0.01  # in the log of a parameter
 _MAX_STEP, _MAX_STEPS, _MAX_HALVINGS = 2.0, 30, 6
 _ENOUGH = 0.5  # standard errors. After a Newton step so short, next to nothing is left.
+# Of the first noise variance. With less, an exact fit's precision could be singular.
+_LEAST_NOISE = 1e-9
 _CLOSE_ENOUGH = 0.02  # for the log of a scale that only tempers a loss
 
 
@@ -70,15 +72,23 @@ class LearningLoss(RowLoss):
         return np.log([parameters.get(name, getattr(self, name)) for name in self.unknown])
 
     def _bounds(self) -> Array:
-        return np.log([self.ranges[name][:2] for name in self.unknown]).reshape(-1, 2).T
+        low, high = np.log([self.ranges[name][:2] for name in self.unknown]).T
+        if self.first_logs is None:
+            return low, high
+        quietest = self.first_logs + self._powers * math.log(_LEAST_NOISE)
+        low = np.where(self._powers > 0, np.maximum(low, quietest), low)
+        return low, np.where(self._powers < 0, np.minimum(high, quietest), high)
+
+    @property
+    def _powers(self) -> Array:
+        return np.array([self.ranges[name].power for name in self.unknown])
 
     def at(self, logs: Array) -> Self:
         values: Any = np.exp(np.clip(logs, *self._bounds())).tolist()
         return replace(self, **dict(zip(self.unknown, values, strict=True)))
 
     def with_noise_times(self, factor: float) -> Self:
-        powers = np.array([self.ranges[name].power for name in self.unknown])
-        return self.at(self.logs + powers * math.log(factor))
+        return self.at(self.logs + self._powers * math.log(factor))
 
     def _cost(self, fit: RowFit, logs: Array) -> float:
         values: Any = dict(zip(self.unknown, np.exp(logs).tolist(), strict=True))

@@ -89,7 +89,7 @@ class LinearizedPredictor(NetworkPredictor):
     """A full covariance is valid only on the tangent: its draws would wreck the network itself."""
 
     def _forward(self, X: Array) -> Callable[[Array], tuple[Trace, Array]]:
-        """From features to a pass through the network, and the outputs' means in the user's units."""
+        """From features to a pass through the network, and the mean outputs in user units."""
         place, mean, tangent = place_of(X), self.fitted.mean, self.fitted.tangent
         point = place.move(mean if tangent is None else tangent)
         shift = None if tangent is None else place.move(mean - tangent)

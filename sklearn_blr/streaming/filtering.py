@@ -1,7 +1,7 @@
 """Add a few rows to a Gaussian posterior: the rule on their sites alone, in their outputs' space.
 
-A network is linearised, as in an extended Kalman filter. Under a full covariance it stays linearised
-where it was last fitted: the mean moves far in directions that only that tangent is flat in.
+A network is linearised, as in an extended Kalman filter. Under a full covariance it stays on the
+tangent of its last fit: the mean moves far in directions that only that tangent is flat in.
 """
 
 from __future__ import annotations
