@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sklearn_blr.backend import Array, as_float, place_of
+from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators.base import BLREstimator
 from sklearn_blr.estimators.inputs import check_target, check_weights, result_dtype
 from sklearn_blr.estimators.parameters import read_settings
@@ -37,7 +38,14 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
                 f"{fitted.total_weight:g} rows; these weigh {rows.total_weight:g}. For new rows, "
                 "use predict_dist(X).logpdf(y)."
             )
-        *moments, influence = left_out(fitted, rows, settings)
+        *moments, influence, is_lost = left_out(fitted, rows, settings)
+        if n_lost := int(rows.place.xp.count_nonzero(is_lost)):
+            warn_caller(
+                f"{n_lost} rows alone determine their own predictions, to within rounding, so "
+                "their scores are not to be trusted. The prior is flat, or the fit exact: refit "
+                "without such a row to score it.",
+                RuntimeWarning,
+            )
         if fitted.n_classes:
             log_density = ClassDistribution(predictor.link, moments, estimator.classes_).logpdf(y)
         else:

@@ -21,19 +21,20 @@ from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.fitting.choice import choose, with_solver
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.solvers.table import RECIPES, Recipe
 from sklearn_blr.streaming import Stream
 from sklearn_blr.streaming.stream import NETWORK_ROWS
+
+
+def _learns_a_gaussian(recipe: Recipe) -> bool:
+    return not recipe.is_stochastic or (recipe.has_posterior and recipe.family is MeanField)
 
 
 def can_stream(estimator: Any) -> bool:
     """An unknown solver passes, to be refused with the other parameters."""
     solver = estimator.solver
     recipe = recipe_of(SOLVERS.get(solver) if isinstance(solver, str) else type(solver))
-    if (
-        recipe
-        and recipe.is_stochastic
-        and not (recipe.has_posterior and recipe.family is MeanField)
-    ):
+    if recipe and not _learns_a_gaussian(recipe):
         raise AttributeError(
             f"partial_fit updates a Gaussian posterior, which solver={recipe.name!r} does not "
             "learn. Use solver='auto' or 'ivon', or warm_start=True with fit."
@@ -41,31 +42,37 @@ def can_stream(estimator: Any) -> bool:
     return True
 
 
-def stream_settings(
-    settings: Settings, last: Fitted | None, n_rows: int, n_features: int, n_classes: int
+def _structure(model: Fitted | Settings) -> dict[str, Any]:
+    """The parameters that a stream cannot change, and its solver. None is not decided yet."""
+    if isinstance(model, Settings):
+        names = (model.likelihood.name, model.solver.name, model.fit_intercept)
+        covariance_type = model.covariance_type
+    else:
+        names = (model.likelihood, model.solver, model.scaling.intercept)
+        covariance_type = None if model.narrowed else model.covariance_type
+    return dict(zip(("likelihood", "solver", "fit_intercept"), names, strict=True)) | {
+        "hidden_layer_sizes": model.hidden_layer_sizes,
+        "activation": model.activation if model.hidden_layer_sizes else None,
+        "covariance_type": covariance_type,
+    }
+
+
+def _stream_settings(
+    settings: Settings, last: dict[str, Any], n_rows: int, n_features: int, n_classes: int
 ) -> Settings:
-    """What is "auto" stays as it was in the `last` fit."""
+    """What is "auto" stays as in the `last` structure, which is empty at the start."""
     settings = replace(settings, is_stream=True)
-    if last is None:
+    if not last:
         return choose(settings, max(n_rows, NETWORK_ROWS), n_features, n_classes)
     if settings.solver_is_auto:
-        settings = replace(with_solver(settings, last.solver), solver_is_auto=False)
-    if settings.covariance_type is None and last.narrowed is None:
-        settings = replace(settings, covariance_type=last.covariance_type)
+        settings = replace(with_solver(settings, last["solver"]), solver_is_auto=False)
+    if settings.covariance_type is None:
+        settings = replace(settings, covariance_type=last["covariance_type"])
     settings = choose(settings, n_rows, n_features, n_classes)
-    same: dict[str, tuple[Any, Any]] = {
-        "likelihood": (last.likelihood, settings.likelihood.name),
-        "hidden_layer_sizes": (last.hidden_layer_sizes, settings.hidden_layer_sizes),
-        "fit_intercept": (last.scaling.intercept, settings.fit_intercept),
-    }
-    if last.hidden_layer_sizes:
-        same["activation"] = (last.activation, settings.activation)
-    if last.narrowed is None:
-        same["covariance_type"] = (last.covariance_type, settings.covariance_type)
-    if last.family != "gaussian":
-        same["solver"] = (last.solver, None)
-    for name, (old, new) in same.items():
-        if old != new:
+    can_go_on = _learns_a_gaussian(RECIPES[last["solver"]])
+    new = _structure(settings) | {"solver": last["solver"] if can_go_on else None}
+    for name, old in last.items():
+        if old is not None and old != new[name]:
             raise ValueError(
                 f"partial_fit cannot go on from a model that was fitted with {name}={old!r}. Call "
                 "fit, or start from a clone."
@@ -112,10 +119,10 @@ class StreamingEstimator(BLREstimator):
             y, weight = self._encode_target(y, weight, settings)
             with place.active():
                 rows = self._rows(X, y, weight, place)
-                last = None if is_first else stream.fitted if stream else self._predictor.fitted
-                settings = stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
-                if stream is None:
-                    stream = Stream() if last is None else Stream.after(last, settings)
+                fitted = None if is_first or stream else self._predictor.fitted
+                last = stream.structure if stream else _structure(fitted) if fitted else {}
+                settings = _stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
+                stream = stream or Stream.after(fitted, _structure(settings), settings)
                 if not rows.total_weight:
                     check_weights(weight, rows.n_rows, may_be_zero=not is_first)
                     return self
@@ -147,5 +154,5 @@ class StreamingEstimator(BLREstimator):
         if "_stream" in vars(self) and not self._is_fitted:  # Its weights were still undetermined.
             likelihood, settings = self._read_parameters()
             sizes = (1, self._stream.recent[0].X.shape[1], len(getattr(self, "classes_", ())))
-            settings = stream_settings(replace(settings, groups=read_groups(self)), None, *sizes)
+            settings = _stream_settings(replace(settings, groups=read_groups(self)), {}, *sizes)
             self._defer(settings, likelihood, "float64", HOST)

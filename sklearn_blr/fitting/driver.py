@@ -33,8 +33,10 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
         distance = (
             f": a full step would still move the posterior by {change:.2g} standard deviations"
         )
+        # A hierarchy's own updates are no steps of the rule.
+        count = "" if settings.has_hierarchy else f" in {len(fitted.loss_curve)} {unit}s"
         warn_caller(
-            f"The fit did not converge in {len(fitted.loss_curve)} {unit}s"
+            f"The fit did not converge{count}"
             f"{distance if math.isfinite(change) else ''}. {_advice(problem, settings)}",
             ConvergenceWarning,
         )

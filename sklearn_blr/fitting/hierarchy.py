@@ -24,7 +24,7 @@ from sklearn_blr.precisions import Precision
 from sklearn_blr.shrinkage import ByFeature, ByGroup, ByMoments, Shrinkage, Sites
 
 _TOLERANCE, _ROUND_TOLERANCE = 1e-3, 0.01
-_MAX_UPDATES, _MAX_ROUNDS = 1000, 100
+_MAX_UPDATES, _MAX_ROUNDS = 2000, 100  # in all
 _FIRST_NOISE_SHARE = 0.1
 _INTERPOLATES = (
     "With no more rows than features, prior='ard' fits the noise, and its intervals are far too "
@@ -159,16 +159,18 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
     is_exact = is_whole and task.problem.likelihood.is_squared
     tolerance = _TOLERANCE if settings.tol is None else settings.tol
     curve, change, converged = [outcome.fitted.loss_curve], math.inf, False
-    for _ in range(settings.max_iter or (_MAX_ROUNDS if is_whole else _MAX_UPDATES)):
+    n_updates = 0
+    for _ in range(settings.max_iter or (_MAX_ROUNDS if is_whole else 5 * _MAX_ROUNDS)):
         respond = response_of(outcome.fitted, task.problem.rows.place)
         first = hierarchy.update(respond, state)
-        state, progress, _ = run(
+        state, progress, updates = run(
             first,
             lambda state: hierarchy.update(respond, state),  # noqa: B023
             lambda state: Progress(0.0, state.change, state.change <= tolerance),
-            (settings.max_iter or _MAX_UPDATES) * is_whole,
+            (max(settings.max_iter or 0, _MAX_UPDATES) - n_updates) * is_whole,
             silent,
         )
+        n_updates += len(updates)
         assert state.marginals is not None
         change = max(_distance(first.marginals, state.marginals), first.change, state.change)
         outcome = fit(hierarchy.task_at(state, outcome.fitted))
@@ -176,7 +178,7 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
         converged = change <= _ROUND_TOLERANCE / _TOLERANCE * tolerance
         if is_exact:
             change, converged = state.change, progress.settled
-        if converged or is_exact:
+        if converged or is_exact or (is_whole and not progress.settled):
             break
     fitted = replace(
         hierarchy.published(outcome.fitted, state),

@@ -24,8 +24,9 @@ INTERCEPT_PRECISION = 0.01
 # The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
 # stays finite, and its posterior stays wider than the rounding of its mean.
 _NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
-_NETWORK_NOISE_FLOOR = 1e-4  # A network's precision is a Gram matrix, with half the digits.
+_GRAM_NOISE_FLOOR = 1e-4  # where the precision is only known as a Gram matrix, with half the digits
 _LARGEST_RATIO = 1e50
+_CLOSE_ENOUGH = 0.005  # for the log of a parameter that is only an average over parts of a stream
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Problem:
         share = self.rows.total_weight / self.total_weight
         before = loss.logs_in(self.past.likelihood_parameters)
         best = loss.at(before + share * (best.logs - before))
-        return best, float(np.abs(best.logs - loss.logs).max())
+        gap = float(np.abs(best.logs - loss.logs).max())
+        return best, 10 * gap * (gap > _CLOSE_ENOUGH)
 
     @property
     def learns(self) -> bool:
@@ -170,7 +172,8 @@ def _noise(scaling: Scaling, settings: Settings, count: float) -> Precision:
     if (scale := settings.likelihood_values.get("scale")) is not None:
         return Precision((scaling.target_scale / scale) ** 2, count)
     mean_square = scaling.target_mean_square
-    least = _NETWORK_NOISE_FLOOR if settings.hidden_layer_sizes else _NOISE_FLOOR
+    by_gram = settings.hidden_layer_sizes or settings.has_hierarchy
+    least = _GRAM_NOISE_FLOOR if by_gram else _NOISE_FLOOR
     floor = 0.5 * count * (least**2 + mean_square * _ROUNDING_FLOOR**2)
     shape = 0.25 if settings.groups is None else 0.01  # Variance components are to be REML's.
     return Precision(1 / mean_square, count, GammaVariance(shape, 8 * mean_square, floor))

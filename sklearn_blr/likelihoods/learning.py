@@ -138,7 +138,7 @@ class LearningLoss(RowLoss):
             logs += (self.first_logs - logs) / (1 + float(place_of(fit.y).xp.sum(fit.weight)))
         best = self.at(logs)
         gap = float(np.abs(best.logs - self.logs).max())
-        return (self, 0.0) if gap < _CLOSE_ENOUGH else (best, 10 * gap)
+        return best, 10 * gap * (gap > _CLOSE_ENOUGH)
 
 
 def learnt_loss(loss: RowLoss) -> LearningLoss | None:

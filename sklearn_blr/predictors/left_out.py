@@ -19,17 +19,20 @@ from sklearn_blr.predictors import predictor_for
 from sklearn_blr.sources import Rows
 
 # Of the outputs' precision. If a row leaves less, it alone determined them.
-_LEAST_REMAINDER = 1e-14
+_LEAST_REMAINDER = 1e-11
 
 
 def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:
-    """Without each row: its outputs' mean and variance, and the posterior's KL divergence."""
+    """Without each row: its outputs' mean and variance, and the posterior's KL divergence.
+
+    Last comes whether the row alone determined its outputs, which leaves the rest to rounding.
+    """
     predictor, loss = predictor_for(replace(fitted, noise_dof=None)), loss_of(fitted, settings)
     means, variances = predictor.map_moments(rows.X)
     scale, center = (like(part, means) for part in fitted.scaling.output_map(fitted.n_outputs))
     squares = scale**2 if variances.ndim == 2 else scale[:, None] * scale
 
-    def block(some: slice) -> tuple[Array, Array, Array]:
+    def block(some: slice) -> tuple[Array, ...]:
         batch = rows.batch(some)
         y = (batch.y - fitted.scaling.target_center) / fitted.scaling.target_scale
         mean = batch.shifted((means[some, ...] - center) / scale)
@@ -38,8 +41,9 @@ def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:
         terms = loss.derivatives(y, mean) if at_mean else loss.expectation(y, mean, variance)
         weight = batch.weight * fitted.noise_precision / settings.temperature
         remove = _remove_separate if variance.ndim == 2 else _remove_joint
-        shift, variance, divergence = remove(variance, terms, weight[:, None])
-        return (mean + shift) * scale + center, variance * squares, divergence
+        shift, variance, divergence, remainders = remove(variance, terms, weight[:, None])
+        is_lost = rows.place.xp.any(remainders <= _LEAST_REMAINDER, axis=1)
+        return (mean + shift) * scale + center, variance * squares, divergence, is_lost
 
     row_bytes = 512 * math.prod(variances.shape[1:])
     return map_blocks(block, row_blocks(rows.n_rows, row_bytes, rows.place), rows.place)
@@ -50,7 +54,7 @@ def _remove_separate(variance: Array, terms: RowTerms, weight: Array) -> tuple[A
     remainder = xp.maximum(1 - weight * terms.curvature * variance, _LEAST_REMAINDER)
     shift = variance / remainder * gradient
     divergence = xp.sum(remainder - 1 - xp.log(remainder) + shift * gradient, axis=1) / 2
-    return shift, variance / remainder, divergence
+    return shift, variance / remainder, divergence, remainder
 
 
 def _remove_joint(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:
@@ -65,4 +69,4 @@ def _remove_joint(variance: Array, terms: RowTerms, weight: Array) -> tuple[Arra
     root = root @ axes / xp.sqrt(remainders)[:, None, :]
     pull = (gradient[:, None, :] @ root)[:, 0, :]
     divergence = xp.sum(remainders - 1 - xp.log(remainders) + pull**2, axis=1) / 2
-    return (root @ pull[..., None])[..., 0], root @ root.mT, divergence
+    return (root @ pull[..., None])[..., 0], root @ root.mT, divergence, remainders

@@ -148,7 +148,7 @@ def _updated(
     outputs, loadings = _linearized(fitted, belief.mean, batch.X)
     outputs, gains = batch.shifted(outputs), belief.solve(loadings.T)
     covariance, zeros = loadings @ gains, np.zeros(loadings.shape[0])
-    q = _Outputs(covariance, Natural((zeros, 0.0)), zeros, zeros, covariance)
+    q = _Outputs(covariance, Natural((zeros, 0 * covariance)), zeros, zeros, covariance)
     rate, last_change = 1.0, math.inf
     for _ in range(_MAX_STEPS):
         before, q = q, step(q, _target(q, outputs, loss, batch, settings), rate)

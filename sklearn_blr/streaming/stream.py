@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from numpy.linalg import LinAlgError
 from scipy import sparse
 
-from sklearn_blr.backend import Array, Place, namespace, to_host
+from sklearn_blr.backend import Array, Place, as_float, to_host
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.fitted import Fitted
@@ -25,13 +26,15 @@ from sklearn_blr.streaming.past import carried, past_of
 
 _LINEAR_ROWS, NETWORK_ROWS = 256, 1024  # the most that are kept
 _GROWTH = 0.5  # of the evidence, after which the hyperparameters are learnt again
-_FILTERED_ROWS = 32  # With more, a linear model is fitted again as quickly.
+# With more rows, or more entries in their dense form, a linear model is fitted again as quickly.
+_FILTERED_ROWS, _FILTERED_ENTRIES = 128, 2**20
 
 
 @dataclass(frozen=True)
 class Stream:
     """All on the host. Without a `belief`, the `fitted` record is up to date unless `unfitted`."""
 
+    structure: dict[str, Any]  # the estimator's parameters that may not change
     past: Past | None = None
     past_rows: float = 0.0  # their weight before any was forgotten
     recent: tuple[Rows, ...] = ()
@@ -41,27 +44,20 @@ class Stream:
     belief: Belief | None = None
 
     @classmethod
-    def after(cls, fitted: Fitted, settings: Settings) -> Stream:
-        past = past_of(fitted, settings)
-        return cls(past, fitted.total_weight, fitted=fitted)
+    def after(cls, fitted: Fitted | None, structure: dict[str, Any], settings: Settings) -> Stream:
+        if fitted is None:
+            return cls(structure)
+        return cls(structure, past_of(fitted, settings), fitted.total_weight, fitted=fitted)
 
     def including(self, rows: Rows, settings: Settings) -> Stream:
         place, n_recent = rows.place, self.n_recent + rows.n_rows
         if n_recent >= _capacity(settings, rows.X.shape[1]):
             joined = _joined((*self.recent, rows), place)
-            fitted = self._refit(joined, settings)
-            return Stream(
-                past_of(fitted, settings), self.past_rows + joined.total_weight, (), 0, fitted
-            )
-        rows, weight = rows.mapped(lambda part: to_host(part).copy()), rows.total_weight
-        grown = Stream(
-            self.past,
-            self.past_rows,
-            (*self.recent, rows),
-            n_recent,
-            self.fitted,
-            self.unfitted + weight,
-        )
+            stream = Stream.after(self._refit(joined, settings), self.structure, settings)
+            return replace(stream, past_rows=self.past_rows + joined.total_weight)
+        rows = rows.mapped(lambda part: to_host(part).copy())
+        recent, unfitted = (*self.recent, rows), self.unfitted + rows.total_weight
+        grown = replace(self, recent=recent, n_recent=n_recent, unfitted=unfitted, belief=None)
         # A squared loss's sites never change, so that fit can wait until it is needed.
         if settings.likelihood.is_squared and not _is_network(settings):
             return grown
@@ -79,7 +75,8 @@ class Stream:
         if fitted is None or fitted.narrowed is not None or (self.unfitted and not self.belief):
             return False
         is_due = self.unfitted + rows.total_weight >= _GROWTH * fitted.total_weight
-        return not is_due and (rows.n_rows <= _FILTERED_ROWS or _is_network(settings))
+        is_small = rows.n_rows <= min(_FILTERED_ROWS, max(_FILTERED_ENTRIES // fitted.mean.size, 1))
+        return not is_due and (is_small or _is_network(settings))
 
     def posterior(self, settings: Settings, place: Place) -> Fitted:
         if self.fitted is not None and self.belief is not None:
@@ -127,8 +124,7 @@ def _joined(parts: Sequence[Rows], place: Place) -> Rows:
             return sparse.vstack([sparse.csr_array(to_host(part)) for part in values], format="csr")
         if len(values) == 1:
             return place.move(values[0])
-        xp, moved = place.xp, map(place.move, values)
-        return namespace(place.move(values[0])).concat([xp.astype(v, xp.float64) for v in moved])
+        return place.xp.concat([as_float(place.move(part)) for part in values])
 
     batches = [part.batch(slice(None)) for part in parts]
     names = ("X", "y", "weight", "offset")
