@@ -8,15 +8,24 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, summary
+from sklearn_blr import (
+    BLRClassifier,
+    BLRMixtureOptimizer,
+    BLRRegressor,
+    leave_one_out,
+    priors,
+    summary,
+)
 from sklearn_blr.backend import Place, place_of, resolve_device, to_host
 from sklearn_blr.control.trust import trusted_step
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.metrics import log_density_scorer
 from sklearn_blr.models.function import Sample, point_weights, standard_points, survey
 from tests.tables import (
+    LIKELIHOODS,
     MINIBATCH_SOLVERS,
     TASKS,
+    Pinball,
     estimator_for,
     make_table,
     mean_and_std,
@@ -126,6 +135,77 @@ def test_networks_and_minibatch_solvers_on_the_device(place, task, solver, sizes
     for ours, theirs in zip(every_prediction(model.fit(X, y, weight), X, y), expected, strict=True):
         assert place_of(ours) == place
         assert_allclose(to_host(ours), theirs, rtol=1e-5, atol=1e-7)
+
+
+def assert_on_the_device(place, results, expected, tolerance=1e-5):
+    for ours, theirs in zip(results, expected, strict=True):
+        assert place_of(ours) == place
+        assert_allclose(to_host(ours), theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", [*LIKELIHOODS, "own"])
+def test_each_likelihood_on_the_device(place, name):
+    X, y = make_table("quantile" if name == "own" else name, 60, 2)
+    model = BLRRegressor(Pinball()) if name == "own" else estimator_for(name)
+    model.set_params(tol=0.01)
+    if name == "poisson":
+        model.exposure_col, X = 0, np.exp(X / 2)
+
+    def predictions(X, y):
+        model.fit(X, y)
+        X, y = X[:3, :], y[:3]
+        if name == "hinge":
+            return [model.predict(X), model.decision_function(X)]
+        if name in ("quantile", "own"):
+            return model.predict(X, return_std=True, epistemic=True)
+        predict = getattr(model, "predict_proba", model.predict)
+        return [*predict(X, return_std=True), model.predict_dist(X).logpdf(y)]
+
+    assert_on_the_device(place, predictions(place.move(X), place.move(y)), predictions(X, y))
+
+
+@pytest.mark.parametrize(
+    ("task", "n_features", "prior"),
+    [
+        ("regression", 4, priors.Gaussian([None, "a", "a", "b"])),
+        ("regression", 4, "ard"),
+        ("binary", 4, "horseshoe"),
+        ("regression", 260, "gaussian"),
+        ("regression", 260, priors.Gaussian([None] + ["a"] * 259)),
+        ("binary", 260, "gaussian"),
+    ],
+    ids=lambda value: str(value)[:10],
+)
+def test_priors_and_wide_tables_on_the_device(place, task, n_features, prior):
+    X, y = make_table(task, 40, n_features)
+    model = estimator_for(task, prior=prior, tol=0.02).fit(place.move(X), place.move(y))
+    expected = estimator_for(task, prior=prior, tol=0.02).fit(X, y)
+    assert posterior_gap(model, expected) < 1e-4
+    results = every_prediction(expected, place.move(X), place.move(y))
+    assert_on_the_device(place, results, every_prediction(expected, X, y))
+
+
+@pytest.mark.parametrize("task", ["regression", "binary", "poisson"])
+def test_a_stream_on_the_device(place, task):
+    X, y = make_table(task, 320, 2)
+    model, expected = (estimator_for(task, half_life=200, tol=0.01) for _ in range(2))
+    for start, stop in [(0, 40), (40, 41), (41, 300), (300, 320)]:
+        weight = np.linspace(1, 2, stop - start)
+        batch = {"X": X[start:stop], "y": y[start:stop], "sample_weight": weight}
+        model.partial_fit(**{name: place.move(part) for name, part in batch.items()})
+        assert posterior_gap(model, expected.partial_fit(**batch)) < 1e-4
+    assert posterior_gap(pickle.loads(pickle.dumps(model)), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("task", "n_features"),
+    [*((task, 3) for task in (*TASKS, "poisson", "heteroscedastic")), ("regression", 260)],
+)
+def test_leave_one_out_on_the_device(place, task, n_features):
+    data = *make_table(task, 40, n_features), np.linspace(0, 2, 40)
+    model = estimator_for(task).fit(*data)
+    scores = leave_one_out(model, *map(place.move, data))
+    assert_on_the_device(place, scores.values(), leave_one_out(model, *data).values())
 
 
 def test_bad_input_on_the_device_is_named(place):

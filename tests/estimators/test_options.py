@@ -64,18 +64,19 @@ def test_a_learnt_precision_can_be_given_back(task, standardize):
 
 
 @pytest.mark.parametrize(
-    ("n_features", "n_classes", "expected"),
+    ("n_rows", "n_features", "n_classes", "expected"),
     [
-        (2047, 2, "full"),
-        (2048, 2, "diag"),
-        (64, 10, "full"),
-        (300, 10, "block"),
-        (500, 100, "diag"),
+        (4, 2047, 2, "full"),
+        (4, 20_000, 2, "full"),  # With one output, the smaller of rows and weights counts.
+        (2049, 2048, 2, "diag"),
+        (20, 64, 10, "full"),
+        (20, 300, 10, "block"),
+        (200, 500, 100, "diag"),
     ],
 )
-def test_auto_takes_the_richest_affordable_covariance(n_features, n_classes, expected):
+def test_auto_takes_the_richest_affordable_covariance(n_rows, n_features, n_classes, expected):
     rng = np.random.default_rng(0)
-    X, y = rng.standard_normal((2 * n_classes, n_features)), np.arange(2 * n_classes) % n_classes
+    X, y = rng.standard_normal((n_rows, n_features)), np.arange(n_rows) % n_classes
     model = BLRClassifier(prior_precision=1, solver="newton", tol=1e9).fit(X, y)
     assert model.covariance_type_ == expected
 

@@ -26,6 +26,16 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.filterwarnings("ignore:Can't check dok sparse matrix")
+@parametrize_with_checks(
+    [*map(BLRRegressor, ["poisson", "student_t"]), *map(BLRClassifier, ["probit", "hinge"])]
+)
+def test_estimator_checks_with_other_likelihoods(estimator, check):
+    if check.func.__name__ == "check_estimator_sparse_matrix":
+        pytest.skip("Slow, and it fits the same tables as check_estimator_sparse_array.")
+    check(estimator)
+
+
 @pytest.mark.parametrize("estimator", [BLRRegressor(), BLRClassifier()])
 def test_column_names(estimator):
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
