@@ -18,7 +18,6 @@ from sklearn_blr.sources import Rows
 
 _MAX_LOOKAHEAD = 3.0
 _LEAST_STIFFNESS = 0.25  # MacKay's estimate vanishes with the mean, but the true one does not.
-_SOLVE_TOLERANCE = 0.03
 _MAX_SOLVE_STEPS = 200
 
 
@@ -73,6 +72,7 @@ class Objective:
     offset: float = 0.0
     # The number of outputs, if the loss cannot see a shift that is common to all of them.
     n_shiftable: int = 0
+    solve_tolerance: float = 0.03  # of the conjugate gradients that move a diagonal q's mean
 
     def evaluate(self, q: Gaussian) -> Point:
         evidence = self.model.site(q, self.rows)
@@ -182,7 +182,7 @@ class Objective:
             lambda vector: data * product(vector) + prior * vector,
             q.solve,
             linear,
-            tolerance=_SOLVE_TOLERANCE,
+            tolerance=self.solve_tolerance,
             max_steps=_MAX_SOLVE_STEPS,
         )
         step = namespace(step).concat([q.standardize_shift(shift), step[shift.shape[0] :]])

@@ -77,10 +77,13 @@ def test_a_wide_table_whose_weights_count_as_exact_repeats():
     fixed = clone(learnt).set_params(
         likelihood=learnt.likelihood_, prior_precision=learnt.prior_precision_
     )
-    ours = leave_one_out(learnt, X, y, weight)["log_density"]
+    with pytest.warns(RuntimeWarning, match="not to be trusted"):  # Repeats imply no noise at all.
+        leave_one_out(learnt, X, y, weight)
+    fixed.set_params(likelihood__scale=1e-3)
+    ours = leave_one_out(fixed.fit(X, y, weight), X, y, weight)["log_density"]
     for row in (7, 8, 30):
         refit = fixed.fit(X, y, weight * (np.arange(40) != row))
-        assert ours[row] == pytest.approx(refit.predict_dist(X).logpdf(y)[row], abs=0.3)
+        assert ours[row] == pytest.approx(refit.predict_dist(X).logpdf(y)[row], abs=1e-4)
 
 
 def test_a_corrupted_row_stands_out():

@@ -24,6 +24,8 @@ from sklearn_blr.objective import Objective, Strengths
 # float32 blocks pay above this many multiplications in a pass, and can meet this tolerance.
 _FLOAT32_WORK = 1e8
 _FLOAT32_TOLERANCE = 1e-3
+# On sparse rows a product costs half a pass, so a large fit solves roughly and steps again.
+_MANY_ENTRIES, _ROUGH_SOLVE = 5e5, 0.2
 # Up to this size, factorising on one thread costs less than BLAS's idle threads take from a pass.
 _ONE_THREAD_WEIGHTS = 1024
 
@@ -48,7 +50,7 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
     is_coarse = tolerance >= _FLOAT32_TOLERANCE and problem.likelihood.link != "identity"
     float32 = is_coarse and _work(task)[0] > _FLOAT32_WORK
     design = problem.scaling.design.to(place)
-    return Objective(
+    objective = Objective(
         LinearModel(design, loss, 0.0 if at_mean else None, float32, problem.past_site),
         problem.rows,
         problem.prior(loss.n_outputs, place),
@@ -58,6 +60,9 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
         problem.offset,
         n_shiftable=loss.n_outputs if isinstance(loss, SeparateSoftmaxLoss) else 0,
     )
+    if problem.rows.is_sparse and problem.rows.X.nnz > _MANY_ENTRIES:
+        return replace(objective, solve_tolerance=_ROUGH_SOLVE)
+    return objective
 
 
 def solve_by_passes(task: Task) -> Solution:

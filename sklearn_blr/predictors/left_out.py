@@ -16,6 +16,7 @@ from sklearn_blr.fitting.losses import loss_of
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowTerms
 from sklearn_blr.predictors import predictor_for
+from sklearn_blr.predictors.linear import LinearPredictor
 from sklearn_blr.sources import Rows
 
 # Of the outputs' precision. If a row leaves less, it alone determined them.
@@ -28,7 +29,8 @@ def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:
     Last comes whether the row alone determined its outputs, which leaves the rest to rounding.
     """
     predictor, loss = predictor_for(replace(fitted, noise_dof=None)), loss_of(fitted, settings)
-    means, variances = predictor.map_moments(rows.X)
+    assert isinstance(predictor, LinearPredictor)
+    means, variances = predictor.training_moments(rows.X)
     scale, center = (like(part, means) for part in fitted.scaling.output_map(fitted.n_outputs))
     squares = scale**2 if variances.ndim == 2 else scale[:, None] * scale
 

@@ -38,8 +38,9 @@ class LinearPredictor(Predictor):
         return self._layout_of(self._root, HOST)
 
     def _layout_of(
-        self, root: Array, place: Place, *, noise_dependent: bool = False
+        self, root: Array, place: Place, *, in_span: bool = False
     ) -> Layout | SpanLayout:
+        """`in_span` drops what lies outside the span of the rows, where that is kept apart."""
         return layout_of(place.move(root), self.fitted.n_outputs)
 
     @cached_property
@@ -79,9 +80,13 @@ class LinearPredictor(Predictor):
             X, spread.values_per_row, block, stays_sparse=not isinstance(spread, JointLayout)
         )
 
+    def training_moments(self, X: Array) -> list[Array]:
+        """Of the fit's own rows. They lie in their span, and rounding would say otherwise."""
+        return self.map_moments(X, layout=self._layout_of(self._root, place_of(X), in_span=True))
+
     def noise_dependent_variance(self, X: Array) -> Array:
         root = self._root * np.sqrt(self._data_shares)
-        layout = self._layout_of(root, place_of(X), noise_dependent=True)
+        layout = self._layout_of(root, place_of(X), in_span=True)
         return self.map_moments(X, lambda _, variance: (variance[:, 0],), layout)[0]
 
     def _noise_dependent_weights(self) -> Array:

@@ -18,9 +18,9 @@ class WidePredictor(LinearPredictor):
         self._span, self._prior_precisions = fitted.narrowed.span, fitted.narrowed.prior_precisions
         self._outside_std = fitted.scaling.target_scale / float(self._prior_precisions[0]) ** 0.5
 
-    def _layout_of(self, root: Array, place: Place, *, noise_dependent: bool = False) -> SpanLayout:
+    def _layout_of(self, root: Array, place: Place, *, in_span: bool = False) -> SpanLayout:
         """Outside the span only the prior speaks, and it does not depend on the noise."""
-        outside_std = 0.0 if noise_dependent else self._outside_std
+        outside_std = 0.0 if in_span else self._outside_std
         return SpanLayout(self._span.to(place), place.move(root[0]), outside_std)
 
     def _shifts(self, draws: Array, rng: np.random.Generator) -> Array:
@@ -28,7 +28,7 @@ class WidePredictor(LinearPredictor):
 
     def posterior(self, *, noise_dependent: bool = False) -> Posterior:
         root = self._root * (np.sqrt(self._data_shares) if noise_dependent else 1.0)
-        layout = self._layout_of(root, HOST, noise_dependent=noise_dependent)
+        layout = self._layout_of(root, HOST, in_span=noise_dependent)
         to_user_units = self._design.to_user_units()
         return SpanPosterior(
             self._in_user_units(self._weights, to_user_units)[0], layout, to_user_units

@@ -202,7 +202,7 @@ def test_a_stream_on_the_device(place, task):
     [*((task, 3) for task in (*TASKS, "poisson", "heteroscedastic")), ("regression", 260)],
 )
 def test_leave_one_out_on_the_device(place, task, n_features):
-    data = *make_table(task, 40, n_features), np.linspace(0, 2, 40)
+    data = *make_table(task, 40, n_features), np.linspace(0, 1.5, 40)
     model = estimator_for(task).fit(*data)
     scores = leave_one_out(model, *map(place.move, data))
     assert_on_the_device(place, scores.values(), leave_one_out(model, *data).values())
