@@ -57,6 +57,16 @@ def test_the_picture_of_a_flat_minimum(monkeypatch, tmp_path):
     assert shares[0] < 0.5 < shares[-1]
 
 
+def test_the_bandit(monkeypatch, tmp_path):
+    regrets = picture("bandit", monkeypatch, tmp_path)["regrets"]
+    assert regrets["Thompson, half_life=300"] < regrets["Thompson, no forgetting"]
+
+
+def test_active_learning(monkeypatch, tmp_path):
+    losses = picture("active_learning", monkeypatch, tmp_path)["losses"]
+    assert losses["mutual information"] < losses["random"]
+
+
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     modules = [sklearn_blr, mixture, posterior, predictive]

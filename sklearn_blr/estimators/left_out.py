@@ -29,10 +29,12 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
         )
         y, weight = check_target(estimator, y, X.shape[0]), check_weights(weight, X.shape[0])
         rows = estimator._rows(X, *estimator._encode_target(y, weight, settings), place_of(X))
-        if (
-            "_stream" not in vars(estimator)
-            and abs(rows.total_weight / fitted.total_weight - 1) > 1e-6
-        ):
+        if "_stream" in vars(estimator) and settings.half_life is not None:
+            raise ValueError(
+                "leave_one_out cannot tell how far half_life has faded each row. Score each batch "
+                "with predict_dist before it is learnt."
+            )
+        if abs(rows.total_weight / fitted.total_weight - 1) > 1e-6:
             raise ValueError(
                 f"leave_one_out needs the X, y and sample_weight of the fit, which weighed "
                 f"{fitted.total_weight:g} rows; these weigh {rows.total_weight:g}. For new rows, "

@@ -42,7 +42,7 @@ def can_stream(estimator: Any) -> bool:
     return True
 
 
-def _structure(model: Fitted | Settings) -> dict[str, Any]:
+def _structure(model: Fitted | Settings, likelihood: BaseEstimator) -> dict[str, Any]:
     """The parameters that a stream cannot change, and its solver. None is not decided yet."""
     if isinstance(model, Settings):
         names = (model.likelihood.name, model.solver.name, model.fit_intercept)
@@ -51,6 +51,7 @@ def _structure(model: Fitted | Settings) -> dict[str, Any]:
         names = (model.likelihood, model.solver, model.scaling.intercept)
         covariance_type = None if model.narrowed else model.covariance_type
     return dict(zip(("likelihood", "solver", "fit_intercept"), names, strict=True)) | {
+        "likelihood__quantile": getattr(likelihood, "quantile", None),
         "hidden_layer_sizes": model.hidden_layer_sizes,
         "activation": model.activation if model.hidden_layer_sizes else None,
         "covariance_type": covariance_type,
@@ -68,16 +69,21 @@ def _stream_settings(
         settings = replace(with_solver(settings, last["solver"]), solver_is_auto=False)
     if settings.covariance_type is None:
         settings = replace(settings, covariance_type=last["covariance_type"])
-    settings = choose(settings, n_rows, n_features, n_classes)
-    can_go_on = _learns_a_gaussian(RECIPES[last["solver"]])
-    new = _structure(settings) | {"solver": last["solver"] if can_go_on else None}
+    return choose(settings, n_rows, n_features, n_classes)
+
+
+def _refuse_change(last: dict[str, Any], new: dict[str, Any]) -> None:
+    """Any solver can go on from one that learnt a Gaussian."""
+    if last:
+        new = new | {
+            "solver": last["solver"] if _learns_a_gaussian(RECIPES[last["solver"]]) else None
+        }
     for name, old in last.items():
         if old is not None and old != new[name]:
             raise ValueError(
                 f"partial_fit cannot go on from a model that was fitted with {name}={old!r}. Call "
                 "fit, or start from a clone."
             )
-    return settings
 
 
 @dataclass(frozen=True)
@@ -120,9 +126,16 @@ class StreamingEstimator(BLREstimator):
             with place.active():
                 rows = self._rows(X, y, weight, place)
                 fitted = None if is_first or stream else self._predictor.fitted
-                last = stream.structure if stream else _structure(fitted) if fitted else {}
+                last = (
+                    stream.structure
+                    if stream
+                    else _structure(fitted, self.likelihood_)
+                    if fitted
+                    else {}
+                )
                 settings = _stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
-                stream = stream or Stream.after(fitted, _structure(settings), settings)
+                _refuse_change(last, structure := _structure(settings, likelihood))
+                stream = stream or Stream.after(fitted, structure, settings)
                 if not rows.total_weight:
                     check_weights(weight, rows.n_rows, may_be_zero=not is_first)
                     return self

@@ -56,7 +56,8 @@ def run_in_rounds(
         leap = _leap(step, last_step)
         loss, last_step = loss.at(loss.logs + leap * step), None if leap > 1 else leap * step
         model: Any = objective.model
-        objective = replace(objective, model=replace(model, loss=loss))
+        past = task.problem.past_site(loss)
+        objective = replace(objective, model=replace(model, loss=loss, past=past))
         tolerance = plan.tolerance if change < 30 * enough else max(change / 30, plan.tolerance)
         tolerance = max(min(tolerance, _ROUGHEST_TOLERANCE), plan.tolerance)
 

@@ -70,7 +70,7 @@ def _start(task: NetworkTask) -> State:
         task, previous = replace(task, previous=None), None
         weights = with_revived_units(task.network, weights, task.first_weights(), task.sizes)
     mean = problem.rows.place.move(weights)
-    model = replace(task.model, past=problem.past_site)
+    model = replace(task.model, past=problem.past_site(problem.loss))
     return State(
         model,
         mean,

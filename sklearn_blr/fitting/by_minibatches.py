@@ -65,7 +65,7 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
         stops_early=bool(settings.tol),
         trial=trial,
         needs_unit=not (problem.n_classes or kind.is_squared or kind.n_outputs > 1),
-        past=problem.past_site,
+        past=problem.past_site(problem.loss),
     )
     prior, noise = task.first_prior, task.first_noise
     weights = task.first_weights()

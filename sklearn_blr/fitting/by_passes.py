@@ -51,7 +51,7 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
     float32 = is_coarse and _work(task)[0] > _FLOAT32_WORK
     design = problem.scaling.design.to(place)
     objective = Objective(
-        LinearModel(design, loss, 0.0 if at_mean else None, float32, problem.past_site),
+        LinearModel(design, loss, 0.0 if at_mean else None, float32, problem.past_site(loss)),
         problem.rows,
         problem.prior(loss.n_outputs, place),
         problem.noise,
@@ -93,6 +93,11 @@ def solve_by_passes(task: Task) -> Solution:
             root = calibrated_root(objective, result, problem.likelihood.link)
     evidence = result.point.evidence
     site = DataSite(result.point.q.mean, evidence.loss - evidence.spread_loss, *evidence.site.parts)
+    if problem.likelihood.has_wild_curvature:  # The site must also hold away from this q.
+        typical = replace(model, row_variance=0.0).site(result.point.q, rows).site.parts[1]
+        if problem.n_classes:  # At the mean, separable rows may all be far from the kink.
+            typical = (typical + site.curvature) / 2
+        site = replace(site, curvature=typical)
     return Solution(objective, model.loss, result, q.mean, root, site, free_energy, _digits(q))
 
 

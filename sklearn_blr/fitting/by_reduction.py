@@ -65,7 +65,7 @@ def _solve(task: Task, root: Array) -> Solution:
     place = problem.rows.place
     prior = problem.prior(1, place)
     ratio = 1.0 if problem.noise.hyperprior else settings.temperature / strengths.noise
-    if (past := problem.past_site) is not None:
+    if (past := problem.past_site(problem.loss)) is not None:
         root = place.xp.concat([root_of_site(past), root])
     design, center = root[:, :-1], prior.center + place.xp.zeros_like(prior.shrunk)
     centered = place.xp.concat([design, (root[:, -1] - design @ center)[:, None]], axis=1)

@@ -63,9 +63,17 @@ class Problem:
     def total_weight(self) -> float:
         return self.rows.total_weight + (self.past.weight if self.past else 0.0)
 
-    @property
-    def past_site(self) -> DataSite | None:
-        return self.past.site.to(self.rows.place) if self.past else None
+    def past_site(self, loss: RowLoss) -> DataSite | None:
+        """Where a learnt noise divides the loss, the site follows it as a Gaussian's does."""
+        if self.past is None:
+            return None
+        site, learning = self.past.site.to(self.rows.place), learnt_loss(loss)
+        if learning is None or self.likelihood.support == "counts":
+            return site
+        ratio = learning.noise_over(learning.logs_in(self.past.likelihood_parameters))
+        if site.curvature.ndim == 1:  # As for its prior, the mean must stay where it is.
+            return replace(site, curvature=site.curvature / ratio)
+        return replace(site.scaled(1 / ratio), loss=site.loss)
 
     def resumed_from(self, previous: Fitted | None) -> Problem:
         """With the loss's unknown parameters starting where a `previous` fit left them."""
@@ -80,8 +88,7 @@ class Problem:
         if self.past is None:
             return best, change
         share = self.rows.total_weight / self.total_weight
-        before = loss.logs_in(self.past.likelihood_parameters)
-        best = loss.at(before + share * (best.logs - before))
+        best = best.averaged(loss.logs_in(self.past.likelihood_parameters), share)
         gap = float(np.abs(best.logs - loss.logs).max())
         return best, 10 * gap * (gap > _CLOSE_ENOUGH)
 

@@ -87,6 +87,18 @@ class LearningLoss(RowLoss):
         values: Any = np.exp(np.clip(logs, *self._bounds())).tolist()
         return replace(self, **dict(zip(self.unknown, values, strict=True)))
 
+    def averaged(self, logs: Array, share: float) -> Self:
+        """With other values, where its own have this share. It is variances that average."""
+        powers, own = self._powers, self.logs
+        unit = np.where(powers == 0, 1.0, powers)
+        mean = np.log(share * np.exp((own - logs) / unit) + 1 - share) * unit
+        return self.at(logs + np.where(powers == 0, share * (own - logs), mean))
+
+    def noise_over(self, logs: Array) -> float:
+        """Its noise's variance, over that at other values."""
+        scales = self._powers != 0
+        return math.exp(np.sum((self.logs - logs)[scales] / self._powers[scales]))
+
     def with_noise_times(self, factor: float) -> Self:
         return self.at(self.logs + self._powers * math.log(factor))
 

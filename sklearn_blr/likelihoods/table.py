@@ -45,6 +45,11 @@ class Kind:
     def is_squared(self) -> bool:
         return self.loss is SquaredLoss
 
+    @property
+    def has_wild_curvature(self) -> bool:
+        """Whether a row's own curvature can be negative, or nothing beside its gradient."""
+        return not self.is_smooth or (self.link == "identity" and not self.is_squared)
+
 
 _KINKED: dict[str, Any] = {"is_smooth": False, "needs_calibration": True}
 

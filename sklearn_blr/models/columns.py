@@ -37,8 +37,13 @@ class ColumnStatistics:
         span = self.high - self.low
         return np.where(span > 4 * np.spacing(np.abs(self.mean)), span, self.std)
 
-    def merged(self, other: ColumnStatistics, share: float) -> ColumnStatistics:
-        """Of both sets of rows, where the `other` has this share of the weight."""
+    def merged(self, other: ColumnStatistics, share: float, *, forgets: bool) -> ColumnStatistics:
+        """Of both sets of rows, where the `other` has this share of the weight.
+
+        If these rows are being forgotten, a column that has gone quiet must keep its scale.
+        """
+        if forgets:
+            share = share * ((other.low != other.high) | (self.low == self.high))
         gap = other.mean - self.mean
         variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
         values = np.stack([self.low, self.high, other.low, other.high])

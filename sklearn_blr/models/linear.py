@@ -69,7 +69,9 @@ class LinearModel:
 
     def site(self, q: Gaussian, rows: Rows) -> Evidence:
         evidence = self._own_site(q, rows)
-        return evidence if self.past is None else self.past.added_to(evidence, q)
+        if self.past is None:
+            return evidence
+        return self.past.added_to(evidence, q, at_mean=self.row_variance is not None)
 
     def _own_site(self, q: Gaussian, rows: Rows) -> Evidence:
         xp = namespace(q.mean)

@@ -44,10 +44,12 @@ class DataSite:
         loss = self.loss + float(shift @ (change / 2 - self.linear))
         return DataSite(weights, loss, self.linear - change, self.curvature)
 
-    def added_to(self, evidence: Evidence, q: Gaussian) -> Evidence:
+    def added_to(self, evidence: Evidence, q: Gaussian, *, at_mean: bool) -> Evidence:
         xp, here, other = namespace(q.mean), self.at(q.mean), evidence.curvature_product
-        spread = q.variance if q.root.ndim == 1 else q.root @ q.root.mT
-        spread_loss = float(xp.sum(self.curvature * spread)) / 2
+        spread_loss = 0.0
+        if not at_mean:
+            spread = q.variance if q.root.ndim == 1 else q.root @ q.root.mT
+            spread_loss = float(xp.sum(self.curvature * spread)) / 2
         return replace(
             evidence,
             site=evidence.site + Natural((here.linear, self.curvature)),

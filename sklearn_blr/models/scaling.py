@@ -50,10 +50,16 @@ class Scaling:
         scale[0], center[0] = self.target_scale, self.target_center
         return scale, center
 
-    def merged(self, other: Scaling, share: float) -> Scaling:
-        """Of both sets of rows, where the `other` has this share of the weight."""
-        target = self.target and other.target and self.target.merged(other.target, share)
-        return Scaling(self.columns.merged(other.columns, share), target, self.intercept)
+    def merged(self, other: Scaling, share: float, *, forgets: bool) -> Scaling:
+        """As `ColumnStatistics.merged`."""
+        target = (
+            self.target
+            and other.target
+            and self.target.merged(other.target, share, forgets=forgets)
+        )
+        return Scaling(
+            self.columns.merged(other.columns, share, forgets=forgets), target, self.intercept
+        )
 
 
 def scaling_of(rows: Rows, link: str, intercept: bool) -> Scaling:

@@ -20,7 +20,7 @@ from sklearn_blr.predictors.linear import LinearPredictor
 from sklearn_blr.sources import Rows
 
 # Of the outputs' precision. If a row leaves less, it alone determined them.
-_LEAST_REMAINDER = 1e-11
+_LEAST_REMAINDER = 1e-7
 
 
 def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:

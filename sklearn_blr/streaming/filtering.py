@@ -173,7 +173,7 @@ def _target(
     if is_joint:
         variance = q.covariance.reshape(outputs.shape * 2)[each, :, each, :]
     terms = loss.expectation(batch.y, mean, variance)
-    if kind.link == "identity" or not kind.is_smooth:  # One row's own could be negative or wild.
+    if kind.has_wild_curvature:
         terms = terms._replace(curvature=loss.derivatives(batch.y, mean).curvature)
     if is_joint:
         blocks = np.zeros(outputs.shape * 2)

@@ -40,17 +40,14 @@ def _widened(fitted: Fitted, site: DataSite, *, is_diagonal: bool) -> DataSite:
 
 
 def carried(past: Past, scaling: Scaling, settings: Settings) -> Past:
-    """A linear model's past in other coordinates. Of a diagonal site, the diagonal is kept."""
+    """A linear model's past in other coordinates. Its curvature is dense."""
     site, width = past.site, scaling.design.width
     n_outputs, growth = site.anchor.size // width, past.scaling.target_scale / scaling.target_scale
     one = rescaling(scaling, past.scaling)
     back = sparse.block_diag([one] + [one * growth] * (n_outputs - 1), format="csr")
-    if site.curvature.ndim == 1:
-        curvature = back.power(2).T @ site.curvature
-    else:
-        size = site.curvature.shape[1]
-        own = (back[i : i + size, i : i + size].T for i in range(0, site.anchor.size, size))
-        curvature = np.stack([m @ (m @ c).T for m, c in zip(own, site.curvature, strict=True)])
+    size = site.curvature.shape[1]
+    own = (back[i : i + size, i : i + size].T for i in range(0, site.anchor.size, size))
+    curvature = np.stack([m @ (m @ c).T for m, c in zip(own, site.curvature, strict=True)])
     network = Network((scaling.columns.mean.size, n_outputs), "tanh", scaling.intercept)
     anchor = np.concatenate(carried_weights(network, site.anchor, past.scaling, scaling), axis=None)
     site = DataSite(anchor, site.loss, back.T @ site.linear, curvature)

@@ -20,6 +20,7 @@ from sklearn_blr.fitting.problem import Past, pose
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.scaling import scaling_of
 from sklearn_blr.sources import Rows
+from sklearn_blr.streaming.diagonal import fit_diagonal
 from sklearn_blr.streaming.filtering import Belief, filtered
 from sklearn_blr.streaming.forgetting import faded, kept_share
 from sklearn_blr.streaming.past import carried, past_of
@@ -36,7 +37,6 @@ class Stream:
 
     structure: dict[str, Any]  # the estimator's parameters that may not change
     past: Past | None = None
-    past_rows: float = 0.0  # their weight before any was forgotten
     recent: tuple[Rows, ...] = ()
     n_recent: int = 0
     fitted: Fitted | None = None  # at the last refit
@@ -47,14 +47,13 @@ class Stream:
     def after(cls, fitted: Fitted | None, structure: dict[str, Any], settings: Settings) -> Stream:
         if fitted is None:
             return cls(structure)
-        return cls(structure, past_of(fitted, settings), fitted.total_weight, fitted=fitted)
+        return cls(structure, past_of(fitted, settings), fitted=fitted)
 
     def including(self, rows: Rows, settings: Settings) -> Stream:
         place, n_recent = rows.place, self.n_recent + rows.n_rows
         if n_recent >= _capacity(settings, rows.X.shape[1]):
-            joined = _joined((*self.recent, rows), place)
-            stream = Stream.after(self._refit(joined, settings), self.structure, settings)
-            return replace(stream, past_rows=self.past_rows + joined.total_weight)
+            fitted = self._refit(_joined((*self.recent, rows), place), settings, is_last=True)
+            return Stream.after(fitted, self.structure, settings)
         rows = rows.mapped(lambda part: to_host(part).copy())
         recent, unfitted = (*self.recent, rows), self.unfitted + rows.total_weight
         grown = replace(self, recent=recent, n_recent=n_recent, unfitted=unfitted, belief=None)
@@ -80,29 +79,34 @@ class Stream:
 
     def posterior(self, settings: Settings, place: Place) -> Fitted:
         if self.fitted is not None and self.belief is not None:
-            return self.belief.recorded(self.fitted)
+            kept = kept_share(self.unfitted, settings.half_life)
+            weight = kept * self.fitted.total_weight + self.unfitted
+            return replace(self.belief.recorded(self.fitted), total_weight=weight)
         if self.fitted is not None and not self.unfitted:
             return self.fitted
         return self._refit(_joined(self.recent, place), settings)
 
-    def _refit(self, rows: Rows, settings: Settings) -> Fitted:
-        """Scales describe every row that was ever seen, as a forgotten column must keep its own."""
+    def _refit(self, rows: Rows, settings: Settings, *, is_last: bool = False) -> Fitted:
         past, weight, previous = self.past, rows.total_weight, self.fitted
-        if past is not None and _is_network(settings):  # Its site cannot follow a change of scale.
+        if past is not None:
+            kept = kept_share(weight, settings.half_life)
+            past = replace(past, site=past.site.scaled(kept), weight=past.weight * kept)
+        # Only a linear model's dense site can follow a change of scale.
+        if past is not None and (_is_network(settings) or settings.covariance_type == "diag"):
             scaling = past.scaling
         else:
             scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
             if past is not None:
-                scaling = past.scaling.merged(scaling, weight / (weight + self.past_rows))
+                share, forgets = weight / (weight + past.weight), settings.half_life is not None
+                scaling = past.scaling.merged(scaling, share, forgets=forgets)
                 past = carried(past, scaling, settings)
         if settings.half_life is not None:
             rows = replace(rows, weight=faded(rows.batch(slice(None)).weight, settings.half_life))
-        if past is not None:
-            kept = kept_share(weight, settings.half_life)
-            past = replace(past, site=past.site.scaled(kept), weight=past.weight * kept)
+        problem = pose(rows, scaling, settings, past)
+        if past and previous and past.site.curvature.ndim == 1 and not previous.hidden_layer_sizes:
+            return fit_diagonal(problem, settings, previous, tunes=is_last)
         if past is None or (settings.likelihood.is_squared and not _is_network(settings)):
             previous = None  # It then ends exactly where `fit` would.
-        problem = pose(rows, scaling, settings, past)
         return driver.fit(problem, settings, previous)
 
 
@@ -111,9 +115,9 @@ def _is_network(settings: Settings) -> bool:
 
 
 def _capacity(settings: Settings, n_features: int) -> int:
-    if _is_network(settings):
+    if _is_network(settings) or settings.covariance_type == "diag":
         return NETWORK_ROWS
-    return max(_LINEAR_ROWS, 0 if settings.covariance_type == "diag" else 2 * n_features)
+    return max(_LINEAR_ROWS, 2 * n_features)
 
 
 def _joined(parts: Sequence[Rows], place: Place) -> Rows:

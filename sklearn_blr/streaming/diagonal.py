@@ -1,0 +1,76 @@
+"""Go on from a linear model's diagonal site.
+
+Such a site takes every weight to answer a change of prior or noise on its own. Correlated weights
+would all answer together, and overshoot. So a fit holds the hyperparameters, and afterwards they
+change the posterior's precision but not its mean.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.families import DiagonalGaussian
+from sklearn_blr.fitting import driver
+from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.problem import Problem
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.models.linear import LinearModel
+from sklearn_blr.models.quadratic import DataSite
+from sklearn_blr.precisions import HalfCauchy, Precision
+
+
+def fit_diagonal(problem: Problem, settings: Settings, previous: Fitted, *, tunes: bool) -> Fitted:
+    """Only the last fit of some rows `tunes`, or they would count more than once."""
+    held = replace(
+        problem,
+        shrunk=previous.prior_precisions - problem.fixed,
+        center=previous.prior_center,
+        learns_prior=False,
+        noise=Precision(previous.noise_precision, problem.noise.count),
+    )
+    plain = replace(settings, prior="gaussian", groups=None)
+    fitted = replace(
+        driver.fit(held, plain, previous),
+        prior_precision=previous.prior_precision,
+        prior_strengths=previous.prior_strengths,
+        noise_dof=previous.noise_dof,
+        elbo=None,
+    )
+    return _tuned(fitted, problem, settings) if tunes else fitted
+
+
+def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
+    """Half of MacKay's update for one precision, and the noise's average over all rows."""
+    site, mean, noise, rows = fitted.data_site, fitted.mean, fitted.noise_precision, problem.rows
+    assert site is not None
+    if problem.learns_prior and not settings.has_hierarchy:
+        shrunk, old = np.resize(problem.shrunk, mean.shape), fitted.prior_strengths["layer_1"]
+        determined = np.maximum(1 - old * shrunk * fitted.root**2, 0)[shrunk > 0].sum()
+        new = math.sqrt(old * HalfCauchy().best(float(shrunk @ mean**2) / 2 + 1e-100, determined))
+        fitted = replace(
+            fitted,
+            prior_precisions=problem.fixed + new * problem.shrunk,
+            prior_strengths={"layer_1": new},
+            prior_precision=np.asarray(new * problem.prior_unit),
+        )
+    if problem.noise.hyperprior:
+        q = DiagonalGaussian(*map(rows.place.move, (mean, fitted.root**-2)))
+        own = LinearModel(problem.scaling.design.to(rows.place), problem.loss).site(q, rows).loss
+        energy = own + (problem.total_weight - rows.total_weight) / noise / 2
+        noise = problem.noise.value(energy / settings.temperature)
+    strength, precisions = (
+        noise / settings.temperature,
+        np.resize(fitted.prior_precisions, mean.shape),
+    )
+    pull = precisions * (mean if fitted.prior_center is None else mean - fitted.prior_center)
+    curvature = np.maximum(site.curvature, 0)
+    return replace(
+        fitted,
+        root=(precisions + strength * curvature) ** -0.5,
+        data_site=DataSite(mean, site.loss, pull / strength, curvature),
+        noise_precision=noise,
+        noise_dof=fitted.noise_dof and max(fitted.noise_dof, problem.noise.count / 2),
+    )
