@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -98,7 +99,7 @@ def sparse_binary(_: Path | None) -> None:
 def wide(_: Path | None) -> None:
     rng = np.random.default_rng(0)
     rows = []
-    for n_features in (12_500, 25_000, 50_000):
+    for n_features in (10_000, 50_000):
         X = rng.standard_normal((500, n_features))
         y = X @ rng.standard_normal(n_features) / np.sqrt(n_features) + rng.standard_normal(500)
         fit = partial(BLRRegressor().fit, X, y)
@@ -106,7 +107,7 @@ def wide(_: Path | None) -> None:
         # a lower bound on its time.
         peers = [partial(np.linalg.svd, X, full_matrices=False)]
         peers += [partial(BayesianRidge().fit, X, y)] * (n_features < 20_000)
-        ours, svd, *whole = seconds(fit, *peers, repeats=3)
+        ours, svd, *whole = seconds(fit, *peers, repeats=1)
         rows.append((n_features, ours, *(whole or ["too large"]), svd, peak_bytes(fit) / X.nbytes))
     table(("Features", "Ours, s", "BayesianRidge", "Thin SVD of X", "Peak memory / X"), rows)
 
@@ -130,7 +131,7 @@ def one_row(_: Path | None) -> None:
                 stream(BLRRegressor(), real, predicts),
                 stream(SGDClassifier("log_loss"), labels, predicts, classes=[0, 1]),
             )
-            for _ in range(3)
+            for _ in range(1 if predicts else 3)
         ]
         logistic, gaussian, peer = np.median(runs, axis=0).tolist()
         work = "partial_fit, then predict" if predicts else "partial_fit"
@@ -140,7 +141,13 @@ def one_row(_: Path | None) -> None:
 
 def long_stream(_: Path | None) -> None:
     """Single rows, with drift and forgetting."""
-    rng, model, rows = np.random.default_rng(0), BLRClassifier(half_life=5000), []
+    table(
+        ("Updates", "Least eigenvalue", "Mean error of a weight", "Pickle, bytes"), _checkpoints()
+    )
+
+
+def _checkpoints() -> Iterator[tuple[int, float, float, int]]:
+    rng, model = np.random.default_rng(0), BLRClassifier(half_life=5000)
     weights = rng.standard_normal(10)
     for done in range(1000, 1_000_001, 1000):
         weights = 0.999 * weights + 0.045 * rng.standard_normal(10)
@@ -148,11 +155,10 @@ def long_stream(_: Path | None) -> None:
         y = (rng.random(1000) < expit(X @ weights)).astype(int)
         for row in range(1000):
             model.partial_fit(X[row : row + 1], y[row : row + 1], classes=[0, 1])
-        if done in (32_000, 128_000, 992_000, 1_000_000):
+        if not done % 100_000:
             least = np.linalg.eigvalsh(model.posterior_.covariance())[0]
             error = np.abs(model.coef_[0] - weights).mean()
-            rows.append((done, float(least), float(error), len(pickle.dumps(model))))
-    table(("Updates", "Least eigenvalue", "Mean error of a weight", "Pickle, bytes"), rows)
+            yield done, float(least), float(error), len(pickle.dumps(model))
 
 
 def left_out(_: Path | None) -> None:

@@ -8,13 +8,7 @@ from sklearn.base import clone
 
 from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out
 from sklearn_blr.likelihoods import Quantile
-from tests.tables import make_table, posterior_gap
-
-
-def in_batches(model, X, y, size):
-    for start in range(0, len(y), size):
-        model.partial_fit(X[start : start + size], y[start : start + size])
-    return model
+from tests.tables import make_table, posterior_gap, streamed
 
 
 def test_newton_s_method_goes_on_from_a_fit():
@@ -29,7 +23,7 @@ def test_newton_s_method_goes_on_from_a_fit():
 )
 def test_a_kinked_loss_goes_on_from_fewer_rows_than_features(task, model):
     X, y = make_table(task, 50, 30)
-    model = in_batches(clone(model).fit(X[:20], y[:20]), X[20:], y[20:], 10)
+    model = streamed(clone(model).fit(X[:20], y[:20]), X[20:], y[20:], 10)
     assert posterior_gap(model, clone(model).fit(X, y)) < 3
 
 
@@ -37,7 +31,7 @@ def test_an_extreme_value_is_forgotten_with_its_row():
     X, y = make_table("regression", 1500, 2)
     recent = BLRRegressor().fit(X[-300:], y[-300:])
     X[100, 0] = 1e6
-    model = in_batches(BLRRegressor(half_life=20), X, y, 100)
+    model = streamed(BLRRegressor(half_life=20), X, y, 100)
     assert_allclose(model.coef_, recent.coef_, atol=0.5)
     assert model.coef_std_.min() > 0.05
 
@@ -46,7 +40,7 @@ def test_an_extreme_value_is_forgotten_with_its_row():
 def test_a_constant_start_does_not_freeze_the_weights(likelihood):
     X, y = make_table("regression", 1500, 2)
     y[:300] = 3
-    model = in_batches(BLRRegressor(likelihood, half_life=200), X, y, 300)
+    model = streamed(BLRRegressor(likelihood, half_life=200), X, y, 300)
     assert_allclose(model.coef_, BLRRegressor().fit(X[300:], y[300:]).coef_, atol=0.2)
 
 
@@ -65,7 +59,7 @@ def test_a_sparse_stream_with_a_diagonal_covariance_comes_near_fit():
     rng = np.random.default_rng(0)
     X = sparse.random_array((6000, 300), density=0.03, rng=rng, format="csr").sign()
     y = X @ rng.standard_normal(300) + rng.standard_normal(6000)
-    model = in_batches(BLRRegressor(covariance_type="diag"), X[:5000], y[:5000], 600)
+    model = streamed(BLRRegressor(covariance_type="diag"), X[:5000], y[:5000], 600)
     whole = clone(model).fit(X[:5000], y[:5000])
     ours, best = (each.predict_dist(X[5000:]).logpdf(y[5000:]).mean() for each in (model, whole))
     assert ours > best - 0.1
