@@ -22,6 +22,7 @@ from sklearn_blr.fitting.choice import choose, with_solver
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.solvers.table import RECIPES, Recipe
+from sklearn_blr.sources import Rows
 from sklearn_blr.streaming import Stream
 from sklearn_blr.streaming.stream import NETWORK_ROWS
 
@@ -74,12 +75,9 @@ def _stream_settings(
 
 def _refuse_change(last: dict[str, Any], new: dict[str, Any]) -> None:
     """Any solver can go on from one that learnt a Gaussian."""
-    if last:
-        new = new | {
-            "solver": last["solver"] if _learns_a_gaussian(RECIPES[last["solver"]]) else None
-        }
     for name, old in last.items():
-        if old is not None and old != new[name]:
+        suits = _learns_a_gaussian(RECIPES[old]) if name == "solver" else old in (None, new[name])
+        if not suits:
             raise ValueError(
                 f"partial_fit cannot go on from a model that was fitted with {name}={old!r}. Call "
                 "fit, or start from a clone."
@@ -113,8 +111,7 @@ class StreamingEstimator(BLREstimator):
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with self._all_or_nothing():
             (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
-            stream, old_exposure = vars(self).get("_stream"), self._exposure_index
-            is_first = stream is None and not self._is_fitted
+            is_first, old_exposure = not self._is_fitted, self._exposure_index
             X, settings = self._read_columns(X, settings, reset=is_first)
             if not is_first and old_exposure != self._exposure_index:
                 raise ValueError("exposure_col has changed. Call fit, or start from a clone.")
@@ -125,23 +122,27 @@ class StreamingEstimator(BLREstimator):
             y, weight = self._encode_target(y, weight, settings)
             with place.active():
                 rows = self._rows(X, y, weight, place)
-                fitted = None if is_first or stream else self._predictor.fitted
-                last = (
-                    stream.structure
-                    if stream
-                    else _structure(fitted, self.likelihood_)
-                    if fitted
-                    else {}
-                )
-                settings = _stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
-                _refuse_change(last, structure := _structure(settings, likelihood))
-                stream = stream or Stream.after(fitted, structure, settings)
+                stream, settings = self._continued(likelihood, settings, rows, n_classes)
                 if not rows.total_weight:
                     check_weights(weight, rows.n_rows, may_be_zero=not is_first)
                     return self
                 self._stream = stream.including(rows, settings)
             self._defer(settings, likelihood, result_dtype(X), place)
         return self
+
+    def _continued(
+        self, likelihood: BaseEstimator, settings: Settings, rows: Rows, n_classes: int
+    ) -> tuple[Stream, Settings]:
+        """The stream so far, or one that starts from the last `fit` or from nothing."""
+        stream, fitted, last = vars(self).get("_stream"), None, dict[str, Any]()
+        if stream is not None:
+            last = stream.structure
+        elif self._is_fitted:
+            fitted = self._predictor.fitted
+            last = _structure(fitted, self.likelihood_)
+        settings = _stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
+        _refuse_change(last, structure := _structure(settings, likelihood))
+        return stream or Stream.after(fitted, structure, settings), settings
 
     def _defer(
         self, settings: Settings, likelihood: BaseEstimator, dtype: str, place: Place
