@@ -23,6 +23,7 @@ _LEAST_LOGIT_PRECISION = 1e-3  # It keeps the weights of separable classes finit
 # The logs of a horseshoe's local scale, and their half-Cauchy prior.
 _LOG_SCALES = np.linspace(-8, 16, 97)
 _LOG_PRIOR = -np.log(np.cosh(_LOG_SCALES))
+_MAX_STRIDE, _SLOWING, _LEAST_PACE = 0.3, 0.7, 0.08  # of the log of the global precision
 _LEAST_SITE_SHARE = 0.01  # of the data's precision: a site that widens q would unsettle the rest
 
 
@@ -33,6 +34,7 @@ class Sites:
     precisions: Array
     center: Array
     overall: float  # the horseshoe's global precision
+    pace: float = 0.6  # the share of its last update that it took, with that update's sign
 
 
 class Shrinkage(Protocol):
@@ -105,8 +107,12 @@ class ByMoments:
         precisions = (old.precisions + wanted) / 2
         pull = (pull + tilted_mean.T * (wanted + data) - data_pull) / 2
         growth = (count.sum() + 2 / (1 + old.overall / noise)) / (1 + energy.sum())
-        growth = float(growth) if self.learns_overall else 1.0
-        return Sites(precisions, pull / precisions, old.overall * growth), abs(math.log(growth))
+        wanted = math.log(growth) if self.learns_overall else 0.0
+        # The sites lag behind the global scale. With few rows it would swing wider and wider.
+        pace = max(abs(old.pace) * (_SLOWING if wanted * old.pace < 0 else 1.0), _LEAST_PACE)
+        overall = old.overall * math.exp(pace * float(np.clip(wanted, -_MAX_STRIDE, _MAX_STRIDE)))
+        sites = Sites(precisions, pull / precisions, overall, math.copysign(pace, wanted))
+        return sites, abs(wanted)
 
 
 def _tilted(data: Array, pull: Array, overall_variance: float) -> tuple[Array, ...]:

@@ -123,3 +123,10 @@ def test_ard_disconnects_a_network_s_idle_inputs():
 def test_refused_combinations(parameters, message):
     with pytest.raises(ValueError, match=message):
         BLRRegressor(**parameters).fit(*make_table("regression"))
+
+
+def test_the_horseshoe_settles_with_twenty_features_for_each_row():
+    rng = np.random.default_rng(0)
+    X, weights = rng.standard_normal((50, 1000)), np.r_[3.0, -2, 2, np.zeros(997)]
+    model = BLRRegressor(prior="horseshoe").fit(X, X @ weights + rng.standard_normal(50))
+    assert np.linalg.norm(model.coef_ - weights) < 1
