@@ -115,7 +115,9 @@ class _Hierarchy:
         unexplained = replace(problem.noise, count=problem.noise.count - determined)
         growth = math.sqrt(unexplained.value(max(marginals.loss, 0) / temperature) / state.noise)
         change = max(change, abs(math.log(growth)), _distance(state.marginals, marginals))
-        return _State(sites, state.noise * growth, marginals, change)
+        # The noise swings with a horseshoe's global scale, so it keeps the same pace.
+        noise = state.noise * growth ** min(2 * abs(sites.pace), 1.0)
+        return _State(sites, noise, marginals, change)
 
     def published(self, fitted: Fitted, state: _State) -> Fitted:
         problem, settings, sites = self.task.problem, self.task.settings, state.sites
