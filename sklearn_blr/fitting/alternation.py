@@ -58,8 +58,8 @@ def run_in_rounds(
         model: Any = objective.model
         past = task.problem.past_site(loss)
         objective = replace(objective, model=replace(model, loss=loss, past=past))
-        tolerance = plan.tolerance if change < 30 * enough else max(change / 30, plan.tolerance)
-        tolerance = max(min(tolerance, _ROUGHEST_TOLERANCE), plan.tolerance)
+        rough = 0.0 if change < 30 * enough else min(change / 30, _ROUGHEST_TOLERANCE)
+        tolerance = max(rough, plan.tolerance)
 
 
 def _leap(step: Array, last: Array | None) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,16 +25,6 @@ from sklearn_blr.sources import Batch, Rows
 # Adding a block's sums to the total must stay cheap beside computing them.
 _MIN_BLOCK_ROWS = 32
 _MIN_DENSE_BLOCK_ROWS = 256
-
-
-class Moments(Protocol):
-    """All that the rows' outputs depend on: a Gaussian's mean and a root of its covariance."""
-
-    @property
-    def mean(self) -> Array: ...
-
-    @property
-    def root(self) -> Array: ...
 
 
 class _Sums(NamedTuple):
@@ -102,7 +92,7 @@ class LinearModel:
             curvature_product=partial(self._product, rows, couplings) if couplings else None,
         )
 
-    def moments(self, q: Moments, rows: Rows) -> list[Array]:
+    def moments(self, q: Gaussian, rows: Rows) -> list[Array]:
         """The mean and the variance of each row's outputs."""
         weights = namespace(q.mean).reshape(q.mean, (self.loss.n_outputs, -1))
         layout = layout_of(q.root, self.loss.n_outputs)
@@ -114,7 +104,7 @@ class LinearModel:
 
         return map_blocks(block, rows.blocks(*self._block_size(layout)), rows.place)
 
-    def gram(self, q: Moments, rows: Rows, row_curvature: Array) -> Array:
+    def gram(self, q: Gaussian, rows: Rows, row_curvature: Array) -> Array:
         """The weighted sum of the rows' curvatures, shaped like q's precision."""
         layout = layout_of(q.root, self.loss.n_outputs)
 

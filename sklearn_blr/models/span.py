@@ -17,6 +17,7 @@ from sklearn_blr.backend import HOST, Array, Place, like, namespace, place_of
 from sklearn_blr.backend.sparse import (
     SparseRows,
     column_forms,
+    dense,
     inner_products,
     scaled_by,
     squared,
@@ -72,10 +73,7 @@ class Span:
     def to(self, place: Place) -> Span:
         if place == place_of(self.loadings):
             return self
-        stored = self.stored
-        if isinstance(stored, tuple):
-            stored = self.rows.unshifted().toarray() + self.rows.offset
-        return Span(*map(place.move, (stored, self.loadings, self.prior_std)))
+        return Span(*map(place.move, (dense(self.rows), self.loadings, self.prior_std)))
 
     def features(self, rows: Array) -> tuple[Array, Array]:
         """A design's rows in inner coordinates, and the squared length of what that leaves out."""
