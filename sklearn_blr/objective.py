@@ -14,7 +14,7 @@ from sklearn_blr.models.base import Evidence, Model
 from sklearn_blr.precisions import Precision
 from sklearn_blr.priors import WeightPrior
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Rows
+from sklearn_blr.sources import Source
 
 _MAX_LOOKAHEAD = 3.0
 _LEAST_STIFFNESS = 0.25  # MacKay's estimate vanishes with the mean, but the true one does not.
@@ -64,7 +64,7 @@ class Objective:
     """What a fit minimises. With `at_mean` that is the loss at q's mean: the delta method."""
 
     model: Model
-    rows: Rows
+    rows: Source
     prior: WeightPrior
     noise: Precision
     temperature: float = 1.0
@@ -75,7 +75,9 @@ class Objective:
     solve_tolerance: float = 0.03  # of the conjugate gradients that move a diagonal q's mean
 
     def evaluate(self, q: Gaussian) -> Point:
-        evidence = self.model.site(q, self.rows)
+        return self.point(q, self.model.site(q, self.rows))
+
+    def point(self, q: Gaussian, evidence: Evidence) -> Point:
         squares = self.prior.squares(q) + q.variance
         energy = evidence.loss / self.temperature
         if not math.isfinite(energy):

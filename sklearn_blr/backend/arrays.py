@@ -2,35 +2,85 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import array_api_compat as compat
 import numpy as np
 from scipy import sparse
 
+from sklearn_blr.backend.device_sparse import DeviceSparse
+
 Array: TypeAlias = Any
+T = TypeVar("T")
+
+# Of a GPU's free memory. The rest is for the work on blocks.
+_RESIDENT_SHARE = 0.6
 
 
 def is_device_array(x: object) -> bool:
     """Whether `x` is computed on in its own library. All else is converted to NumPy."""
     if isinstance(x, np.ndarray):
         return False
+    if isinstance(x, DeviceSparse):
+        return True
     return compat.is_cupy_array(x) or type(x).__module__.startswith("array_api_strict")
+
+
+def is_cupy_sparse(x: object) -> bool:
+    return type(x).__module__.startswith("cupyx.scipy.sparse")
+
+
+def is_sparse(x: object) -> bool:
+    return not isinstance(x, np.ndarray) and (isinstance(x, DeviceSparse) or sparse.issparse(x))
 
 
 def namespace(x: Array) -> Any:
     # NumPy 2 follows the standard itself, and the wrappers cost as much as a small operation.
-    return compat.array_namespace(x) if is_device_array(x) else np
+    if not is_device_array(x):
+        return np
+    return compat.array_namespace(x.data if isinstance(x, DeviceSparse) else x)
 
 
 def to_host(x: Any) -> Any:
     """A device array as a NumPy array; anything else as it is."""
     if not is_device_array(x):
         return x
+    if isinstance(x, DeviceSparse):
+        return sparse.csr_array((to_host(x.data), to_host(x.indices), x.indptr), x.shape)
     return x.get() if compat.is_cupy_array(x) else np.from_dlpack(x).copy()
+
+
+def read_back(values: T) -> T:
+    """A device's array, or nested tuples of them, on the host as float64, in one transfer.
+
+    Each transfer waits until the device has finished all its work, and leaves it idle.
+    """
+    arrays = list(_leaves(values))
+    if not (arrays and is_device_array(arrays[0])):
+        return values
+    xp = namespace(arrays[0])
+    flat = to_host(xp.concat([xp.reshape(as_float(array), (-1,)) for array in arrays]))
+    pieces = iter(np.split(flat, np.cumsum([math.prod(array.shape) for array in arrays])))
+
+    def rebuilt(value: Any) -> Any:
+        if not isinstance(value, tuple):
+            return next(pieces).reshape(value.shape)
+        return getattr(value, "_make", tuple)(map(rebuilt, value))
+
+    return rebuilt(values)
+
+
+def _leaves(value: Any) -> Iterator[Array]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 @dataclass(frozen=True)
@@ -48,7 +98,23 @@ class Place:
         """`x` in this place, copied only if it lives elsewhere."""
         if is_device_array(x) and place_of(x) == self:
             return x
+        if is_sparse(x):
+            return to_host(x) if self.is_host else DeviceSparse.of(to_host(x), self.xp, self.device)
         return self.xp.asarray(to_host(x), device=self.device)
+
+    def free_bytes(self) -> float:
+        if not compat.is_cupy_namespace(self.xp):
+            return math.inf
+        import cupy
+
+        return self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+
+    def hold(self, X: Array) -> Array:
+        """As `move`, but X stays on the host if there is no room for it here."""
+        if self.is_host or is_device_array(X):
+            return self.move(X)
+        size = 24 * X.nnz if is_sparse(X) else X.nbytes
+        return self.move(X) if size <= _RESIDENT_SHARE * self.free_bytes() else X
 
     def active(self) -> AbstractContextManager[Any]:
         """CuPy launches kernels on the current device, wherever their operands live."""
@@ -61,6 +127,10 @@ HOST = Place(np, "cpu")
 
 
 def place_of(x: Array) -> Place:
+    if isinstance(x, np.ndarray):
+        return HOST
+    if isinstance(x, DeviceSparse) or is_cupy_sparse(x):
+        x = x.data
     return Place(namespace(x), compat.device(x)) if is_device_array(x) else HOST
 
 
@@ -83,7 +153,7 @@ def resolve_device(device: object, X: Array) -> Place:
         raise ValueError(f"device must be None, 'cpu', 'auto', 'cuda' or 'cuda:N'; got {device!r}.")
     if device == "cpu":
         return HOST
-    if compat.is_cupy_array(X) and ":" not in device:
+    if compat.is_cupy_namespace(place_of(X).xp) and ":" not in device:
         return place_of(X)
     try:
         return _gpu(device)
@@ -114,25 +184,23 @@ def _gpu(device: str) -> Place:
 
 
 def scaled_columns(X: Array, center: Array, scale: Array, *, ones: bool, dtype: str) -> Array:
-    """``(X - center) / scale`` as a dense array in the place of `center`, then a column of ones.
+    """``(X - center) / scale`` for a dense X, in the place of `center`, then a column of ones.
 
     The subtraction is in float64 whatever `dtype` is, so large offsets cost no digits.
     """
     place = place_of(center)
-    xp = place.xp
-    if sparse.issparse(X):
-        X = X.toarray()
-    n_rows, n_columns = X.shape
-    if not place.is_host:
-        scaled = as_float((as_float(place.move(X)) - center) / scale, dtype)
+    xp, (n_rows, n_columns) = place.xp, X.shape
+    X = X if place.is_host else place.move(X)
+    if not (place.is_host or compat.is_cupy_array(X)):
+        scaled = as_float((as_float(X) - center) / scale, dtype)
         extra = xp.ones((n_rows, int(ones)), dtype=scaled.dtype, device=place.device)
         return xp.concat([scaled, extra], axis=1)
-    # The same without temporaries, in the memory order of X.
+    # The same without temporaries, in the memory order of X. The standard has no `out`.
     by_column = abs(X.strides[0]) < abs(X.strides[1])
-    out = np.empty((n_rows, n_columns + ones), dtype=dtype, order="F" if by_column else "C")
-    np.subtract(X, center, out=out[:, :n_columns], casting="unsafe")
+    out = xp.empty((n_rows, n_columns + ones), dtype=dtype, order="F" if by_column else "C")
+    xp.subtract(X, center, out=out[:, :n_columns], casting="unsafe")
     out[:, n_columns:] = 1
-    factor = np.ones(n_columns + ones, dtype=dtype)
+    factor = xp.ones(n_columns + ones, dtype=dtype)
     factor[:n_columns] = 1 / scale
     out *= factor
     return out

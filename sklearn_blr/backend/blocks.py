@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,12 +17,17 @@ from sklearn_blr.backend.arrays import Array, Place
 T = TypeVar("T")
 
 _HOST_BLOCK_BYTES = 2**22
-_DEVICE_BLOCK_BYTES = 2**28
+# Large, so that launching a kernel costs little beside running it. On a device every row also
+# has room for the nodes of its quadrature.
+_DEVICE_BLOCK_BYTES, _DEVICE_ROW_BYTES = 2**30, 2**11
+
+_is_alone = ContextVar("is_alone", default=False)
 
 
 def row_blocks(n_rows: int, row_bytes: int, place: Place, min_rows: int = 1) -> list[slice]:
     """Split rows into even blocks, given the working memory that one row needs."""
     budget = _HOST_BLOCK_BYTES if place.is_host else _DEVICE_BLOCK_BYTES
+    row_bytes = row_bytes if place.is_host else max(row_bytes, _DEVICE_ROW_BYTES)
     count = max(1, -(-n_rows // max(min_rows, budget // row_bytes)))
     return [slice(n_rows * i // count, n_rows * (i + 1) // count) for i in range(count)]
 
@@ -64,9 +69,20 @@ class _BlasThreads:
 borrow_blas_threads = _BlasThreads().borrow
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For a task whose scheduler already keeps the cores busy."""
+    token = _is_alone.set(True)
+    try:
+        with borrow_blas_threads():
+            yield
+    finally:
+        _is_alone.reset(token)
+
+
 def share_blocks(work: Callable[[list[slice]], T], blocks: list[slice], place: Place) -> list[T]:
     """Give each thread a run of consecutive blocks, and return the results in order."""
-    if len(blocks) == 1 or not place.is_host:
+    if len(blocks) == 1 or not place.is_host or _is_alone.get():
         return [work(blocks)]
     with borrow_blas_threads() as n_threads:
         count = min(n_threads, len(blocks))

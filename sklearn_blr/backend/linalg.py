@@ -11,7 +11,7 @@ from collections.abc import Callable
 from numpy.linalg import LinAlgError
 
 from sklearn_blr.backend.arrays import Array, as_float, namespace, place_of
-from sklearn_blr.backend.sparse import SparseRows, sparse_gram
+from sklearn_blr.backend.sparse import SparseRows, dense, sparse_gram
 
 # Below this size one LAPACK call beats splitting a triangular matrix into matrix products.
 _LEAF_SIZE = 32
@@ -29,12 +29,16 @@ def cholesky(matrix: Array) -> Array:
 
 
 def rounded_cholesky(covariance: Array) -> Array:
-    """Lower factors, in float64, of covariances that may be singular to their dtype's rounding."""
+    """Lower factors, in float64, of covariances that may be singular to their dtype's rounding.
+
+    A failure may show only as NaN, because a check for each block would make a GPU wait.
+    """
     xp = namespace(covariance)
     epsilon = float(xp.finfo(covariance.dtype).eps)
     covariance = as_float(covariance)
     slack = epsilon * (1 + 4 * xp.linalg.trace(covariance))
-    return cholesky(covariance + slack[:, None, None] * identity(covariance.shape[-1], slack))
+    covariance = covariance + slack[:, None, None] * identity(covariance.shape[-1], slack)
+    return xp.linalg.cholesky(covariance)
 
 
 def invert_upper(upper: Array) -> Array:
@@ -93,9 +97,10 @@ def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
 
 def weighted_gram(rows: Array, weights: Array) -> Array:
     """``rows.T @ diag(weights) @ rows``."""
-    if isinstance(rows, SparseRows):
+    place = place_of(weights)
+    if isinstance(rows, SparseRows) and place.is_host:
         return sparse_gram(rows, weights)
-    place = place_of(rows)
+    rows = dense(rows)
     if place.is_host and weights.min() >= 0:
         # NumPy recognises `a.T @ a` and computes one triangle.
         rows = rows * place.xp.sqrt(weights)[:, None]

@@ -1,14 +1,17 @@
-"""Random numbers are drawn on the host, so a seed means the same on every device."""
+"""Random numbers. All but long vectors are drawn on the host, so a seed means the same anywhere."""
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import array_api_compat as compat
 import numpy as np
 
-from sklearn_blr.backend.arrays import Array, like
+from sklearn_blr.backend.arrays import Array, like, namespace
 
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
+
+_LONG_VECTOR = 2**14  # From here the host would take longer to draw than a GPU to take a step.
 
 
 def generator(random_state: Seed) -> np.random.Generator:
@@ -23,17 +26,29 @@ def generator(random_state: Seed) -> np.random.Generator:
         ) from error
 
 
-def normal_like(rng: np.random.Generator, reference: Array) -> Array:
+def generator_for(rng: np.random.Generator, reference: Array) -> Any:
+    """For many draws like the vector `reference`: `rng`, or one on the GPU that it seeds."""
+    if not compat.is_cupy_array(reference) or reference.shape[0] < _LONG_VECTOR:
+        return rng
+    import cupy
+
+    return cupy.random.default_rng(int(rng.integers(2**63)))
+
+
+def normal_like(rng: Any, reference: Array) -> Array:
     """Standard normal draws with the shape, dtype and device of the vector `reference`.
 
     Box and Muller's transform vectorises, and so takes a third of the time of NumPy's ziggurat.
     """
+    if not isinstance(rng, np.random.Generator):
+        return rng.standard_normal(reference.shape, dtype=reference.dtype)
     (size,) = reference.shape
     area, turn = rng.random((2, -(-size // 2)), dtype=np.float32)
     radius, angle = np.sqrt(-2 * np.log(1 - area)), 2 * np.pi * turn
     return like(np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:size], reference)
 
 
-def uniform_like(rng: np.random.Generator, reference: Array) -> Array:
+def uniform_like(rng: Any, reference: Array) -> Array:
     """As `normal_like`, in the open interval (0, 1)."""
-    return like(np.maximum(rng.random(reference.shape, dtype=np.float32), 2.0**-25), reference)
+    draws = rng.random(reference.shape, dtype=np.float32)
+    return like(namespace(draws).clip(draws, 2.0**-25, 1 - 2.0**-24), reference)

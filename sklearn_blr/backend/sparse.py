@@ -8,18 +8,30 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend.arrays import HOST, Array, namespace, place_of
+from sklearn_blr.backend.arrays import (
+    HOST,
+    Array,
+    Place,
+    as_float,
+    is_sparse,
+    namespace,
+    place_of,
+)
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
+from sklearn_blr.backend.device_sparse import DeviceSparse
 
 # Further than this many scales from zero, a column's square would lose its digits to the offset.
-_FAR_OFFSET = 30.0
+FAR_OFFSET = 30.0
 _GATHER_COST = 8  # of reading one scattered entry, in multiplications
 _MIN_BLOCK_ROWS = 2**14
 
 
 @dataclass(frozen=True)
 class SparseRows:
-    """The matrix ``stored * factor + offset``. `offset` may go on, with columns of constants."""
+    """The matrix ``stored * factor + offset``. `offset` may go on, with columns of constants.
+
+    On a device it only multiplies. Other work expands it there, where dense products are cheap.
+    """
 
     stored: Any
     factor: Array
@@ -29,26 +41,30 @@ class SparseRows:
     @classmethod
     def scaled(cls, X: Any, center: Array, scale: Array, dtype: str) -> SparseRows:
         """``(X - center) / scale``. A column far from zero has no zeros to lose: it is centred."""
-        if (far := np.abs(center) > _FAR_OFFSET * scale).any():
+        if sparse.issparse(X) and (far := np.abs(center) > FAR_OFFSET * scale).any():
             ones = sparse.csr_array(np.ones((X.shape[0], 1)))
             X, center = X - ones @ sparse.csr_array((center * far)[None, :]), center * ~far
-        parts = (1 / scale, -center / scale)
-        return cls(X.astype(dtype, copy=False), *(part.astype(dtype, copy=False) for part in parts))
+        parts = (as_float(part, dtype) for part in (1 / scale, -center / scale))
+        return cls(X.astype(dtype, copy=False), *parts)
+
+    def to(self, place: Place) -> SparseRows:
+        return SparseRows(*map(place.move, (self.stored, self.factor, self.offset)))
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.stored.shape[0], self.offset.size
+        return self.stored.shape[0], self.offset.shape[0]
 
     def __matmul__(self, matrix: Array) -> Array:
         if matrix.ndim == 3:
-            products = self @ np.concatenate(matrix, axis=1)
-            return np.stack(np.split(products, len(matrix), axis=1))
-        scaled = self.factor[:, None] * matrix[: self.factor.size]
+            xp, (count, width, _) = namespace(matrix), matrix.shape
+            products = self @ xp.reshape(xp.permute_dims(matrix, (1, 0, 2)), (width, -1))
+            return xp.permute_dims(xp.reshape(products, (self.shape[0], count, -1)), (1, 0, 2))
+        scaled = self.factor[:, None] * matrix[: self.factor.shape[0], :]
         return self.stored @ scaled + self.offset @ matrix
 
     def __rmatmul__(self, matrix: Array) -> Array:
-        product = matrix.sum(axis=-1, keepdims=True) * self.offset
-        product[..., : self.factor.size] += times_sparse(matrix, self.stored) * self.factor
+        product = namespace(matrix).sum(matrix, axis=-1, keepdims=True) * self.offset
+        product[..., : self.factor.shape[0]] += times_sparse(matrix, self.stored) * self.factor
         return product
 
     def unshifted(self) -> Any:
@@ -68,7 +84,7 @@ class _Sum:
         return self.first @ matrix + self.second @ matrix
 
     def __rmatmul__(self, matrix: Array) -> Array:
-        return matrix @ self.first + matrix @ self.second
+        return times_rows(matrix, self.first) + times_rows(matrix, self.second)
 
 
 def with_entries(
@@ -79,8 +95,17 @@ def with_entries(
     return matrix
 
 
+def times_rows(matrix: Array, rows: Array) -> Array:
+    """``matrix @ rows``. A device's array would not leave that to `SparseRows`."""
+    return rows.__rmatmul__(matrix) if isinstance(rows, SparseRows | _Sum) else matrix @ rows
+
+
 def times_sparse(matrix: Array, X: Any) -> Array:
     """``matrix @ X``."""
+    if isinstance(X, DeviceSparse):
+        if matrix.ndim == 1:
+            return X.transposed_times(matrix[:, None])[:, 0]
+        return X.transposed_times(matrix.T).T
     transposed = with_entries(X.shape[::-1], X.data, X.indices, X.indptr, sparse.csc_array)
     return (transposed @ matrix.T).T
 
@@ -103,15 +128,37 @@ def sparse_blocks(X: Any, n_sums: int) -> list[slice]:
     return [slice(X.shape[0] * i // count, X.shape[0] * (i + 1) // count) for i in range(count)]
 
 
+def blocks_of(
+    X: Array, place: Place, row_bytes: int, min_rows: int = 1, n_sums: int | None = None
+) -> list[slice]:
+    """As `row_blocks`. Work that leaves sparse rows sparse gives `n_sums`."""
+    if n_sums is None or not is_sparse(X):
+        return row_blocks(X.shape[0], row_bytes, place, min_rows)
+    if place.is_host:
+        return sparse_blocks(X, n_sums)
+    return row_blocks(X.shape[0], 64 * X.nnz // X.shape[0], place)
+
+
 def dense(rows: Array) -> Array:
     """For work whose result has at least the size of the dense block."""
-    return rows.unshifted().toarray() + rows.offset if isinstance(rows, SparseRows) else rows
+    if not isinstance(rows, SparseRows):
+        return rows
+    if isinstance(rows.stored, DeviceSparse):
+        return replace(rows.stored, n_columns=rows.shape[1]).toarray() * _padded(rows) + rows.offset
+    return rows.unshifted().toarray() + rows.offset
+
+
+def _padded(rows: SparseRows) -> Array:
+    factor = namespace(rows.offset).zeros_like(rows.offset)
+    factor[: rows.factor.shape[0]] = rows.factor
+    return factor
 
 
 def with_constant(rows: Array, value: float) -> Array:
     """One more column."""
     if isinstance(rows, SparseRows):
-        return replace(rows, offset=np.append(rows.offset, rows.offset.dtype.type(value)))
+        xp = namespace(rows.offset)
+        return replace(rows, offset=xp.concat([rows.offset, xp.full_like(rows.offset[:1], value)]))
     xp = namespace(rows)
     return xp.concat([rows, xp.full_like(rows[:, :1], value)], axis=1)
 
@@ -121,11 +168,14 @@ def squared(rows: Array) -> Array:
     if not isinstance(rows, SparseRows):
         return rows * rows
     stored, factor = rows.stored, rows.factor
-    linear = SparseRows(stored, 2 * factor * rows.offset[: factor.size], rows.offset**2)
-    if np.all(stored.data == 1):
+    linear = SparseRows(stored, 2 * factor * rows.offset[: factor.shape[0]], rows.offset**2)
+    if isinstance(stored, DeviceSparse):
+        squares = replace(stored, data=stored.data**2)
+    elif np.all(stored.data == 1):
         return replace(linear, factor=linear.factor + factor**2)
-    squares = with_entries(stored.shape, stored.data**2, stored.indices, stored.indptr)
-    return _Sum(linear, SparseRows(squares, factor**2, np.zeros_like(rows.offset)))
+    else:
+        squares = with_entries(stored.shape, stored.data**2, stored.indices, stored.indptr)
+    return _Sum(linear, SparseRows(squares, factor**2, 0 * rows.offset))
 
 
 def sparse_gram(rows: SparseRows, weights: Array) -> Array:
@@ -178,7 +228,7 @@ def column_forms(rows: Array, matrix: Array) -> Array:
 def scaled_by(rows: Array, factors: Array, *, in_place: bool = False) -> Array:
     """Column by column."""
     if isinstance(rows, SparseRows):
-        factor = rows.factor * factors[: rows.factor.size]
+        factor = rows.factor * factors[: rows.factor.shape[0]]
         return SparseRows(rows.stored, factor, rows.offset * factors)
     if not in_place:
         return rows * factors

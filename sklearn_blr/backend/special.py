@@ -27,11 +27,11 @@ def _special(name: str, *, in_cupy: bool = True) -> Callable[..., Array]:
     return function
 
 
-betainc = _special("betainc", in_cupy=False)
+betainc = _special("betainc")
 betaln = _special("betaln")
 expit = _special("expit")
-gammainc = _special("gammainc", in_cupy=False)
-gammaincinv = _special("gammaincinv", in_cupy=False)
+gammainc = _special("gammainc")
+gammaincinv = _special("gammaincinv")
 gammaln = _special("gammaln")
 normal_cdf = _special("ndtr")
 normal_log_cdf = _special("log_ndtr")

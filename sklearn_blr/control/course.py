@@ -83,7 +83,7 @@ class Course:
         """Steps divide the loss by this, so that a learning rate means the same for every loss."""
         if not self.needs_unit:
             return 1.0
-        return max(model.row_fit(as_float(weights), self.checked_rows, 1.0)[1], 1e-100)
+        return max(model.row_fits(as_float(weights), self.checked_rows, 1.0)[1], 1e-100)
 
     def held_by(self, prior: GroupedPrior, noise: float) -> tuple[Array, Array | None]:
         """The precisions and the centre of the prior together with the rows that are gone."""

@@ -19,13 +19,13 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import cholesky, identity
 from sklearn_blr.families import DenseGaussian, FixedGaussian, InvalidCandidate
 from sklearn_blr.likelihoods.base import log_misfit
-from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, learnt_loss
+from sklearn_blr.likelihoods.learning import LearningLoss, RowFits, learnt_loss
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.models.perceptron import Perceptron
 from sklearn_blr.precisions import Precision
 from sklearn_blr.priors import GroupedPrior
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Rows
+from sklearn_blr.sources import Source
 
 _MAX_TRIALS = 16
 # In steps at rate 1: the span over which progress is judged, and the shortest first phase.
@@ -37,9 +37,9 @@ _STALLED_FALL = 0.04  # in the log of the loss, over that span
 class Terrain:
     """What stays the same through a fit."""
 
-    rows: Rows
+    rows: Source
     total_weight: float  # with that of rows that are gone
-    relearn: Callable[[LearningLoss, RowFit], tuple[LearningLoss, float]]
+    relearn: Callable[[LearningLoss, RowFits], tuple[LearningLoss, float]]
     noise: Precision
     temperature: float
     offset: float
@@ -224,10 +224,10 @@ def _relearnt(terrain: Terrain, state: State) -> State:
     if (loss := learnt_loss(state.model.row_loss)) is None:
         return state
     # Weighted by their curvatures, the rows' variances sum to the number of determined weights.
-    fit, curvature = state.model.row_fit(state.mean, terrain.rows, terrain.temperature)
+    fits, curvature = state.model.row_fits(state.mean, terrain.rows, terrain.temperature)
     total = max(curvature * terrain.total_weight / terrain.temperature, 1e-300)
-    variance = fit.variance + float(namespace(determined).sum(determined)) / total
-    logs = terrain.relearn(loss, fit._replace(variance=variance))[0].logs
+    variance = float(namespace(determined).sum(determined)) / total
+    logs = terrain.relearn(loss, replace(fits, added_variance=variance))[0].logs
     model = replace(state.model, row_loss=loss.at(loss.logs + rate * (logs - loss.logs)))
     value, site = model.linearized(state.mean, terrain.rows)
     return replace(state, model=model, loss=value, site=site)

@@ -13,6 +13,7 @@ from sklearn_blr.control.acceleration import Memory
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.loop import Progress, Report, run, silent
 from sklearn_blr.objective import Aim, Move, Objective, Point, Strengths
+from sklearn_blr.sources import Rows
 
 _MAX_HALVINGS = 30
 # Far from the solution the plain rule, being Newton's method, is better than any extrapolation.
@@ -215,6 +216,7 @@ def _epoch(objective: Objective, state: State, plan: Plan, rng: np.random.Genera
     """
     assert plan.batch_size
     q, rows, n_rejected = state.point.q, objective.rows, state.n_rejected
+    assert isinstance(rows, Rows)
     done = replace(state, n_updates=state.n_updates + 1)
     try:
         for t, batch in enumerate(rows.batches(plan.batch_size, rng)):

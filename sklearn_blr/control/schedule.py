@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend.random import generator_for
 from sklearn_blr.control.course import SMOOTHING_STEPS, Course
 from sklearn_blr.control.pull import Pull
 from sklearn_blr.departures import Glimpse, Update, squared_row_gradients
@@ -97,14 +98,13 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
     )
     rows, is_judged = course.rows_for(state.n_epochs), course.is_judged(state.n_epochs)
     loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
-    minibatches = rows.batches(course.batch_size, rng)
+    minibatches, noise = rows.batches(course.batch_size, rng), generator_for(rng, q.mean)
     for done, minibatch in enumerate(minibatches, start=state.n_epochs * n_steps):
         batch = minibatch.batch(slice(None))
         share = rows.n_rows / (minibatch.n_rows * rows.total_weight * state.unit)
         batch = batch._replace(weight=share * batch.weight)
-        draws = [q.draw(rng, n_rows / state.spread) for _ in range(method.n_draws)] or [
-            Draw(q.mean)
-        ]
+        draws = [q.draw(noise, n_rows / state.spread) for _ in range(method.n_draws)]
+        draws = draws or [Draw(q.mean)]
         mean_loss, seen, target = _target(course, state.model, q, done + 1, batch, draws, *prior)
         update = Update(target, method.rate * schedule(done / (course.n_epochs * n_steps)))
         for index, departure in enumerate(method.departures):
@@ -197,7 +197,7 @@ def _with_learnt_loss(course: Course, state: State, rows: Rows) -> State:
     if (loss := learnt_loss(state.model.row_loss)) is None:
         return state
     mean = as_float(state.q.mean)
-    best = loss.relearnt(state.model.row_fit(mean, rows, course.temperature)[0])[0]
+    best = loss.relearnt(state.model.row_fits(mean, rows, course.temperature)[0])[0]
     model = replace(state.model, row_loss=loss.at((loss.logs + best.logs) / 2))
     return replace(state, model=model, unit=course.unit_of(model, mean))
 
@@ -221,8 +221,9 @@ def _distance(course: Course, state: State) -> float:
 
     (squares,) = rows.sum(
         lambda batch: (state.model.slope(mean, batch, squares=True).squares,),
-        course.model.row_bytes(rows),
+        course.model.light_work(rows),
     )
+    squares = rows.place.move(squares)
     information = squares * (course.effective_rows(state.noise) * state.noise / rows.total_weight)
     n_rows = course.effective_rows(state.noise, state.unit)
     precisions, _ = course.held_by(state.prior, state.noise)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
@@ -131,10 +130,10 @@ class BLREstimator(FittedEstimator):
         return X, settings if groups is None else replace(settings, groups=groups)
 
     def _rows(self, X: Array, y: Array, weight: Array | None, place: Place) -> Rows:
-        """From checked arrays. A sparse X stays on the host."""
+        """From checked arrays. An X without room in `place` stays on the host."""
         X, offset = split_exposure(self, X)
         parts = (None if part is None else place.move(part) for part in (y, weight, offset))
-        return Rows(X if sparse.issparse(X) else place.move(X), *parts)
+        return Rows(place.hold(X), *parts)
 
     @contextmanager
     def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:

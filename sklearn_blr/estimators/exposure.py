@@ -6,9 +6,8 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from sklearn_blr.backend import Array, as_float, namespace, to_host
+from sklearn_blr.backend import Array, as_float, is_sparse, namespace, to_host
 from sklearn_blr.sources.memory import take_columns
 
 
@@ -55,7 +54,7 @@ def split_exposure(estimator: Any, X: Array) -> tuple[Array, Array | None]:
     if (index := estimator._exposure_index) is None:
         return X, None
     column = take_columns(X, np.array([index]))
-    exposure = as_float(column.toarray() if sparse.issparse(column) else column)[:, 0]
+    exposure = as_float(column.toarray() if is_sparse(column) else column)[:, 0]
     xp = namespace(exposure)
     if not bool(xp.all(is_valid := (exposure > 0) & xp.isfinite(exposure))):
         row = int(np.argmin(to_host(is_valid)))

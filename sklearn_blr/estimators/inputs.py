@@ -14,7 +14,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import assert_all_finite, check_array, column_or_1d
 from sklearn.utils.validation import validate_data
 
-from sklearn_blr.backend import HOST, Array, is_device_array, namespace, place_of, to_host
+from sklearn_blr.backend import (
+    HOST,
+    Array,
+    is_device_array,
+    is_sparse,
+    namespace,
+    place_of,
+    to_host,
+)
+from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.likelihoods.table import Kind
@@ -33,10 +42,9 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
                 "X must be a 2-D array of real numbers with at least one row and one column; "
                 f"got shape {X.shape} and dtype {X.dtype}."
             )
-    elif type(X).__module__.startswith("cupyx"):
-        raise TypeError(
-            "X is a CuPy sparse matrix. Pass X.toarray(), or X.get() with device='cuda'."
-        )
+    elif is_cupy_sparse(X):
+        with (place := place_of(X)).active():
+            return place.move(_converted(estimator, X.get(), reset=reset))
     elif not (type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size):
         return _converted(estimator, X, reset=reset)
     # Looking for column names on a plain array costs as much as predicting one row.
@@ -92,7 +100,8 @@ def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
     """Name the column whose values made a result NaN or infinite."""
     largest = np.zeros(X.shape[1])
     with np.errstate(invalid="ignore"):
-        if sparse.issparse(X):
+        if is_sparse(X):
+            X = to_host(X)
             np.maximum.at(largest, X.indices, np.abs(X.data.astype(np.float64)))
         else:
             for rows in row_blocks(X.shape[0], 8 * X.shape[1], HOST):
@@ -178,7 +187,7 @@ def check_support(y: Array, kind: Kind) -> None:
 
 def check_values(estimator: BaseEstimator, X: Array) -> None:
     """For rows that no pass is about to read."""
-    values = X.data if sparse.issparse(X) else X
+    values = X.data if is_sparse(X) else X
     xp = namespace(values)
     if not (values.size and xp.isdtype(values.dtype, "real floating")):
         return

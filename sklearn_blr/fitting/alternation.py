@@ -13,7 +13,7 @@ from sklearn_blr.control.descent import Plan, Result, descend
 from sklearn_blr.families import Gaussian
 from sklearn_blr.fitting.second_optimum import run_to_best_optimum
 from sklearn_blr.fitting.solution import Task
-from sklearn_blr.likelihoods.learning import RowFit, learnt_loss
+from sklearn_blr.likelihoods.learning import RowFits, learnt_loss
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 
@@ -22,11 +22,9 @@ _LEAST_TOLERANCE = 1e-3  # of the parameters, in standard errors
 _MAX_LEAP = 10.0
 
 
-def row_fit(objective: Objective, q: Gaussian) -> RowFit:
+def row_fits(objective: Objective, q: Gaussian) -> RowFits:
     assert isinstance(objective.model, LinearModel)
-    rows = objective.rows.batch(slice(None))
-    moments = objective.model.moments(q, objective.rows)
-    return RowFit(rows.y, rows.weight / objective.temperature, *moments)
+    return objective.model.row_fits(q, objective.rows, objective.temperature)
 
 
 def run_in_rounds(
@@ -45,7 +43,7 @@ def run_in_rounds(
             result = descend(objective, q, part, first, rng=task.settings.rng, report=task.report)
         q, first = result.q, None
         curve, n_rejected = curve + result.loss_curve, n_rejected + result.n_rejected
-        best, change = task.problem.relearnt(loss, row_fit(objective, q))
+        best, change = task.problem.relearnt(loss, row_fits(objective, q))
         converged = result.converged and is_exact and change <= enough
         if converged or not result.loss_curve or len(curve) >= plan.max_updates:
             change = max(change, result.change)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from sklearn_blr.backend import Array, like, namespace, to_host
+from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.control.trust import reweighted
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.mixture import Categorical
@@ -24,6 +24,7 @@ from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.solution import Task
 from sklearn_blr.fitting.warm import warm_candidate
 from sklearn_blr.loop import Progress, run
+from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.overlap import overlap, overlap_points, precision_times
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Aim, Objective, Point
@@ -70,7 +71,10 @@ class _Stepper:
     rate: float
 
     def evaluate(self, components: list[Gaussian], shares: Categorical) -> _State:
-        points, aims, logits = list(map(self.objective.evaluate, components)), [], []
+        objective, aims, logits = self.objective, [], []
+        assert isinstance(objective.model, LinearModel)
+        evidence = objective.model.sites(components, objective.rows)
+        points = list(map(objective.point, components, evidence))
         for index, point in enumerate(points):
             site, cost = overlap(components, shares.log_weights, index, self.z)
             aims.append(self.objective.aim(self._with_overlap(point, site), point.strengths))
@@ -139,27 +143,22 @@ def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Compo
         noise=Precision(single.noise_precision, problem.noise.count),
     )
     automatic = max(_TOLERANCE, _TOLERANCE_PER_WEIGHT * math.sqrt(single.mean.size))
-    tolerance, place = automatic if settings.tol is None else settings.tol, problem.rows.place
+    tolerance = automatic if settings.tol is None else settings.tol
     objective = pass_objective(replace(task, problem=held), tolerance)
     n_blocks = n_blocks_for(settings, single.n_outputs)
-    unit = starts.unit_gaussian(place.move(np.zeros(single.mean.size)), n_blocks)
+    unit = starts.unit_gaussian(np.zeros(single.mean.size), n_blocks)
     rate = settings.learning_rate or _RATE
     stepper = _Stepper(
-        objective,
-        place.move(overlap_points(single.mean.size)),
-        learn_weights,
-        tolerance,
-        rate,
-        rate,
+        objective, overlap_points(single.mean.size), learn_weights, tolerance, rate, rate
     )
     first = stepper.evaluate(
         _split(warm_candidate(single, problem, unit)[0], count),
-        Categorical.from_logits(place.move(np.zeros(count))),
+        Categorical.from_logits(np.zeros(count)),
     )
     max_steps = settings.max_iter or math.ceil(_MAX_STEPS / min(max(rate, 0.1), 1.0))
     state, progress, curve = run(first, stepper.update, stepper.measure, max_steps, task.report)
     records = [_record(single, point, curve, progress) for point in state.points]
-    weights = to_host(state.shares.weights)
+    weights = state.shares.weights
     return Components(
         records, weights, -progress.value, len(curve), progress.settled, progress.change
     )
@@ -176,14 +175,12 @@ def _split(q: Gaussian, count: int) -> list[Gaussian]:
 
 
 def _record(single: Fitted, point: Point, curve: list[float], progress: Progress) -> Fitted:
-    evidence, mean = point.evidence, to_host(point.q.mean)
+    evidence, mean = point.evidence, point.q.mean
     return replace(
         single,
         mean=mean,
-        root=to_host(point.q.root),
-        data_site=DataSite(
-            mean, evidence.loss - evidence.spread_loss, *map(to_host, evidence.site.parts)
-        ),
+        root=point.q.root,
+        data_site=DataSite(mean, evidence.loss - evidence.spread_loss, *evidence.site.parts),
         elbo=-point.value,
         loss_curve=np.asarray(curve),
         converged=progress.settled,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend import HOST, Array
 from sklearn_blr.control.damping import State, Terrain, free_energy, settle, unexplained_rows
 from sklearn_blr.families import DenseGaussian, InvalidCandidate
 from sklearn_blr.fitting.fitted import Fitted
@@ -39,14 +39,13 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
             "rounding. Raise prior_precision, temperature or likelihood__scale, or lower "
             "sample_weight."
         ) from error
-    mean = to_host(state.mean)
     return NetworkSolution(
         loss=state.model.row_loss,
         family="gaussian",
-        mean=mean,
-        root=to_host(state.shape.root),
+        mean=state.mean,
+        root=state.shape.root,
         switches=None,
-        data_site=DataSite(mean, state.loss, *map(to_host, state.site.parts)),
+        data_site=DataSite(state.mean, state.loss, *state.site.parts),
         prior=state.prior,
         noise=state.noise,
         noise_dof=unexplained_rows(terrain, state),
@@ -69,14 +68,13 @@ def _start(task: NetworkTask) -> State:
         # What the old rows pruned, and the priors that pruned it, new rows could never bring back.
         task, previous = replace(task, previous=None), None
         weights = with_revived_units(task.network, weights, task.first_weights(), task.sizes)
-    mean = problem.rows.place.move(weights)
     model = replace(task.model, past=problem.past_site(problem.loss))
     return State(
         model,
-        mean,
-        DenseGaussian.unit(mean, 1),
-        *model.linearized(mean, problem.rows),
-        task.first_prior,
+        weights,
+        DenseGaussian.unit(weights, 1),
+        *model.linearized(weights, problem.rows),
+        task.first_prior(HOST),
         task.first_noise,
         damping=0.0 if task.settings.learning_rate else _FIRST_DAMPING,
         counts_spread=previous is not None and previous.converged,
@@ -84,8 +82,7 @@ def _start(task: NetworkTask) -> State:
 
 
 def _has_the_same_rows(task: NetworkTask, previous: Fitted, weights: Array) -> bool:
-    rows = task.problem.rows
-    loss = task.model.loss(rows.place.move(weights), rows)
+    loss = task.model.loss(weights, task.problem.rows)
     return previous.data_site is not None and math.isclose(
         loss, previous.data_site.loss, rel_tol=1e-6
     )

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from scipy.special import xlogy
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
@@ -39,7 +38,8 @@ _POWER_STEPS = 8
 
 def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     settings, problem = task.settings, task.problem
-    n_rows = problem.rows.n_rows
+    rows, past = problem.rows_in_memory, problem.past_site(problem.loss)
+    n_rows = rows.n_rows
     batch_size = settings.batch_size or min(
         max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
     )
@@ -50,11 +50,11 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     # A cold mean leaves small residuals, which a predicted noise would take at face value.
     cools = cools and problem.likelihood.n_outputs == 1
     warmest = fan_in_strength(task.network)
-    trial = hold_out(problem.rows, _constant_misfit(task), warmest, settings.rng) if cools else None
+    trial = hold_out(rows, _constant_misfit(task), warmest, settings.rng) if cools else None
     own_share, kind = problem.rows.total_weight / problem.total_weight, problem.likelihood
     course = Course(
         task.model,
-        problem.rows,
+        rows,
         replace(problem.noise, count=problem.noise.count * own_share),
         settings.temperature,
         problem.offset * own_share,
@@ -65,11 +65,11 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
         stops_early=bool(settings.tol),
         trial=trial,
         needs_unit=not (problem.n_classes or kind.is_squared or kind.n_outputs > 1),
-        past=problem.past_site(problem.loss),
+        past=past and past.to(rows.place),
     )
-    prior, noise = task.first_prior, task.first_noise
+    prior, noise = task.first_prior(rows.place), task.first_noise
     weights = task.first_weights()
-    unit = course.unit_of(task.model, problem.rows.place.move(weights))
+    unit = course.unit_of(task.model, weights)
     prior_precision = course.held_by(prior, noise)[0] / course.effective_rows(noise, unit)
     q = _start(task, weights, prior_precision, unit)
     if not course.method.rate:
@@ -92,7 +92,7 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
 
 def _constant_misfit(task: NetworkTask) -> float:
     """Of the best prediction that ignores X."""
-    problem, rows = task.problem, task.problem.rows.batch(slice(None))
+    problem, rows = task.problem, task.problem.rows_in_memory.batch(slice(None))
     if problem.likelihood.link in ("logit", "probit"):
         totals = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
         shares = totals / problem.rows.total_weight
@@ -126,8 +126,8 @@ def _start(task: NetworkTask, weights: Array, prior_precision: Array, unit: floa
     place, options = task.problem.rows.place, task.settings.options
     family = task.settings.solver.family
     xp, previous = place.xp, task.previous
-    X = task.problem.rows.X
-    is_single = X.dtype == (np.float32 if sparse.issparse(X) else xp.float32)
+    X = task.problem.rows_in_memory.X
+    is_single = X.dtype == namespace(X).float32
     dtype = "float32" if is_single and task.model.design.fits_float32 else "float64"
     mean = as_float(place.move(weights), dtype)
     if family is FixedCovariance:
@@ -198,9 +198,9 @@ def _stable_rate(
 
     def descent(weights: Array) -> Array:
         total = rows.sum(
-            lambda batch: course.model.slope(weights, batch)[1:2], course.model.row_bytes(rows)
+            lambda batch: course.model.slope(weights, batch)[1:2], course.model.light_work(rows)
         )
-        return total[0] / (rows.total_weight * unit) - prior * weights
+        return rows.place.move(total[0]) / (rows.total_weight * unit) - prior * weights
 
     def curved(direction: Array) -> Array:
         change = (descent(mean - 1e-4 * direction) - descent(mean + 1e-4 * direction)) / 2e-4

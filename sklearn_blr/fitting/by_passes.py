@@ -53,33 +53,33 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
     objective = Objective(
         LinearModel(design, loss, 0.0 if at_mean else None, float32, problem.past_site(loss)),
         problem.rows,
-        problem.prior(loss.n_outputs, place),
+        problem.prior(loss.n_outputs),
         problem.noise,
         task.settings.temperature,
         at_mean,
         problem.offset,
         n_shiftable=loss.n_outputs if isinstance(loss, SeparateSoftmaxLoss) else 0,
     )
-    if problem.rows.is_sparse and problem.rows.X.nnz > _MANY_ENTRIES:
+    if (problem.rows.n_entries or 0) > _MANY_ENTRIES:
         return replace(objective, solve_tolerance=_ROUGH_SOLVE)
     return objective
 
 
 def solve_by_passes(task: Task) -> Solution:
     problem, settings = task.problem, task.settings
-    rows, place = problem.rows, problem.rows.place
-    loss, (work, block_size) = problem.loss, _work(task)
+    rows, loss, (work, block_size) = problem.rows, problem.loss, _work(task)
     n_blocks = n_blocks_for(settings, loss.n_outputs)
-    large = work > LARGE_WORK
+    large = work > LARGE_WORK or rows.is_partitioned  # A pass then has a price of its own.
     plan = settings.plan(rows.n_rows, settings.ordinary_tolerance, large=large)
     # A squared loss has the same site at the mean as in expectation.
     at_mean = settings.solver.at_mean and not problem.likelihood.is_squared
     objective = pass_objective(task, plan.tolerance, at_mean=at_mean)
 
-    with borrow_blas_threads() if large and block_size <= _ONE_THREAD_WEIGHTS else nullcontext():
+    borrows = large and block_size <= _ONE_THREAD_WEIGHTS and rows.place.is_host
+    with borrow_blas_threads() if borrows else nullcontext():
         mean = np.zeros(loss.n_outputs * problem.scaling.design.width)
         mean[-1] = problem.first_output
-        q = starts.unit_gaussian(place.move(mean), n_blocks)
+        q = starts.unit_gaussian(mean, n_blocks)
         hurry = large and n_blocks == 1 and settings.learning_rate is None and not plan.batch_size
         q, first = _start(task, objective, q, hurry=hurry and problem.past is None)
         _digits(q)  # Refuse a singular problem before the long work.
@@ -119,7 +119,7 @@ def _start(
             if not has_covariance:
                 resumed = starts.curvature_start(objective, resumed, strengths)
             return resumed, None
-    stride = starts.subsample_stride(objective.rows.n_rows, q.mean.shape[0])
+    stride = starts.subsample_stride(objective.rows, q.mean.shape[0])
     if hurry and stride:
         with suppress(InvalidCandidate):
             return starts.tall_start(objective, q, strengths, stride), None

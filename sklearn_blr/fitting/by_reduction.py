@@ -49,26 +49,25 @@ def _gram_amplification(solution: Solution, root: Array) -> float:
 
 def _start(task: Task, objective: Objective, inverse: Array) -> tuple[Gaussian, Strengths | None]:
     """As by passes. `inverse` takes scaled weights to the diagonal basis."""
-    problem, previous, place = task.problem, task.previous, task.problem.rows.place
+    problem, previous = task.problem, task.previous
     mean = np.zeros(inverse.shape[0]) if previous is None else warm_mean(previous, problem, 1)
     mean = mean if problem.center is None else mean - problem.center
-    q = starts.unit_gaussian(inverse @ place.move(mean), None)
+    q = starts.unit_gaussian(inverse @ mean, None)
     if previous is None or previous.root.shape != (1, *inverse.shape):
         first = task.cold_strengths if previous is None else None
         return starts.curvature_start(objective, q, task.first_strengths), first
-    root = inverse @ place.move(warm_root(previous, problem)[0])
-    return DiagonalGaussian.from_precision(q.mean, 1 / place.xp.sum(root**2, axis=1)), None
+    root = inverse @ warm_root(previous, problem)[0]
+    return DiagonalGaussian.from_precision(q.mean, 1 / np.sum(root**2, axis=1)), None
 
 
 def _solve(task: Task, root: Array) -> Solution:
     problem, settings, strengths = task.problem, task.settings, task.first_strengths
-    place = problem.rows.place
-    prior = problem.prior(1, place)
+    prior = problem.prior(1)
     ratio = 1.0 if problem.noise.hyperprior else settings.temperature / strengths.noise
     if (past := problem.past_site(problem.loss)) is not None:
-        root = place.xp.concat([root_of_site(past), root])
-    design, center = root[:, :-1], prior.center + place.xp.zeros_like(prior.shrunk)
-    centered = place.xp.concat([design, (root[:, -1] - design @ center)[:, None]], axis=1)
+        root = np.concat([root_of_site(past), root])
+    design, center = root[:, :-1], prior.center + np.zeros_like(prior.shrunk)
+    centered = np.concat([design, (root[:, -1] - design @ center)[:, None]], axis=1)
     reduced = diagonalize(centered, prior.shrunk, ratio)
     digits = surviving_digits(math.sqrt(reduced.inflation)) - _DIGITS_MARGIN
     objective = Objective(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, to_host
+from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.sparse import dense
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.fitting import driver
@@ -41,11 +41,11 @@ def separate_modes(
     loss, width = problem.loss, problem.shrunk.size
     if not isinstance(loss, StudentTLoss) or width > _MAX_WIDTH:
         return None
-    rng, rows = np.random.RandomState(0), problem.rows
+    rng, rows = np.random.RandomState(0), problem.rows_in_memory
     weight = to_host(rows.batch(slice(None)).weight)
     chosen = rng.permutation(np.flatnonzero(weight))[:_MAX_ROWS]
     sample = rows.take(chosen).mapped(to_host)
-    X, weight = dense(problem.scaling.design.to(HOST).rows(sample.X)), weight[chosen]
+    X, weight = dense(problem.scaling.design.rows(sample.X)), weight[chosen]
     df = LEAST_DF if "df" in loss.unknown else loss.df
     scale = None if "scale" in loss.unknown else loss.scale / loss.unit
     counts = range(1, min(most, _MAX_LINES, chosen.size // (4 * width)) + 1)

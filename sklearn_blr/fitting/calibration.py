@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.control.descent import Result
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.fitting.alternation import row_fit
+from sklearn_blr.fitting.alternation import row_fits
+from sklearn_blr.likelihoods.base import RowLoss
 from sklearn_blr.likelihoods.custom import smoothing_variance
 from sklearn_blr.likelihoods.kinked import PinballLoss
+from sklearn_blr.likelihoods.learning import RowFit
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective
 from sklearn_blr.rule import Natural
+from sklearn_blr.sources import Batch
 
 _MOST_LEVERAGE = 0.9
 
@@ -22,23 +27,32 @@ def calibrated_root(objective: Objective, result: Result, link: str) -> Array:
     """
     model, q = objective.model, result.q
     assert isinstance(model, LinearModel)
-    xp, loss, fit = namespace(q.mean), model.loss, row_fit(objective, q)
-    curvature = loss.expectation(fit.y, fit.mean, smoothing_variance(link, fit)).curvature
-    if isinstance(loss, PinballLoss):
-        squares = xp.full_like(curvature, loss.information)
-    else:  # Each gradient as it would be, had its row not pulled the fit towards itself.
-        leverage = xp.clip(curvature * fit.variance / objective.temperature, 0.0, _MOST_LEVERAGE)
-        squares = (loss.expectation(fit.y, fit.mean, fit.variance).gradient / (1 - leverage)) ** 2
+    fits = row_fits(objective, q)
+    terms = partial(_row_terms, model.loss, smoothing_variance(link, fits), objective.temperature)
 
-    def with_precision(row_values: Array) -> Array:
-        site = Natural((0 * q.mean, model.gram(q, objective.rows, row_values)))
-        precision = objective.move(q, site, result.strengths).target.parts[1]
+    def with_precision(gram: Array) -> Array:
+        precision = objective.move(q, Natural((0 * q.mean, gram)), result.strengths).target.parts[1]
         return q.with_shift(Natural((0 * q.mean, precision)))
 
     try:
-        bread, filling = with_precision(curvature), with_precision(squares)
+        grams = model.grams(q, objective.rows.beside(fits.notes), terms)
+        bread, filling = map(with_precision, grams)
     except InvalidCandidate:  # An exact fit, or a loss that is not convex: q is all there is.
         return q.root
     if q.root.ndim == 1:
         return bread.variance / filling.root
     return bread.root @ (bread.root.mT @ filling.factor)
+
+
+def _row_terms(
+    loss: RowLoss, smoothing: float, temperature: float, batch: Batch
+) -> tuple[Array, Array]:
+    """Each row's part of H and of J."""
+    xp, fit = namespace(batch.y), RowFit.of(batch)
+    curvature = loss.expectation(fit.y, fit.mean, fit.variance + smoothing).curvature
+    if isinstance(loss, PinballLoss):
+        return curvature, xp.full_like(curvature, loss.information)
+    # Each gradient as it would be, had its row not pulled the fit towards itself.
+    leverage = xp.clip(curvature * fit.variance / temperature, 0.0, _MOST_LEVERAGE)
+    gradient = loss.expectation(fit.y, fit.mean, fit.variance).gradient
+    return curvature, (gradient / (1 - leverage)) ** 2

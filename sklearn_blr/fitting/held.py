@@ -8,12 +8,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place, to_host
+from sklearn_blr.backend import Array, Place, read_back
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.backend.sparse import inner_products
 from sklearn_blr.families import Gaussian
 from sklearn_blr.fitting import starts
 from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.narrowing import span_place
+from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.loop import step
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.span import Span
@@ -32,22 +34,22 @@ class Marginals(NamedTuple):
 Response: TypeAlias = Callable[[Array, Array, float], Marginals]
 
 
-def response_of(fitted: Fitted, place: Place) -> Response:
-    assert fitted.data_site is not None
-    site = fitted.data_site.to(place)
+def response_of(fitted: Fitted, problem: Problem) -> Response:
+    site = fitted.data_site
+    assert site is not None
     if fitted.narrowed is not None:
+        place = span_place(problem)
         return partial(_in_span, place, site, fitted.narrowed.span.to(place), fitted)
     n_blocks = None if site.curvature.ndim == 1 else site.curvature.shape[0]
-    return partial(_by_a_step, place, site, starts.unit_gaussian(site.anchor, n_blocks))
+    return partial(_by_a_step, site, starts.unit_gaussian(site.anchor, n_blocks))
 
 
 def _by_a_step(
-    place: Place, site: DataSite, q: Gaussian, precisions: Array, center: Array, strength: float
+    site: DataSite, q: Gaussian, precisions: Array, center: Array, strength: float
 ) -> Marginals:
-    precisions, center = place.move(precisions), place.move(center)
     prior = q.diagonal_site(precisions * (q.mean - center), precisions)
     q = step(q, prior + strength * Natural((site.linear, site.curvature)), 1.0)
-    return Marginals(to_host(q.mean), to_host(q.variance), site.at(q.mean).loss)
+    return Marginals(q.mean, q.variance, site.at(q.mean).loss)
 
 
 def _in_span(
@@ -60,13 +62,14 @@ def _in_span(
     strength: float,
 ) -> Marginals:
     """By Woodbury's identity, after the unshrunk weights are integrated out of the site."""
-    xp, rank, std = place.xp, span.rank, to_host(span.prior_std)
+    assert fitted.narrowed is not None
+    xp, rank, std = place.xp, span.rank, fitted.narrowed.span.prior_std
     origin = 0.0 if fitted.prior_center is None else fitted.prior_center
     ratio = place.move(np.where(std > 0, 1 / (precisions * std**2), 0.0))
     start = place.move(np.where(std > 0, (center - origin) / std, 0.0))[:, None]
 
-    curvature = strength * site.curvature[0, ...]
-    pull = strength * site.at(0 * site.anchor).linear[:, None]
+    curvature = place.move(strength * site.curvature[0])
+    pull = place.move(strength * site.at(0 * site.anchor).linear[:, None])
     cross = curvature[:rank, rank:]
     own = xp.linalg.inv(curvature[rank:, rank:] + place.move(np.diag(precisions[span.free])))
     stiffness = curvature[:rank, :rank] - cross @ own @ cross.T
@@ -80,7 +83,9 @@ def _in_span(
     inside = inside + covariance @ dual
     free = own @ (pull[rank:, :] - cross.T @ inside)
 
-    mean = center + std * to_host(ratio * span.combine(dual)[:, 0])
-    variance = std**2 * to_host(ratio * xp.maximum(1 - ratio * span.diagonal(gain), 1e-14))
-    mean[span.free], variance[span.free] = to_host(free[:, 0]), to_host(xp.linalg.diagonal(own))
-    return Marginals(mean, variance, site.at(xp.concat([inside, free])[:, 0]).loss)
+    shift = ratio * span.combine(dual)[:, 0]
+    share = ratio * xp.maximum(1 - ratio * span.diagonal(gain), 1e-14)
+    shift, share, inner, own = read_back((shift, share, xp.concat([inside, free])[:, 0], own))
+    mean, variance = center + std * shift, std**2 * share
+    mean[span.free], variance[span.free] = inner[rank:], np.diagonal(own)
+    return Marginals(mean, variance, site.at(inner).loss)

@@ -163,7 +163,7 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
     curve, change, converged = [outcome.fitted.loss_curve], math.inf, False
     n_updates = 0
     for _ in range(settings.max_iter or (_MAX_ROUNDS if is_whole else 5 * _MAX_ROUNDS)):
-        respond = response_of(outcome.fitted, task.problem.rows.place)
+        respond = response_of(outcome.fitted, task.problem)
         first = hierarchy.update(respond, state)
         state, progress, updates = run(
             first,

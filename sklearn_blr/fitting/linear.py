@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, to_host
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.by_passes import solve_by_passes
 from sklearn_blr.fitting.by_reduction import solve_by_reduction
@@ -70,10 +69,10 @@ def _record(solution: Solution, task: Task) -> Fitted:
         hidden_layer_sizes=(),
         activation=settings.activation,
         family="gaussian",
-        mean=to_host(solution.mean),
-        root=to_host(solution.root),
+        mean=solution.mean,
+        root=solution.root,
         switches=None,
-        data_site=site.to(HOST),
+        data_site=site,
         prior_precisions=problem.fixed + strength * problem.shrunk,
         prior_strengths={"layer_1": strength},
         prior_precision=stated,

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from sklearn_blr.backend import Array, namespace
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss, robust_spread
 from sklearn_blr.likelihoods.custom import CustomLoss
 from sklearn_blr.likelihoods.gaussian import HeteroscedasticLoss
-from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, learnt_loss
+from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, RowFits, learnt_loss
 from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
 from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.sources import Batch, Rows
+from sklearn_blr.sources import Batch, Source, Work
 
 
 def _loss(scaling: Scaling, settings: Settings, total_weight: float) -> RowLoss:
@@ -35,26 +37,32 @@ def loss_of(fitted: Fitted, settings: Settings) -> RowLoss:
 
 
 def loss_for(
-    rows: Rows, scaling: Scaling, settings: Settings, count: float
+    rows: Source, scaling: Scaling, settings: Settings, count: float
 ) -> tuple[RowLoss, float]:
     """The loss and its first output. `rows` have the scaled y, and `count` is all that are seen."""
     loss = _loss(scaling, settings, count * settings.temperature)
-    batch = rows.batch(slice(None))
-    first = loss.first_output(batch.y, batch.weight, batch.offset) if scaling.intercept else 0.0
-    outputs = batch.shifted(rows.place.xp.full_like(batch.y[:, None], first))
+    first = loss.first_output(rows) if scaling.intercept else 0.0
+    if not (isinstance(loss, CustomLoss) or learnt_loss(loss)):
+        return loss, first
+    notes = rows.noted(partial(_constant_moments, first), Work(64, n_sums=0))
+    fits, (y, weight) = RowFits(notes, settings.temperature), notes.distribution(lambda b: b.y)
     if isinstance(loss, CustomLoss):
-        _check_values(loss, batch, outputs)
+        _check_values(loss, fits)
         if loss.link == "identity":
-            loss = replace(loss, resolution=loss.unit * (robust_spread(batch.y, batch.weight) or 1))
+            loss = replace(loss, resolution=loss.unit * (robust_spread(y, weight) or 1))
     if (learning := learnt_loss(loss)) is None:
         return loss, first
     if "scale" in learning.unknown:  # Outliers can make y's own scale absurd.
-        spread = robust_spread(batch.y - first, batch.weight) or 1.0
+        spread = robust_spread(y - first, weight) or 1.0
         learning = learning.at(learning.logs_in({"scale": spread * learning.unit}))
-    elif float(rows.place.xp.max(batch.y)) > float(rows.place.xp.min(batch.y)):
-        fit = RowFit(batch.y, batch.weight / settings.temperature, outputs, 0 * outputs)
-        learning = learning.relearnt(fit)[0]
+    elif y.max() > y.min():
+        learning = learning.relearnt(fits)[0]
     return replace(learning, first_logs=learning.logs), first
+
+
+def _constant_moments(output: float, batch: Batch) -> Array:
+    zeros = namespace(batch.y).zeros_like(batch.y[:, None])
+    return namespace(zeros).concat([batch.shifted(zeros + output), zeros], axis=1)
 
 
 def _with_settings(loss: LearningLoss, scaling: Scaling, settings: Settings) -> LearningLoss:
@@ -67,8 +75,11 @@ def _with_settings(loss: LearningLoss, scaling: Scaling, settings: Settings) -> 
     return replace(loss, unit=scaling.target_scale, unknown=unknown, **values)
 
 
-def _check_values(loss: CustomLoss, batch: Batch, outputs: Any) -> None:
-    if not math.isfinite(float(batch.weight @ loss.values(batch.y, outputs[:, 0]))):
+def _check_values(loss: CustomLoss, fits: RowFits) -> None:
+    def total(fit: RowFit) -> tuple[Array]:
+        return (fit.weight @ loss.values(fit.y, fit.mean[:, 0]),)
+
+    if not math.isfinite(fits.sum(total)[0]):
         raise ValueError(
             f"{type(loss.likelihood).__name__}.loss(y, f) is NaN or infinite for some row at the "
             "start. It must be finite for every y and every real f; for a positive prediction, "

@@ -17,7 +17,7 @@ from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.by_components import Components, solve_by_components
 from sklearn_blr.fitting.by_restarts import separate_modes
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.narrowing import lifted, lowered, narrowed
+from sklearn_blr.fitting.narrowing import lifted, lowered, narrowed, span_place
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.fitting.solution import Task
@@ -87,7 +87,7 @@ def _refined(task: Task, count: int, *, learn_weights: bool) -> Components:
         return solve_by_components(
             replace(task, problem=problem), count, learn_weights=learn_weights
         )
-    span = single.narrowed.span.to(problem.rows.place)
+    span = single.narrowed.span.to(span_place(problem))
     inner = replace(task, problem=narrowed(problem, span), previous=lowered(single))
     result = solve_by_components(inner, count, learn_weights=learn_weights)
     records = (lifted(record, problem, span) for record in result.records)

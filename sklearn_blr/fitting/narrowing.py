@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, to_host
+from sklearn_blr.backend import HOST, Place, place_of, to_host
 from sklearn_blr.backend.sparse import dense
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.fitted import Fitted, Narrowed
@@ -18,12 +18,19 @@ from sklearn_blr.models.span import Span
 from sklearn_blr.sources.memory import take_columns
 
 
+def span_place(problem: Problem) -> Place:
+    """Sparse rows stay sparse only on the host, where rows too large for a device also are."""
+    rows = problem.rows_in_memory
+    return HOST if rows.is_sparse else place_of(rows.X)
+
+
 def span_of(problem: Problem) -> Span:
-    place, shrunk = problem.rows.place, problem.shrunk
+    place, shrunk = span_place(problem), problem.shrunk
     if np.count_nonzero(shrunk == 0) > problem.rows.n_rows:
         raise InvalidCandidate("There are more flat weights than rows.")
     prior_std = place.move(np.where(shrunk > 0, shrunk**-0.5, 0.0))
-    return Span.of(problem.scaling.design.to(place).rows(problem.rows.X), prior_std)
+    X = place.move(problem.rows_in_memory.X)
+    return Span.of(problem.scaling.design.to(place).rows(X), prior_std)
 
 
 def _inner_scaling(scaling: Scaling, span: Span) -> Scaling:
@@ -33,8 +40,8 @@ def _inner_scaling(scaling: Scaling, span: Span) -> Scaling:
 
 
 def narrowed(problem: Problem, span: Span) -> Problem:
-    rows, design, place = problem.rows, problem.scaling.design, problem.rows.place
-    features, flat = [span.own_features()], span.free[span.free < design.scale.size]
+    rows, design, place = problem.rows_in_memory, problem.scaling.design, problem.rows.place
+    features, flat = [place.move(span.own_features())], span.free[span.free < design.scale.size]
     if flat.size:
         own = Design(design.center[flat], design.scale[flat], intercept=False).to(place)
         features.append(dense(own.features(take_columns(rows.X, flat))))
@@ -57,7 +64,7 @@ def narrowed(problem: Problem, span: Span) -> Problem:
 
 def lifted(inner: Fitted, problem: Problem, span: Span) -> Fitted:
     """The record of the whole `problem`. Its root and its site stay in inner coordinates."""
-    mean = to_host(span.lift(problem.rows.place.move(inner.mean[:, None]))[:, 0])
+    mean = to_host(span.lift(span_place(problem).move(inner.mean[:, None]))[:, 0])
     return replace(
         inner,
         scaling=problem.scaling,

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, Place
 from sklearn_blr.fitting.choice import network_for
 from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.fitting.layers import Layering, layering_for, typical_sizes
@@ -47,10 +47,9 @@ class NetworkTask(Task):
     def sizes(self) -> Array:
         return typical_sizes(self.problem, self.network)
 
-    @property
-    def first_prior(self) -> GroupedPrior:
+    def first_prior(self, place: Place) -> GroupedPrior:
         strengths = {} if self.previous is None else self.previous.prior_strengths
-        return self.layering.prior(self.problem.rows.place, strengths)
+        return self.layering.prior(place, strengths)
 
     @property
     def _starts_hopeful(self) -> bool:

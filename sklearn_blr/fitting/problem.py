@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place
+from sklearn_blr.backend import Array
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.losses import loss_for
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss
-from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, learnt_loss
+from sklearn_blr.likelihoods.learning import LearningLoss, RowFits, learnt_loss
 from sklearn_blr.likelihoods.table import Kind
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.precisions import GammaVariance, HalfCauchy, Precision
 from sklearn_blr.priors import WeightPrior
-from sklearn_blr.sources import Rows
+from sklearn_blr.sources import Rows, Source
 
 INTERCEPT_PRECISION = 0.01
 # The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
@@ -43,7 +43,7 @@ class Past:
 class Problem:
     """`fixed` and `shrunk` are one output's prior precisions, as in `WeightPrior`."""
 
-    rows: Rows
+    rows: Source
     scaling: Scaling
     n_classes: int  # 0 for regression
     fixed: Array
@@ -60,6 +60,12 @@ class Problem:
     center: Array | None = None  # of the prior, for all weights
 
     @property
+    def rows_in_memory(self) -> Rows:
+        """For the methods that `choose` does not give to partitioned rows."""
+        assert isinstance(self.rows, Rows)
+        return self.rows
+
+    @property
     def total_weight(self) -> float:
         return self.rows.total_weight + (self.past.weight if self.past else 0.0)
 
@@ -67,7 +73,7 @@ class Problem:
         """Where a learnt noise divides the loss, the site follows it as a Gaussian's does."""
         if self.past is None:
             return None
-        site, learning = self.past.site.to(self.rows.place), learnt_loss(loss)
+        site, learning = self.past.site, learnt_loss(loss)
         if learning is None or self.likelihood.support == "counts":
             return site
         ratio = learning.noise_over(learning.logs_in(self.past.likelihood_parameters))
@@ -82,9 +88,9 @@ class Problem:
             return self
         return replace(self, loss=loss.at(loss.logs_in(previous.likelihood_parameters)))
 
-    def relearnt(self, loss: LearningLoss, fit: RowFit) -> tuple[LearningLoss, float]:
+    def relearnt(self, loss: LearningLoss, fits: RowFits) -> tuple[LearningLoss, float]:
         """As the loss's own method. Rows that are gone hold its parameters by their weight."""
-        best, change = loss.relearnt(fit)
+        best, change = loss.relearnt(fits)
         if self.past is None:
             return best, change
         share = self.rows.total_weight / self.total_weight
@@ -96,22 +102,22 @@ class Problem:
     def learns(self) -> bool:
         return self.learns_prior or self.noise.hyperprior is not None
 
-    def prior(self, n_outputs: int, place: Place) -> WeightPrior:
+    def prior(self, n_outputs: int) -> WeightPrior:
         precisions = self.fixed + self.shrunk
         proper = precisions[precisions > 0]
         normalizer = 0.5 * float(np.sum(np.log(2 * math.pi / proper))) + self.flat_normalizer
         # Vague, but its tail keeps the weights of separable classes finite.
         hyperprior = HalfCauchy() if self.learns_prior else None
         return WeightPrior(
-            fixed=place.move(np.tile(self.fixed, n_outputs)),
-            shrunk=place.move(np.tile(self.shrunk, n_outputs)),
+            fixed=np.tile(self.fixed, n_outputs),
+            shrunk=np.tile(self.shrunk, n_outputs),
             strength=Precision(1.0, n_outputs * int(np.count_nonzero(self.shrunk)), hyperprior),
             normalizer=n_outputs * normalizer,
-            center=0.0 if self.center is None else place.move(self.center),
+            center=0.0 if self.center is None else self.center,
         )
 
 
-def pose(rows: Rows, scaling: Scaling, settings: Settings, past: Past | None = None) -> Problem:
+def pose(rows: Source, scaling: Scaling, settings: Settings, past: Past | None = None) -> Problem:
     """Scale the target, and express the prior and the noise in the scaled coordinates."""
     count = (rows.total_weight + (past.weight if past else 0.0)) / settings.temperature
     if not 1 / _LARGEST_RATIO < count < _LARGEST_RATIO:
@@ -136,7 +142,8 @@ def pose(rows: Rows, scaling: Scaling, settings: Settings, past: Past | None = N
 
     noise, offset = Precision(), 0.0
     if scaling.target is not None:
-        rows = replace(rows, y=(rows.y - scaling.target_center) / target_scale)
+        center = scaling.target_center
+        rows = rows.altered(lambda some: replace(some, y=(some.y - center) / target_scale))
         _refuse_disproportion(settings.likelihood_values.get("scale"), target_scale)
     loss, first_output = loss_for(rows, scaling, settings, count)
     if kind.is_squared:

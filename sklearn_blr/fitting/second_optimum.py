@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace, to_host
+from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import matvec
 from sklearn_blr.control.descent import Plan, Result, descend
 from sklearn_blr.families import Gaussian, InvalidCandidate
@@ -57,7 +57,7 @@ def _promising_weakening(objective: Objective, result: Result, tolerance: float)
     xp, precisions = namespace(q.mean), strength * objective.prior.shrunk
     if float(xp.max(precisions * q.variance)) < _HIDDEN_SHARE:
         return None
-    prior_shares, means = map(to_host, _prior_spectrum(q, xp.sqrt(precisions)))
+    prior_shares, means = _prior_spectrum(q, xp.sqrt(precisions))
     prior_shares = np.clip(prior_shares, 0, 1)
     # Where the data say nothing, what is left of the fit's own error would pass for a signal.
     means = np.maximum(np.abs(means) - tolerance * np.sqrt(prior_shares), 0)

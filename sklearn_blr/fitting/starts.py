@@ -11,11 +11,12 @@ from sklearn_blr.families import DenseGaussian, DiagonalGaussian, FixedGaussian,
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Rows
+from sklearn_blr.sources import Batch, Source, Work
 
 _SUBSAMPLE_ROWS_PER_WEIGHT = 20
 _MAX_STRIDE = 32
 _MIN_STRIDE = 4
+_KEPT_ROWS_PER_WEIGHT, _KEPT_ROWS = 100, 50_000  # that workers hold, however many rows there are
 _VARIANCE_ROWS = 2000
 _NEGLIGIBLE_VARIANCE = 0.005
 _SUBSAMPLE_PLAN = Plan(rate=1.0, max_updates=10, tolerance=3.0)
@@ -40,9 +41,11 @@ def curvature_start(objective: Objective, q: Gaussian, strengths: Strengths) -> 
     return q.with_shift(Natural((q.natural().parts[0], target.parts[1])))
 
 
-def subsample_stride(n_rows: int, n_weights: int) -> int | None:
+def subsample_stride(rows: Source, n_weights: int) -> int | None:
     """The stride of `tall_start`, or None if there are too few rows for it to pay."""
-    stride = min(n_rows // (_SUBSAMPLE_ROWS_PER_WEIGHT * n_weights), _MAX_STRIDE)
+    stride = min(rows.n_rows // (_SUBSAMPLE_ROWS_PER_WEIGHT * n_weights), _MAX_STRIDE)
+    if rows.is_partitioned:
+        stride = max(stride, rows.n_rows // max(_KEPT_ROWS_PER_WEIGHT * n_weights, _KEPT_ROWS))
     # An odd stride does not lock onto alternating rows.
     return stride - 1 + stride % 2 if stride >= _MIN_STRIDE else None
 
@@ -54,6 +57,8 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
     2. With that covariance fixed, the mean moves on all rows, at O(weights) a row.
     3. If the rows' variances matter, one step learns the curvature from all rows with every row at
        the typical variance, so that the exact pass computes them from a good covariance.
+
+    Partitions may be read from disk, where no pass is cheap, so for them it ends after the first.
     """
     model, rows = objective.model, objective.rows
     assert isinstance(model, LinearModel)
@@ -66,6 +71,8 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
     site = Natural((q.natural().parts[0], rough.point.evidence.site.parts[1]))
     target = objective.move(q, share * _cover_rare_columns(site), rough.strengths).target
     shape = DenseGaussian.from_precision(rough.q.mean, target.parts[1])
+    if rows.is_partitioned:
+        return shape
     cheap = replace(objective, model=at_mean, at_mean=False)
     q = replace(shape, mean=descend(cheap, FixedGaussian(shape.mean, shape), _MEAN_PLAN).q.mean)
     typical = (
@@ -88,12 +95,15 @@ def _cover_rare_columns(site: Natural) -> Natural:
     return Natural((linear, curvature + missing[..., None] * identity(linear.shape[0], linear)))
 
 
-def _typical_variance(model: LinearModel, rows: Rows, q: Gaussian) -> float:
+def _typical_variance(model: LinearModel, rows: Source, q: Gaussian) -> float:
     """The rows' variances, weighted by their curvatures, sum to about the number of weights."""
     if model.loss.n_outputs > 1:
         return 0.0
-    few = rows.every(max(1, rows.n_rows // _VARIANCE_ROWS)).batch(slice(None))
-    outputs = few.shifted(model.design.outputs(few.X, q.mean[None, :]))
-    terms = model.loss.derivatives(few.y, outputs)
-    curvature = float(few.weight @ terms.curvature[:, 0]) * rows.n_rows / few.y.shape[0]
+    few, weights = rows.every(max(1, rows.n_rows // _VARIANCE_ROWS)), rows.place.move(q.mean)
+
+    def total(batch: Batch) -> tuple[Array]:
+        outputs = batch.shifted(model.design.outputs(batch.X, weights[None, :]))
+        return (batch.weight @ model.loss.derivatives(batch.y, outputs).curvature[:, 0],)
+
+    curvature = float(few.sum(total, Work(8 * q.mean.size))[0]) * rows.n_rows / few.n_rows
     return min(q.mean.shape[0] / curvature, 1.0) if curvature > 0 else 0.0

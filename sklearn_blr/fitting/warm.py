@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import Array, place_of
+from sklearn_blr.backend import Array
 from sklearn_blr.families import Gaussian
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
@@ -79,9 +79,9 @@ def warm_root(previous: Fitted, problem: Problem) -> Array:
 
 def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:
     """A candidate shaped like `q`, and whether the covariance could be carried over too."""
-    place, root = place_of(q.mean), previous.root
+    root = previous.root
     n_outputs = q.mean.shape[0] // problem.shrunk.size
-    shift = place.move(warm_mean(previous, problem, n_outputs)) - q.mean
+    shift = warm_mean(previous, problem, n_outputs) - q.mean
     if (
         previous.family != "gaussian"
         or root.shape != q.root.shape
@@ -94,4 +94,4 @@ def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gau
     else:
         inverse = np.linalg.inv(root)
         precision = inverse.mT @ inverse
-    return q.with_shift(Natural((shift, place.move(precision)))), True
+    return q.with_shift(Natural((shift, precision))), True

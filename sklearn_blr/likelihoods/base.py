@@ -9,8 +9,9 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from sklearn_blr.backend import Array, as_float, namespace, to_host
+from sklearn_blr.backend import Array, as_float, namespace, place_of
 from sklearn_blr.expectations import hermite_rule
+from sklearn_blr.sources import Source
 
 _NODES_UP_TO_VARIANCE = ((1e-10, 2), (1e-3, 4), (0.03, 8), (0.3, 16), (math.inf, 40))
 _NORMAL_IQR = 1.349
@@ -84,7 +85,7 @@ class RowLoss(Protocol):
         """Each row's curvature matrix times a direction ``(n, outputs)``."""
         return coupling * direction
 
-    def first_output(self, y: Array, weight: Array, offset: Array | None) -> float:
+    def first_output(self, rows: Source) -> float:
         """Where every output starts."""
         return 0.0
 
@@ -107,7 +108,8 @@ def by_nodes(
     """
     xp = namespace(mean)
     std = xp.sqrt(xp.maximum(as_float(variance[:, 0]), (1e-6 * width) ** 2))
-    widest = (float(xp.max(std)) / width) ** 2
+    # A device takes the most nodes sooner than it is asked how many it needs.
+    widest = (float(xp.max(std)) / width) ** 2 if place_of(std).is_host else math.inf
     n_nodes = next((count for limit, count in _NODES_UP_TO_VARIANCE if widest <= limit), 2)
     nodes, weights = hermite_rule(n_nodes, mean)
     loss, slope, *_ = function(mean[:, 0] + nodes[:, None] * std)
@@ -115,16 +117,18 @@ def by_nodes(
 
 
 def weighted_quantiles(values: Array, weight: Array, levels: Sequence[float]) -> list[float]:
-    values, weight = to_host(values), to_host(weight)
     return np.quantile(values, levels, weights=weight, method="inverted_cdf").tolist()
+
+
+def target_quantile(rows: Source, level: float) -> float:
+    return weighted_quantiles(*rows.distribution(lambda batch: batch.y), [level])[0]
 
 
 def robust_spread(values: Array, weight: Array) -> float:
     """A normal's sd from the quartiles or, where those are tied, from the mean deviation."""
-    xp = namespace(values)
     low, middle, high = weighted_quantiles(values, weight, (0.25, 0.5, 0.75))
-    deviations = xp.abs(values - middle)
-    tied = float(weight @ as_float(deviations <= 1e-3 * (high - low)) / xp.sum(weight))
+    deviations = np.abs(values - middle)
+    tied = np.average(deviations <= 1e-3 * (high - low), weights=weight)
     if high > low and tied < 0.5:
         return (high - low) / _NORMAL_IQR
-    return math.sqrt(math.pi / 2) * float(weight @ deviations / xp.sum(weight))
+    return math.sqrt(math.pi / 2) * float(np.average(deviations, weights=weight))

@@ -14,10 +14,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, like, namespace
-from sklearn_blr.likelihoods.base import RowTerms, one_output, weighted_quantiles
+from sklearn_blr.likelihoods.base import RowTerms, one_output, target_quantile
 from sklearn_blr.likelihoods.kinked import residual_spread
-from sklearn_blr.likelihoods.learning import LearningLoss, Range, RowFit
+from sklearn_blr.likelihoods.learning import LearningLoss, Range, RowFit, RowFits
 from sklearn_blr.likelihoods.log_link import log_rate
+from sklearn_blr.sources import Source
 
 # Standard deviations of smoothing, as shares of the `resolution`.
 _LEAST_STD = 1e-5  # Below this, rounding would swamp a second difference.
@@ -36,11 +37,10 @@ def _even_rule(n_nodes: int, reach: float) -> tuple[Array, Array]:
     return z, weights * np.stack([z**0, z, 2 * (z**2 - 1) / (weights @ z**4 - 1)])
 
 
-def smoothing_variance(link: str, fit: RowFit) -> Array:
+def smoothing_variance(link: str, fits: RowFits) -> float:
     """Enough to estimate a kink's curvature from many rows: Hall and Sheather's bandwidth."""
-    spread = residual_spread(fit) if link == "identity" else 0.5
-    n_rows = max(float(namespace(fit.weight).sum(fit.weight)), 1.0)
-    return fit.variance + (1.3 * spread * n_rows ** (-1 / 3)) ** 2
+    spread = residual_spread(fits) if link == "identity" else 0.5
+    return (1.3 * spread * max(fits.total_weight, 1.0) ** (-1 / 3)) ** 2
 
 
 @dataclass(frozen=True)
@@ -98,15 +98,19 @@ class CustomLoss(LearningLoss):
             loss = loss - self.values(y, xp.log(xp.maximum(y, 1e-10)) if self.link == "log" else y)
         return RowTerms(*(xp.astype(part, outputs.dtype) for part in (loss, slope, curvature)))
 
-    def first_output(self, y: Array, weight: Array, offset: Array | None) -> float:
+    def first_output(self, rows: Source) -> float:
         if self.link == "identity":
-            return weighted_quantiles(y, weight, [0.5])[0]
-        return log_rate(y, weight, offset) if self.link == "log" else 0.0
+            return target_quantile(rows, 0.5)
+        return log_rate(rows) if self.link == "log" else 0.0
 
-    def relearnt(self, fit: RowFit) -> tuple[Self, float]:
+    def relearnt(self, fits: RowFits) -> tuple[Self, float]:
         """A log-likelihood's gradient has its curvature as its variance. Make that so."""
-        raw = replace(self, dispersion=1.0)
-        terms = raw.expectation(fit.y, fit.mean, smoothing_variance(self.link, fit))
-        squares = terms.gradient**2 + terms.curvature**2 * fit.variance
-        total, curvature = (float(fit.weight @ part[:, 0]) for part in (squares, terms.curvature))
-        return self._rescaled(total / curvature, fit) if curvature > 0 else (self, 0.0)
+        raw, smoothing = replace(self, dispersion=1.0), smoothing_variance(self.link, fits)
+
+        def sums(fit: RowFit) -> tuple[Array, Array]:
+            terms = raw.expectation(fit.y, fit.mean, fit.variance + smoothing)
+            squares = terms.gradient**2 + terms.curvature**2 * fit.variance
+            return fit.weight @ squares[:, 0], fit.weight @ terms.curvature[:, 0]
+
+        total, curvature = map(float, fits.sum(sums))
+        return self._rescaled(total / curvature, fits) if curvature > 0 else (self, 0.0)

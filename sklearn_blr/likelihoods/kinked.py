@@ -15,9 +15,11 @@ from sklearn_blr.likelihoods.base import (
     RowTerms,
     one_output,
     robust_spread,
+    target_quantile,
     weighted_quantiles,
 )
-from sklearn_blr.likelihoods.learning import LearningLoss, Range, RowFit
+from sklearn_blr.likelihoods.learning import LearningLoss, Range, RowFits
+from sklearn_blr.sources import Source
 
 # The delta method rounds a kink off over this share of the residuals' spread, or of the margin.
 _ROUNDING = 0.15
@@ -90,17 +92,18 @@ class PinballLoss(LearningLoss):
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._terms(mean[:, 0] - y, _std(variance))
 
-    def first_output(self, y: Array, weight: Array, offset: Array | None) -> float:
-        return weighted_quantiles(y, weight, [self.quantile])[0]
+    def first_output(self, rows: Source) -> float:
+        return target_quantile(rows, self.quantile)
 
-    def relearnt(self, fit: RowFit) -> tuple[Self, float]:
-        return self._rescaled(self.unit * residual_spread(fit), fit)
+    def relearnt(self, fits: RowFits) -> tuple[Self, float]:
+        return self._rescaled(self.unit * residual_spread(fits), fits)
 
 
-def residual_spread(fit: RowFit) -> float:
+def residual_spread(fits: RowFits) -> float:
     """Robust to outliers. It counts the outputs' own spread, or an overfit would shrink it."""
-    own = weighted_quantiles(fit.variance[:, 0], fit.weight, [0.5])[0]
-    return math.sqrt(robust_spread(fit.y - fit.mean[:, 0], fit.weight) ** 2 + own)
+    own = weighted_quantiles(*fits.distribution(lambda fit: fit.variance[:, 0]), [0.5])[0]
+    spread = robust_spread(*fits.distribution(lambda fit: fit.y - fit.mean[:, 0]))
+    return math.sqrt(spread**2 + own)
 
 
 class HingeLoss(RowLoss):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import combinations
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array, place_of
-from sklearn_blr.backend.blocks import map_blocks, row_blocks
+from sklearn_blr.backend import Array
 from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.sources import Batch, Source, Work
 
 _DIFFERENCE = 0.01  # in the log of a parameter
 _MAX_STEP, _MAX_STEPS, _MAX_HALVINGS = 2.0, 30, 6
@@ -23,12 +24,41 @@ _CLOSE_ENOUGH = 0.02  # for the log of a scale that only tempers a loss
 
 
 class RowFit(NamedTuple):
-    """The rows as a candidate sees them. Weights are over the temperature."""
+    """A block of rows as a candidate sees them. Weights are over the temperature."""
 
     y: Array
     weight: Array
     mean: Array
     variance: Array
+
+    @classmethod
+    def of(cls, batch: Batch, temperature: float = 1.0, added_variance: float = 0.0) -> RowFit:
+        moments = batch.X if batch.notes is None else batch.notes
+        variance = moments[:, 1:] + added_variance
+        return cls(batch.y, batch.weight / temperature, moments[:, :1], variance)
+
+
+@dataclass(frozen=True)
+class RowFits:
+    """All of them. The `notes` are the mean and the variance of each row's output."""
+
+    notes: Source
+    temperature: float
+    added_variance: float = 0.0
+
+    @property
+    def total_weight(self) -> float:
+        return self.notes.total_weight / self.temperature
+
+    def _of_batches(self, function: Callable[[RowFit], Any]) -> Callable[[Batch], Any]:
+        view = partial(RowFit.of, temperature=self.temperature, added_variance=self.added_variance)
+        return lambda batch: function(view(batch))
+
+    def sum(self, function: Callable[[RowFit], tuple[Array, ...]]) -> tuple[Array, ...]:
+        return self.notes.sum(self._of_batches(function), Work(512))
+
+    def distribution(self, function: Callable[[RowFit], Array]) -> tuple[Array, Array]:
+        return self.notes.distribution(self._of_batches(function))
 
 
 class Range(NamedTuple):
@@ -102,23 +132,24 @@ class LearningLoss(RowLoss):
     def with_noise_times(self, factor: float) -> Self:
         return self.at(self.logs + self._powers * math.log(factor))
 
-    def _cost(self, fit: RowFit, logs: Array) -> float:
-        values: Any = dict(zip(self.unknown, np.exp(logs).tolist(), strict=True))
-        loss, place = replace(self, **values), place_of(fit.y)
+    def _costs(self, fits: RowFits, points: Array) -> Array:
+        """At several values of the `logs`, in one pass."""
+        values: Any = [dict(zip(self.unknown, row, strict=True)) for row in np.exp(points).tolist()]
+        losses = [replace(self, **each) for each in values]
 
-        def block(rows: slice) -> tuple[Array]:
-            y, weight, mean, variance = (part[rows, ...] for part in fit)
-            return (weight[None, :] @ loss.expectation(y, mean, variance).loss,)
+        def block(fit: RowFit) -> tuple[Array, ...]:
+            terms = (loss.expectation(fit.y, fit.mean, fit.variance) for loss in losses)
+            return tuple(fit.weight @ each.loss for each in terms)
 
-        sums = map_blocks(block, row_blocks(fit.y.shape[0], 512, place), place)[0]
-        return float(place.xp.sum(sums)) + sum(self.ranges[n].prior(v) for n, v in values.items())
+        priors = [sum(self.ranges[name].prior(v) for name, v in each.items()) for each in values]
+        return np.add(fits.sum(block), priors)
 
-    def relearnt(self, fit: RowFit) -> tuple[Self, float]:
+    def relearnt(self, fits: RowFits) -> tuple[Self, float]:
         """With the least expected loss, and how many standard errors that is away."""
         logs, (low, high), moved = self.logs, self._bounds(), 0.0
-        cost = self._cost(fit, logs)
+        costs, cost = partial(self._costs, fits), None
         for _ in range(_MAX_STEPS):
-            gradient, hessian = _differences(lambda point: self._cost(fit, point), logs, cost)
+            cost, gradient, hessian = _differences(costs, logs, cost)
             if not np.isfinite(hessian).all():
                 break
             margin = 1e-9  # A bound comes back from exp and log a little off.
@@ -131,14 +162,14 @@ class LearningLoss(RowLoss):
                 trial = np.clip(logs + step / 2**halvings, low, high)
                 if length < _ENOUGH:
                     return self.at(trial), moved + length
-                if (trial_cost := self._cost(fit, trial)) < cost:
+                if (trial_cost := costs([trial])[0]) < cost:
                     break
             else:
                 break
             logs, cost, moved = trial, trial_cost, moved + length
         return self.at(logs), moved
 
-    def _rescaled(self, value: float, fit: RowFit) -> tuple[Self, float]:
+    def _rescaled(self, value: float, fits: RowFits) -> tuple[Self, float]:
         """`relearnt` for one parameter that has a formula. Its last digits do not matter.
 
         The first value counts as one more row, or with few rows nothing would hold it.
@@ -147,7 +178,7 @@ class LearningLoss(RowLoss):
             return self, 0.0
         logs = np.log([value])
         if self.first_logs is not None:
-            logs += (self.first_logs - logs) / (1 + float(place_of(fit.y).xp.sum(fit.weight)))
+            logs += (self.first_logs - logs) / (1 + fits.total_weight)
         best = self.at(logs)
         gap = float(np.abs(best.logs - self.logs).max())
         return best, 10 * gap * (gap > _CLOSE_ENOUGH)
@@ -159,13 +190,16 @@ def learnt_loss(loss: RowLoss) -> LearningLoss | None:
 
 
 def _differences(
-    cost: Callable[[Array], float], point: Array, middle: float
-) -> tuple[Array, Array]:
-    """The gradient and the Hessian."""
-    steps = _DIFFERENCE * np.eye(point.size)
-    above, below = (np.array([cost(point + sign * step) for step in steps]) for sign in (1, -1))
+    costs: Callable[[Array], Array], point: Array, middle: float | None
+) -> tuple[float, Array, Array]:
+    """The cost at the `point`, which may be known already, its gradient and its Hessian."""
+    size, pairs = point.size, list(combinations(range(point.size), 2))
+    steps = _DIFFERENCE * np.eye(size)
+    shifts = [*steps, *-steps, *(steps[i] + steps[j] for i, j in pairs)]
+    values = costs(point + np.array(shifts + [0 * point] * (middle is None)))
+    above, below, corners = np.split(values, [size, 2 * size])
+    middle = float(values[-1]) if middle is None else middle
     hessian = np.diag(above + below - 2 * middle)
-    for i, j in combinations(range(point.size), 2):
-        corner = cost(point + steps[i] + steps[j])
+    for (i, j), corner in zip(pairs, corners, strict=False):
         hessian[i, j] = hessian[j, i] = corner - above[i] - above[j] + middle
-    return (above - below) / (2 * _DIFFERENCE), hessian / _DIFFERENCE**2
+    return middle, (above - below) / (2 * _DIFFERENCE), hessian / _DIFFERENCE**2

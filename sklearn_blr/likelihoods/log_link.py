@@ -8,9 +8,16 @@ from typing import ClassVar
 
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend.special import betaln, gammaln
-from sklearn_blr.likelihoods.base import Likelihood, RowLoss, RowTerms, by_nodes, one_output
+from sklearn_blr.likelihoods.base import (
+    Likelihood,
+    RowLoss,
+    RowTerms,
+    by_nodes,
+    one_output,
+)
 from sklearn_blr.likelihoods.learning import LearningLoss, Range, half_cauchy_variance
 from sklearn_blr.likelihoods.logistic import softplus_terms
+from sklearn_blr.sources import Batch, Source, Work
 
 _STIRLING_SHAPE = 1e4  # From here the exact normaliser cancels, and the series is exact.
 
@@ -51,11 +58,14 @@ class Gamma(Likelihood):
         self.shape = shape
 
 
-def log_rate(y: Array, weight: Array, offset: Array | None) -> float:
+def log_rate(rows: Source) -> float:
     """The constant output that matches y's total, or half a count if that is zero."""
-    xp = namespace(y)
-    exposure = xp.sum(weight) if offset is None else weight @ xp.exp(offset)
-    total = float(weight @ y)
+
+    def sums(batch: Batch) -> tuple[Array, Array]:
+        xp, weight, offset = namespace(batch.y), batch.weight, batch.offset
+        return weight @ batch.y, xp.sum(weight) if offset is None else weight @ xp.exp(offset)
+
+    total, exposure = rows.sum(sums, Work(32, n_sums=2))
     return math.log(total if total > 0 else 0.5) - math.log(float(exposure))
 
 
@@ -73,8 +83,8 @@ class PoissonLoss(RowLoss):
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._terms(y, mean[:, 0], as_float(variance[:, 0]))
 
-    def first_output(self, y: Array, weight: Array, offset: Array | None) -> float:
-        return log_rate(y, weight, offset)
+    def first_output(self, rows: Source) -> float:
+        return log_rate(rows)
 
 
 @dataclass(frozen=True)
@@ -105,8 +115,8 @@ class NegativeBinomialLoss(LearningLoss):
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._normalized(y, by_nodes(lambda f: self._terms(y, f), mean, variance, 1.0))
 
-    def first_output(self, y: Array, weight: Array, offset: Array | None) -> float:
-        return log_rate(y, weight, offset)
+    def first_output(self, rows: Source) -> float:
+        return log_rate(rows)
 
 
 @dataclass(frozen=True)
@@ -134,5 +144,5 @@ class GammaLoss(LearningLoss):
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._terms(y, mean[:, 0], as_float(variance[:, 0]))
 
-    def first_output(self, y: Array, weight: Array, offset: Array | None) -> float:
-        return log_rate(y, weight, offset)
+    def first_output(self, rows: Source) -> float:
+        return log_rate(rows)

@@ -12,9 +12,10 @@ from sklearn_blr.likelihoods.base import (
     RowTerms,
     by_nodes,
     one_output,
-    weighted_quantiles,
+    target_quantile,
 )
 from sklearn_blr.likelihoods.learning import LearningLoss, Range, half_cauchy_variance
+from sklearn_blr.sources import Source
 
 # With fewer, a few gross outliers would widen every interval, and y would have no variance.
 LEAST_DF = 3.0
@@ -76,5 +77,5 @@ class StudentTLoss(LearningLoss):
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return by_nodes(self._terms, mean - y[:, None], variance, self.width)
 
-    def first_output(self, y: Array, weight: Array, offset: Array | None) -> float:
-        return weighted_quantiles(y, weight, [0.5])[0]
+    def first_output(self, rows: Source) -> float:
+        return target_quantile(rows, 0.5)

@@ -9,7 +9,7 @@ from typing import Protocol
 from sklearn_blr.backend import Array
 from sklearn_blr.families import Gaussian
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Rows
+from sklearn_blr.sources import Source
 
 
 @dataclass(frozen=True)
@@ -27,4 +27,4 @@ class Evidence:
 
 
 class Model(Protocol):
-    def site(self, q: Gaussian, rows: Rows) -> Evidence: ...
+    def site(self, q: Gaussian, rows: Source) -> Evidence: ...

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from sklearn_blr.backend import Array, as_float, namespace, to_host
 from sklearn_blr.backend.sparse import row_slice, sparse_blocks, times_sparse, with_entries
-from sklearn_blr.sources import Batch, Rows
+from sklearn_blr.sources import Batch, Rows, Work
 
 _HEAD_ROWS = 64
 
@@ -54,39 +53,37 @@ class ColumnStatistics:
 
 def column_statistics(rows: Rows) -> ColumnStatistics:
     """NaN or infinity in a column shows as a variance that is not finite."""
-    if sparse.issparse(rows.X):
-        return _sparse_statistics(rows.X, to_host(rows.batch(slice(None)).weight))
-    xp = rows.place.xp
-
-    def dense(batch: Batch) -> Array:
-        return as_float(batch.X)
-
+    if rows.is_sparse:
+        return _sparse_statistics(to_host(rows.X), to_host(rows.batch(slice(None)).weight))
+    place, xp = rows.place, rows.place.xp
     # Measuring from one of the rows cancels offsets, and makes a constant column exactly zero.
     heaviest = 0 if rows.weight is None else int(xp.argmax(rows.weight))
-    origin = dense(rows.batch(slice(heaviest, heaviest + 1)))[0, :]
+    start = as_float(to_host(rows.X[heaviest, :]))
     head = rows.batch(slice(0, min(_HEAD_ROWS, rows.n_rows)))
-    few_valued = xp.nonzero(~xp.isnan(_other_value(dense(head) - origin, head.weight)))[0]
+    seen = _other_value(as_float(to_host(head.X)), start, to_host(head.weight))
+    (few,) = np.nonzero(~np.isnan(seen))
+    origin, few_valued, usual = map(place.move, (start, few, start[few]))
 
     def sums(batch: Batch) -> tuple[Array, Array, Array]:
-        offsets = dense(batch) - origin
-        other = _other_value(xp.take(offsets, few_valued, axis=1), batch.weight)
+        values = as_float(place.move(batch.X))
+        other = _other_value(xp.take(values, few_valued, axis=1), usual, batch.weight)
+        offsets = values - origin
         first = batch.weight @ offsets
         offsets *= offsets
         return first, batch.weight @ offsets, other
 
     def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, Array, Array]:
-        other = xp.where((b[2] == 0) | (a[2] == b[2]), a[2], xp.where(a[2] == 0, b[2], math.nan))
-        return a[0] + b[0], a[1] + b[1], other
+        newer = xp.where(a[2] == usual, b[2], math.nan)
+        return a[0] + b[0], a[1] + b[1], xp.where((b[2] == usual) | (a[2] == b[2]), a[2], newer)
 
-    first, second, others = map(to_host, rows.reduce(sums, combine, 16 * origin.shape[0]))
-    start, shift = to_host(origin), first / rows.total_weight
-    other = np.full(start.shape, np.nan)
-    other[to_host(few_valued)] = others
+    first, second, others = rows.reduce(sums, combine, Work(16 * start.size))
+    shift, other = first / rows.total_weight, np.full(start.shape, np.nan)
+    other[few] = others
     return ColumnStatistics(
         mean=start + shift,
         variance=np.maximum(second / rows.total_weight - shift**2, 0),
-        low=start + np.minimum(other, 0),
-        high=start + np.maximum(other, 0),
+        low=np.minimum(start, other),
+        high=np.maximum(start, other),
     )
 
 
@@ -125,10 +122,10 @@ def _sparse_statistics(X: Array, weight: Array) -> ColumnStatistics:
     return ColumnStatistics(mean, squares / total, low + many, high + many)
 
 
-def _other_value(offsets: Array, weight: Array) -> Array:
-    """Each column's one value besides zero: 0 if there is none, NaN if there are several."""
-    xp = namespace(offsets)
-    offsets = xp.where(weight[:, None] > 0, offsets, 0.0)
-    low, high = xp.min(offsets, axis=0), xp.max(offsets, axis=0)
-    other = xp.where(high > 0, high, low)
-    return xp.where(xp.all((offsets == 0) | (offsets == other), axis=0), other, math.nan)
+def _other_value(values: Array, usual: Array, weight: Array) -> Array:
+    """Each column's one value besides the `usual`: that if there is none, NaN if several."""
+    xp = namespace(values)
+    values = xp.where(weight[:, None] > 0, values, usual)
+    low, high = xp.min(values, axis=0), xp.max(values, axis=0)
+    other = xp.where(high > usual, high, low)
+    return xp.where(xp.all((values == usual) | (values == other), axis=0), other, math.nan)

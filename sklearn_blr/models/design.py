@@ -5,13 +5,29 @@ X itself is never copied or changed. Blocks of its rows are mapped as they are n
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from scipy import sparse
 
-from sklearn_blr.backend import Array, Place, as_float, namespace, place_of, scaled_columns
-from sklearn_blr.backend.sparse import SparseRows, times_sparse, with_constant
+from sklearn_blr.backend import (
+    HOST,
+    Array,
+    Place,
+    as_float,
+    is_sparse,
+    namespace,
+    place_of,
+    scaled_columns,
+    to_host,
+)
+from sklearn_blr.backend.sparse import (
+    FAR_OFFSET,
+    SparseRows,
+    times_rows,
+    times_sparse,
+    with_constant,
+)
 
 # Up to this many scales from zero, centring after a product loses at most three digits.
 _NEAR_ORIGIN = 1e3
@@ -23,6 +39,7 @@ class Design:
     center: Array
     scale: Array
     intercept: bool
+    origin: Design | None = field(default=None, repr=False)  # on the host, if this is not
 
     @property
     def width(self) -> int:
@@ -31,39 +48,43 @@ class Design:
     def to(self, place: Place) -> Design:
         if place == place_of(self.scale):
             return self
-        return Design(place.move(self.center), place.move(self.scale), self.intercept)
+        host = self.origin or self
+        if place == HOST:
+            return host
+        return Design(place.move(host.center), place.move(host.scale), self.intercept, host)
 
     @cached_property
     def fits_float32(self) -> bool:
-        xp = namespace(self.scale)
-        return bool(xp.all((self.scale < _FLOAT32_RANGE) & (self.scale > 1 / _FLOAT32_RANGE)))
+        scale = self.to(HOST).scale
+        return bool(((scale < _FLOAT32_RANGE) & (scale > 1 / _FLOAT32_RANGE)).all())
 
     @cached_property
-    def _near_origin(self) -> bool:
-        xp = namespace(self.scale)
-        return bool(xp.all(xp.abs(self.center) < _NEAR_ORIGIN * self.scale))
+    def _largest_offset(self) -> float:
+        """In scales."""
+        host = self.to(HOST)
+        return float((abs(host.center) / host.scale).max())
 
     def rows(self, X: Array, dtype: str = "float64") -> Array:
-        """An array, or for sparse X on the host `SparseRows`."""
-        if self.keeps_sparse(X):
+        """An array, or for sparse X `SparseRows`."""
+        if is_sparse(X):
             features = self.features(X, dtype)
             return with_constant(features, 1.0) if self.intercept else features
         return scaled_columns(X, self.center, self.scale, ones=self.intercept, dtype=dtype)
 
-    def keeps_sparse(self, X: Array) -> bool:
-        return sparse.issparse(X) and place_of(self.scale).is_host
-
     def features(self, X: Array, dtype: str = "float64") -> Array:
         """As `rows`, without the intercept's column."""
-        if self.keeps_sparse(X):
-            return SparseRows.scaled(X, self.center, self.scale, dtype)
-        return scaled_columns(X, self.center, self.scale, ones=False, dtype=dtype)
+        if not is_sparse(X):
+            return scaled_columns(X, self.center, self.scale, ones=False, dtype=dtype)
+        place = place_of(self.scale)
+        if place.is_host or self._largest_offset <= FAR_OFFSET:
+            return SparseRows.scaled(place.move(X), self.center, self.scale, dtype)
+        return self.to(HOST).features(to_host(X), dtype).to(place)  # which adds entries
 
     def _unscaled(self, X: Array) -> Array | None:
         """X ready for a product that scales afterwards, if that is accurate and saves a copy."""
-        if not self._near_origin or place_of(X) != place_of(self.scale):
+        if not self._largest_offset < _NEAR_ORIGIN or place_of(X) != place_of(self.scale):
             return None
-        return X if sparse.issparse(X) else as_float(X)
+        return X if is_sparse(X) else as_float(X)
 
     def outputs(self, X: Array, weights: Array) -> Array:
         """``rows(X) @ weights.T`` for weights ``(outputs, width)``."""
@@ -78,12 +99,10 @@ class Design:
         """``row_gradient.T @ rows(X)``."""
         unscaled = self._unscaled(X)
         if unscaled is None:
-            return row_gradient.T @ self.rows(X)
+            return times_rows(row_gradient.T, self.rows(X))
         xp = namespace(row_gradient)
         total = xp.sum(row_gradient, axis=0)[:, None]
-        slopes = (
-            times_sparse(row_gradient.T, X) if sparse.issparse(X) else row_gradient.T @ unscaled
-        )
+        slopes = times_sparse(row_gradient.T, X) if is_sparse(X) else row_gradient.T @ unscaled
         slopes = (slopes - total * self.center) / self.scale
         return xp.concat([slopes, total], axis=1) if self.intercept else slopes
 

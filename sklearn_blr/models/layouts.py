@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of
+from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
 from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
-from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared
+from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared, times_rows
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class DiagonalLayout:
         return squared(rows) @ self.variances.T
 
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
-        return row_curvature.T @ squared(rows)
+        return times_rows(row_curvature.T, squared(rows))
 
     def assemble(self, total: Array) -> Array:
         return namespace(total).reshape(total, (-1,))
@@ -53,16 +53,17 @@ class BlockLayout:
         return self.root @ self.root.mT
 
     def variance(self, rows: Array) -> Array:
-        if isinstance(rows, SparseRows):
+        if isinstance(rows, SparseRows) and place_of(self.root).is_host:
             forms = [row_forms(rows, covariance) for covariance in self._covariances]
             return np.maximum(np.stack(forms, axis=1), 0)
-        outputs = range(self.root.shape[0])
+        rows, outputs = dense(rows), range(self.root.shape[0])
         norms = [squared_row_norms(rows, self.root[k, ...], upper=self.upper) for k in outputs]
         return namespace(rows).stack(norms, axis=1)
 
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
         outputs = range(self.root.shape[0])
-        return namespace(rows).stack([weighted_gram(rows, row_curvature[:, k]) for k in outputs])
+        grams = [weighted_gram(rows, row_curvature[:, k]) for k in outputs]
+        return namespace(row_curvature).stack(grams)
 
     def assemble(self, total: Array) -> Array:
         return total
@@ -102,13 +103,13 @@ class JointLayout:
         return xp.reshape(xp.take(blocks, self._indices[0], axis=0), (-1, self.width))
 
     def variance(self, rows: Array) -> Array:
-        xp, rows = namespace(rows), dense(rows)
+        xp, rows = namespace(self.root), dense(rows)
         halves = xp.reshape(rows @ self._pair_covariances.T, (rows.shape[0], -1, self.width))
         entries = xp.take((halves @ rows[..., None])[..., 0], self._indices[1], axis=1)
         return xp.reshape(entries, (-1, self.n_outputs, self.n_outputs))
 
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
-        xp, rows = namespace(rows), dense(rows)
+        xp, rows = namespace(self.root), dense(rows)
         n_rows = rows.shape[0]
         pairs = xp.take(xp.reshape(row_curvature, (n_rows, -1)), self._indices[0], axis=1)
         return xp.reshape(pairs[..., None] * rows[:, None, :], (n_rows, -1)).T @ rows
@@ -121,6 +122,13 @@ class JointLayout:
 
 
 Layout: TypeAlias = DiagonalLayout | BlockLayout | JointLayout
+
+
+def sparse_sums(layout: object, width: int, place: Place) -> int | None:
+    """The size of a block's sums if the layout's work leaves sparse rows sparse, else None."""
+    if isinstance(layout, DiagonalLayout):
+        return width
+    return width**2 if place.is_host and not isinstance(layout, JointLayout) else None
 
 
 def layout_of(root: Array, n_outputs: int, dtype: str = "float64", upper: bool = False) -> Layout:

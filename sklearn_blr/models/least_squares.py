@@ -12,29 +12,30 @@ from dataclasses import dataclass
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.linalg import identity, invert_upper, weighted_gram
-from sklearn_blr.backend.sparse import dense
+from sklearn_blr.backend.sparse import dense, times_rows
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Batch, Rows
+from sklearn_blr.sources import Batch, Rows, Source, Work
 
 
 def _augmented(design: Design, batch: Batch) -> Array:
     return namespace(batch.y).concat([dense(design.rows(batch.X)), batch.y[:, None]], axis=1)
 
 
-def root_by_gram(design: Design, rows: Rows) -> Array:
+def root_by_gram(design: Design, rows: Source) -> Array:
     """A matrix with the same Gram matrix as ``[design, y]``. Fast, but squares the condition."""
+    is_plain, width = not (rows.is_weighted or rows.is_sparse), design.width
 
     def products(batch: Batch) -> tuple[Array, Array, Array]:
         scaled, weighted_y = design.rows(batch.X), batch.weight * batch.y
-        is_plain = rows.weight is None and not rows.is_sparse
         gram = scaled.T @ scaled if is_plain else weighted_gram(scaled, batch.weight)
-        return gram, weighted_y @ scaled, weighted_y @ batch.y
+        return gram, times_rows(weighted_y, scaled), weighted_y @ batch.y
 
-    return _root(*rows.sum(products, 16 * design.width, design.width, design.width**2))
+    n_sums = width**2 if rows.place.is_host else None
+    return _root(*rows.sum(products, Work(16 * width, width, n_sums)))
 
 
 def root_of_site(site: DataSite) -> Array:
@@ -54,7 +55,7 @@ def _root(gram: Array, cross: Array, total: Array) -> Array:
     return xp.sqrt(xp.maximum(values, 0.0))[:, None] * vectors.T * norms
 
 
-def root_by_qr(design: Design, rows: Rows) -> Array:
+def root_by_qr(design: Design, rows: Source) -> Array:
     """As `root_by_gram`, with twice the digits on collinear columns, at ten times the cost."""
     xp = rows.place.xp
 
@@ -64,8 +65,7 @@ def root_by_qr(design: Design, rows: Rows) -> Array:
     return rows.reduce(
         lambda batch: triangle(_augmented(design, batch) * xp.sqrt(batch.weight)[:, None]),
         lambda first, second: triangle(xp.concat([first, second])),
-        16 * design.width,
-        4 * design.width,
+        Work(16 * design.width, 4 * design.width),
     )
 
 
@@ -75,7 +75,8 @@ class DiagonalLeastSquares:
 
     remainder: float
 
-    def site(self, q: Gaussian, rows: Rows) -> Evidence:
+    def site(self, q: Gaussian, rows: Source) -> Evidence:
+        assert isinstance(rows, Rows)
         slope = rows.X[:, 0]
         error, curvature = slope * q.mean - rows.y, slope**2
         spread_loss = 0.5 * float(curvature @ q.variance)

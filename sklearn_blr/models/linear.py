@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -11,16 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
-from sklearn_blr.backend.blocks import map_blocks
+from sklearn_blr.backend.sparse import times_rows
 from sklearn_blr.families import FixedGaussian, Gaussian
 from sklearn_blr.families.gaussian import FLOAT32_INFLATION
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
+from sklearn_blr.likelihoods.learning import RowFits
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
-from sklearn_blr.models.layouts import DiagonalLayout, JointLayout, Layout, layout_of
+from sklearn_blr.models.layouts import DiagonalLayout, JointLayout, Layout, layout_of, sparse_sums
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Batch, Rows
+from sklearn_blr.sources import Batch, Source, Work
 
 # Adding a block's sums to the total must stay cheap beside computing them.
 _MIN_BLOCK_ROWS = 32
@@ -35,7 +36,11 @@ class _Sums(NamedTuple):
     largest_variance: Array
 
 
-def _combine(a: _Sums, b: _Sums) -> _Sums:
+def _combine(first: tuple[_Sums, ...], second: tuple[_Sums, ...]) -> tuple[_Sums, ...]:
+    return tuple(map(_joined, first, second))
+
+
+def _joined(a: _Sums, b: _Sums) -> _Sums:
     largest = namespace(a.loss).maximum(a.largest_variance, b.largest_variance)
     loss, spread_loss, gradient, curvature = (x + y for x, y in zip(a[:4], b[:4], strict=True))
     return _Sums(loss, spread_loss, gradient, curvature, largest)
@@ -43,7 +48,7 @@ def _combine(a: _Sums, b: _Sums) -> _Sums:
 
 @dataclass(frozen=True)
 class LinearModel:
-    """Outputs are linear in the weights.
+    """Outputs are linear in the weights. q and the sites are on the host, and `design` by the rows.
 
     `row_variance` is None for expectations under q. A number is used as every row's variance
     instead, which saves most of the work: 0 is the delta method, and a positive number needs a
@@ -57,75 +62,98 @@ class LinearModel:
     allow_float32: bool = False
     past: DataSite | None = None  # of rows that are gone
 
-    def site(self, q: Gaussian, rows: Rows) -> Evidence:
-        evidence = self._own_site(q, rows)
+    def site(self, q: Gaussian, rows: Source) -> Evidence:
+        return self.sites([q], rows)[0]
+
+    def sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[Evidence]:
+        """Of candidates of one family and shape, from one pass over the rows."""
+        if isinstance(candidates[0], FixedGaussian):
+            found = [self._gradient_site(q, rows) for q in candidates]
+        else:
+            found = self._full_sites(candidates, rows)
         if self.past is None:
-            return evidence
-        return self.past.added_to(evidence, q, at_mean=self.row_variance is not None)
+            return found
+        at_mean, pairs = self.row_variance is not None, zip(found, candidates, strict=True)
+        return [self.past.added_to(evidence, q, at_mean=at_mean) for evidence, q in pairs]
 
-    def _own_site(self, q: Gaussian, rows: Rows) -> Evidence:
-        xp = namespace(q.mean)
-        weights = xp.reshape(q.mean, (self.loss.n_outputs, -1))
-        if isinstance(q, FixedGaussian):
-            loss, gradient = self._light_sum(partial(self._gradient, weights), rows)
-            site = Natural((-xp.reshape(gradient, (-1,)),))
-            return Evidence(site, float(loss), 0.0, _rounding(float(loss), rows, q, "float64"))
+    def _gradient_site(self, q: Gaussian, rows: Source) -> Evidence:
+        weights = self._by_output(q.mean, rows)
+        loss, gradient = rows.sum(partial(self._gradient, weights), self._light_work)
+        rounding = _rounding(float(loss), rows, q, "float64")
+        return Evidence(Natural((-gradient.ravel(),)), float(loss), 0.0, rounding)
 
-        dtype = "float64" if rows.is_sparse else self._dtype(q)
-        layout = layout_of(q.root, self.loss.n_outputs, dtype, upper=True)
-        couplings: list[tuple[slice, Array]] | None = [] if self._is_partial(layout) else None
-        sums = rows.reduce(
-            partial(self._sums, as_float(weights, dtype), layout, dtype, couplings),
-            _combine,
-            *self._block_size(layout, dtype),
-        )
-        loss = float(sums.loss)
-        # Rows couple the mean to the covariance in proportion to their standard deviation.
-        largest_std = math.sqrt(max(float(sums.largest_variance), 0.0))
-        exact_step = couplings is None and self.row_variance is None and self.loss.width > 0
-        return Evidence(
-            site=Natural((-xp.reshape(sums.gradient, (-1,)), layout.assemble(sums.curvature))),
-            loss=loss,
-            spread_loss=float(sums.spread_loss),
-            rounding=_rounding(loss, rows, q, dtype) + self.loss.slack,
-            contraction=min(1.0, largest_std / self.loss.width / 2) if exact_step else 1.0,
-            curvature_product=partial(self._product, rows, couplings) if couplings else None,
-        )
+    def _full_sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[Evidence]:
+        n_outputs = self.loss.n_outputs
+        is_coarse = not rows.is_sparse and all(map(self._suits_float32, candidates))
+        dtype = "float32" if is_coarse else "float64"
+        views = [
+            (
+                as_float(self._by_output(q.mean, rows), dtype),
+                layout_of(rows.place.move(q.root), n_outputs, dtype, upper=True),
+            )
+            for q in candidates
+        ]
+        layout, block = layout_of(candidates[0].root, n_outputs), partial(self._block, views, dtype)
+        work, notes = self._work(layout, rows, dtype), None
+        if self._is_partial(layout):
+            totals, notes = rows.noting(block, _combine, work)
+        else:
+            totals = rows.reduce(lambda batch: block(batch)[0], _combine, work)
+        exact_step = notes is None and self.row_variance is None and self.loss.width > 0
 
-    def moments(self, q: Gaussian, rows: Rows) -> list[Array]:
-        """The mean and the variance of each row's outputs."""
-        weights = namespace(q.mean).reshape(q.mean, (self.loss.n_outputs, -1))
-        layout = layout_of(q.root, self.loss.n_outputs)
+        def evidence(index: int, sums: _Sums) -> Evidence:
+            loss, own = float(sums.loss), slice(index * n_outputs, (index + 1) * n_outputs)
+            # Rows couple the mean to the covariance in proportion to their standard deviation.
+            largest_std = math.sqrt(max(float(sums.largest_variance), 0.0))
+            product = None if notes is None else partial(self._product, rows.beside(notes), own)
+            return Evidence(
+                site=Natural((-sums.gradient.ravel(), layout.assemble(sums.curvature))),
+                loss=loss,
+                spread_loss=float(sums.spread_loss),
+                rounding=_rounding(loss, rows, candidates[index], dtype) + self.loss.slack,
+                contraction=min(1.0, largest_std / self.loss.width / 2) if exact_step else 1.0,
+                curvature_product=product,
+            )
 
-        def block(some: slice) -> tuple[Array, Array]:
-            batch = rows.batch(some)
+        return [evidence(index, sums) for index, sums in enumerate(totals)]
+
+    def row_fits(self, q: Gaussian, rows: Source, temperature: float) -> RowFits:
+        """For a model with one output."""
+        weights, layout = self._by_output(q.mean, rows), layout_of(rows.place.move(q.root), 1)
+
+        def block(batch: Batch) -> Array:
             scaled = self.design.rows(batch.X)
-            return batch.shifted(scaled @ weights.T), layout.variance(scaled)
+            moments = [batch.shifted(scaled @ weights.T), layout.variance(scaled)]
+            return namespace(weights).concat(moments, axis=1)
 
-        return map_blocks(block, rows.blocks(*self._block_size(layout)), rows.place)
+        return RowFits(rows.noted(block, self._work(layout, rows)), temperature)
 
-    def gram(self, q: Gaussian, rows: Rows, row_curvature: Array) -> Array:
-        """The weighted sum of the rows' curvatures, shaped like q's precision."""
-        layout = layout_of(q.root, self.loss.n_outputs)
+    def grams(
+        self, q: Gaussian, rows: Source, curvatures: Callable[[Batch], tuple[Array, ...]]
+    ) -> list[Array]:
+        """Weighted sums of several curvatures of each row, shaped like q's precision."""
+        layout = layout_of(rows.place.move(q.root), 1)
 
-        def block(batch: Batch) -> tuple[Array]:
-            curvature = _weighted(row_curvature[batch.rows, ...], batch)
-            return (layout.curvature(self.design.rows(batch.X), curvature),)
+        def block(batch: Batch) -> tuple[Array, ...]:
+            scaled = self.design.rows(batch.X)
+            return tuple(layout.curvature(scaled, _weighted(c, batch)) for c in curvatures(batch))
 
-        return layout.assemble(rows.sum(block, *self._block_size(layout))[0])
+        return list(map(layout.assemble, rows.sum(block, self._work(layout, rows))))
 
-    def _block_size(self, layout: Layout, dtype: str = "float64") -> tuple[int, int, int | None]:
-        """The arguments of `Rows.blocks`."""
+    def _by_output(self, weights: Array, rows: Source) -> Array:
+        return rows.place.move(weights.reshape(self.loss.n_outputs, -1))
+
+    def _work(self, layout: Layout, rows: Source, dtype: str = "float64") -> Work:
         row_bytes, width = np.dtype(dtype).itemsize * layout.values_per_row, self.design.width
-        if isinstance(layout, DiagonalLayout):
-            return row_bytes, _MIN_BLOCK_ROWS, width
-        n_sums = None if isinstance(layout, JointLayout) else width**2
-        return row_bytes, min(_MIN_DENSE_BLOCK_ROWS, 4 * width), n_sums
+        is_diagonal = isinstance(layout, DiagonalLayout)
+        min_rows = _MIN_BLOCK_ROWS if is_diagonal else min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
+        return Work(row_bytes, min_rows, sparse_sums(layout, width, rows.place))
 
-    def _light_sum(self, function: Callable[[Batch], tuple[Array, ...]], rows: Rows) -> Array:
-        """For work that is linear in a row's width."""
+    @property
+    def _light_work(self) -> Work:
+        """That is linear in a row's width."""
         width = self.design.width
-        return rows.sum(function, 4 * width + 64 * self.loss.n_outputs, _MIN_BLOCK_ROWS, width)
+        return Work(4 * width + 64 * self.loss.n_outputs, _MIN_BLOCK_ROWS, width)
 
     def _is_partial(self, layout: Layout) -> bool:
         """Whether the layout leaves out part of the curvature."""
@@ -133,12 +161,11 @@ class LinearModel:
             return False
         return isinstance(layout, DiagonalLayout) or self.loss.n_outputs > 1
 
-    def _dtype(self, q: Gaussian) -> str:
+    def _suits_float32(self, q: Gaussian) -> bool:
         if not (self.allow_float32 and self.design.fits_float32):
-            return "float64"
-        xp = namespace(q.mean)
-        inflation = q.precision_diagonal * xp.maximum(q.variance, 1e-4 * q.mean**2)
-        return "float32" if float(xp.max(inflation)) < FLOAT32_INFLATION else "float64"
+            return False
+        inflation = q.precision_diagonal * np.maximum(q.variance, 1e-4 * q.mean**2)
+        return bool(inflation.max() < FLOAT32_INFLATION)
 
     def _shortcut_terms(self, y: Array, outputs: Array) -> RowTerms:
         if not self.row_variance:
@@ -151,16 +178,21 @@ class LinearModel:
         gradient = self.design.gradient(batch.X, _weighted(terms.gradient, batch))
         return batch.weight @ terms.loss, gradient
 
-    def _sums(
-        self,
-        weights: Array,
-        layout: Layout,
-        dtype: str,
-        couplings: list[tuple[slice, Array]] | None,
-        batch: Batch,
-    ) -> _Sums:
-        xp = namespace(weights)
+    def _block(
+        self, views: list[tuple[Array, Layout]], dtype: str, batch: Batch
+    ) -> tuple[tuple[_Sums, ...], Array | None]:
+        """Each candidate's sums, and side by side the rows' couplings that those leave out."""
         rows = self.design.rows(batch.X, dtype)
+        sums, terms = zip(*(self._sums(*view, dtype, rows, batch) for view in views), strict=True)
+        if not self._is_partial(views[0][1]):
+            return sums, None
+        couplings = [each.curvature if each.coupling is None else each.coupling for each in terms]
+        return sums, _weighted(namespace(batch.y).concat(couplings, axis=1), batch)
+
+    def _sums(
+        self, weights: Array, layout: Layout, dtype: str, rows: Array, batch: Batch
+    ) -> tuple[_Sums, RowTerms]:
+        xp = namespace(weights)
         outputs = batch.shifted(as_float(rows @ weights.T))
         if self.row_variance is None:
             variance = layout.variance(rows)
@@ -168,39 +200,34 @@ class LinearModel:
         else:
             terms = self._shortcut_terms(batch.y, outputs)
             variance = xp.zeros_like(terms.curvature)
-        if couplings is not None:
-            coupling = terms.curvature if terms.coupling is None else terms.coupling
-            couplings.append((batch.rows, _weighted(coupling, batch)))
-        curvature = _weighted(terms.curvature, batch)
-        return _Sums(
+        curvature, gradient = _weighted(terms.curvature, batch), _weighted(terms.gradient, batch)
+        sums = _Sums(
             loss=batch.weight @ terms.loss,
             spread_loss=0.5 * xp.sum(curvature * variance),
-            gradient=as_float(as_float(_weighted(terms.gradient, batch), dtype).T @ rows),
+            gradient=as_float(times_rows(as_float(gradient, dtype).T, rows)),
             curvature=as_float(layout.curvature(rows, as_float(curvature, dtype))),
             largest_variance=xp.max(xp.where(curvature != 0, variance, 0.0)),
         )
+        return sums, terms
 
-    def _product(self, rows: Rows, couplings: list[tuple[slice, Array]], vector: Array) -> Array:
-        xp = namespace(vector)
-        direction = xp.reshape(vector, (self.loss.n_outputs, -1))
-        if len(couplings) > 1:  # Threads finish in any order. Join their blocks once.
-            ordered = sorted(couplings, key=lambda block: block[0].start)
-            couplings[:] = [(slice(0, rows.n_rows), xp.concat([block for _, block in ordered]))]
-        coupling = couplings[0][1]
+    def _product(self, rows: Source, columns: slice, vector: Array) -> Array:
+        """The rows' couplings are in those `columns` of their notes."""
+        direction = self._by_output(vector, rows)
 
         def product(batch: Batch) -> tuple[Array]:
+            assert batch.notes is not None
             outputs = self.design.outputs(batch.X, direction)
-            change = self.loss.product(coupling[batch.rows, ...], outputs)
+            change = self.loss.product(batch.notes[:, columns], outputs)
             return (self.design.gradient(batch.X, change),)
 
-        return xp.reshape(self._light_sum(product, rows)[0], (-1,))
+        return rows.sum(product, self._light_work)[0].ravel()
 
 
 def _weighted(values: Array, batch: Batch) -> Array:
     return values * batch.weight[(slice(None),) + (None,) * (values.ndim - 1)]
 
 
-def _rounding(loss: float, rows: Rows, q: Gaussian, dtype: str) -> float:
+def _rounding(loss: float, rows: Source, q: Gaussian, dtype: str) -> float:
     """Rows round independently. The variance's part, about 1/2 a weight, rounds as one."""
     independent = rows.total_weight / math.sqrt(rows.n_rows)
     return 1e-14 * abs(loss) + 30 * float(np.finfo(dtype).eps) * (independent + q.mean.shape[0])

@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.sparse import dense, squared, with_constant
+from sklearn_blr.backend.sparse import dense, squared, times_rows, with_constant
 from sklearn_blr.models.activations import ACTIVATIONS
 
 
@@ -87,7 +87,8 @@ class Network:
         xp = namespace(deltas[0])
         extended = (self._with_constant(layer, 1.0) for layer in inputs)
         pieces = (
-            d.T @ (squared(a) if square else a) for a, d in zip(extended, deltas, strict=True)
+            times_rows(d.T, squared(a) if square else a)
+            for a, d in zip(extended, deltas, strict=True)
         )
         return xp.concat([xp.reshape(piece, (-1,)) for piece in pieces])
 

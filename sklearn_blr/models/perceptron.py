@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sklearn_blr.backend import Array, as_float, like, namespace
-from sklearn_blr.backend.blocks import map_blocks
 from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
-from sklearn_blr.likelihoods.learning import RowFit
+from sklearn_blr.likelihoods.learning import RowFits
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.network import Network, Trace
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Batch, Rows
+from sklearn_blr.sources import Batch, Source, Work
+from sklearn_blr.sources.base import add
 
 # Adding a block's Gram matrix to the total must stay cheap beside computing it.
 _MIN_JACOBIAN_ROWS = 512
@@ -32,7 +32,7 @@ class Slope(NamedTuple):
 
 @dataclass(frozen=True)
 class Perceptron:
-    """`design` scales the columns. The network adds its own biases."""
+    """`design` scales the columns. The network adds its own biases. Sums come to the host."""
 
     design: Design
     network: Network
@@ -59,30 +59,32 @@ class Perceptron:
             row_squares = self.network.gradient(trace.inputs, deltas, square=True)
         return Slope(batch.weight @ as_float(terms.loss), descent, row_squares)
 
-    def row_bytes(self, rows: Rows) -> int:
+    def light_work(self, rows: Source) -> Work:
+        """That needs no Jacobian."""
         n_features, *others = self.network.sizes
-        return 32 * (sum(others) + (1 if rows.is_sparse else n_features))
+        return Work(32 * (sum(others) + (1 if rows.is_sparse else n_features)))
 
-    def loss(self, weights: Array, rows: Rows) -> float:
+    def loss(self, weights: Array, rows: Source) -> float:
+        there = rows.place.move(weights)
+
         def block(batch: Batch) -> tuple[Array]:
-            return (batch.weight @ self._pass(weights, batch)[1].loss,)
+            return (batch.weight @ self._pass(there, batch)[1].loss,)
 
-        own = float(rows.sum(block, self.row_bytes(rows))[0])
+        own = float(rows.sum(block, self.light_work(rows))[0])
         return own if self.past is None else own + self.past.at(weights).loss
 
-    def row_fit(self, weights: Array, rows: Rows, temperature: float) -> tuple[RowFit, float]:
-        """Without any variance, and the rows' mean curvature in the first output."""
+    def row_fits(self, weights: Array, rows: Source, temperature: float) -> tuple[RowFits, float]:
+        """Of one output, without any variance, and the rows' mean curvature."""
+        xp, there = rows.place.xp, rows.place.move(weights)
 
-        def block(some: slice) -> tuple[Array, Array]:
-            batch = rows.batch(some)
-            trace, terms = self._pass(weights, batch)
-            curvature = rows.place.xp.reshape(terms.curvature, (batch.y.shape[0], -1))
-            return batch.shifted(trace.outputs), curvature[:, 0]
+        def block(batch: Batch) -> tuple[tuple[Array], Array]:
+            trace, terms = self._pass(there, batch)
+            outputs = batch.shifted(trace.outputs)
+            notes = xp.concat([outputs, xp.zeros_like(outputs)], axis=1)
+            return (batch.weight @ terms.curvature[:, 0],), notes
 
-        outputs, curvature = map_blocks(block, rows.blocks(self.row_bytes(rows)), rows.place)
-        whole = rows.batch(slice(None))
-        fit = RowFit(whole.y, whole.weight / temperature, outputs, 0 * outputs)
-        return fit, float(whole.weight @ curvature) / rows.total_weight
+        (curvature,), notes = rows.noting(block, add, self.light_work(rows))
+        return RowFits(notes, temperature), float(curvature) / rows.total_weight
 
     def _seeded(self, trace: Trace, terms: RowTerms, batch: Batch) -> Iterator[list[Array]]:
         """Backward passes whose Jacobians' Gram matrices add up to Gauss-Newton's matrix."""
@@ -94,12 +96,12 @@ class Perceptron:
         roots = roots * xp.sqrt(batch.weight)[:, None, None]
         return (self.network.backward(trace, roots[..., k]) for k in range(roots.shape[-1]))
 
-    def linearized(self, weights: Array, rows: Rows) -> tuple[float, Natural]:
+    def linearized(self, weights: Array, rows: Source) -> tuple[float, Natural]:
         """The loss, and the site of the network that is linearised at `weights`."""
-        network = self.network
+        network, there = self.network, rows.place.move(weights)
 
         def block(batch: Batch) -> tuple[Array, Array, Array]:
-            trace, terms = self._pass(weights, batch)
+            trace, terms = self._pass(there, batch)
             deltas = network.backward(trace, -batch.weight[:, None] * terms.gradient)
             jacobians = (network.jacobian(trace, d) for d in self._seeded(trace, terms, batch))
             grams = (jacobian.T @ jacobian for jacobian in jacobians)
@@ -109,20 +111,21 @@ class Perceptron:
                 sum(grams, next(grams)),
             )
 
-        loss, descent, curvature = rows.sum(block, 8 * network.n_weights, _MIN_JACOBIAN_ROWS)
+        loss, descent, curvature = rows.sum(block, Work(8 * network.n_weights, _MIN_JACOBIAN_ROWS))
         loss, site = float(loss), Natural((descent, curvature[None, ...]))
         if self.past is None:
             return loss, site
         past = self.past.at(weights)
         return loss + past.loss, site + Natural((past.linear, past.curvature))
 
-    def spread_gradient(self, weights: Array, covariance: Array, rows: Rows) -> Array:
+    def spread_gradient(self, weights: Array, covariance: Array, rows: Source) -> Array:
         """The gradient of ``trace(covariance @ curvature) / 2``, the loss which q's spread adds.
 
         Through the Jacobian, it pulls the mean to where the network is flat. Through the loss's
         `curvature_slopes`, it keeps a predicted noise from falling below the mean's own error.
         """
-        network, slopes, xp = self.network, self.row_loss.curvature_slopes, namespace(weights)
+        network, slopes, xp = self.network, self.row_loss.curvature_slopes, rows.place.xp
+        weights, covariance = rows.place.move(weights), rows.place.move(covariance)
 
         def block(batch: Batch) -> tuple[Array]:
             trace, terms = self._pass(weights, batch)
@@ -137,4 +140,4 @@ class Perceptron:
                 total = total + network.gradient(trace.inputs, network.backward(trace, seed))
             return (total,)
 
-        return rows.sum(block, 16 * network.n_weights, _MIN_JACOBIAN_ROWS)[0]
+        return rows.sum(block, Work(16 * network.n_weights, _MIN_JACOBIAN_ROWS))[0]

@@ -9,11 +9,10 @@ from functools import partial
 from typing import TypeAlias
 
 import numpy as np
-from scipy import sparse
 
 from sklearn_blr.backend import Array, like, namespace, place_of
-from sklearn_blr.backend.blocks import map_blocks, row_blocks
-from sklearn_blr.backend.sparse import row_slice, sparse_blocks
+from sklearn_blr.backend.blocks import map_blocks
+from sklearn_blr.backend.sparse import blocks_of, row_slice
 from sklearn_blr.backend.special import normal_log_cdf
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.likelihoods.softmax import contrasts
@@ -174,9 +173,7 @@ class Predictor(ABC):
     ) -> list[Array]:
         """`n_values` is the working memory of a row, unless it is sparse and `stays_sparse`."""
         place = place_of(X)
-        blocks = row_blocks(X.shape[0], 8 * n_values, place, min_rows)
-        if stays_sparse and sparse.issparse(X):
-            blocks = sparse_blocks(X, X.shape[1])
+        blocks = blocks_of(X, place, 8 * n_values, min_rows, X.shape[1] if stays_sparse else None)
         return map_blocks(lambda rows: function(row_slice(X, rows)), blocks, place)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from sklearn_blr.backend import HOST, Array, Place, like, namespace, place_of
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.models.layouts import JointLayout, Layout, layout_of
+from sklearn_blr.models.layouts import Layout, layout_of, sparse_sums
 from sklearn_blr.models.span import SpanLayout
 from sklearn_blr.posterior import Posterior
 from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
@@ -76,9 +76,8 @@ class LinearPredictor(Predictor):
             scaled = design.rows(rows)
             return function(scaled @ weights.T + center, finite(spread.variance(scaled)))
 
-        return self._map(
-            X, spread.values_per_row, block, stays_sparse=not isinstance(spread, JointLayout)
-        )
+        stays_sparse = sparse_sums(spread, design.width, place) is not None
+        return self._map(X, spread.values_per_row, block, stays_sparse=stays_sparse)
 
     def training_moments(self, X: Array) -> list[Array]:
         """Of the fit's own rows. They lie in their span, and rounding would say otherwise."""

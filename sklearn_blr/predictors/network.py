@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import Array, like, namespace, place_of
+from sklearn_blr.backend import Array, is_sparse, like, namespace, place_of
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import times_upper
 from sklearn_blr.backend.sparse import squared
@@ -180,7 +180,7 @@ class SampledPredictor(NetworkPredictor):
             ]
             return function(self._in_user_units(xp.permute_dims(xp.concat(outputs), (1, 2, 0))))
 
-        width -= 2 * network.sizes[0] * sparse.issparse(X)
+        width -= 2 * network.sizes[0] * is_sparse(X)
         return self._map_features(X, width + 4 * network.sizes[-1] * draws.shape[0], block)
 
     def outputs(self, X: Array) -> Array:

@@ -57,7 +57,7 @@ def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
             prior_precision=np.asarray(new * problem.prior_unit),
         )
     if problem.noise.hyperprior:
-        q = DiagonalGaussian(*map(rows.place.move, (mean, fitted.root**-2)))
+        q = DiagonalGaussian(mean, fitted.root**-2)
         own = LinearModel(problem.scaling.design.to(rows.place), problem.loss).site(q, rows).loss
         energy = own + (problem.total_weight - rows.total_weight) / noise / 2
         noise = problem.noise.value(energy / settings.temperature)

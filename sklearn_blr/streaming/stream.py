@@ -10,7 +10,7 @@ from typing import Any
 from numpy.linalg import LinAlgError
 from scipy import sparse
 
-from sklearn_blr.backend import Array, Place, as_float, to_host
+from sklearn_blr.backend import Array, Place, as_float, is_sparse, to_host
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.fitted import Fitted
@@ -124,10 +124,11 @@ def _joined(parts: Sequence[Rows], place: Place) -> Rows:
     def join(values: Sequence[Array]) -> Array:
         if values[0] is None:
             return None
-        if any(map(sparse.issparse, values)):
-            return sparse.vstack([sparse.csr_array(to_host(part)) for part in values], format="csr")
         if len(values) == 1:
-            return place.move(values[0])
+            return place.hold(values[0])
+        if any(map(is_sparse, values)):
+            matrices = [sparse.csr_array(to_host(part)) for part in values]
+            return place.hold(sparse.vstack(matrices, format="csr"))
         return place.xp.concat([as_float(place.move(part)) for part in values])
 
     batches = [part.batch(slice(None)) for part in parts]

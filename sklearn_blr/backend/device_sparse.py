@@ -1,0 +1,112 @@
+"""A sparse matrix on a device. Beyond the array API it needs one operation: `add_at`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import array_api_compat as compat
+import numpy as np
+
+_MOST_TERMS = 2**26  # of a product, that are in memory at once
+
+
+def add_at(total: Any, indices: Any, values: Any) -> Any:
+    """``total[indices] += values`` along the first axis, where an index may come many times."""
+    if compat.is_cupy_array(total):
+        import cupy
+
+        cupy.add.at(total, indices, values)
+        return total
+    result = np.from_dlpack(total).copy()
+    np.add.at(result, np.from_dlpack(indices).astype(np.intp), np.from_dlpack(values))
+    return compat.array_namespace(total).asarray(result, device=compat.device(total))
+
+
+@dataclass(frozen=True)
+class DeviceSparse:
+    """CSR, with each entry's row too. `indptr` is on the host, so a slice reads nothing back."""
+
+    data: Any
+    indices: Any
+    row_indices: Any
+    indptr: Any
+    n_columns: int
+    ndim = 2
+
+    @classmethod
+    def of(cls, X: Any, xp: Any, device: Any) -> Self:
+        """From SciPy's CSR."""
+        row_indices = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
+        parts = (xp.asarray(part, device=device) for part in (X.data, X.indices, row_indices))
+        return cls(next(parts), next(parts), next(parts), X.indptr, X.shape[1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.indptr.size - 1, self.n_columns
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
+    @property
+    def nnz(self) -> int:
+        return int(self.indptr[-1])
+
+    @property
+    def _xp(self) -> Any:
+        return compat.array_namespace(self.data)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return self._xp.zeros(shape, dtype=dtype, device=compat.device(self.data))
+
+    def __getitem__(self, key: tuple[slice, Any]) -> Self:
+        """Some of the rows, and all columns."""
+        start, stop, step = key[0].indices(self.shape[0])
+        if step > 1:
+            return self.take(np.arange(start, stop, step))
+        indptr = self.indptr[start : stop + 1]
+        if indptr[0] == indptr[-1]:
+            return self.take(np.arange(start, stop))
+        entries = slice(int(indptr[0]), int(indptr[-1]))
+        parts = (self.data[entries], self.indices[entries], self.row_indices[entries] - start)
+        return type(self)(*parts, indptr - indptr[0], self.n_columns)
+
+    def take(self, rows: Any) -> Self:
+        """A copy of the rows whose indices, on the host, are given."""
+        xp, device = self._xp, compat.device(self.data)
+        counts = self.indptr[rows + 1] - self.indptr[rows]
+        indptr, row_indices = np.append(0, counts.cumsum()), np.repeat(np.arange(rows.size), counts)
+        entries = np.arange(indptr[-1]) + (self.indptr[rows] - indptr[:-1])[row_indices]
+        entries, row_indices = (xp.asarray(part, device=device) for part in (entries, row_indices))
+        data, indices = xp.take(self.data, entries), xp.take(self.indices, entries)
+        return type(self)(data, indices, row_indices, indptr, self.n_columns)
+
+    def _product(self, matrix: Any, sources: Any, targets: Any, size: int) -> Any:
+        xp, total = self._xp, self._zeros((size, matrix.shape[1]), matrix.dtype)
+        length = max(_MOST_TERMS // matrix.shape[1], 1)
+        for start in range(0, self.nnz, length):
+            some = slice(start, min(start + length, self.nnz))
+            terms = xp.take(matrix, sources[some], axis=0)
+            terms *= xp.astype(self.data[some, None], matrix.dtype, copy=False)
+            total = add_at(total, targets[some], terms)
+        return total
+
+    def __matmul__(self, matrix: Any) -> Any:
+        return self._product(matrix, self.indices, self.row_indices, self.shape[0])
+
+    def transposed_times(self, matrix: Any) -> Any:
+        """``self.T @ matrix``."""
+        return self._product(matrix, self.row_indices, self.indices, self.n_columns)
+
+    def astype(self, dtype: str, copy: bool = False) -> Self:
+        xp = self._xp
+        return replace(self, data=xp.astype(self.data, getattr(xp, dtype), copy=copy))
+
+    def toarray(self) -> Any:
+        """In float32 if the entries are, else in float64."""
+        xp = self._xp
+        data = self.data if self.dtype == xp.float32 else xp.astype(self.data, xp.float64)
+        cells = self.row_indices * self.n_columns + xp.astype(self.indices, xp.int64)
+        zeros = self._zeros((self.shape[0] * self.n_columns,), data.dtype)
+        return xp.reshape(add_at(zeros, cells, data), self.shape)
