@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, cast
 
 import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.inputs import check_weights
+from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, distribution_of
 from sklearn_blr.inspection import reach
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import one_per_row
+from sklearn_blr.sources.dask import is_dask
 
 __all__ = ["interval_coverage", "log_density_scorer", "neg_crps_scorer"]
 
@@ -30,9 +33,9 @@ class _Scorer:
 
     def __call__(self, model: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
         estimator, X = reach(model, X)
-        with estimator._predicting(X) as X:  # To be scored, a point estimate needs no warning.
-            dist = estimator._distribution(X)
-        scores = to_host(self._row_scores(dist, y)).astype(np.float64)
+        if is_dask(X):
+            return _lazy_mean(LazyRows(estimator, X), self._row_scores, y, sample_weight)
+        scores = to_host(self._row_scores(distribution_of(estimator, X), y)).astype(np.float64)
         return float(np.average(scores, weights=check_weights(sample_weight, len(scores))))
 
     def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
@@ -56,6 +59,10 @@ class _Scorer:
         return _restore_scorer, (self._name, self._request)
 
 
+def _lazy_mean(rows: LazyRows, scores: Callable[[Any, Any], Array], y: Any, weight: Any) -> float:
+    return rows.means(lambda model, X, y: [scores(distribution_of(model, X), y)], y, weight)[0]
+
+
 def _restore_scorer(name: str, request: bool | str | None) -> _Scorer:
     return globals()[name].set_score_request(sample_weight=request)
 
@@ -76,9 +83,15 @@ neg_crps_scorer = _Scorer("neg_crps_scorer", _negative_crps)
 
 def interval_coverage(y: Any, dist: RegressionDistribution, coverage: float = 0.9) -> float:
     """The share of `y` inside the central intervals of `dist` that should hold `coverage`."""
+    if isinstance(lazy := cast(Any, dist), LazyDistribution):
+        return _lazy_mean(lazy._rows, partial(_is_covered, coverage), y, None)
+    return float(np.mean(_is_covered(coverage, dist, y)))
+
+
+def _is_covered(coverage: float, dist: Any, y: Any) -> Array:
     _require_regression(dist, "interval_coverage", "Pass predict_dist(regressor, X).")
     low, high = map(to_host, dist.interval(coverage))
     values = one_per_row(y, len(dist)).astype(np.float64)
     if np.isnan(values).any():
         raise ValueError("y contains NaN. Drop those rows.")
-    return float(np.mean((low <= values) & (values <= high)))
+    return (low <= values) & (values <= high)

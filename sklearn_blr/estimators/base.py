@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from sklearn_blr.backend import Array, Place, resolve_device
+from sklearn_blr.backend import HOST, Array, Place, resolve_device
 from sklearn_blr.estimators.exposure import exposure_index, split_exposure
 from sklearn_blr.estimators.groups import read_groups
 from sklearn_blr.estimators.inputs import (
@@ -32,15 +32,17 @@ from sklearn_blr.estimators.parameters import (
     read_settings,
 )
 from sklearn_blr.estimators.published import FittedEstimator, with_learnt_values
+from sklearn_blr.estimators.survey import survey
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.choice import choose
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem, pose
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.table import Kind, kind_of
-from sklearn_blr.models.scaling import scaling_of
+from sklearn_blr.models.scaling import Scaling, scaling_of
 from sklearn_blr.predictive.arguments import check_levels
-from sklearn_blr.sources import Rows
+from sklearn_blr.sources import Rows, Source
+from sklearn_blr.sources.dask import is_dask, stand_in
 
 F = TypeVar("F")
 # scikit-learn's decorator has no annotations, and would erase those of the methods.
@@ -98,6 +100,7 @@ class BLREstimator(FittedEstimator):
         Parameters
         ----------
         X : array, data frame or sparse matrix of shape (n, n_features)
+            It may be CuPy's or Dask's, and so may y and the weights.
         y : array of shape (n,)
         sample_weight : array of shape (n,), default=None
             A weight counts as that many copies of the row.
@@ -138,28 +141,48 @@ class BLREstimator(FittedEstimator):
     @contextmanager
     def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:
         """Check the parameters and the rows, and make the fit's device current."""
-        (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
+        (likelihood, settings), place = self._read_parameters(), _place_for(self.device, X)
         previous = self._predictor.fitted if self.warm_start and self._is_fitted else None
         old_exposure = self._exposure_index
+        lazy, X = (X, stand_in(X)) if is_dask(X) else (None, X)
         X, settings = self._read_columns(X, settings, reset=previous is None)
         if previous is not None:
             _check_warm_start(previous, settings)
             is_same = previous.likelihood == settings.likelihood.name
             previous = previous if is_same and old_exposure == self._exposure_index else None
-        y, weight = check_target(self, y, X.shape[0]), check_weights(sample_weight, X.shape[0])
-        n_classes = self._learn_classes(y, weight)
-        y, weight = self._encode_target(y, weight, settings)
-        n_features = X.shape[1] - (self._exposure_index is not None)
-        settings = choose(settings, X.shape[0], n_features, n_classes)
-
         with place.active():
-            rows = self._rows(X, y, weight, place)
-            scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
-            if not np.isfinite(scaling.columns.variance).all():
-                refuse_values(self, X)
+            if lazy is None:
+                rows, scaling, settings = self._in_memory(X, y, sample_weight, settings, place)
+            else:
+                rows, scaling, settings = self._partitioned(lazy, y, sample_weight, settings)
             refuse_tiny_columns(self, scaling.columns)
             problem = pose(rows, scaling, settings)
             yield Posed(problem, settings, previous, likelihood, result_dtype(X))
+
+    @property
+    def _n_features(self) -> int:
+        return self.n_features_in_ - (self._exposure_index is not None)
+
+    def _in_memory(
+        self, X: Array, y: Any, weight: Any, settings: Settings, place: Place
+    ) -> tuple[Source, Scaling, Settings]:
+        y, weight = check_target(self, y, X.shape[0]), check_weights(weight, X.shape[0])
+        n_classes = self._learn_classes(y, weight)
+        y, weight = self._encode_target(y, weight, settings)
+        settings = choose(settings, X.shape[0], self._n_features, n_classes)
+        rows = self._rows(X, y, weight, place)
+        scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+        if not np.isfinite(scaling.columns.variance).all():
+            refuse_values(self, X)
+        return rows, scaling, settings
+
+    def _partitioned(
+        self, X: Any, y: Any, weight: Any, settings: Settings
+    ) -> tuple[Source, Scaling, Settings]:
+        settings = replace(settings, is_partitioned=True)
+        choose(settings, 1, self._n_features, 0)  # Refuse what it can before any row is read.
+        rows, scaling, n_classes = survey(self, settings, X, y, weight)
+        return rows, scaling, choose(settings, rows.n_rows, self._n_features, n_classes)
 
     def _adopt(self, fitted: Fitted, posed: Posed) -> None:
         self.__dict__.pop("_stream", None)
@@ -169,6 +192,17 @@ class BLREstimator(FittedEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _place_for(device: Any, X: Any) -> Place:
+    if not is_dask(X):
+        return resolve_device(device, X)
+    if device not in (None, "cpu", "auto"):
+        raise ValueError(
+            f"A fit of a Dask X runs on the workers' CPUs; got device={device!r}. Use device=None, "
+            "or pass X as a NumPy array, which may be mapped from a file and larger than the GPU."
+        )
+    return HOST
 
 
 def _check_warm_start(previous: Fitted, settings: Settings) -> None:

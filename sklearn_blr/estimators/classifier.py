@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -16,12 +16,14 @@ from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.inputs import result_dtype
 from sklearn_blr.estimators.labels import check_labels, class_weighted, known_labels, stream_classes
+from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.table import CLASSIFICATION
 from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.classes import ClassDistribution, Probabilities
 from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
+from sklearn_blr.sources.dask import is_dask
 
 _NO_PROBABILITIES = (
     "This likelihood is a loss on the margin, so it cannot give probabilities. Use "
@@ -173,8 +175,10 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
                 f"has {classes.tolist()}. Set warm_start=False to start afresh."
             )
         self.classes_: Array = classes
-        indices = known_labels(y, classes)
-        present = classes[np.bincount(indices, class_weighted(self, indices, weight)) > 0]
+        present = classes
+        if weight is not None or self.class_weight is not None:
+            indices = known_labels(y, classes)
+            present = classes[np.bincount(indices, class_weighted(self, indices, weight)) > 0]
         if len(present) < 2:
             raise ValueError(
                 f"y has only one class with positive weight, or none: {present.tolist()}. "
@@ -213,6 +217,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             return self._predictor.map_logits(X, block)
 
     @only_if(_has_probabilities)
+    @lazy_on_dask
     def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
         """Class probabilities averaged over the posterior, of shape (n, K), or their spread.
 
@@ -232,10 +237,12 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         return self._summarize(X, lambda p: p.mean())[0]
 
     @only_if(_has_probabilities)
+    @lazy_on_dask
     def predict_log_proba(self, X: Any) -> Array:
         """The log of `predict_proba`, finite even where that rounds to zero."""
         return self._summarize(X, lambda p: p.log_mean())[0]
 
+    @lazy_on_dask
     def decision_function(self, X: Any) -> Array:
         """Predictive log-odds of shape (n,) for two classes, else `predict_log_proba`.
 
@@ -247,6 +254,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         scores = self._summarize(X, lambda p: p.log_mean())[0]
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
+    @lazy_on_dask
     def predict(self, X: Any) -> Array:
         """The class with the highest predictive probability. Text labels are always NumPy's."""
         predictor = self._predictor if self._is_fitted else None
@@ -267,6 +275,8 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
     def predict_dist(self, X: Any) -> ClassDistribution:
         """The posterior over each row's class probabilities."""
+        if is_dask(X):
+            return cast(ClassDistribution, LazyDistribution(self, X))
         with self._predicting(X, spread=True) as X:
             return self._distribution(X)
 
@@ -283,6 +293,8 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         ``random_state=None`` draws afresh at each call.
         """
         n_samples, rng = check_n_samples(n_samples), generator(random_state)
+        if is_dask(X):
+            return LazyRows(self, X).draws(lambda e, X, r, _: e.sample_proba(X, n_samples, r), rng)
         with self._predicting(X, spread=True) as X:
             logits = self._predictor.sample_outputs(X, np.ones(n_samples), rng)
             if len(self.classes_) == 2:
@@ -295,6 +307,8 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of `predict`."""
+        if is_dask(X):
+            return LazyRows(self, X).means(lambda e, X, y: [e.predict(X) == y], y, sample_weight)[0]
         predicted = to_host(self.predict(X))
         return accuracy_score(to_host(y), predicted, sample_weight=to_host(sample_weight))
 

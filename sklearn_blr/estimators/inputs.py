@@ -28,6 +28,7 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.likelihoods.table import Kind
 from sklearn_blr.models.columns import ColumnStatistics
+from sklearn_blr.sources.dask import is_dask
 
 # Squares of larger values, summed over the rows, overflow.
 _LARGEST_VALUE = 1e150
@@ -42,6 +43,11 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
                 "X must be a 2-D array of real numbers with at least one row and one column; "
                 f"got shape {X.shape} and dtype {X.dtype}."
             )
+    elif is_dask(X):
+        raise TypeError(
+            "X is a Dask collection, which only fit, the predictions and the scores take. Use fit, "
+            "give one partition at a time, or call X.compute() if it fits in memory."
+        )
     elif is_cupy_sparse(X):
         with (place := place_of(X)).active():
             return place.move(_converted(estimator, X.get(), reset=reset))

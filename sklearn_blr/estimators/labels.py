@@ -75,17 +75,21 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
     return known
 
 
+def class_weights(classifier: Any, totals: Array) -> Array:
+    """Of each class, given the total weight of its rows. One without any is not to be balanced."""
+    given, classes = classifier.class_weight, classifier.classes_
+    weights = compute_class_weight(given, classes=classes, y=classes, sample_weight=totals)
+    if not isinstance(given, Mapping):
+        return np.where(totals > 0, weights, 0.0)
+    if not np.all((weights >= 0) & np.isfinite(weights)):
+        raise ValueError(f"class_weight must be finite and not negative; got {given!r}.")
+    return weights
+
+
 def class_weighted(classifier: Any, indices: Array, weight: Array | None) -> Array | None:
     """The rows' weights times those of their classes."""
-    given, classes = classifier.class_weight, classifier.classes_
-    if given is None:
+    if classifier.class_weight is None:
         return weight
-    if isinstance(given, Mapping):  # A stream's batch may lack some class.
-        weights = compute_class_weight(given, classes=classes, y=classes)
-        if not np.all((weights >= 0) & np.isfinite(weights)):
-            raise ValueError(f"class_weight must be finite and not negative; got {given!r}.")
-    else:
-        y = classes[indices]
-        weights = compute_class_weight(given, classes=classes, y=y, sample_weight=weight)
-    by_class = weights[indices]
-    return by_class if weight is None else np.where(weight > 0, by_class * weight, 0.0)
+    totals = np.bincount(indices, weight, len(classifier.classes_))
+    by_class = class_weights(classifier, totals)[indices]
+    return by_class if weight is None else by_class * weight

@@ -69,9 +69,8 @@ def check_shapes(fitted: Fitted, estimator: Any) -> None:
     width, root = fitted.scaling.design.width, fitted.root
     outputs = (fitted.n_classes - 1, fitted.n_classes) if fitted.n_classes > 2 else (1,)
     size = fitted.mean.size if fitted.narrowed is None else fitted.narrowed.mean.size
-    n_features = estimator.n_features_in_ - (estimator._exposure_index is not None)
     consistent = (
-        fitted.scaling.columns.mean.shape == (n_features,)
+        fitted.scaling.columns.mean.shape == (estimator._n_features,)
         and fitted.prior_precisions.shape
         == (fitted.mean.shape if fitted.hidden_layer_sizes else (width,))
         and fitted.n_outputs in ((2,) if fitted.likelihood == "heteroscedastic" else outputs)

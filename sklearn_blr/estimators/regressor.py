@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
+import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
@@ -14,11 +15,13 @@ from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.exposure import split_exposure
 from sklearn_blr.estimators.inputs import check_real_target, check_support, result_dtype
+from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.table import REGRESSION
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import check_n_samples
+from sklearn_blr.sources.dask import is_dask
 
 
 class BLRRegressor(RegressorMixin, StreamingEstimator):
@@ -172,6 +175,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
     def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
         return coefficients[0], intercepts[0]
 
+    @lazy_on_dask
     def predict(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
     ) -> Any:
@@ -199,6 +203,8 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
 
     def predict_dist(self, X: Any) -> RegressionDistribution:
         """The distribution of a new y at each row."""
+        if is_dask(X):
+            return cast(RegressionDistribution, LazyDistribution(self, X))
         with self._predicting(X, spread=True) as X:
             return self._distribution(X)
 
@@ -214,16 +220,34 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         ``epistemic=True`` leaves out the noise. ``random_state=None`` draws afresh at each call.
         """
         n_samples, rng = check_n_samples(n_samples), generator(random_state)
-        with self._predicting(X, spread=True) as X:
-            rows = split_exposure(self, X)
-            draws = self._predictor.sample_targets(*rows, n_samples, rng, epistemic=epistemic)
-            return as_float(draws, result_dtype(X))
+
+        def draw(
+            model: Self, X: Any, rng: np.random.Generator, noise: np.random.Generator
+        ) -> Array:
+            with model._predicting(X, spread=True) as X:
+                rows, own = split_exposure(model, X), None if epistemic else noise
+                draws = model._predictor.sample_targets(*rows, n_samples, rng, own)
+                return as_float(draws, result_dtype(X))
+
+        return LazyRows(self, X).draws(draw, rng) if is_dask(X) else draw(self, X, rng, rng)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of the predictive mean."""
+        if is_dask(X):
+            return _lazy_r2(LazyRows(self, X), y, sample_weight)
         return r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight))
 
     def __sklearn_tags__(self) -> Tags:
         tags, kind = super().__sklearn_tags__(), self._kind
         tags.target_tags.positive_only = kind is not None and kind.link == "log"
         return tags
+
+
+def _lazy_r2(rows: LazyRows, y: Any, sample_weight: Any) -> float:
+    def squares(model: BLRRegressor, X: Any, y: Array) -> tuple[Array, Array, Array]:
+        y = check_real_target(y)
+        centered = y - model._predictor.fitted.scaling.target_center
+        return (y - model.predict(X)) ** 2, centered, centered**2
+
+    error, mean, square = rows.means(squares, y, sample_weight)
+    return 1 - error / (square - mean**2) if square > mean**2 else float(not error)

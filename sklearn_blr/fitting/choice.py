@@ -27,6 +27,8 @@ def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
 def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
     """Settings whose solver and covariance are decided. Raises if they cannot work together."""
     settings = replace(settings, n_classes=n_classes)
+    if settings.is_partitioned:
+        _check_partitioned(settings, n_features)
     if settings.hidden_layer_sizes:
         if settings.solver_is_auto:
             settings = with_solver(settings, "gauss_newton")
@@ -41,6 +43,31 @@ def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> 
     if settings.hidden_layer_sizes:
         return replace(settings, covariance_type="full")
     return replace(settings, covariance_type=settings.covariance_for(n_rows, n_features))
+
+
+def _check_partitioned(settings: Settings, n_features: int) -> None:
+    """A round trip to the workers for each minibatch would take far longer than its work."""
+    other = "gauss_newton" if settings.hidden_layer_sizes else "von"
+    instead = "call X.compute() if it fits in memory"
+    if settings.solver.is_stochastic:
+        raise ValueError(
+            f"solver={settings.solver.name!r} takes minibatches, so it cannot run on Dask. Use "
+            f"solver={other!r} or 'auto', or {instead}."
+        )
+    if settings.batch_size is not None:
+        raise ValueError(
+            f"Minibatches cannot run on Dask, where solver={other!r} takes all rows in each step. "
+            f"Leave batch_size at 'auto', or {instead}."
+        )
+    if not settings.hidden_layer_sizes:
+        return
+    size = network_for(settings, n_features, settings.n_classes).n_weights
+    if size > MAX_FULL_WEIGHTS or settings.covariance_type not in (None, "full"):
+        raise ValueError(
+            f"On Dask a network needs solver='gauss_newton', with covariance_type='full' and at "
+            f"most {MAX_FULL_WEIGHTS:,} weights; this one has {size:,}. Change hidden_layer_sizes "
+            f"or covariance_type, or {instead}."
+        )
 
 
 def _check_likelihood(settings: Settings, n_classes: int) -> None:
@@ -83,7 +110,7 @@ def with_solver(settings: Settings, name: str) -> Settings:
 def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> bool:
     if settings.covariance_type is not None:
         return settings.covariance_type != "diag"
-    if settings.has_hierarchy:
+    if settings.has_hierarchy or settings.is_partitioned:
         return True
     size = network_for(settings, n_features, n_classes).n_weights
     small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_FULL_WORK

@@ -60,6 +60,11 @@ def _fit_linear(
             f"A linear model's mixture starts from a Gaussian posterior, which solver="
             f"{solver.name!r} does not learn. Use estimator__solver='auto'."
         )
+    if settings.is_partitioned and problem.likelihood.name == "student_t":
+        raise ValueError(
+            "A Student-t mixture looks for its lines in rows held in memory, so it cannot run on "
+            "Dask. Use BLRRegressor('student_t'), or call X.compute() if it fits in memory."
+        )
     single = driver.fit(problem, settings, None)
     is_exact = problem.likelihood.is_squared and settings.covariance_type != "diag"
     if is_exact or problem.likelihood.needs_calibration:  # or there is no posterior to refine

@@ -24,6 +24,7 @@ _NARROWED_WEIGHTS = 256  # Up to here nothing is slow, and a model need not keep
 # tolerance that is only as tight as the posterior needs.
 LARGE_WORK = 1e7
 _LARGE_TOLERANCE = 0.01
+_PARTITIONED_TOLERANCE = 0.003  # Such a fit counts as large, and must agree with a small one.
 _MINIBATCH_TOLERANCE = 0.03
 _PLAIN_TOLERANCE = 1e-3
 _POINT_BUDGET = 4e7  # logits in a pass
@@ -73,6 +74,7 @@ class Settings:
     half_life: float | None
     n_classes: int = 0  # none for regression
     is_stream: bool = False  # More rows are to come.
+    is_partitioned: bool = False  # The rows are Dask's, and are never in one place.
 
     @property
     def has_hierarchy(self) -> bool:
@@ -89,7 +91,7 @@ class Settings:
         width = n_features + self.fit_intercept
         is_wide = width > max(min(2 * n_rows, _AUTO_FULL_WEIGHTS), n_rows, _NARROWED_WEIGHTS)
         is_single = self.n_outputs == 1 and self.covariance_type != "diag"
-        return is_wide and is_single and not self.is_stream
+        return is_wide and is_single and not (self.is_stream or self.is_partitioned)
 
     def covariance_for(self, n_rows: int, n_features: int) -> str:
         """The richest affordable type, or the one asked for if it is within its limit."""
@@ -144,7 +146,8 @@ class Settings:
         if self.tol is not None:
             tolerance = self.tol
         elif large and not self.solver.at_mean:
-            tolerance = _LARGE_TOLERANCE if automatic else _PLAIN_TOLERANCE
+            loose = _PARTITIONED_TOLERANCE if self.is_partitioned else _LARGE_TOLERANCE
+            tolerance = loose if automatic else _PLAIN_TOLERANCE
         return Plan(
             rate,
             self.max_iter or math.ceil(500 / min(max(rate, 0.005), 1.0)),

@@ -146,21 +146,23 @@ class Predictor(ABC):
         offset: Array | None,
         n_samples: int,
         rng: np.random.Generator,
-        *,
-        epistemic: bool,
+        noise: np.random.Generator | None,
     ) -> Array:
-        """``(n, draws)``. Each has its own noise variance, which is `growth` times the mean."""
+        """``(n, draws)``. `rng` draws what all rows share, and `noise`, if any, what they do not.
+
+        Each draw has its own noise variance, which is `growth` times the mean.
+        """
         dof = self.fitted.noise_dof
         growth = np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
         draws = self.sample_outputs(X, growth, rng)
         if (observation := self.observation) is not None:
             draws = draws if offset is None else draws + offset[:, None, None]
-            return observation.expected(draws) if epistemic else observation.sample(draws, rng)
+            return observation.sample(draws, noise) if noise else observation.expected(draws)
         draws = draws[:, 0, :]
-        if epistemic:
+        if noise is None:
             return draws
         noise_std = (self.noise_variance * growth) ** 0.5
-        return draws + like(noise_std * rng.standard_normal(draws.shape), draws)
+        return draws + like(noise_std * noise.standard_normal(draws.shape), draws)
 
     def _map(
         self,

@@ -82,11 +82,10 @@ class MixedPredictor(Predictor):
         offset: Array | None,
         n_samples: int,
         rng: np.random.Generator,
-        *,
-        epistemic: bool,
+        noise: np.random.Generator | None,
     ) -> Array:
         def draw(part: Predictor, columns: Array) -> Array:
-            return part.sample_targets(X, offset, columns.size, rng, epistemic=epistemic)
+            return part.sample_targets(X, offset, columns.size, rng, noise)
 
         return self._sample(draw, n_samples, rng)
 

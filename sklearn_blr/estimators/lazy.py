@@ -1,0 +1,137 @@
+"""Predictions for a Dask X. Once computed, each partition has what it would get in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.estimators.inputs import check_target, check_weights
+from sklearn_blr.estimators.replica import Replica
+from sklearn_blr.sources.base import add
+from sklearn_blr.sources.dask import Table, is_dask, stand_in
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class LazyRows:
+    """A fitted estimator and a Dask X."""
+
+    def __init__(self, estimator: Any, X: Any) -> None:
+        self.X, self.one_row = X, stand_in(X)
+        with estimator._predicting(self.one_row):
+            self.replica = Replica.of(estimator, "_predictor", "solver_")
+
+    def map(self, function: Callable[..., Any], example: Sequence[Any] = (), **columns: Any) -> Any:
+        """``function(estimator, partition's number, X, *columns)`` as a Dask array, or a tuple.
+
+        It is first called on a made-up row, with the `example` of the columns. That gives the
+        shapes, and refuses bad arguments at once.
+        """
+        replica = self.replica
+        first = function(replica.restored(), 0, self.one_row, *example)
+        examples = _as_tuple(first)
+
+        def partition(number: int, parts: tuple[Any, ...]) -> list[Array]:
+            if not parts[0].shape[0]:
+                return [each[:0] for each in examples]
+            results = _as_tuple(function(replica.restored(), number, *map(to_host, parts)))
+            return [a.astype(b.dtype, copy=False) for a, b in zip(results, examples, strict=True)]
+
+        arrays = Table.of(self.X, **columns).arrays(partition, examples)
+        return arrays if isinstance(first, tuple) else arrays[0]
+
+    def draws(self, function: Callable[..., Array], rng: np.random.Generator) -> Any:
+        """``function(estimator, X, shared generator, the partition's own generator)``."""
+        shared = deepcopy(rng)
+        seed = int(rng.integers(2**63))
+
+        def partition(estimator: Any, number: int, X: Any) -> Array:
+            return function(estimator, X, deepcopy(shared), np.random.default_rng([seed, number]))
+
+        return self.map(partition)
+
+    def means(self, function: Callable[..., Sequence[Array]], y: Any, weight: Any) -> list[float]:
+        """Weighted, over the rows, of each array that ``function(estimator, X, y)`` gives."""
+        replica = self.replica
+
+        def partition(parts: tuple[Any, ...]) -> tuple[Any, ...]:
+            (X, y, weight), estimator = parts, replica.restored()
+            if not (n_rows := X.shape[0]):
+                return 0.0, 0.0
+            weight = check_weights(1.0 if weight is None else weight, n_rows, may_be_zero=True)
+            assert weight is not None
+            values = np.stack(function(estimator, X, check_target(estimator, y, n_rows)))
+            return weight.sum(), values @ weight
+
+        total, sums = Table.of(self.X, y=y, sample_weight=weight).blocks.reduce(partition, add)
+        check_weights([total], 1)
+        return (sums / total).tolist()
+
+
+def _as_tuple(result: Any) -> tuple[Array, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def lazy_on_dask(method: F) -> F:
+    """For a method whose result for a row does not depend on the other rows."""
+
+    @wraps(method)
+    def dispatched(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_dask(X):
+            return method(self, X, *args, **kwargs)
+        return LazyRows(self, X).map(lambda model, _, rows: method(model, rows, *args, **kwargs))
+
+    return cast(F, dispatched)
+
+
+class LazyDistribution:
+    """What `predict_dist` gives for a Dask X.
+
+    It has the methods of the distribution that the same rows would get in memory, and they return
+    Dask arrays. Their `y` may be a Dask array or series too.
+    """
+
+    def __init__(self, estimator: Any, X: Any) -> None:
+        self._rows = LazyRows(estimator, X)
+        self._example = estimator.predict_dist(self._rows.one_row)
+
+    def __repr__(self) -> str:
+        return f"LazyDistribution({type(self._example).__name__})"
+
+    def __dir__(self) -> list[str]:
+        return [name for name in dir(self._example) if not name.startswith("_")]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not callable(attribute := getattr(self._example, name)):
+            return attribute
+
+        def at_y(y: Any) -> Any:
+            example = getattr(self._example, "classes", [1.0])[0] if np.ndim(y) else y
+            return self._rows.map(lambda e, _, X, y: _method(e, X, name)(y), [example], y=y)
+
+        def sample(n_samples: int = 1, random_state: Seed = None) -> Any:
+            rng = generator(random_state)
+            return self._rows.draws(lambda e, X, _, own: _method(e, X, name)(n_samples, own), rng)
+
+        def other(*args: Any, **kwargs: Any) -> Any:
+            return self._rows.map(lambda e, _, X: _method(e, X, name)(*args, **kwargs))
+
+        return {"cdf": at_y, "logpdf": at_y, "crps": at_y, "sample": sample}.get(name, other)
+
+
+def distribution_of(estimator: Any, X: Any) -> Any:
+    """`predict_dist` for rows in memory, without its warning of a point estimate."""
+    with estimator._predicting(X) as X:
+        return estimator._distribution(X)
+
+
+def _method(estimator: Any, X: Any, name: str) -> Callable[..., Any]:
+    return getattr(distribution_of(estimator, X), name)

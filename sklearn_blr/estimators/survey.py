@@ -1,0 +1,131 @@
+"""The first pass over Dask partitions. It checks them, and finds the classes and the scaling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import is_classifier
+
+from sklearn_blr.backend import HOST, Array, to_host
+from sklearn_blr.estimators.inputs import (
+    check_features,
+    check_target,
+    check_values,
+    check_weights,
+    refuse_values,
+)
+from sklearn_blr.estimators.labels import check_labels, class_weights, known_labels
+from sklearn_blr.estimators.replica import Replica
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.models.scaling import Scaling, scaling_of
+from sklearn_blr.sources import Rows
+from sklearn_blr.sources.dask import Table
+from sklearn_blr.sources.partitions import Census, Partitions
+
+
+class _Findings(NamedTuple):
+    census: Census
+    scaling: Scaling | None  # None without any weight
+    label_weights: dict[Any, float]
+    label_dtypes: frozenset[Any] = frozenset()
+
+    def joined(self, other: _Findings) -> _Findings:
+        census, scaling = self.census.joined(other.census), self.scaling or other.scaling
+        if self.scaling and other.scaling:
+            share = other.census.total_weight / census.total_weight
+            scaling = self.scaling.merged(other.scaling, share, forgets=False)
+        own = self.label_weights
+        weights = own | {label: own.get(label, 0) + w for label, w in other.label_weights.items()}
+        return _Findings(census, scaling, weights, self.label_dtypes | other.label_dtypes)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Makes `Rows` of a partition, as the estimator does of a table in memory."""
+
+    replica: Replica
+    settings: Settings
+
+    def _checked(self, estimator: Any, parts: tuple[Any, ...]) -> tuple[Array, Array, Array]:
+        X, y, weight = parts
+        if any(np.shape(part)[:1] not in ((), X.shape[:1]) for part in (y, weight)):
+            raise ValueError(
+                "X, y and sample_weight have inconsistent numbers of samples. Take them from one "
+                "data frame, or give them known lengths with compute_chunk_sizes()."
+            )
+        if not (n_rows := X.shape[0]):
+            return None, None, None
+        X = to_host(check_features(estimator, X, reset=False))
+        return (
+            X,
+            check_target(estimator, y, n_rows),
+            check_weights(weight, n_rows, may_be_zero=True),
+        )
+
+    def read(self, parts: tuple[Any, ...]) -> Rows:
+        estimator = self.replica.restored()
+        X, y, weight = self._checked(estimator, parts)
+        return estimator._rows(X, *estimator._encode_target(y, weight, self.settings), HOST)
+
+    def survey(self, parts: tuple[Any, ...], *, finds_labels: bool) -> _Findings:
+        estimator, settings = self.replica.restored(), self.settings
+        X, y, weight = self._checked(estimator, parts)
+        if X is None:
+            return _Findings(Census((0,)), None, {})
+        found = _Findings(Census(()), None, {})
+        if finds_labels:
+            labels = check_labels(y)
+            totals = np.bincount(y := known_labels(y, labels), weight).tolist()
+            by_label = dict(zip(labels.tolist(), totals, strict=True))
+            found = found._replace(label_weights=by_label, label_dtypes=frozenset([labels.dtype]))
+        else:
+            y, weight = estimator._encode_target(y, weight, settings)
+        rows = estimator._rows(X, y, weight, HOST)
+        if not rows.total_weight:
+            check_values(estimator, X)
+            return found._replace(census=Census.of(rows))
+        scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+        if not np.isfinite(scaling.columns.variance).all():
+            refuse_values(estimator, X)
+        return found._replace(census=Census.of(rows), scaling=scaling)
+
+
+def survey(
+    estimator: Any, settings: Settings, X: Any, y: Any, sample_weight: Any
+) -> tuple[Partitions, Scaling, int]:
+    """The rows, their scaling, and the number of classes, which the estimator learns."""
+    if y is None:
+        check_target(estimator, y, 0)
+    blocks, n_classes = Table.of(X, y=y, sample_weight=sample_weight).blocks, 0
+
+    def look(reader: _Reader, *, finds_labels: bool) -> _Findings:
+        return blocks.reduce(partial(reader.survey, finds_labels=finds_labels), _Findings.joined)
+
+    reader = _Reader(Replica.of(estimator), settings)
+    found = look(reader, finds_labels=is_classifier(estimator))
+    if not sum(found.census.lengths):
+        raise ValueError("Every partition of X is empty. At least one row is required.")
+    check_weights([found.census.total_weight], 1)
+    if is_classifier(estimator):
+        n_classes, reader = _with_classes(estimator, found, reader)
+        if estimator.class_weight is not None:  # The scaling depends on the rows' final weights.
+            found = look(reader, finds_labels=False)
+    assert found.scaling is not None
+    return Partitions.without_empty(blocks, reader.read, found.census), found.scaling, n_classes
+
+
+def _with_classes(estimator: Any, found: _Findings, reader: _Reader) -> tuple[int, _Reader]:
+    """A partition cannot tell how to balance the classes, so it is given their weights."""
+    labels = np.array(list(found.label_weights), dtype=np.result_type(*found.label_dtypes))
+    totals = np.array(list(found.label_weights.values()), dtype=np.float64)
+    # Each label twice, or scikit-learn would suspect a real target.
+    n_classes = estimator._learn_classes(labels.repeat(2), totals.repeat(2) / 2)
+    replica = Replica.of(estimator)
+    if estimator.class_weight is not None:
+        classes = estimator.classes_
+        weights = class_weights(estimator, np.bincount(known_labels(labels, classes), totals))
+        replica.attributes["class_weight"] = dict(zip(classes.tolist(), weights, strict=True))
+    return n_classes, replace(reader, replica=replica)
