@@ -36,6 +36,12 @@ def test_the_search_over_solvers(capsys):
     assert "NaN" not in capsys.readouterr().out
 
 
+def test_the_fit_of_parquet_files(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["parquet.py", "--small"])
+    result = runpy.run_path(str(ROOT / "examples" / "parquet.py"), run_name="__main__")
+    assert result["errors"].max() < 4
+
+
 def picture(name, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")

@@ -145,6 +145,14 @@ def as_float(x: Array, dtype: str = "float64") -> Array:
     return xp.astype(x, getattr(xp, dtype), copy=False)
 
 
+def clip(x: Array, low: float, high: float) -> Array:
+    """For work that must not wait: on CuPy, `xp.clip` indexes by masks, and reads their counts."""
+    if not is_device_array(x) or compat.is_cupy_array(x):
+        return x.clip(low, high)
+    xp = namespace(x)
+    return xp.minimum(xp.maximum(x, low), high)
+
+
 def resolve_device(device: object, X: Array) -> Place:
     """The place that an estimator's `device` parameter asks for."""
     if device is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import array_api_compat as compat
@@ -80,6 +81,28 @@ class DeviceSparse:
         entries = np.arange(indptr[-1]) + (self.indptr[rows] - indptr[:-1])[row_indices]
         entries, row_indices = (xp.asarray(part, device=device) for part in (entries, row_indices))
         data, indices = xp.take(self.data, entries), xp.take(self.indices, entries)
+        return type(self)(data, indices, row_indices, indptr, self.n_columns)
+
+    def less(self, shift: Any) -> Self:
+        """``self - shift`` in float64, for a row on the host. Its nonzero columns are filled in."""
+        xp, (n_rows, _), (columns,) = self._xp, self.shape, np.nonzero(shift)
+        move, count = partial(xp.asarray, device=compat.device(self.data)), columns.size
+        slot_of = np.full(self.n_columns, count)  # The other columns share a spare slot.
+        slot_of[columns] = np.arange(count)
+        slots, data = xp.take(move(slot_of), self.indices), xp.astype(self.data, xp.float64)
+        filled = replace(self, data=data, indices=slots, n_columns=count + 1).toarray()[:, :count]
+        filled = xp.reshape(filled - move(shift[columns]), (-1,))
+        # Each row keeps its entries, zeroed in those columns, and gains the new ones at its end.
+        rows = np.arange(n_rows)
+        rows = np.append(rows.repeat(np.diff(self.indptr)), rows.repeat(count))
+        order = move(np.argsort(rows, kind="stable"))
+        parts = (
+            [xp.where(slots == count, data, 0.0), filled],
+            [self.indices, move(np.tile(columns, n_rows))],
+            [self.row_indices, move(rows[self.nnz :])],
+        )
+        data, indices, row_indices = (xp.take(xp.concat(part), order) for part in parts)
+        indptr = self.indptr + count * np.arange(n_rows + 1)
         return type(self)(data, indices, row_indices, indptr, self.n_columns)
 
     def _product(self, matrix: Any, sources: Any, targets: Any, size: int) -> Any:

@@ -86,12 +86,13 @@ def congruence(upper: Array, symmetric: Array) -> Array:
 
 def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
     """``|rows[i] @ matrix|^2`` for each row, skipping the zeros of an `upper` triangle."""
-    xp = namespace(rows)
+    xp, is_host = namespace(rows), place_of(rows).is_host
     size = matrix.shape[1]
     total = 0.0
     for start, stop in _panels(size) if upper else [(0, size)]:
         product = rows[:, :stop] @ matrix[:stop, start:stop]
-        total = total + xp.vecdot(product, product)
+        # On CuPy, `vecdot` is a batch of 1 x 1 matrix products.
+        total = total + (xp.vecdot(product, product) if is_host else xp.sum(product**2, axis=1))
     return total
 
 

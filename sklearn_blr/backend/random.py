@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import array_api_compat as compat
 import numpy as np
 
-from sklearn_blr.backend.arrays import Array, like, namespace
+from sklearn_blr.backend.arrays import Array, clip, like
 
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
 
@@ -51,4 +51,4 @@ def normal_like(rng: Any, reference: Array) -> Array:
 def uniform_like(rng: Any, reference: Array) -> Array:
     """As `normal_like`, in the open interval (0, 1)."""
     draws = rng.random(reference.shape, dtype=np.float32)
-    return like(namespace(draws).clip(draws, 2.0**-25, 1 - 2.0**-24), reference)
+    return like(clip(draws, 2.0**-25, 1 - 2.0**-24), reference)

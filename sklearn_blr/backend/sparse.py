@@ -47,9 +47,6 @@ class SparseRows:
         parts = (as_float(part, dtype) for part in (1 / scale, -center / scale))
         return cls(X.astype(dtype, copy=False), *parts)
 
-    def to(self, place: Place) -> SparseRows:
-        return SparseRows(*map(place.move, (self.stored, self.factor, self.offset)))
-
     @property
     def shape(self) -> tuple[int, int]:
         return self.stored.shape[0], self.offset.shape[0]

@@ -99,9 +99,10 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
     rows, is_judged = course.rows_for(state.n_epochs), course.is_judged(state.n_epochs)
     loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
     minibatches, noise = rows.batches(course.batch_size, rng), generator_for(rng, q.mean)
+    total_weight = rows.total_weight  # The first use reads it from the device.
     for done, minibatch in enumerate(minibatches, start=state.n_epochs * n_steps):
         batch = minibatch.batch(slice(None))
-        share = rows.n_rows / (minibatch.n_rows * rows.total_weight * state.unit)
+        share = rows.n_rows / (minibatch.n_rows * total_weight * state.unit)
         batch = batch._replace(weight=share * batch.weight)
         draws = [q.draw(noise, n_rows / state.spread) for _ in range(method.n_draws)]
         draws = draws or [Draw(q.mean)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, clip, namespace
 from sklearn_blr.backend.special import normal_log_cdf
 from sklearn_blr.likelihoods.base import Likelihood, RowLoss, RowTerms, by_nodes, one_output
 
@@ -17,7 +17,7 @@ def _terms(sign: Array, f: Array) -> tuple[Array, Array, Array]:
     xp, margin = namespace(f), sign * f
     log_cdf = normal_log_cdf(margin)
     hazard = xp.exp(-margin * margin / 2 - log_cdf) / math.sqrt(2 * math.pi)
-    return -log_cdf, -sign * hazard, xp.clip(hazard * (hazard + margin), 0.0, 1.0)
+    return -log_cdf, -sign * hazard, clip(hazard * (hazard + margin), 0.0, 1.0)
 
 
 class ProbitLoss(RowLoss):

@@ -19,7 +19,6 @@ from sklearn_blr.backend import (
     namespace,
     place_of,
     scaled_columns,
-    to_host,
 )
 from sklearn_blr.backend.sparse import (
     FAR_OFFSET,
@@ -76,9 +75,12 @@ class Design:
         if not is_sparse(X):
             return scaled_columns(X, self.center, self.scale, ones=False, dtype=dtype)
         place = place_of(self.scale)
-        if place.is_host or self._largest_offset <= FAR_OFFSET:
-            return SparseRows.scaled(place.move(X), self.center, self.scale, dtype)
-        return self.to(HOST).features(to_host(X), dtype).to(place)  # which adds entries
+        X, center = place.move(X), self.center
+        if not place.is_host and self._largest_offset > FAR_OFFSET:
+            host = self.to(HOST)  # It knows the far columns without a read.
+            shift = host.center * (abs(host.center) > FAR_OFFSET * host.scale)
+            X, center = X.less(shift), center - place.move(shift)
+        return SparseRows.scaled(X, center, self.scale, dtype)
 
     def _unscaled(self, X: Array) -> Array | None:
         """X ready for a product that scales afterwards, if that is accurate and saves a copy."""

@@ -2,7 +2,6 @@
 
 import pickle
 
-import array_api_strict
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -16,11 +15,12 @@ from sklearn_blr import (
     priors,
     summary,
 )
-from sklearn_blr.backend import Place, place_of, resolve_device, to_host
+from sklearn_blr.backend import place_of, to_host
 from sklearn_blr.control.trust import trusted_step
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.metrics import log_density_scorer
 from sklearn_blr.models.function import Sample, point_weights, standard_points, survey
+from tests.backend.parity import assert_on_the_device, every_prediction
 from tests.tables import (
     LIKELIHOODS,
     MINIBATCH_SOLVERS,
@@ -31,20 +31,6 @@ from tests.tables import (
     mean_and_std,
     posterior_gap,
 )
-
-
-def gpu():
-    place = resolve_device("auto", None)
-    if place.is_host:
-        pytest.skip("No GPU, or no CuPy.")
-    return place
-
-
-@pytest.fixture(params=["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if request.param == "cuda":
-        return gpu()
-    return Place(array_api_strict, array_api_strict.Device("device1"))
 
 
 @pytest.mark.parametrize(
@@ -90,19 +76,6 @@ def test_the_fast_paths_on_the_device(place, task, shape):
     assert posterior_gap(model, estimator_for(task).fit(X, y)) < 0.01
 
 
-def every_prediction(model, X, y):
-    dist = model.predict_dist(X)
-    results = [model.predict(X), dist.mean(), dist.std(), dist.ppf([0, 0.3]), dist.logpdf(y)]
-    results += dist.interval(0.9)
-    if isinstance(model, BLRClassifier):
-        results += [dist.entropy(), dist.mutual_information(), model.decision_function(X)]
-        results += [model.predict_proba(X, quantiles=[0.1]), model.sample_proba(X, 2, 0)]
-        return [*results, *model.predict_proba(X, return_std=True), model.predict_log_proba(X)]
-    results += [dist.epistemic_std(), dist.cdf(y), dist.crps(y), dist.sample(2, 0)]
-    results += [model.predict(X, quantiles=[0.1], epistemic=True), model.sample_y(X, 2, 0)]
-    return [*results, *model.predict(X, return_std=True)]
-
-
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int32])
 @pytest.mark.parametrize("covariance_type", ["full", "block", "diag"])
 @pytest.mark.parametrize("task", TASKS)
@@ -137,12 +110,6 @@ def test_networks_and_minibatch_solvers_on_the_device(place, task, solver, sizes
         assert_allclose(to_host(ours), theirs, rtol=1e-5, atol=1e-7)
 
 
-def assert_on_the_device(place, results, expected, tolerance=1e-5):
-    for ours, theirs in zip(results, expected, strict=True):
-        assert place_of(ours) == place
-        assert_allclose(to_host(ours), theirs, rtol=tolerance, atol=tolerance)
-
-
 @pytest.mark.parametrize("name", [*LIKELIHOODS, "own"])
 def test_each_likelihood_on_the_device(place, name):
     X, y = make_table("quantile" if name == "own" else name, 60, 2)
@@ -162,6 +129,28 @@ def test_each_likelihood_on_the_device(place, name):
         return [*predict(X, return_std=True), model.predict_dist(X).logpdf(y)]
 
     assert_on_the_device(place, predictions(place.move(X), place.move(y)), predictions(X, y))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in LIKELIHOODS if name not in ("quantile", "hinge")]
+)
+def test_every_prediction_of_each_likelihood_on_the_device(place, name):
+    X, y = make_table(name, 60, 2)
+    model, X, y = estimator_for(name, tol=0.1).fit(X, y), X[:2], y[:2]
+    results = every_prediction(model, place.move(X), place.move(y))
+    assert_on_the_device(place, results, every_prediction(model, X, y))
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+@pytest.mark.parametrize("solver", ["gauss_newton", "ivon"])
+@pytest.mark.parametrize("name", [*LIKELIHOODS, "own"])
+def test_a_network_with_each_likelihood_on_the_device(place, name, solver):
+    X, y = make_table("quantile" if name == "own" else name, 40, 2)
+    model = BLRRegressor(Pinball()) if name == "own" else estimator_for(name)
+    model.set_params(hidden_layer_sizes=2, solver=solver, max_iter=3, random_state=0)
+    predict = "decision_function" if isinstance(model, BLRClassifier) else "predict"
+    ours, theirs = (getattr(model.fit(rows, y), predict)(rows) for rows in (place.move(X), X))
+    assert_on_the_device(place, [ours], [theirs], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -224,11 +213,9 @@ def test_bad_input_on_the_device_is_named(place):
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
 @pytest.mark.parametrize("task", TASKS)
-def test_host_data_can_be_sent_to_the_device(monkeypatch, place, task, covariance_type, container):
+def test_host_data_can_be_sent_to_the_device(place, task, covariance_type, container):
     X, y = make_table(task, 60)
     expected = mean_and_std(estimator_for(task, covariance_type=covariance_type).fit(X, y), X)
-    if place.xp is array_api_strict:
-        monkeypatch.setattr("sklearn_blr.backend.arrays._gpu", lambda _: place)
     model = estimator_for(task, covariance_type=covariance_type, device="cuda").fit(container(X), y)
     assert_allclose(mean_and_std(model, container(X)), expected, atol=1e-5)
 

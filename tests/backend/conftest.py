@@ -1,0 +1,40 @@
+import array_api_strict
+import numpy as np
+import pytest
+
+from sklearn_blr.backend import Place, resolve_device, to_host
+
+
+@pytest.fixture
+def strict(monkeypatch):
+    """array-api-strict's second device, which also answers to ``device="cuda"``."""
+    place = Place(array_api_strict, array_api_strict.Device("device1"))
+
+    def argument(x):
+        assert not isinstance(x, np.ndarray), "CuPy's special functions refuse NumPy arrays."
+        return to_host(x)
+
+    monkeypatch.setattr("sklearn_blr.backend.arrays._gpu", lambda _: place)
+    monkeypatch.setattr("sklearn_blr.backend.special.to_host", argument)
+    return place
+
+
+@pytest.fixture(params=["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    if request.param == "strict":
+        return request.getfixturevalue("strict")
+    place = resolve_device("auto", None)
+    if place.is_host:
+        pytest.skip("No GPU, or no CuPy.")
+    return place
+
+
+@pytest.fixture
+def limit_blocks(monkeypatch):
+    """Call it with the most rows that a block on a device may have."""
+
+    def limit(n_rows):
+        monkeypatch.setattr("sklearn_blr.backend.blocks._DEVICE_ROW_BYTES", 2**20)
+        monkeypatch.setattr("sklearn_blr.backend.blocks._DEVICE_BLOCK_BYTES", n_rows * 2**20)
+
+    return limit
