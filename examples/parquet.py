@@ -48,8 +48,8 @@ def main(folder, n_files, file_rows):
 
     # These are Dask arrays, and nothing is read until they are computed.
     proba, std = model.predict_proba(X, return_std=True)
-    rate, observed, widest = dask.compute(proba[:, 1].mean(), y.mean(), std[:, 1].max())
-    print(f"\nClick rate: {rate:.4f} predicted, {observed:.4f} observed")
+    rate, widest = dask.compute(proba[:, 1].mean(), std[:, 1].max())
+    print(f"\nClick rate: {rate:.4f} predicted, {y.mean().compute():.4f} observed")
     print(f"The least certain probability has a standard deviation of {widest:.2g}")
     return errors
 

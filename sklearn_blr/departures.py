@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, clip, namespace
 from sklearn_blr.rule import Natural
 
 
@@ -159,10 +159,10 @@ class Clipped:
     def __call__(self, update: Update, seen: Glimpse, memory: Any) -> tuple[Update, Any]:
         if self.limit is None:
             return update, None
-        xp, bound = namespace(seen.descent), self.limit * update.rate
+        bound = self.limit * update.rate
 
         def read(value: Natural) -> Any:
             linear, precision = value.parts
-            return seen.q.moved(xp.clip(linear / precision, -bound, bound), precision)
+            return seen.q.moved(clip(linear / precision, -bound, bound), precision)
 
         return update._replace(read=read), None

@@ -27,7 +27,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:The .* did not converge")
 CONVERSIONS = ("__float__", "__int__", "__bool__", "__index__", "__complex__", "__dlpack__")
 # On CuPy these read a count or, in array-api-compat's wrappers, index by a mask, which does.
 WAITING_FUNCTIONS = ("clip", "sign", "nonzero", "repeat", "unique_values")
-CLIPPING_SOLVERS = ("vogn", "ivon", "dropout")
 
 
 def is_on_a_real_device(frame):
@@ -156,7 +155,8 @@ def test_a_mixture_reads_once_an_iteration(strict, counts, n_components):
         model = BLRMixtureOptimizer(model_for("binary"), n_components=n_components, **options)
         assert model.fit(*data).n_iter_ == max_iter
 
-    assert added(counts, fit, 2, 4) == [2, 2]
+    # Two more iterations of the single Gaussian that it starts from, and two of the mixture
+    assert added(counts, fit, 2, 4) == [4, 4]
 
 
 @pytest.mark.parametrize(
@@ -198,15 +198,6 @@ def reads_within_epochs(monkeypatch, counts, model, data):
 )
 def test_a_minibatch_step_reads_nothing(monkeypatch, strict, counts, task, solver, form):
     model, data = model_for(task, solver=solver), table_on(strict, task, form)
-    if solver in CLIPPING_SOLVERS:
-        model.set_params(solver__max_step=None)
-    assert reads_within_epochs(monkeypatch, counts, model, data) == [0] * 6
-
-
-@pytest.mark.xfail(strict=True, reason="departures.Clipped calls xp.clip, which waits on CuPy.")
-@pytest.mark.parametrize("solver", CLIPPING_SOLVERS)
-def test_a_clipped_step_reads_nothing(monkeypatch, strict, counts, solver):
-    model, data = model_for("binary", solver=solver), table_on(strict, "binary")
     assert reads_within_epochs(monkeypatch, counts, model, data) == [0] * 6
 
 
