@@ -8,11 +8,15 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from sklearn.base import is_classifier
+from sklearn.utils.multiclass import unique_labels
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.estimators.inputs import check_target, check_weights
+from sklearn_blr.estimators.labels import check_labels
 from sklearn_blr.estimators.replica import Replica
+from sklearn_blr.estimators.survey import check_totals
 from sklearn_blr.sources.base import add
 from sklearn_blr.sources.dask import Table, is_dask, stand_in
 
@@ -63,14 +67,17 @@ class LazyRows:
         def partition(parts: tuple[Any, ...]) -> tuple[Any, ...]:
             (X, y, weight), estimator = parts, replica.restored()
             if not (n_rows := X.shape[0]):
-                return 0.0, 0.0
+                return 0, 0.0, 0.0
             weight = check_weights(1.0 if weight is None else weight, n_rows, may_be_zero=True)
             assert weight is not None
-            values = np.stack(function(estimator, X, check_target(estimator, y, n_rows)))
-            return weight.sum(), values @ weight
+            y = check_target(estimator, y, n_rows)
+            if is_classifier(estimator):  # Refuse labels that could only count as mistakes.
+                unique_labels(check_labels(y).repeat(2), estimator.classes_.repeat(2))
+            return n_rows, weight.sum(), np.stack(function(estimator, X, y)) @ weight
 
-        total, sums = Table.of(self.X, y=y, sample_weight=weight).blocks.reduce(partition, add)
-        check_weights([total], 1)
+        blocks = Table.of(self.X, y=y, sample_weight=weight).blocks
+        n_rows, total, sums = blocks.reduce(partition, add)
+        check_totals(n_rows, total)
         return (sums / total).tolist()
 
 

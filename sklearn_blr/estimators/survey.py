@@ -51,11 +51,6 @@ class _Reader:
 
     def _checked(self, estimator: Any, parts: tuple[Any, ...]) -> tuple[Array, Array, Array]:
         X, y, weight = parts
-        if any(np.shape(part)[:1] not in ((), X.shape[:1]) for part in (y, weight)):
-            raise ValueError(
-                "X, y and sample_weight have inconsistent numbers of samples. Take them from one "
-                "data frame, or give them known lengths with compute_chunk_sizes()."
-            )
         if not (n_rows := X.shape[0]):
             return None, None, None
         X = to_host(check_features(estimator, X, reset=False))
@@ -93,6 +88,13 @@ class _Reader:
         return found._replace(census=Census.of(rows), scaling=scaling)
 
 
+def check_totals(n_rows: int, total_weight: float) -> None:
+    """Some partitions may be empty or weightless, but not all."""
+    if not n_rows:
+        raise ValueError("Every partition of X is empty. At least one row is required.")
+    check_weights([total_weight], 1)
+
+
 def survey(
     estimator: Any, settings: Settings, X: Any, y: Any, sample_weight: Any
 ) -> tuple[Partitions, Scaling, int]:
@@ -106,9 +108,7 @@ def survey(
 
     reader = _Reader(Replica.of(estimator), settings)
     found = look(reader, finds_labels=is_classifier(estimator))
-    if not sum(found.census.lengths):
-        raise ValueError("Every partition of X is empty. At least one row is required.")
-    check_weights([found.census.total_weight], 1)
+    check_totals(sum(found.census.lengths), found.census.total_weight)
     if is_classifier(estimator):
         n_classes, reader = _with_classes(estimator, found, reader)
         if estimator.class_weight is not None:  # The scaling depends on the rows' final weights.

@@ -25,12 +25,22 @@ def is_dask(x: object) -> bool:
     return hasattr(type(x), "__dask_graph__")
 
 
-def _is_frame(x: object) -> bool:
-    return is_dask(x) and hasattr(x, "map_partitions")
+def _is_frame(x: Any) -> bool:
+    return is_dask(x) and hasattr(type(x), "map_partitions") and x.ndim > 0
+
+
+def _refuse_without_rows(name: str, x: Any) -> None:
+    """A lazy scalar or a `Delayed`, which makes up any attribute, so that its type is asked."""
+    if is_dask(x) and not (_is_frame(x) or (hasattr(type(x), "chunks") and x.ndim)):
+        raise ValueError(
+            f"{name} is a Dask {type(x).__name__} without partitions of rows. Compute it, or make "
+            "it a Dask array or data frame, for example with from_delayed."
+        )
 
 
 def stand_in(X: Any) -> Any:
     """One row of ones, with the columns of X and the dtype that its partitions will have."""
+    _refuse_without_rows("X", X)
     if getattr(X, "ndim", None) != 2 or not (_is_frame(X) or X.shape[1] > 0):
         raise ValueError(
             "X must be a Dask data frame, or a 2-D Dask array with a known number of columns; got "
@@ -135,6 +145,8 @@ class Table:
     @classmethod
     def of(cls, X: Any, **columns: Any) -> Table:
         """A function of its `blocks` is given one tuple: X and the columns, in this order."""
+        for name, column in columns.items():
+            _refuse_without_rows(name, column)
         if _is_frame(X):
             table, rest = cls._of_frames(X, columns)
         else:
@@ -142,8 +154,8 @@ class Table:
         for name in rest:
             table = table._with_column(name, columns[name])
         order = [name for name in columns if name not in rest] + list(rest)
-        arrange = partial(_arranged, [0, *(1 + order.index(name) for name in columns)])
-        arguments = [(number, _call(arrange, *parts)) for number, *parts in table.blocks.arguments]
+        arrange = partial(_arranged, {name: order.index(name) for name in columns})
+        arguments = [(each[0], _call(arrange, *each)) for each in table.blocks.arguments]
         return replace(table, blocks=Blocks(arguments))
 
     @classmethod
@@ -215,9 +227,17 @@ class Table:
         return tuple(array(position, example) for position, example in enumerate(examples))
 
 
-def _arranged(order: list[int], first: tuple[Any, ...], *others: Any) -> tuple[Any, ...]:
-    parts = (*first, *others)
-    return tuple(parts[position] for position in order)
+def _arranged(positions: dict[str, int], number: int, first: Any, *others: Any) -> tuple[Any, ...]:
+    """X and then its columns, which must be as long, or scalars."""
+    X, parts = first[0], (*first[1:], *others)
+    for name, position in positions.items():
+        if (shape := np.shape(parts[position])) and shape[0] != X.shape[0]:
+            raise ValueError(
+                f"X and {name} have inconsistent numbers of samples in partition {number}: "
+                f"{X.shape[0]} rows against {shape[0]}. Take them from one data frame, or give "
+                "them known lengths with compute_chunk_sizes()."
+            )
+    return X, *(parts[position] for position in positions.values())
 
 
 def _blocks(collection: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import pickle
 import re
 
+import dask
 import numpy as np
 import pytest
 from sklearn.exceptions import NotFittedError
@@ -83,6 +84,42 @@ def test_bad_shapes():
         fit(cut(X), cut(X))
     with pytest.raises(ValueError, match="Every partition of X is empty"):
         fit(cut(X[:0], (0, 0)), y[:0])
+
+
+def test_what_is_lazy_but_has_no_rows():
+    X, y = make_table("regression")
+    fit = BLRRegressor().fit
+    with pytest.raises(ValueError, match=r"X is a Dask Delayed.*from_delayed"):
+        fit(dask.delayed(X), y)
+    with pytest.raises(ValueError, match="y is a Dask Delayed"):
+        fit(cut(X), dask.delayed(y))
+    for scalar in (cut(y).std(), cut_frame(frame_of(X))["x0"].std()):
+        with pytest.raises(ValueError, match=r"sample_weight is a Dask .* Compute it"):
+            fit(cut_frame(frame_of(X)), y, scalar)
+
+
+def test_rows_of_y_beside_an_empty_partition_of_x():
+    X, y = make_table("regression")
+    model, lazy = BLRRegressor().fit(X, y), of_unknown_length(cut(X[45:], (0, 75)))
+    for use in (model.fit, model.score, lambda X, y: model.predict_dist(X).cdf(y).compute()):
+        with pytest.raises(ValueError, match="partition 0: 0 rows against 45"):
+            use(lazy, cut(y))
+    with pytest.raises(ValueError, match="Every partition of X is empty"):
+        model.score(cut(X[:0], (0, 0)), y[:0])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda y: spoilt(y, np.nan), "NaN"),
+        (lambda y: y + 0.5, "continuous"),
+        (lambda y: y.astype(str), "string and number"),
+    ],
+)
+def test_accuracy_refuses_what_it_does_in_memory(spoil, message):
+    X, y = make_table("binary")
+    with pytest.raises(ValueError, match=message):
+        BLRClassifier().fit(X, y).score(cut(X), cut(spoil(y)))
 
 
 def test_rows_that_change_between_passes():
