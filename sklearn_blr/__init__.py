@@ -1,6 +1,6 @@
 """scikit-learn estimators that say how sure they are, from the Bayesian learning rule."""
 
-from sklearn_blr import likelihoods, metrics, priors, solvers
+from sklearn_blr import likelihoods, metrics, plots, priors, solvers
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
@@ -17,6 +17,7 @@ __all__ = [
     "likelihoods",
     "load",
     "metrics",
+    "plots",
     "predict_dist",
     "priors",
     "save",

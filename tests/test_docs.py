@@ -73,11 +73,19 @@ def test_active_learning(monkeypatch, tmp_path):
     assert losses["mutual information"] < losses["random"]
 
 
+def test_the_pictures_of_the_displays(monkeypatch, tmp_path):
+    coverages = picture("plots", monkeypatch, tmp_path)["coverages"]
+    errors = {name: abs(c.observed[0] - c.predicted[0]).max() for name, c in coverages.items()}
+    assert errors["negative_binomial"] < 0.05 < errors["poisson"]
+    assert (tmp_path / "band.png").stat().st_size > 10_000
+
+
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     modules = [sklearn_blr, mixture, posterior, predictive]
     modules += [
-        getattr(sklearn_blr, name) for name in ("likelihoods", "metrics", "priors", "solvers")
+        getattr(sklearn_blr, name)
+        for name in ("likelihoods", "metrics", "plots", "priors", "solvers")
     ]
     names = [name for module in modules for name in module.__all__]
     names += [
