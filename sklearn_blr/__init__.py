@@ -2,6 +2,10 @@
 
 from sklearn_blr import likelihoods, metrics, plots, priors, solvers
 from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.experts import BLRExpertAggregator
+from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
+from sklearn_blr.estimators.hidden_markov import BLRHiddenMarkovModel
+from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.inspection import leave_one_out, predict_dist, summary
@@ -11,6 +15,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BLRClassifier",
+    "BLRExpertAggregator",
+    "BLRGaussianMixture",
+    "BLRHiddenMarkovModel",
+    "BLRKalmanRegressor",
     "BLRMixtureOptimizer",
     "BLRRegressor",
     "leave_one_out",

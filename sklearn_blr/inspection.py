@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from sklearn_blr.backend import Array
 from sklearn_blr.estimators.base import BLREstimator
 from sklearn_blr.estimators.exposure import feature_names
+from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.left_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 
@@ -22,7 +23,7 @@ __all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
 
 def _unwrap(model: Any) -> tuple[list[Any], Any]:
     """The transformers that X passes through, in order, and the final estimator."""
-    if isinstance(model, BLREstimator):
+    if isinstance(model, BLREstimator | BLRKalmanRegressor):
         check_is_fitted(model)
         return [], model
     if isinstance(model, BLRMixtureOptimizer):
@@ -45,8 +46,8 @@ def _unwrap(model: Any) -> tuple[list[Any], Any]:
         check_is_fitted(model)
         raise ValueError("This search kept no best estimator. Fit it with refit=True.")
     raise TypeError(
-        "Expected a BLRRegressor, BLRClassifier or BLRMixtureOptimizer, alone or at the end of a "
-        f"Pipeline, search or FrozenEstimator; got {type(model).__name__}."
+        "Expected a BLRRegressor, BLRClassifier, BLRKalmanRegressor or BLRMixtureOptimizer, alone "
+        f"or at the end of a Pipeline, search or FrozenEstimator; got {type(model).__name__}."
     )
 
 
@@ -80,7 +81,15 @@ def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict
         divergence, in nats, from the full posterior to that one.
     """
     estimator, X = reach(model, X)
+    _refuse_drift(
+        estimator, "leave_one_out", "Score each row with predict_dist before partial_fit."
+    )
     return left_out_scores(estimator, X, y, sample_weight)
+
+
+def _refuse_drift(estimator: Any, what: str, instead: str) -> None:
+    if isinstance(estimator, BLRKalmanRegressor):
+        raise TypeError(f"{what} needs fixed weights, and a BLRKalmanRegressor's drift. {instead}")
 
 
 class Summary(dict[str, Array]):
@@ -123,6 +132,7 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     units are those of their output. `model` is as in `predict_dist`.
     """
     transformers, estimator = _unwrap(model)
+    _refuse_drift(estimator, "summary", "Read its coef_path_ and coef_path_std_.")
     predictor = estimator._predictor
     if predictor.fitted.hidden_layer_sizes:
         raise ValueError(

@@ -10,26 +10,40 @@ from typing import Any
 
 import numpy as np
 from sklearn import clone, config_context
+from sklearn.base import BaseEstimator
 
 from sklearn_blr import priors
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.experts import BLRExpertAggregator
+from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
 from sklearn_blr.estimators.groups import group_labels
+from sklearn_blr.estimators.hidden_markov import BLRHiddenMarkovModel
+from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state import export_component
 
 __all__ = ["load", "save"]
 
-_ESTIMATORS = {kind.__name__: kind for kind in (BLRRegressor, BLRClassifier, BLRMixtureOptimizer)}
+_ESTIMATORS = {
+    kind.__name__: kind
+    for kind in (
+        BLRRegressor,
+        BLRClassifier,
+        BLRMixtureOptimizer,
+        BLRKalmanRegressor,
+        BLRHiddenMarkovModel,
+        BLRGaussianMixture,
+        BLRExpertAggregator,
+    )
+}
 _HEADER = "sklearn_blr.json"
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _REQUESTS = "_metadata_request"
 
 
-def save(
-    model: BLRRegressor | BLRClassifier | BLRMixtureOptimizer, path: str | os.PathLike[str]
-) -> None:
+def save(model: BaseEstimator, path: str | os.PathLike[str]) -> None:
     """Write one of this library's estimators to exactly `path`.
 
     A file already there is replaced only once the new one is complete.
@@ -65,8 +79,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 def _describe(model: Any) -> dict[str, Any]:
     if type(model) not in _ESTIMATORS.values():
         raise TypeError(
-            f"save stores a {' or '.join(_ESTIMATORS)}, not a {type(model).__name__}. Use pickle "
-            "for pipelines, searches and subclasses."
+            f"save stores one of this library's estimators, not a {type(model).__name__}. Use "
+            "pickle for pipelines, searches and subclasses."
         )
     state = model.__getstate__()
     _name_groups(model, state["attributes"])
@@ -77,7 +91,8 @@ def _describe(model: Any) -> dict[str, Any]:
 def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
     """A function cannot be stored, but once it has seen the columns its labels can."""
     fitted = vars(model).get("_model", model)
-    if not hasattr(fitted, "n_features_in_") or not callable(getattr(fitted.prior, "groups", None)):
+    groups = getattr(getattr(fitted, "prior", None), "groups", None)
+    if not (hasattr(fitted, "n_features_in_") and callable(groups)):
         return
     prior = priors.Gaussian(group_labels(fitted))
     if fitted is model:

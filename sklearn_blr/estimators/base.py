@@ -32,10 +32,12 @@ from sklearn_blr.estimators.parameters import (
     read_settings,
 )
 from sklearn_blr.estimators.published import FittedEstimator, with_learnt_values
+from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.survey import survey
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.choice import choose
 from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.online import online_scaling
 from sklearn_blr.fitting.problem import Problem, pose
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.table import Kind, kind_of
@@ -105,19 +107,9 @@ class BLREstimator(FittedEstimator):
         sample_weight : array of shape (n,), default=None
             A weight counts as that many copies of the row.
         """
-        with self._all_or_nothing(), self._posing(X, y, sample_weight) as posed:
+        with all_or_nothing(self), self._posing(X, y, sample_weight) as posed:
             self._adopt(driver.fit(posed.problem, posed.settings, posed.previous), posed)
         return self
-
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        before = dict(vars(self))
-        try:
-            with np.errstate(all="ignore"):  # Results are checked, and bad steps are rejected.
-                yield
-        except BaseException:
-            self.__dict__ = before
-            raise
 
     def _read_parameters(self) -> tuple[BaseEstimator, Settings]:
         likelihood = read_likelihood(self.likelihood, self._likelihoods)
@@ -141,7 +133,7 @@ class BLREstimator(FittedEstimator):
     @contextmanager
     def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:
         """Check the parameters and the rows, and make the fit's device current."""
-        (likelihood, settings), place = self._read_parameters(), _place_for(self.device, X)
+        (likelihood, settings), place = self._read_parameters(), place_for(self.device, X)
         previous = self._predictor.fitted if self.warm_start and self._is_fitted else None
         old_exposure = self._exposure_index
         lazy, X = (X, stand_in(X)) if is_dask(X) else (None, X)
@@ -156,7 +148,7 @@ class BLREstimator(FittedEstimator):
             else:
                 rows, scaling, settings = self._partitioned(lazy, y, sample_weight, settings)
             refuse_tiny_columns(self, scaling.columns)
-            problem = pose(rows, scaling, settings)
+            problem = pose(rows, online_scaling(scaling, settings, previous), settings)
             yield Posed(problem, settings, previous, likelihood, result_dtype(X))
 
     @property
@@ -194,7 +186,7 @@ class BLREstimator(FittedEstimator):
         return tags
 
 
-def _place_for(device: Any, X: Any) -> Place:
+def place_for(device: Any, X: Any) -> Place:
     if not is_dask(X):
         return resolve_device(device, X)
     if device not in (None, "cpu", "auto"):

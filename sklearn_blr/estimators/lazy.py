@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from sklearn.base import is_classifier
+from sklearn.utils import get_tags
 from sklearn.utils.multiclass import unique_labels
 
 from sklearn_blr.backend import Array, to_host
@@ -29,7 +30,7 @@ class LazyRows:
     def __init__(self, estimator: Any, X: Any) -> None:
         self.X, self.one_row = X, stand_in(X)
         with estimator._predicting(self.one_row):
-            self.replica = Replica.of(estimator, "_predictor", "solver_")
+            self.replica = Replica.of(estimator, *estimator._needed_to_predict)
 
     def map(self, function: Callable[..., Any], example: Sequence[Any] = (), **columns: Any) -> Any:
         """``function(estimator, partition's number, X, *columns)`` as a Dask array, or a tuple.
@@ -61,7 +62,11 @@ class LazyRows:
         return self.map(partition)
 
     def means(self, function: Callable[..., Sequence[Array]], y: Any, weight: Any) -> list[float]:
-        """Weighted, over the rows, of each array that ``function(estimator, X, y)`` gives."""
+        total, sums = self.sums(function, y, weight)
+        return (sums / total).tolist()
+
+    def sums(self, function: Callable[..., Sequence[Array]], y: Any, weight: Any) -> Any:
+        """The rows' weight, and the weighted sum of each array in ``function(estimator, X, y)``."""
         replica = self.replica
 
         def partition(parts: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -70,7 +75,8 @@ class LazyRows:
                 return 0, 0.0, 0.0
             weight = check_weights(1.0 if weight is None else weight, n_rows, may_be_zero=True)
             assert weight is not None
-            y = check_target(estimator, y, n_rows)
+            if get_tags(estimator).target_tags.required:
+                y = check_target(estimator, y, n_rows)
             if is_classifier(estimator):  # Refuse labels that could only count as mistakes.
                 unique_labels(check_labels(y).repeat(2), estimator.classes_.repeat(2))
             return n_rows, weight.sum(), np.stack(function(estimator, X, y)) @ weight
@@ -78,7 +84,7 @@ class LazyRows:
         blocks = Table.of(self.X, y=y, sample_weight=weight).blocks
         n_rows, total, sums = blocks.reduce(partition, add)
         check_totals(n_rows, total)
-        return (sums / total).tolist()
+        return total, sums
 
 
 def _as_tuple(result: Any) -> tuple[Array, ...]:

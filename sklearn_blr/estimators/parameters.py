@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from sklearn_blr import priors
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import generator
 from sklearn_blr.control.schedule import SCHEDULES
+from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods import Likelihood, Quantile
@@ -59,12 +58,12 @@ def recipe_of(solver: type | None) -> Recipe | None:
 def _likelihood_values(likelihood: BaseEstimator) -> dict[str, float]:
     """Those that are given, and so not learnt."""
     values = {
-        name: _positive(f"likelihood__{name}", value, "None or ")
+        name: checks.positive(f"likelihood__{name}", value, "None or ")
         for name in ("df", "scale", "dispersion", "shape")
         if (value := getattr(likelihood, name, None)) is not None
     }
     if isinstance(likelihood, Quantile):
-        if not (_is_number(quantile := likelihood.quantile) and 0 < quantile < 1):
+        if not (checks.is_number(quantile := likelihood.quantile) and 0 < quantile < 1):
             raise ValueError(
                 f"likelihood__quantile must be between 0 and 1, such as 0.9; got {quantile!r}."
             )
@@ -79,21 +78,20 @@ def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, 
         prior = component("prior", prior, PRIORS)
     kind, half_life = kind_of(likelihood, kinds), estimator.half_life
     solver = component("solver", estimator.solver, SOLVERS)
-    covariance_type = _one_of(_COVARIANCE_TYPES, "covariance_type", estimator.covariance_type)
+    covariance_type = checks.one_of(_COVARIANCE_TYPES, "covariance_type", estimator.covariance_type)
     for name, check in _SOLVER_CHECKS.items():
         if hasattr(solver, name):
             setattr(solver, name, check(f"solver__{name}", getattr(solver, name)))
     for name in ("fit_intercept", "standardize", "warm_start"):
-        if not isinstance(getattr(estimator, name), bool | np.bool_):
-            raise ValueError(f"{name} must be True or False; got {getattr(estimator, name)!r}.")
+        checks.flag(name, getattr(estimator, name))
     recipe, is_custom = recipe_of(type(solver)), kind.name == "custom"
     assert recipe is not None
     return Settings(
         solver=recipe,
-        solver_is_auto=_is_auto(estimator.solver),
+        solver_is_auto=checks.is_auto(estimator.solver),
         options=solver,
         hidden_layer_sizes=_layer_sizes(estimator.hidden_layer_sizes),
-        activation=_one_of(ACTIVATIONS, "activation", estimator.activation),
+        activation=checks.one_of(ACTIVATIONS, "activation", estimator.activation),
         likelihood=kind,
         likelihood_values={} if is_custom else _likelihood_values(likelihood),
         custom_likelihood=likelihood if is_custom else None,
@@ -101,33 +99,35 @@ def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, 
         groups=None,
         prior_precision=_prior_precision(estimator.prior_precision),
         covariance_type=None if covariance_type == "auto" else covariance_type,
-        learning_rate=_auto_or_positive("learning_rate", estimator.learning_rate),
-        temperature=_positive("temperature", estimator.temperature),
-        batch_size=_auto_or_count("batch_size", estimator.batch_size),
-        max_iter=_auto_or_count("max_iter", estimator.max_iter),
-        tol=_tolerance(estimator.tol),
+        learning_rate=checks.auto_or_positive("learning_rate", estimator.learning_rate),
+        temperature=checks.positive("temperature", estimator.temperature),
+        batch_size=checks.auto_or_count("batch_size", estimator.batch_size),
+        max_iter=checks.auto_or_count("max_iter", estimator.max_iter),
+        tol=checks.tolerance(estimator.tol),
         fit_intercept=bool(estimator.fit_intercept),
         standardize=bool(estimator.standardize),
         rng=generator(estimator.random_state),
-        verbose=_verbosity(estimator.verbose),
-        half_life=None if half_life is None else _positive("half_life", half_life, "None or "),
+        verbose=checks.verbosity(estimator.verbose),
+        half_life=None
+        if half_life is None
+        else checks.positive("half_life", half_life, "None or "),
     )
 
 
 def read_options(optimizer: Any, tol: Any = None) -> Options:
     """Those of a `BLRMixtureOptimizer`. A `tol` that is given replaces its own."""
     learn = optimizer.learn_weights
-    if not (_is_auto(learn) or isinstance(learn, bool | np.bool_)):
+    if not (checks.is_auto(learn) or isinstance(learn, bool | np.bool_)):
         raise ValueError(f"learn_weights must be 'auto', True or False; got {learn!r}.")
     return Options(
-        n_components=_auto_or_count("n_components", optimizer.n_components),
-        learn_weights=None if _is_auto(learn) else bool(learn),
-        learning_rate=_auto_or_positive("learning_rate", optimizer.learning_rate),
-        temperature=_auto_or_positive("temperature", optimizer.temperature),
-        max_iter=_auto_or_count("max_iter", optimizer.max_iter),
-        tol=_tolerance(optimizer.tol if tol is None else tol),
+        n_components=checks.auto_or_count("n_components", optimizer.n_components),
+        learn_weights=None if checks.is_auto(learn) else bool(learn),
+        learning_rate=checks.auto_or_positive("learning_rate", optimizer.learning_rate),
+        temperature=checks.auto_or_positive("temperature", optimizer.temperature),
+        max_iter=checks.auto_or_count("max_iter", optimizer.max_iter),
+        tol=checks.tolerance(optimizer.tol if tol is None else tol),
         rng=generator(optimizer.random_state),
-        verbose=_verbosity(optimizer.verbose),
+        verbose=checks.verbosity(optimizer.verbose),
     )
 
 
@@ -151,60 +151,10 @@ def check_prior_columns(estimator: Any, precisions: Array | None) -> None:
         )
 
 
-def _is_auto(value: object) -> bool:
-    return isinstance(value, str) and value == "auto"
-
-
-def _verbosity(value: object) -> bool:
-    if not isinstance(value, Integral | np.bool_):
-        raise ValueError(f"verbose must be True or False; got {value!r}.")
-    return bool(value)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _positive(name: str, value: Any, otherwise: str = "") -> float:
-    if not (_is_number(value) and 0 < value < math.inf):
-        raise ValueError(f"{name} must be {otherwise}a positive, finite number; got {value!r}.")
-    return float(value)
-
-
-def _auto_or_positive(name: str, value: Any) -> float | None:
-    return None if _is_auto(value) else _positive(name, value, "'auto' or ")
-
-
-def _tolerance(value: Any) -> float | None:
-    if _is_number(value) and value == 0:
-        return 0.0
-    return None if _is_auto(value) else _positive("tol", value, "'auto', 0 or ")
-
-
-def _auto_or_count(name: str, value: Any) -> int | None:
-    return None if _is_auto(value) else _count(name, value, "'auto' or ")
-
-
-def _is_count(value: Any) -> bool:
-    return _is_number(value) and isinstance(value, Integral) and int(value) >= 1
-
-
-def _count(name: str, value: Any, otherwise: str = "") -> int:
-    if not _is_count(value):
-        raise ValueError(f"{name} must be {otherwise}a positive integer; got {value!r}.")
-    return int(value)
-
-
-def _one_of(choices: Collection[str], name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {tuple(choices)}; got {value!r}.")
-    return value
-
-
 def _layer_sizes(value: Any) -> tuple[int, ...]:
     is_list = isinstance(value, Sequence) or np.ndim(value) == 1
     sizes = tuple(value) if is_list and not isinstance(value, str) else (value,)
-    if not all(map(_is_count, sizes)):
+    if not all(map(checks.is_count, sizes)):
         raise ValueError(
             "hidden_layer_sizes must hold a positive integer for each hidden layer, such as "
             f"(50,), or be () for a linear model; got {value!r}."
@@ -212,14 +162,8 @@ def _layer_sizes(value: Any) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _share(name: str, value: Any, otherwise: str = "") -> float:
-    if not (_is_number(value) and 0 <= value < 1):
-        raise ValueError(f"{name} must be {otherwise}at least 0 and below 1; got {value!r}.")
-    return float(value)
-
-
 def _n_points(name: str, value: Any) -> int | str:
-    count = _auto_or_count(name, value)
+    count = checks.auto_or_count(name, value)
     if count is not None and not (16 <= count <= _MAX_POINTS and count.bit_count() == 1):
         raise ValueError(
             f"{name} must be 'auto' or a power of two from 16 to {_MAX_POINTS}; got {value!r}."
@@ -228,7 +172,7 @@ def _n_points(name: str, value: Any) -> int | str:
 
 
 def _prior_precision(value: Any) -> Array | None:
-    if _is_auto(value):
+    if checks.is_auto(value):
         return None
     try:
         precisions = np.asarray(to_host(value))
@@ -244,15 +188,19 @@ def _prior_precision(value: Any) -> Array | None:
 
 
 _SOLVER_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "curvature_decay": lambda name, v: v if _is_auto(v) else _share(name, v, "'auto', or "),
-    "dropout_rate": _share,
-    "epsilon": _positive,
-    "initial_curvature": _positive,
-    "max_step": lambda name, v: None if v is None else _positive(name, v, "None or "),
-    "momentum": _share,
+    "curvature_decay": lambda name, v: (
+        v if checks.is_auto(v) else checks.share(name, v, "'auto', or ")
+    ),
+    "dropout_rate": checks.share,
+    "epsilon": checks.positive,
+    "initial_curvature": checks.positive,
+    "initial_precision": checks.positive,
+    "max_step": lambda name, v: None if v is None else checks.positive(name, v, "None or "),
+    "momentum": checks.share,
     "n_points": _n_points,
-    "n_samples": _count,
-    "relaxation": _positive,
-    "spread": lambda name, v: _auto_or_positive(name, v) or "auto",
-    "schedule": partial(_one_of, SCHEDULES),
+    "n_samples": checks.count,
+    "radius": lambda name, v: checks.auto_or_positive(name, v) or "auto",
+    "relaxation": checks.positive,
+    "spread": lambda name, v: checks.auto_or_positive(name, v) or "auto",
+    "schedule": partial(checks.one_of, SCHEDULES),
 }

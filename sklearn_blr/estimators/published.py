@@ -17,7 +17,7 @@ from sklearn_blr.estimators.inputs import (
     check_features,
     refuse_values,
 )
-from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.fitted import Fitted, Learnt
 from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
 from sklearn_blr.predictors.network import NetworkPredictor
 
@@ -25,6 +25,7 @@ from sklearn_blr.predictors.network import NetworkPredictor
 class FittedEstimator(BaseEstimator):
     _predictor: Predictor
     _exposure_index: int | None = None
+    _needed_to_predict = ("_predictor", "solver_")
 
     @property
     def _is_fitted(self) -> bool:
@@ -103,7 +104,7 @@ class FittedEstimator(BaseEstimator):
         state.restore(self, stored)
 
 
-def with_learnt_values(likelihood: BaseEstimator, fitted: Fitted) -> BaseEstimator:
+def with_learnt_values(likelihood: BaseEstimator, fitted: Learnt) -> BaseEstimator:
     learnt = fitted.likelihood_parameters if fitted.likelihood != "custom" else {}
     if fitted.likelihood == "gaussian":
         learnt = {"scale": fitted.scaling.target_scale / float(np.sqrt(fitted.noise_precision))}

@@ -29,7 +29,7 @@ def as_plain(value: Any) -> Any:
     return tuple(map(as_plain, value)) if isinstance(value, tuple) else value
 
 
-def _scaling(plain: dict[str, Any]) -> Scaling:
+def restore_scaling(plain: dict[str, Any]) -> Scaling:
     target = plain["target"] and ColumnStatistics(**plain["target"])
     return Scaling(ColumnStatistics(**plain["columns"]), target, plain["intercept"])
 
@@ -37,7 +37,7 @@ def _scaling(plain: dict[str, Any]) -> Scaling:
 def restore_record(plain: dict[str, Any]) -> Fitted:
     narrowed = plain["narrowed"]
     parts: dict[str, Any] = {
-        "scaling": _scaling(plain["scaling"]),
+        "scaling": restore_scaling(plain["scaling"]),
         "data_site": plain["data_site"] and DataSite(**plain["data_site"]),
         "switches": plain["switches"] and Switches(**plain["switches"]),
         "narrowed": narrowed and Narrowed(**(narrowed | {"span": Span(**narrowed["span"])})),
@@ -54,7 +54,7 @@ def _rows(plain: dict[str, Any]) -> Rows:
 
 def restore_stream(plain: dict[str, Any]) -> Stream:
     if (past := plain["past"]) is not None:
-        own = {"site": DataSite(**past["site"]), "scaling": _scaling(past["scaling"])}
+        own = {"site": DataSite(**past["site"]), "scaling": restore_scaling(past["scaling"])}
         past = Past(**(past | own))
     parts: dict[str, Any] = {
         "past": past,

@@ -244,10 +244,12 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
 
 
 def _lazy_r2(rows: LazyRows, y: Any, sample_weight: Any) -> float:
-    def squares(model: BLRRegressor, X: Any, y: Array) -> tuple[Array, Array, Array]:
-        y = check_real_target(y)
-        centered = y - model._predictor.fitted.scaling.target_center
-        return (y - model.predict(X)) ** 2, centered, centered**2
+    """Two passes, since squares about any other centre than y's own could lose every digit."""
+    (mean,) = rows.means(lambda _, X, y: [check_real_target(y)], y, sample_weight)
 
-    error, mean, square = rows.means(squares, y, sample_weight)
-    return 1 - error / (square - mean**2) if square > mean**2 else float(not error)
+    def squares(model: BLRRegressor, X: Any, y: Array) -> tuple[Array, Array]:
+        y = check_real_target(y)
+        return (y - model.predict(X)) ** 2, (y - mean) ** 2
+
+    error, variance = rows.means(squares, y, sample_weight)
+    return 1 - error / variance if variance else float(not error)

@@ -6,8 +6,11 @@ Pickles and `save` both hold this. Its layout is a promise to users: a change ne
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import numpy as np
 
 from sklearn_blr import likelihoods, priors, solvers
 from sklearn_blr.estimators.migrations import MIGRATIONS
@@ -50,6 +53,18 @@ PUBLISHED = frozenset(
 )
 
 
+@contextmanager
+def all_or_nothing(estimator: Any) -> Iterator[None]:
+    """Put its attributes back if the work fails or is interrupted."""
+    before = dict(vars(estimator))
+    try:
+        with np.errstate(all="ignore"):  # Results are checked, and bad steps are rejected.
+            yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
+
+
 def export(estimator: Any) -> dict[str, Any]:
     attributes = {name: value for name, value in vars(estimator).items() if name not in PUBLISHED}
     for name in attributes.keys() & _COMPONENT_PARAMETERS:
@@ -80,14 +95,14 @@ def restore(estimator: Any, state: dict[str, Any]) -> None:
     # A parameter that is newer than the state takes its default.
     attributes = defaults(estimator) | state["attributes"]
     for name in attributes.keys() & _COMPONENT_PARAMETERS:
-        attributes[name] = _restore_component(attributes[name])
+        attributes[name] = restore_component(attributes[name])
     vars(estimator).update(attributes)
     if state["stream"] is not None:
         estimator._stream = restore_stream(state["stream"])
     if (fit := state["fit"]) is not None:
         fitted = restore_record(fit["record"])
         check_shapes(fitted, estimator)
-        estimator._publish(fitted, _restore_component(fit["likelihood"]), fit["dtype"])
+        estimator._publish(fitted, restore_component(fit["likelihood"]), fit["dtype"])
 
 
 def defaults(estimator: Any) -> dict[str, Any]:
@@ -101,7 +116,7 @@ def export_component(value: Any) -> Any:
     return value if name is None else {"component": name, "parameters": value.get_params()}
 
 
-def _restore_component(value: Any) -> Any:
+def restore_component(value: Any) -> Any:
     if isinstance(value, dict) and value.keys() == {"component", "parameters"}:
         return _COMPONENTS[value["component"]](**value["parameters"])
     return value

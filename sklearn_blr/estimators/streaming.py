@@ -35,7 +35,7 @@ def can_stream(estimator: Any) -> bool:
     """An unknown solver passes, to be refused with the other parameters."""
     solver = estimator.solver
     recipe = recipe_of(SOLVERS.get(solver) if isinstance(solver, str) else type(solver))
-    if recipe and not _learns_a_gaussian(recipe):
+    if recipe and not (_learns_a_gaussian(recipe) or recipe.is_online):
         raise AttributeError(
             f"partial_fit updates a Gaussian posterior, which solver={recipe.name!r} does not "
             "learn. Use solver='auto' or 'ivon', or warm_start=True with fit."
@@ -68,15 +68,17 @@ def _stream_settings(
         return choose(settings, max(n_rows, NETWORK_ROWS), n_features, n_classes)
     if settings.solver_is_auto:
         settings = replace(with_solver(settings, last["solver"]), solver_is_auto=False)
-    if settings.covariance_type is None:
+    if settings.covariance_type is None and not settings.solver.is_online:
         settings = replace(settings, covariance_type=last["covariance_type"])
     return choose(settings, n_rows, n_features, n_classes)
 
 
 def _refuse_change(last: dict[str, Any], new: dict[str, Any]) -> None:
-    """Any solver can go on from one that learnt a Gaussian."""
+    """Solvers that learn a Gaussian can go on from one another, and an online one from itself."""
     for name, old in last.items():
-        suits = _learns_a_gaussian(RECIPES[old]) if name == "solver" else old in (None, new[name])
+        suits = old in (None, new[name])
+        if name == "solver" and not RECIPES[new[name]].is_online:
+            suits = _learns_a_gaussian(RECIPES[old])
         if not suits:
             raise ValueError(
                 f"partial_fit cannot go on from a model that was fitted with {name}={old!r}. Call "
@@ -109,7 +111,7 @@ class StreamingEstimator(BLREstimator):
         return 0
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
-        with self._all_or_nothing():
+        with state.all_or_nothing(self):
             (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
             is_first, old_exposure = not self._is_fitted, self._exposure_index
             X, settings = self._read_columns(X, settings, reset=is_first)

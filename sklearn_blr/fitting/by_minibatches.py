@@ -27,7 +27,7 @@ from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 from sklearn_blr.likelihoods.base import log_misfit
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.solvers.table import Exact
+from sklearn_blr.solvers.table import Exact, Online
 
 _TOLERANCE = 1.0
 _LINEAR_STEPS, _NETWORK_STEPS = 3000, 10_000
@@ -107,7 +107,7 @@ def _constant_misfit(task: NetworkTask) -> float:
 
 def _method(task: NetworkTask, n_steps: int, auto_spread: float) -> Method:
     solver, options = task.settings.solver, copy(task.settings.options)
-    assert not isinstance(solver.curvature, Exact)
+    assert not isinstance(solver.curvature, Exact | Online)
     if getattr(options, "curvature_decay", None) == "auto":
         options.curvature_decay = 1 - min(max(10 / n_steps, 1e-3), 0.1)
     spread = getattr(options, "spread", 1.0)

@@ -9,12 +9,13 @@ import numpy as np
 from sklearn_blr.families.stochastic import Bernoulli, MeanField
 from sklearn_blr.fitting.settings import MAX_FULL_WEIGHTS, Settings
 from sklearn_blr.models.network import Network
-from sklearn_blr.solvers.table import RECIPES, Exact
+from sklearn_blr.solvers.table import RECIPES, Exact, Online
 
 MAX_NETWORK_WEIGHTS = 10**7
 # Up to these, a Gauss-Newton step takes about a second on a laptop.
 _AUTO_FULL_WEIGHTS = 2000
 _AUTO_FULL_WORK = 2e10  # rows x outputs x weights^2
+_CONVEX = ("gaussian", "quantile", "logistic", "probit", "hinge")
 
 
 def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
@@ -29,6 +30,8 @@ def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> 
     settings = replace(settings, n_classes=n_classes)
     if settings.is_partitioned:
         _check_partitioned(settings, n_features)
+    if settings.solver.is_online:
+        _check_online(settings, n_features)
     if settings.hidden_layer_sizes:
         if settings.solver_is_auto:
             settings = with_solver(settings, "gauss_newton")
@@ -67,6 +70,36 @@ def _check_partitioned(settings: Settings, n_features: int) -> None:
             f"On Dask a network needs solver='gauss_newton', with covariance_type='full' and at "
             f"most {MAX_FULL_WEIGHTS:,} weights; this one has {size:,}. Change hidden_layer_sizes "
             f"or covariance_type, or {instead}."
+        )
+
+
+def _check_online(settings: Settings, n_features: int) -> None:
+    """Regret bounds need a convex loss whose gradient is bounded within the ball."""
+    name, kind = settings.solver.name, settings.likelihood
+    is_full = settings.solver.curvature is Online.OUTER_PRODUCT
+    unsuited = {
+        "hidden_layer_sizes": settings.hidden_layer_sizes,
+        "prior": settings.prior != "gaussian" or settings.groups,
+        "prior_precision": settings.prior_precision is not None,
+        "half_life": settings.half_life,
+        "batch_size": settings.batch_size not in (None, 1),
+        "temperature": settings.temperature != 1,
+    }
+    if parameter := next((key for key, is_set in unsuited.items() if is_set), None):
+        raise ValueError(
+            f"solver={name!r} steps a linear model row by row within solver__radius, and takes no "
+            f"{parameter}. Leave that at its default, or use solver='auto'."
+        )
+    if kind.name not in _CONVEX or (is_full and not kind.is_smooth):
+        raise ValueError(
+            f"solver={name!r} has no regret bound with likelihood={kind.parameters.__name__}(). "
+            f"Use solver={'ogd' if kind.name in _CONVEX else 'auto'!r}, which has partial_fit too."
+        )
+    size = network_for(settings, n_features, settings.n_classes).n_weights
+    if is_full and size > _AUTO_FULL_WEIGHTS:
+        raise ValueError(
+            f"solver={name!r} is limited to {_AUTO_FULL_WEIGHTS:,} weights, and this model has "
+            f"{size:,}. Use solver='ogd'."
         )
 
 

@@ -11,6 +11,7 @@ from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.linear import fit_linear
 from sklearn_blr.fitting.network import fit_network
 from sklearn_blr.fitting.network_task import NetworkTask
+from sklearn_blr.fitting.online import fit_online
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.fitting.solution import Task
@@ -24,7 +25,9 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
     stochastic, problem = settings.solver.is_stochastic, problem.resumed_from(previous)
     unit = "epoch" if stochastic or settings.minibatch_for(problem.rows.n_rows) else "step"
     with progress_bar(settings.verbose, "Fitting", unit, settings.max_iter) as report:
-        if stochastic or settings.hidden_layer_sizes:
+        if settings.solver.is_online:
+            outcome = fit_online(Task(problem, settings, previous, report))
+        elif stochastic or settings.hidden_layer_sizes:
             outcome = fit_network(NetworkTask(problem, settings, previous, report))
         else:
             outcome = fit_linear(Task(problem, settings, previous, report))

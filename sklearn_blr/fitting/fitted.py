@@ -43,10 +43,30 @@ class Switches:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class Learnt:
+    """The units of a fit, and its likelihood as the fit left it."""
+
     scaling: Scaling
     total_weight: float
     n_classes: int  # 0 for regression
+    likelihood: str  # its name, or "custom"
+    link: str
+    likelihood_parameters: dict[str, float]  # in the user's units; a Gaussian's is the noise
+    noise_precision: float
+    noise_dof: float | None  # None if the noise is taken as known
+
+    @property
+    def widening(self) -> float:
+        """The mean of a learnt noise variance, over the square of its Student-t's scale."""
+        return 1.0 if self.noise_dof is None else 1 + 2 / (self.noise_dof - 2)
+
+    @property
+    def noise_variance(self) -> float:
+        return self.widening * self.scaling.target_scale**2 / self.noise_precision
+
+
+@dataclass(frozen=True)
+class Fitted(Learnt):
     n_outputs: int  # A full softmax has the K - 1 contrasts as outputs.
     hidden_layer_sizes: tuple[int, ...]
     activation: str
@@ -58,17 +78,12 @@ class Fitted:
     prior_precisions: Array  # of one output's weights in a linear model, else of all
     prior_strengths: dict[str, float]
     prior_precision: Array | dict[Any, Array]  # in the units of the estimator's parameter
-    noise_precision: float
-    noise_dof: float | None  # None if the noise is taken as known
     solver: str
     covariance_type: str | None
     elbo: float | None
     loss_curve: Array
     converged: bool
     n_rejected: int
-    likelihood: str  # its name, or "custom"
-    link: str
-    likelihood_parameters: dict[str, float]  # in the user's units; a Gaussian's is the noise
     prior_center: Array | None = None  # of all weights, if it is not zero
     tangent: Array | None = None  # where a network is linearised, if not at the mean
     narrowed: Narrowed | None = None  # `root` and `data_site` are then in its inner coordinates

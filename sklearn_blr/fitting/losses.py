@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from sklearn_blr.backend import Array, namespace
-from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.fitted import Learnt
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss, robust_spread
 from sklearn_blr.likelihoods.custom import CustomLoss
@@ -30,7 +30,7 @@ def _loss(scaling: Scaling, settings: Settings, total_weight: float) -> RowLoss:
     return _with_settings(loss, scaling, settings) if isinstance(loss, LearningLoss) else loss
 
 
-def loss_of(fitted: Fitted, settings: Settings) -> RowLoss:
+def loss_of(fitted: Learnt, settings: Settings) -> RowLoss:
     """The loss as a fit left it."""
     loss: Any = _loss(fitted.scaling, settings, fitted.total_weight)
     return replace(loss, **fitted.likelihood_parameters) if fitted.likelihood_parameters else loss

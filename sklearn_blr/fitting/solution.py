@@ -20,7 +20,7 @@ from sklearn_blr.objective import Objective, Strengths
 
 _FLOAT64_DIGITS = 16
 _FEWEST_DIGITS = 2
-_LEAST_DOF = 3.0  # A Student-t needs more than 2 to have a variance.
+LEAST_DOF = 3.0  # A Student-t needs more than 2 to have a variance.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Task:
     def noise_dof(self, estimate: float | None) -> float | None:
         if estimate is None or self.problem.noise.hyperprior is None:
             return None
-        return max(estimate, _LEAST_DOF)
+        return max(estimate, LEAST_DOF)
 
 
 class Outcome(NamedTuple):

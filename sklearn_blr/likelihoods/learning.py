@@ -101,7 +101,7 @@ class LearningLoss(RowLoss):
         """As `logs`, with the values of another fit."""
         return np.log([parameters.get(name, getattr(self, name)) for name in self.unknown])
 
-    def _bounds(self) -> Array:
+    def bounds(self) -> Array:
         low, high = np.log([self.ranges[name][:2] for name in self.unknown]).T
         if self.first_logs is None:
             return low, high
@@ -114,7 +114,7 @@ class LearningLoss(RowLoss):
         return np.array([self.ranges[name].power for name in self.unknown])
 
     def at(self, logs: Array) -> Self:
-        values: Any = np.exp(np.clip(logs, *self._bounds())).tolist()
+        values: Any = np.exp(np.clip(logs, *self.bounds())).tolist()
         return replace(self, **dict(zip(self.unknown, values, strict=True)))
 
     def averaged(self, logs: Array, share: float) -> Self:
@@ -146,7 +146,7 @@ class LearningLoss(RowLoss):
 
     def relearnt(self, fits: RowFits) -> tuple[Self, float]:
         """With the least expected loss, and how many standard errors that is away."""
-        logs, (low, high), moved = self.logs, self._bounds(), 0.0
+        logs, (low, high), moved = self.logs, self.bounds(), 0.0
         costs, cost = partial(self._costs, fits), None
         for _ in range(_MAX_STEPS):
             cost, gradient, hessian = _differences(costs, logs, cost)

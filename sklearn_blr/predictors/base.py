@@ -48,9 +48,7 @@ class Predictor(ABC):
         scaling = fitted.scaling
         self._design, self.observation = scaling.design, observation_for(fitted)
         self._scale, self._center = scaling.output_map(fitted.n_outputs)
-        # The mean of a learnt noise variance, over the square of its Student-t's scale.
-        self._widening = 1.0 if fitted.noise_dof is None else 1 + 2 / (fitted.noise_dof - 2)
-        self.noise_variance = self._widening * scaling.target_scale**2 / fitted.noise_precision
+        self._widening, self.noise_variance = fitted.widening, fitted.noise_variance
 
     @property
     def has_posterior(self) -> bool:

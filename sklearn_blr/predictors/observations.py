@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.fitted import Learnt
 from sklearn_blr.predictive import observations as o
 
 _OBSERVATIONS: dict[str, Callable[..., o.Observation]] = {
@@ -17,7 +17,7 @@ _OBSERVATIONS: dict[str, Callable[..., o.Observation]] = {
 _LOSSES = {"quantile": "Quantile", "custom": "Your Likelihood"}
 
 
-def observation_for(fitted: Fitted) -> o.Observation | None:
+def observation_for(fitted: Learnt) -> o.Observation | None:
     """None for classes, and for Gaussian noise, whose own uncertainty the predictors carry."""
     if fitted.n_classes or fitted.likelihood == "gaussian":
         return None

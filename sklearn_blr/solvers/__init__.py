@@ -2,6 +2,8 @@
 
 from sklearn_blr.solvers.parameters import (
     IVON,
+    OGD,
+    ONS,
     SGD,
     VOGN,
     VON,
@@ -16,6 +18,8 @@ from sklearn_blr.solvers.parameters import (
 
 __all__ = [
     "IVON",
+    "OGD",
+    "ONS",
     "SGD",
     "VOGN",
     "VON",

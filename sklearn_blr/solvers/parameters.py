@@ -291,3 +291,38 @@ class BayesBiNN(BaseEstimator):
         self.relaxation = relaxation
         self.n_samples = n_samples
         self.schedule = schedule
+
+
+class OGD(BaseEstimator):
+    """Online gradient descent (Zinkevich, 2003): a step for each row, in their order.
+
+    A numeric `learning_rate` is divided by the root of the number of rows so far. "auto" is the
+    radius over the root of the gradients' summed squares. It learns no posterior.
+
+    Parameters
+    ----------
+    radius : float or "auto", default="auto"
+        Of the ball around zero that holds the weights of the scaled columns, or with
+        ``standardize=False`` the raw weights. "auto" is 2 for regression and 5 for classes.
+    """
+
+    def __init__(self, *, radius: float | str = "auto") -> None:
+        self.radius = radius
+
+
+class ONS(BaseEstimator):
+    """The online Newton step (Hazan, Agarwal and Kale, 2007). It learns no posterior.
+
+    Each row adds its gradient's outer product over `learning_rate` to the precision. "auto" is 2
+    for classes; a squared loss then adds its own curvature, which is recursive least squares.
+
+    Parameters
+    ----------
+    radius : float or "auto", default="auto"
+        As in `OGD`. "auto" is 30.
+    initial_precision : float, default=1.0
+    """
+
+    def __init__(self, *, radius: float | str = "auto", initial_precision: float = 1.0) -> None:
+        self.radius = radius
+        self.initial_precision = initial_precision

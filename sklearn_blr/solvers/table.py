@@ -42,6 +42,13 @@ class Exact(Enum):
     GAUSS_NEWTON = auto()
 
 
+class Online(Enum):
+    """What each row adds to the precision, for a solver that takes them one by one, in order."""
+
+    RATE = auto()
+    OUTER_PRODUCT = auto()
+
+
 @dataclass(frozen=True)
 class Recipe:
     """One row. `departures` is given the solver's parameters, and they apply in its order."""
@@ -50,7 +57,7 @@ class Recipe:
     parameters: type[BaseEstimator]
     family: type
     expectation: Expectation
-    curvature: Exact | Curvature | None
+    curvature: Exact | Online | Curvature | None
     departures: Callable[[Any], tuple[Departure, ...]] = lambda s: ()
     rate: float | None = 1.0  # of learning_rate="auto"; None finds it from the curvature
 
@@ -61,6 +68,10 @@ class Recipe:
     @property
     def is_stochastic(self) -> bool:
         return not isinstance(self.curvature, Exact)
+
+    @property
+    def is_online(self) -> bool:
+        return isinstance(self.curvature, Online)
 
     @property
     def has_posterior(self) -> bool:
@@ -107,5 +118,7 @@ RECIPES = {recipe.name: recipe for recipe in (
         SeparateRates(1 - s.curvature_decay),
     ), rate=0.03),
     Recipe("bayesbinn", p.BayesBiNN, Bernoulli, SAMPLED, None, rate=0.003),
+    Recipe("ogd", p.OGD, FixedCovariance, AT_MEAN, Online.RATE, rate=None),
+    Recipe("ons", p.ONS, DenseGaussian, AT_MEAN, Online.OUTER_PRODUCT, rate=None),
 )}
 # fmt: on

@@ -104,6 +104,10 @@ class Source(ABC):
         """`function` keeps the rows and their weights."""
 
     @abstractmethod
+    def gathered(self, function: Callable[[Rows], T]) -> T:
+        """Of all rows at once, in one place. For a small subsample."""
+
+    @abstractmethod
     def distribution(self, function: Callable[[Batch], Array]) -> tuple[Array, Array]:
         """On the host: values and weights that are distributed as one number of each row is."""
 

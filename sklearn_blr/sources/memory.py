@@ -87,6 +87,9 @@ class Rows(Source):
     def altered(self, function: Callable[[Rows], Rows]) -> Rows:
         return function(self)
 
+    def gathered(self, function: Callable[[Rows], T]) -> T:
+        return function(self)
+
     def distribution(self, function: Callable[[Batch], Array]) -> tuple[Array, Array]:
         batch = self.batch(slice(None))
         return read_back((function(batch), batch.weight))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import HOST, Array, Place
-from sklearn_blr.sources.base import Batch, Combine, Source, T, Work
+from sklearn_blr.sources.base import Batch, Combine, Source, T, Work, add
 from sklearn_blr.sources.dask import Blocks
 from sklearn_blr.sources.memory import Rows
 
@@ -119,6 +119,15 @@ class Partitions(Source):
 
     def altered(self, function: Callable[[Rows], Rows]) -> Partitions:
         return replace(self, read=self._on_rows(function))
+
+    def gathered(self, function: Callable[[Rows], T]) -> T:
+        """On a worker."""
+
+        def on_all(*pieces: Rows) -> T:
+            batches = (piece.batch(slice(None))[:3] for piece in pieces)
+            return function(Rows(*map(np.concatenate, zip(*batches, strict=True))))
+
+        return Blocks([(0, *self.blocks.tasks(self.read))]).reduce(on_all, add)
 
     def distribution(self, function: Callable[[Batch], Array]) -> tuple[Array, Array]:
         """A sketch of a fixed size. Its quantiles are right to a thousandth of the weight."""

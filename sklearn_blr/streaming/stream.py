@@ -16,6 +16,7 @@ from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.linear import Undetermined
 from sklearn_blr.fitting.losses import loss_of
+from sklearn_blr.fitting.online import online_scaling
 from sklearn_blr.fitting.problem import Past, pose
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.scaling import scaling_of
@@ -45,16 +46,18 @@ class Stream:
 
     @classmethod
     def after(cls, fitted: Fitted | None, structure: dict[str, Any], settings: Settings) -> Stream:
-        if fitted is None:
-            return cls(structure)
+        if fitted is None or settings.solver.is_online:
+            return cls(structure, fitted=fitted)
         return cls(structure, past_of(fitted, settings), fitted=fitted)
 
     def including(self, rows: Rows, settings: Settings) -> Stream:
+        if settings.solver.is_online:
+            return self._stepped(rows, settings)
         place, n_recent = rows.place, self.n_recent + rows.n_rows
         if n_recent >= _capacity(settings, rows.X.shape[1]):
             fitted = self._refit(_joined((*self.recent, rows), place), settings, is_last=True)
             return Stream.after(fitted, self.structure, settings)
-        rows = rows.mapped(lambda part: to_host(part).copy())
+        rows = _kept(rows)
         recent, unfitted = (*self.recent, rows), self.unfitted + rows.total_weight
         grown = replace(self, recent=recent, n_recent=n_recent, unfitted=unfitted, belief=None)
         # A squared loss's sites never change, so that fit can wait until it is needed.
@@ -68,6 +71,19 @@ class Stream:
             return replace(grown, fitted=grown.posterior(settings, place), unfitted=0.0)
         except Undetermined:  # Under a flat prior, more rows may yet determine the weights.
             return replace(grown, fitted=None)
+
+    def _stepped(self, rows: Rows, settings: Settings) -> Stream:
+        """An online solver's scales are those of the first rows, replayed as they double."""
+        previous, recent, count = self.fitted, self.recent, self.n_recent + rows.n_rows
+        if settings.standardize and (previous is None or recent):
+            recent = (*recent, rows)
+            if count.bit_length() > self.n_recent.bit_length():
+                previous, rows = None, _joined(recent, rows.place)
+            recent = (*recent[:-1], _kept(recent[-1])) if count < _LINEAR_ROWS else ()
+        scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+        problem = pose(rows, online_scaling(scaling, settings, previous), settings)
+        fitted = driver.fit(problem, settings, previous)
+        return Stream(self.structure, None, recent, count * bool(recent), fitted)
 
     def _can_filter(self, rows: Rows, settings: Settings) -> bool:
         fitted = self.fitted
@@ -108,6 +124,10 @@ class Stream:
         if past is None or (settings.likelihood.is_squared and not _is_network(settings)):
             previous = None  # It then ends exactly where `fit` would.
         return driver.fit(problem, settings, previous)
+
+
+def _kept(rows: Rows) -> Rows:
+    return rows.mapped(lambda part: to_host(part).copy())
 
 
 def _is_network(settings: Settings) -> bool:

@@ -1,0 +1,93 @@
+"""Check one parameter's value. What is "auto" comes back as None."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from sklearn_blr.backend import Array, to_host
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def verbosity(value: object) -> bool:
+    if not isinstance(value, Integral | np.bool_):
+        raise ValueError(f"verbose must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def positive(name: str, value: Any, otherwise: str = "") -> float:
+    if not (is_number(value) and 0 < value < math.inf):
+        raise ValueError(f"{name} must be {otherwise}a positive, finite number; got {value!r}.")
+    return float(value)
+
+
+def auto_or_positive(name: str, value: Any) -> float | None:
+    return None if is_auto(value) else positive(name, value, "'auto' or ")
+
+
+def tolerance(value: Any, name: str = "tol") -> float | None:
+    if is_number(value) and value == 0:
+        return 0.0
+    return None if is_auto(value) else positive(name, value, "'auto', 0 or ")
+
+
+def auto_or_count(name: str, value: Any) -> int | None:
+    return None if is_auto(value) else count(name, value, "'auto' or ")
+
+
+def is_count(value: Any) -> bool:
+    return is_number(value) and isinstance(value, Integral) and int(value) >= 1
+
+
+def count(name: str, value: Any, otherwise: str = "") -> int:
+    if not is_count(value):
+        raise ValueError(f"{name} must be {otherwise}a positive integer; got {value!r}.")
+    return int(value)
+
+
+def one_of(choices: Collection[str], name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}; got {value!r}.")
+    return value
+
+
+def share(name: str, value: Any, otherwise: str = "") -> float:
+    if not (is_number(value) and 0 <= value < 1):
+        raise ValueError(f"{name} must be {otherwise}at least 0 and below 1; got {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def numbers(name: str, value: Any, shape: tuple[int, ...], hint: str = "") -> Array:
+    """A copy, in float64."""
+    try:
+        array = np.array(to_host(value), dtype=np.float64)
+    except (TypeError, ValueError):
+        array = np.array(math.nan)
+    if array.shape != shape or not np.isfinite(array).all():
+        found = f"shape {array.shape}" if np.isfinite(array).all() else repr(value)
+        raise ValueError(f"{name} must be finite numbers of shape {shape}{hint}; got {found}.")
+    return array
+
+
+def probabilities(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    array = numbers(name, value, shape)
+    if array.min() < 0 or np.abs(array.sum(axis=-1) - 1).max() > 1e-6:
+        raise ValueError(f"{name} must hold probabilities that sum to 1 along its last axis.")
+    return array

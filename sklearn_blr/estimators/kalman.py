@@ -1,0 +1,314 @@
+"""Regression whose weights drift: Kalman's filter and smoother."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy.linalg import block_diag
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import r2_score
+from sklearn.utils import Tags
+
+from sklearn_blr.backend import Array, namespace, resolve_device, to_host
+from sklearn_blr.caller import warn_caller
+from sklearn_blr.estimators import checks
+from sklearn_blr.estimators.base import requested_quantiles
+from sklearn_blr.estimators.inputs import (
+    check_real_target,
+    check_support,
+    check_target,
+    result_dtype,
+)
+from sklearn_blr.estimators.plain import PlainEstimator
+from sklearn_blr.estimators.published import with_learnt_values
+from sklearn_blr.estimators.records import as_plain, restore_scaling
+from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.estimators.state import all_or_nothing
+from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.fitting.drift import Drifted, Followed, fit_drift, follow_on, weight_units
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.latent.smoother import Drift
+from sklearn_blr.predictive import RegressionDistribution
+from sklearn_blr.predictors.observations import observation_for
+from sklearn_blr.progress import progress_bar
+
+MAX_ENTRIES = 40_000_000  # steps x weights^2. Each takes about 130 bytes.
+_FIRST_ROWS = 256  # from which a stream learns its noises
+_MOST_KEPT = 4096  # of those, with the missing ones
+
+
+class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
+    """Linear regression whose weights drift: ``w' = transition @ w + noise``, from a flat start.
+
+    Rows are time steps, and NaN in y is a missing observation.
+
+    Parameters
+    ----------
+    likelihood : str or an object from `likelihoods`, default="gaussian"
+        Any of `BLRRegressor`'s but "heteroscedastic".
+    transition : array of shape (n_features, n_features) or None, default=None
+        None is a random walk, which the intercept always is.
+    process_noise : "auto", float or array, default="auto"
+        The variance of each weight's step, the intercept's last. "auto", or NaN in an array, is
+        learnt, and 0 holds a weight still.
+    fit_intercept : bool, default=True
+    max_iter : "auto" or int, default="auto"
+        Updates of the learnt noises.
+    tol : "auto" or float, default="auto"
+        The change, in standard errors, at which to stop.
+    verbose : bool, default=False
+    device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
+
+    Attributes
+    ----------
+    coef_path_, coef_path_std_ : ndarray of shape (n, n_features)
+        The smoothed weights at each row of the last `fit` or `partial_fit`.
+    intercept_path_, intercept_path_std_ : ndarray of shape (n,)
+    coef_, coef_std_, intercept_, intercept_std_ : ndarray or float
+        Those at the last row, which are the filter's.
+    process_noise_ : ndarray of shape (n_features + fit_intercept,)
+    likelihood_ : object
+        The likelihood with its learnt values.
+    elbo_ : float
+        Of all rows so far. For a Gaussian likelihood it is the log-likelihood.
+    loss_curve_ : list of float
+    n_iter_, n_features_in_ : int
+    converged_ : bool
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+
+    Examples
+    --------
+    >>> from sklearn_blr import BLRKalmanRegressor
+    >>> model = BLRKalmanRegressor(transition=[[1, 1], [0, 1]], fit_intercept=False)
+    >>> model = model.fit([[1, 0]] * 6, [1, 2, 3, float("nan"), 5, 6])
+    >>> model.forecast([[1, 0]] * 2).round(2)
+    array([7., 8.])
+    """
+
+    __module__ = "sklearn_blr"
+    __metadata_request__predict: ClassVar = {
+        "return_std": True,
+        "quantiles": True,
+        "epistemic": True,
+    }
+    _first_rows: tuple[Array, Array] | None = None
+
+    def __init__(
+        self,
+        likelihood: str | BaseEstimator = "gaussian",
+        *,
+        transition: Any = None,
+        process_noise: Any = "auto",
+        fit_intercept: bool = True,
+        max_iter: int | str = "auto",
+        tol: float | str = "auto",
+        verbose: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.likelihood = likelihood
+        self.transition = transition
+        self.process_noise = process_noise
+        self.fit_intercept = fit_intercept
+        self.max_iter = max_iter
+        self.tol = tol
+        self.verbose = verbose
+        self.device = device
+
+    @property
+    def _still(self) -> BLRRegressor:
+        """This model without any drift."""
+        shared = ("likelihood", "fit_intercept", "max_iter", "tol", "verbose")
+        return BLRRegressor(prior_precision=0, **{name: getattr(self, name) for name in shared})
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. A likelihood that is given by name takes nested parameters too."""
+        if any(name.startswith("likelihood__") for name in params):
+            own = {name: params.pop(name) for name in list(params) if name.startswith("likelihood")}
+            params["likelihood"] = self._still.set_params(**own).likelihood
+        return super().set_params(**params)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Learn the noises, and smooth. If this fails, the estimator is left as it was."""
+        return self._fit(X, y, is_first=True, is_stream=False)
+
+    def partial_fit(self, X: Any, y: Any) -> Self:
+        """Filter the next time steps in, with the noises as they stand.
+
+        Without an earlier `fit`, it learns them from the first 256 rows, as those come.
+        """
+        return self._fit(X, y, is_first=not hasattr(self, "coef_"), is_stream=True)
+
+    def _fit(self, X: Any, y: Any, *, is_first: bool, is_stream: bool) -> Self:
+        (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
+        with all_or_nothing(self), place.active():
+            X = self._read_rows(X, reset=is_first)
+            y, dtype = self._read_target(y, X.shape[0], settings), result_dtype(X)
+            drift, n_rows = self._read_drift(), X.shape[0]
+            _check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
+            if not is_first:
+                self._refuse_change(settings)
+                if self._first_rows is not None:
+                    pairs = zip(self._first_rows, (to_host(X), y), strict=True)
+                    X, y = map(np.concatenate, pairs)
+            is_flat = is_first or self._first_rows is not None
+            if is_flat and np.isnan(y).all():
+                raise ValueError("Every y is NaN. At least one row must be observed.")
+            with progress_bar(settings.verbose, "Fitting", "step", None) as report, _bounded():
+                if is_flat:
+                    found = fit_drift(place.move(X), y, drift, settings, report)
+                else:
+                    found = follow_on(place.move(X), y, self._record, settings, report)
+            is_short = np.sum(~np.isnan(y)) < _FIRST_ROWS and y.size < _MOST_KEPT
+            keeps = is_flat and is_short and (is_stream or not found.is_determined)
+            self._first_rows = (np.array(to_host(X)), y.copy()) if keeps else None
+            self._publish(found, n_rows, dtype)
+            self.likelihood_ = with_learnt_values(likelihood, found.record)
+            if not found.converged:
+                advice = "Raise max_iter or tol, or give process_noise."
+                warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
+        return self
+
+    def _read_parameters(self) -> tuple[BaseEstimator, Settings]:
+        likelihood, settings = self._still._read_parameters()
+        if settings.likelihood.n_outputs > 1:
+            raise ValueError(
+                "BLRKalmanRegressor needs a likelihood with one output, and 'heteroscedastic' has "
+                "two. Use likelihood='student_t' for noise with heavy tails."
+            )
+        return likelihood, settings
+
+    def _read_target(self, y: Any, n_rows: int, settings: Settings) -> Array:
+        y = check_target(self, y, n_rows)
+        is_missing = np.array([_is_missing(v) for v in y]) if y.dtype.hasobject else y != y
+        y = check_real_target(np.where(is_missing, 1, y) if is_missing.any() else y)
+        check_support(y, settings.likelihood)
+        return np.where(is_missing, np.nan, y)
+
+    def _read_drift(self) -> Drift:
+        width, extra = self.n_features_in_, int(self.fit_intercept)
+        _check_size(10, width + extra, "Use fewer features")
+        transition = np.eye(width) if self.transition is None else self.transition
+        hint = ": a row and a column for each feature, and none for the intercept"
+        transition = checks.numbers("transition", transition, (width, width), hint)
+        variances = _read_variances(self.process_noise, width + extra)
+        return Drift(block_diag(transition, np.eye(extra)), variances)
+
+    def _refuse_change(self, settings: Settings) -> None:
+        record = self._record
+        last = {"likelihood": record.likelihood, "fit_intercept": record.scaling.intercept}
+        if list(last.values()) != [settings.likelihood.name, settings.fit_intercept]:
+            raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
+
+    @property
+    def _record(self) -> Drifted:
+        return replace(Drifted(**self._last), scaling=restore_scaling(self._last["scaling"]))
+
+    def _publish(self, found: Followed, n_rows: int, dtype: str) -> None:
+        record, width = found.record, self.n_features_in_
+        self._last: dict[str, Any] = as_plain(record)
+        for suffix, path in (("", found.means[-n_rows:]), ("_std", found.stds[-n_rows:])):
+            parts = {"coef": path[:, :width], "intercept": path[:, width:].sum(axis=1)}
+            for name, values in parts.items():
+                setattr(self, f"{name}_path{suffix}_", values.astype(dtype))
+                setattr(self, f"{name}{suffix}_", values[-1].astype(dtype))
+        self.process_noise_ = record.variances * weight_units(record.scaling) ** 2
+        self.elbo_, self.converged_ = record.elbo, found.converged
+        self.loss_curve_, self.n_iter_ = found.curve, len(found.curve)
+
+    def predict(
+        self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
+    ) -> Any:
+        """As `BLRRegressor.predict`, with every row taken as the next time step."""
+        return self._summary(X, return_std, quantiles, epistemic=epistemic, in_turn=False)
+
+    def forecast(
+        self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
+    ) -> Any:
+        """As `predict`, with the rows taken as the next time steps, one after another."""
+        return self._summary(X, return_std, quantiles, epistemic=epistemic, in_turn=True)
+
+    def predict_dist(self, X: Any) -> RegressionDistribution:
+        """The distribution of y at the next time step, for each row."""
+        with self._predicting(X) as X:
+            return self._distribution(X)
+
+    def forecast_dist(self, X: Any) -> RegressionDistribution:
+        """The distribution of y at each of the next time steps."""
+        with self._predicting(X) as X:
+            return self._distribution(X, in_turn=True)
+
+    def _summary(self, X: Any, return_std: bool, quantiles: Any, **options: bool) -> Any:
+        levels = requested_quantiles(quantiles, return_std)
+        options["epistemic"] |= levels is None and not return_std  # Any loss has that mean.
+        with self._predicting(X) as X:
+            dist = self._distribution(X, **options)
+            if levels is not None:
+                return dist.ppf(levels)
+            return (dist.mean(), dist.std()) if return_std else dist.mean()
+
+    def _distribution(
+        self, X: Array, *, epistemic: bool = False, in_turn: bool = False
+    ) -> RegressionDistribution:
+        record, dtype, xp = self._record, result_dtype(X), namespace(X)
+        _check_size(X.shape[0] * in_turn, record.mean.size, "Forecast fewer steps")
+        with _bounded():
+            mean, variance = record.outputs(X, in_turn=in_turn)
+            if not bool(xp.all(xp.isfinite(variance))):
+                raise InvalidCandidate
+        if observation := observation_for(record):
+            return observation.distribution(mean, variance, dtype, epistemic=epistemic)
+        dof = record.noise_dof and xp.full_like(mean[:, 0], record.noise_dof)
+        noise = 0.0 if epistemic else record.noise_variance
+        return RegressionDistribution(mean[:, 0], variance[:, 0], noise, dof, dtype)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of `predict`."""
+        return r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        return replace(tags, target_tags=self._still.__sklearn_tags__().target_tags)
+
+
+def _is_missing(value: Any) -> bool:
+    """None, NaN, or pandas' NA, whose comparisons give itself."""
+    return value is None or (same := value == value) is value or not same
+
+
+def _read_variances(value: Any, size: int) -> Array:
+    try:
+        variances = np.array(np.nan if checks.is_auto(value) else to_host(value), dtype=np.float64)
+    except (TypeError, ValueError):
+        variances = np.array(-1.0)
+    is_valid = value is not None and not np.any((variances < 0) | np.isinf(variances))
+    if not is_valid or variances.shape not in ((), (size,)):
+        raise ValueError(
+            f"process_noise must be 'auto', a variance, or {size} variances: one for each feature "
+            f"and then any intercept's, with NaN for one to learn; got {value!r}."
+        )
+    return np.full(size, variances)
+
+
+def _check_size(n_steps: int, n_weights: int, way_out: str) -> None:
+    if n_steps * n_weights**2 > MAX_ENTRIES:
+        raise ValueError(
+            f"BLRKalmanRegressor is limited to {MAX_ENTRIES:,} steps x weights^2 in a call, and X "
+            f"has {n_weights:,} weights. {way_out}, or use BLRRegressor with half_life."
+        )
+
+
+@contextmanager
+def _bounded() -> Iterator[None]:
+    try:
+        yield
+    except InvalidCandidate as error:
+        raise ValueError(
+            "The weights' variance overflows. Use a transition with no eigenvalue above 1, a "
+            "smaller process_noise, or fewer steps without an observation."
+        ) from error

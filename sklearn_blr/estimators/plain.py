@@ -1,0 +1,46 @@
+"""What the estimators of sequences, clusters and experts share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from sklearn_blr.backend import Array, is_sparse, place_of
+from sklearn_blr.estimators import state
+from sklearn_blr.estimators.inputs import check_features, check_values
+
+
+class PlainEstimator(BaseEstimator):
+    """Its attributes are builtins, NumPy arrays and likelihoods, and are saved as they are."""
+
+    _exposure_index = None
+    _needed_to_predict: ClassVar[tuple[str, ...]] = ()
+
+    def _read_rows(self, X: Any, *, reset: bool) -> Array:
+        X = check_features(self, X, reset=reset)
+        if is_sparse(X):
+            raise TypeError(f"{type(self).__name__} does not take sparse X. Use X.toarray().")
+        with place_of(X).active():
+            check_values(self, X)
+        return X
+
+    @contextmanager
+    def _predicting(self, X: Any) -> Iterator[Array]:
+        check_is_fitted(self)
+        X = self._read_rows(X, reset=False)
+        with np.errstate(all="ignore"), place_of(X).active():
+            yield X
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {name: state.export_component(value) for name, value in vars(self).items()}
+        return {"format": state.FORMAT, "attributes": attributes}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state.refuse_newer(stored)
+        attributes = state.defaults(self) | stored["attributes"]
+        self.__dict__.update({name: state.restore_component(v) for name, v in attributes.items()})

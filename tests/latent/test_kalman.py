@@ -1,0 +1,254 @@
+"""Drifting weights, against statsmodels, one dense step of the rule, and BLRRegressor."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.linalg import block_diag
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from statsmodels.datasets import nile
+from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+
+from sklearn_blr import BLRKalmanRegressor, BLRRegressor, predict_dist, summary
+from sklearn_blr.likelihoods import Gaussian, Quantile, StudentT
+from sklearn_blr.metrics import log_density_scorer
+from tests.tables import Pinball, make_table
+
+TRANSITION = np.array([[0.9, 0.3], [-0.2, 1.0]])
+VARIANCES = np.array([0.02, 0.0, 0.1])
+
+
+def series(n_steps=60, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal([1, 0], [1, 30], (n_steps, 2))
+    y = 50 + X @ [1, 0.1] + rng.standard_normal(n_steps).cumsum()
+    y[rng.random(n_steps) < 0.2] = np.nan
+    return X, y
+
+
+def known(**parameters):
+    settings = {"transition": TRANSITION, "process_noise": VARIANCES} | parameters
+    return BLRKalmanRegressor(Gaussian(scale=0.7), **settings)
+
+
+def paths(model):
+    parts = (
+        (model.coef_path_, model.intercept_path_),
+        (model.coef_path_std_, model.intercept_path_std_),
+    )
+    return [np.column_stack(part) for part in parts]
+
+
+def peer(X, y):
+    smoother = KalmanSmoother(1, 3)
+    smoother.bind(y[:, None].copy())
+    smoother["design"] = np.column_stack([X, np.ones(len(y))]).T[None].copy()
+    smoother["transition"], smoother["selection"] = block_diag(TRANSITION, 1), np.eye(3)
+    smoother["state_cov"], smoother["obs_cov"] = np.diag(VARIANCES), [[0.49]]
+    smoother.initialize_diffuse()
+    return smoother.smooth()
+
+
+@pytest.mark.parametrize("n_steps", [8, 9, 33, 60])
+def test_the_smoother_is_statsmodels(n_steps):
+    X, y = series(n_steps)
+    model, theirs = known().fit(X, y), peer(X, y)
+    mean, std = paths(model)
+    assert_allclose(mean, theirs.smoothed_state.T, rtol=1e-8, atol=1e-8)
+    assert_allclose(std**2, np.diagonal(theirs.smoothed_state_cov), rtol=1e-8, atol=1e-8)
+    # statsmodels' diffuse start has a density of (2 pi) ** -0.5 in each weight.
+    assert model.elbo_ == pytest.approx(theirs.llf + 1.5 * np.log(2 * np.pi), abs=1e-7)
+
+
+def dense_prior(transition, variances, n_steps):
+    size = len(transition)
+    steps = np.eye(n_steps * size) - np.kron(np.eye(n_steps, k=-1), transition)
+    return steps[size:].T / np.tile(variances, n_steps - 1) @ steps[size:]
+
+
+@pytest.mark.parametrize("n_steps", [7, 60])
+def test_the_smoother_is_one_dense_step_of_the_rule(n_steps):
+    (X, y), variances = series(n_steps), VARIANCES + 0.01
+    rows = block_diag(*np.column_stack([X, np.ones(len(y))]))[~np.isnan(y)]
+    precision = dense_prior(block_diag(TRANSITION, 1), variances, len(y)) + rows.T @ rows / 0.49
+    mean, std = paths(known(process_noise=variances).fit(X, y))
+    expected = np.linalg.solve(precision, rows.T @ y[~np.isnan(y)] / 0.49)
+    assert_allclose(mean.ravel(), expected, rtol=1e-8, atol=1e-8)
+    assert_allclose(std.ravel() ** 2, np.diag(np.linalg.inv(precision)), rtol=1e-8)
+
+
+def test_counts_reach_the_dense_rule_s_fixed_point():
+    y = np.random.default_rng(0).poisson(np.exp(1 + np.sin(np.arange(40) / 5)))
+    model = BLRKalmanRegressor("poisson", process_noise=0.05, fit_intercept=False, tol=1e-6)
+    model.fit(np.ones((40, 1)), y)
+    prior, mean, variance = dense_prior(np.eye(1), [0.05], 40), np.log(y + 1.0), np.zeros(40)
+    for _ in range(100):
+        rate = np.exp(mean + variance / 2)
+        covariance = np.linalg.inv(prior + np.diag(rate))
+        mean, variance = covariance @ (rate * mean + y - rate), np.diag(covariance)
+    assert_allclose(model.coef_path_[:, 0], mean, atol=1e-5)
+    assert_allclose(model.coef_path_std_[:, 0] ** 2, variance, rtol=1e-4)
+    assert model.predict([[1]]) == pytest.approx(np.exp(mean[-1] + variance[-1] / 2 + 0.025), 1e-4)
+
+
+def test_the_nile():
+    y = nile.load_pandas().data["volume"]
+    model = BLRKalmanRegressor(fit_intercept=False).fit(np.ones((100, 1)), y)
+    assert model.likelihood_.scale**2 == pytest.approx(15_099, rel=0.05)
+    assert model.process_noise_[0] == pytest.approx(1469, rel=0.05)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize(
+    "task", ["regression", "poisson", "gamma", "negative_binomial", "student_t"]
+)
+def test_without_drift_it_is_the_regressor(task, fit_intercept):
+    X, y = make_table(task)
+    likelihood, tolerance = ("gaussian", 1e-4) if task == "regression" else (task, 0.01)
+    ours = BLRKalmanRegressor(likelihood, process_noise=0, fit_intercept=fit_intercept).fit(X, y)
+    theirs = BLRRegressor(likelihood, prior_precision=0, fit_intercept=fit_intercept).fit(X, y)
+    assert_allclose(ours.coef_path_[0], theirs.coef_, atol=tolerance / 10)
+    assert_allclose(ours.coef_path_std_[0], theirs.coef_std_, rtol=tolerance)
+    for keywords in ({"return_std": True}, {"quantiles": [0.1], "epistemic": True}):
+        assert_allclose(ours.predict(X, **keywords), theirs.predict(X, **keywords), 10 * tolerance)
+
+
+def test_forecasts_are_the_smoother_s_on_missing_rows():
+    X, y = series()
+    model, theirs = known().fit(X[:50], y[:50]), peer(X, np.append(y[:50], [np.nan] * 10))
+    mean, std = model.forecast(X[50:], return_std=True)
+    assert_allclose(mean, theirs.forecasts[0, 50:])
+    assert_allclose(std**2, theirs.forecasts_error_cov[0, 0, 50:])
+    assert_allclose(model.forecast_dist(X[50:]).ppf(0.9), stats.norm(mean, std).ppf(0.9))
+    alone = [model.forecast(row[None], return_std=True) for row in X[50:]]
+    assert_allclose(model.predict(X[50:], return_std=True), np.hstack(alone))
+
+
+@pytest.mark.parametrize("size", [1, 7])
+def test_partial_fit_is_kalman_s_filter(size):
+    X, y = series(400)
+    y[:2] = 50
+    model, theirs = known().fit(X[:2], y[:2]), peer(X, y)  # Two rows cannot determine it.
+    for start in range(2, 400 if size > 1 else 30, size):
+        model.partial_fit(X[start : start + size], y[start : start + size])
+        if (last := min(start + size, 400) - 1) > 5:
+            assert_allclose([*model.coef_, model.intercept_], theirs.filtered_state[:, last], 1e-6)
+    assert model.elbo_ == pytest.approx(known().fit(X[: last + 1], y[: last + 1]).elbo_)
+    assert len(model.coef_path_) <= size
+
+
+def test_a_stream_learns_its_noises_from_its_first_rows():
+    X, y = series(500)
+    model = BLRKalmanRegressor()
+    for start in range(0, 500, 100):
+        model.partial_fit(X[start : start + 100], y[start : start + 100])
+    first = BLRKalmanRegressor().fit(X[:400], y[:400])
+    assert_allclose(model.process_noise_, first.process_noise_)
+    assert model.process_noise_[-1] == pytest.approx(1, abs=0.3)
+
+
+def test_student_t_ignores_outliers_in_fit_and_in_the_filter():
+    rng, X = np.random.default_rng(0), np.ones((300, 1))
+    level = 0.1 * rng.standard_normal(300).cumsum()
+    y = level + 0.3 * rng.standard_normal(300) + 40 * (rng.random(300) < 0.05)
+    model = BLRKalmanRegressor("student_t", fit_intercept=False).fit(X, y)
+    assert np.abs(model.coef_path_[:, 0] - level).max() < 0.6
+    before = model.coef_[0]
+    assert model.partial_fit([[1]], [1000]).coef_[0] == pytest.approx(before, abs=0.01)
+
+
+@pytest.mark.parametrize("likelihood", [Quantile(0.8), Pinball(0.8)])
+def test_a_drifting_quantile(likelihood):
+    rng, X = np.random.default_rng(0), np.ones((200, 1))
+    y = np.linspace(0, 10, 200) + rng.standard_normal(200)
+    model = BLRKalmanRegressor(likelihood, process_noise=0.02, fit_intercept=False).fit(X, y)
+    assert np.mean(y <= model.coef_path_[:, 0]) == pytest.approx(0.8, abs=0.07)
+    assert model.predict([[1]]) == pytest.approx(model.coef_)
+
+
+def test_intervals_cover_the_true_path():
+    rng = np.random.default_rng(1)
+    X, weights = (
+        rng.standard_normal((2000, 2)),
+        rng.normal(0, [0.05, 0.2], (2000, 2)).cumsum(axis=0),
+    )
+    model = BLRKalmanRegressor().fit(X, np.sum(X * weights, axis=1) + rng.standard_normal(2000))
+    assert_allclose(model.process_noise_[:2] ** 0.5, [0.05, 0.2], rtol=0.25)
+    inside = np.abs(model.coef_path_ - weights) < 1.645 * model.coef_path_std_
+    assert inside.mean() == pytest.approx(0.9, abs=0.04)
+
+
+def test_units_do_not_matter():
+    X, y = series()
+    model, other = (
+        BLRKalmanRegressor().fit(X * a, y * b) for a, b in ((1, 1), ([1e6, 1e-6], 1e-9))
+    )
+    assert_allclose(other.coef_path_ * [1e15, 1e3], model.coef_path_, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+def test_long_gaps(likelihood):
+    y = np.random.default_rng(0).poisson(np.exp(2 + np.sin(np.arange(3000) / 9))).astype(float)
+    y[:500] = y[550:2500] = y[2550:] = np.nan
+    model = BLRKalmanRegressor(likelihood, fit_intercept=False).fit(np.ones((3000, 1)), y)
+    std, drift = model.coef_path_std_[:, 0], model.process_noise_[0]
+    assert std[1525] ** 2 == pytest.approx(1950 * drift / 4, rel=0.05)  # a Brownian bridge
+
+
+def test_one_step_and_constant_series():
+    model = BLRKalmanRegressor().fit([[2.0]], [3.0])
+    assert model.predict([[2.0]]) == pytest.approx(3)
+    model = BLRKalmanRegressor().fit(np.ones((30, 1)), np.full(30, 5.0))
+    mean, std = model.forecast([[1]], return_std=True)
+    assert (mean, std) == (pytest.approx(5), pytest.approx(0, abs=1e-4))
+
+
+def test_frames_pipelines_and_scores():
+    X, y = series()
+    frame, nullable = pd.DataFrame(X, columns=["a", "b"]), pd.Series(y, dtype="Float64")
+    model = make_pipeline(StandardScaler(with_mean=False), BLRKalmanRegressor()).fit(
+        frame, nullable
+    )
+    alone = BLRKalmanRegressor().fit(X, [None if np.isnan(v) else v for v in y])
+    assert_allclose(predict_dist(model, frame).std(), alone.predict_dist(X).std(), rtol=1e-4)
+    expected = alone.predict_dist(X[:1]).logpdf(50.0)
+    assert log_density_scorer(model, frame[:1], [50.0]) == pytest.approx(expected[0], 1e-3)
+    assert BLRKalmanRegressor("student_t").set_params(likelihood__df=4).likelihood.df == 4
+    assert BLRKalmanRegressor(StudentT(df=4)).fit(X, y).likelihood_.df == 4
+    with pytest.raises(TypeError, match="coef_path_"):
+        summary(model)
+
+
+def test_stopping_short_warns():
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        assert not BLRKalmanRegressor(max_iter=1).fit(*series()).converged_
+
+
+@pytest.mark.parametrize(
+    ("parameters", "y", "message"),
+    [
+        ({"transition": np.eye(3)}, 1, r"transition must be .* \(2, 2\).*none for the intercept"),
+        ({"transition": [[1, np.nan], [0, 1]]}, 1, "transition must be finite"),
+        ({"transition": 1e30 * np.eye(2)}, 1, "overflows"),
+        ({"process_noise": [1, 1]}, 1, "process_noise must be .* 3 variances"),
+        ({"process_noise": -1}, 1, "process_noise"),
+        ({"likelihood": "heteroscedastic"}, 1, "one output"),
+        ({"likelihood": "poisson"}, -1, "needs counts"),
+        ({}, np.nan, "Every y is NaN"),
+        ({}, np.inf, "infinity"),
+    ],
+)
+def test_bad_input_leaves_the_model_as_it_was(parameters, y, message):
+    model = known().fit(*series())
+    before = model.coef_path_
+    with pytest.raises(ValueError, match=message):
+        model.set_params(**parameters).fit(series()[0], np.full(60, y))
+    assert model.coef_path_ is before
+
+
+def test_too_much_is_refused_at_once():
+    with pytest.raises(ValueError, match="partial_fit shorter batches"):
+        BLRKalmanRegressor().fit(np.zeros((5000, 100)), np.zeros(5000))
