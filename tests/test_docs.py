@@ -73,6 +73,20 @@ def test_active_learning(monkeypatch, tmp_path):
     assert losses["mutual information"] < losses["random"]
 
 
+def test_the_forecast_of_carbon_dioxide(monkeypatch, tmp_path):
+    assert picture("carbon_dioxide", monkeypatch, tmp_path)["coverage"] > 0.7
+
+
+def test_the_recessions(monkeypatch, tmp_path):
+    years = set(picture("recessions", monkeypatch, tmp_path)["bad_years"])
+    assert years >= {1974, 1982, 2008}
+    assert not years & {1965, 1988, 1997}
+
+
+def test_the_clusters_of_wines(monkeypatch, tmp_path):
+    assert picture("wines", monkeypatch, tmp_path)["agreement"] > 0.8
+
+
 def test_the_pictures_of_the_displays(monkeypatch, tmp_path):
     coverages = picture("plots", monkeypatch, tmp_path)["coverages"]
     errors = {name: abs(c.observed[0] - c.predicted[0]).max() for name, c in coverages.items()}

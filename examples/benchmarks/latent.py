@@ -1,4 +1,4 @@
-"""Kalman's smoother, forward-backward and EM, timed beside statsmodels, hmmlearn and scikit-learn."""
+"""Kalman's smoother, forward-backward and EM, beside statsmodels, hmmlearn and scikit-learn."""
 
 from __future__ import annotations
 

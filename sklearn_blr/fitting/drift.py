@@ -55,7 +55,7 @@ class Drifted(Learnt):
         variance = namespace(rows).maximum(variance, 0.0) * self.widening
         return (
             scaling.target_center + scaling.target_scale * mean,
-            scaling.target_scale** 2 * variance,
+            scaling.target_scale**2 * variance,
         )
 
 

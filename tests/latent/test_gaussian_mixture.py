@@ -119,7 +119,8 @@ def test_dask_gives_the_fit_in_memory(solver):
         for rows in (lazy, X)
     )
     assert_same(ours, theirs)
-    assert isinstance(labels := ours.predict(lazy), da.Array)
+    labels = ours.predict(lazy)
+    assert isinstance(labels, da.Array)
     assert_array_equal(labels.compute(), theirs.predict(X))
     assert (ours.score(lazy), ours.bic(lazy)) == pytest.approx((theirs.score(X), theirs.bic(X)))
     with pytest.raises(ValueError, match="NaN in column 0"):

@@ -91,7 +91,7 @@ def test_ons_is_the_textbook_s(radius, tolerance):
         outer += np.outer(gradient, gradient)
         w = w - np.linalg.solve(outer, gradient) / 0.25
         if w @ w > radius**2:
-            w = within(radius, lambda v, w=w: (v - w) @ outer @ (v - w), w).x
+            w = within(radius, lambda v, w=w, A=outer: (v - w) @ A @ (v - w), w).x
     model = BLRClassifier(solver=ONS(radius=radius), learning_rate=4, **RAW)
     assert_allclose(streamed(model, X, y, 7).coef_[0], w, atol=tolerance)
 
