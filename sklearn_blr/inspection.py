@@ -129,7 +129,12 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
 
     The columns are `feature`, `mean`, `std`, `low` and `high`, after `class` for three or more
     classes, or `output` for a heteroscedastic model. Names come from the preceding steps, and the
-    units are those of their output. `model` is as in `predict_dist`.
+    units are those of their output. `model` is as in `predict_dist`, and must be linear.
+
+    Returns
+    -------
+    dict of arrays
+        It prints as a table, and ``pandas.DataFrame(table)`` converts it.
     """
     transformers, estimator = _unwrap(model)
     _refuse_drift(estimator, "summary", "Read its coef_path_ and coef_path_std_.")

@@ -78,7 +78,14 @@ def _negative_crps(dist: Any, y: Any) -> Array:
 
 
 log_density_scorer = _Scorer("log_density_scorer", lambda dist, y: dist.logpdf(y))
+"""The mean log density of y under the predictive distribution, or log probability of its label.
+
+Call it as ``scorer(model, X, y, sample_weight=None)``, or give it as `scoring`. Higher is better.
+With metadata routing it asks for `sample_weight`, and ``set_score_request(sample_weight=...)``
+returns a copy that asks otherwise.
+"""
 neg_crps_scorer = _Scorer("neg_crps_scorer", _negative_crps)
+"""Minus a regressor's mean continuous ranked probability score. Use it as `log_density_scorer`."""
 
 
 def interval_coverage(y: Any, dist: RegressionDistribution, coverage: float = 0.9) -> float:

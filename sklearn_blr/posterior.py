@@ -24,6 +24,10 @@ class Posterior:
     A linear model's are in the user's units, class by class, each with its intercept last. A
     network's act on scaled data, layer by layer and unit by unit, each with its bias last.
 
+    A linear softmax model's include the shift that is common to all classes, at its prior. Under
+    "gauss_newton", a network's softmax outputs are K - 1 orthonormal contrasts of the K classes.
+    Under "bayesbinn" the weights are signs, without the gains.
+
     Attributes
     ----------
     mean, std : ndarray of shape (d,)

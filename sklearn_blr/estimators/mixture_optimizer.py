@@ -48,6 +48,9 @@ class BLRMixtureOptimizer(MixturePredictions):
     `fit` learns a mixture posterior over the weights of `estimator`. `minimize` and `approximate`
     take a function instead, need no `fit`, and change nothing on this object.
 
+    In `fit`, the parameters from `learning_rate` on replace the estimator's, unless they are at
+    their defaults.
+
     Parameters
     ----------
     estimator : BLRClassifier, BLRRegressor or None, default=None
@@ -59,7 +62,7 @@ class BLRMixtureOptimizer(MixturePredictions):
         False keeps the weights equal. "auto" learns them, except around a network, and gives
         the separate lines of a Student-t regression their shares of the rows.
     learning_rate : "auto" or float, default="auto"
-        The rate of the rule's steps.
+        The rate of the rule's steps. Outside `fit`, a rate above 1 counts as 1.
     temperature : "auto" or float, default="auto"
         Divides the loss. "auto" is the estimator's in `fit`, 1 in `approximate`, and in `minimize`
         a hundredth of the way from the lowest value to a typical one.
@@ -74,9 +77,6 @@ class BLRMixtureOptimizer(MixturePredictions):
     verbose : bool, default=False
         Show progress bars.
 
-    In `fit`, the parameters from `learning_rate` on replace the estimator's, unless they are at
-    their defaults.
-
     Attributes
     ----------
     weights_ : ndarray of shape (n_components,)
@@ -87,10 +87,11 @@ class BLRMixtureOptimizer(MixturePredictions):
     coef_, coef_std_, intercept_, intercept_std_
         As a linear estimator's, from the whole mixture.
     elbo_ : float or None
-        None for networks with fixed weights.
+        The mixture's. None for several networks with fixed weights.
     n_iter_ : int
         Joint steps, or the most that one network took.
     converged_ : bool
+        Whether all components met `tol`.
     classes_, n_features_in_, feature_names_in_
         As the estimator's.
 
@@ -207,27 +208,31 @@ class BLRMixtureOptimizer(MixturePredictions):
             A start. The search looks around it, at many scales, wherever bounds are missing.
         args : tuple, default=()
         jac, hess, hessp : callable, default=None
-            As in SciPy. With ``jac=True``, `fun` returns ``(value, gradient)``.
+            As in SciPy. With ``jac=True``, `fun` returns ``(value, gradient)``. `hess` and `hessp`
+            take one point, even if `vectorized`.
         bounds : sequence of (low, high), or scipy.optimize.Bounds, default=None
-            Nothing is evaluated outside them. Give `x0` too if any is None or infinite.
+            Nothing is evaluated outside them. Give `x0` too if any is None or infinite. Equal
+            bounds fix a variable.
         constraints : tuple, default=()
             Not supported: it must be empty.
         tol : float, default=None
-            Differences in `fun` below this share of its spread are ignored. None takes the
-            optimizer's `tol`, whose "auto" polishes to the last digits.
+            Differences in `fun` below this share of the way from the lowest value to a typical one
+            are ignored. None takes the optimizer's `tol`, whose "auto" polishes to the last digits.
         vectorized : bool, default=False
             `fun` maps ``(n, d)`` to ``(n,)``, and `jac` to ``(n, d)``.
         maxfev : int, default=None
-            The most points to evaluate. None is 10,000 for each variable.
+            The most points to evaluate. None is 10,000 for each variable. A value with its gradient
+            counts once.
         callback : callable, default=None
-            Called after each round, as in SciPy. It may raise StopIteration.
+            Called after each round, as in SciPy. It may raise StopIteration. One that takes
+            `intermediate_result` also finds `xl` and `funl` there.
 
         Returns
         -------
         scipy.optimize.OptimizeResult
             `x` and `fun` are the best minimum, `xl` and `funl` all the good ones, best first, and
-            `mixture` their widths and masses, in that order. Also `nfev`, `njev`, `nhev`, `nit`,
-            `success` and `message`.
+            `mixture` their widths and masses, in that order. Also `nfev`, `njev`, `nhev`, `nit`
+            (the rounds), `success` and `message`.
         """
         options = read_options(self, tol)
         request.refuse_constraints(constraints)
@@ -252,6 +257,10 @@ class BLRMixtureOptimizer(MixturePredictions):
 
         The arguments are as in `minimize`, and `jac` is the gradient of `log_density`. The default
         `maxfev` is at least 150,000 more. With ``n_components=1`` the fit starts at `x0`.
+
+        Returns
+        -------
+        Mixture
         """
         options = read_options(self)
         callables = request.read_callables(

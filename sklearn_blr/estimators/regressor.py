@@ -38,39 +38,47 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
     prior : "gaussian", "ard", "horseshoe" or an object from `priors`, default="gaussian"
         ``priors.Gaussian(groups=...)`` learns a precision for each group of features.
     prior_precision : "auto", float or array of shape (n_features,), default="auto"
-        "auto" learns it from the data. 0 is a flat prior. It is not relative to any noise.
+        "auto" learns it from the data. A number, or one for each feature in the columns' order,
+        fixes it, and 0 is a flat prior. It is not relative to any noise.
     solver : str or an object from `solvers`, default="auto"
         "auto" is "von" for a linear model, "gauss_newton" for a small network and "ivon" for a
-        large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn".
+        large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn",
+        "ogd" and "ons".
     covariance_type : "auto", "full", "block" or "diag", default="auto"
         "block" has one block for each class. "auto" is the richest that is affordable.
     learning_rate : "auto" or float, default="auto"
         A number runs the plain rule at that rate, or starts a minibatch solver's schedule there.
+        For the other solvers, "auto" takes a faster path to the same answer.
     temperature : float, default=1.0
         Divides the loss. 1 is Bayes.
     batch_size : "auto" or int, default="auto"
-        "auto" is the full batch, unless the solver is a minibatch one.
+        "auto" is the full batch, unless the solver is a minibatch one. An integer below the number
+        of rows means minibatches.
     max_iter : "auto" or int, default="auto"
         Updates, or epochs with minibatches.
     tol : "auto" or float, default="auto"
         The change, in posterior standard deviations, at which to stop.
     fit_intercept : bool, default=True
-        The intercept is uncertain too, and is not shrunk.
+        The intercept is uncertain too, and is not shrunk. Without it nothing is centred.
     standardize : bool, default=True
-        Put the prior on the weights of scaled columns, so that no answer depends on units.
+        Put the prior on the weights of scaled columns, so that no answer depends on units. False
+        puts it on the raw weights. Results are in your units either way.
     half_life : float or None, default=None
         In `partial_fit`, the number of rows after which old evidence counts half.
     exposure_col : str, int or None, default=None
-        With a log link, the column of X that holds raw exposure. It multiplies the expected value
-        and is no feature.
+        With a log link, the name or index of the column of X that holds raw exposure. It multiplies
+        the expected value and is no feature.
     warm_start : bool, default=False
-        Start from the last fit's posterior.
+        Start from the last fit's posterior, which needs the same columns and layers. The old rows
+        are not remembered.
     random_state : int, RandomState, Generator or None, default=None
-        Draws a network's first weights, minibatches and sampled weights.
+        Draws a network's first weights, minibatches and sampled weights. A full-batch linear fit is
+        deterministic.
     verbose : bool, default=False
         Show a progress bar.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
-        Where to fit. `None` is where X lives; "auto" takes a GPU if there is one.
+        Where to fit. `None` is where X lives; "auto" takes a GPU if there is one. A Dask X is
+        fitted on CPUs.
 
     Attributes
     ----------
@@ -79,17 +87,28 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
     intercept_, intercept_std_ : float
     coefs_, intercepts_ : list of ndarray
         In their place for a network: each layer's mean weights, shaped as in scikit-learn's MLPs.
+        They lead from raw X to the output. Predictions that average over draws differ from theirs.
     posterior_ : Posterior
-    prior_precision_ : float, ndarray, or dict by group or layer
+        The joint distribution of all weights.
+    prior_precision_ : float, ndarray or dict
+        In the units of `prior_precision`. Unless that is one number, a network's is a dict with the
+        keys "layer_1", "biases_1", "layer_2" and so on. With groups it is a dict by label, and with
+        ARD it has a value for each feature or unit.
     likelihood_ : object
         The likelihood with its learnt values.
     solver_, covariance_type_ : str
+        The names of what ran. The second is None without a posterior.
     elbo_ : float or None
-        The evidence lower bound at the learnt hyperparameters.
+        The evidence lower bound at the learnt hyperparameters. It is comparable only at equal
+        temperature and with the same unshrunk weights. None for "sgd", "rmsprop", "adam",
+        "dropout", "ogd", "ons", the horseshoe, and between a stream's fits; a noisy estimate for
+        the other minibatch solvers.
     loss_curve_ : list of float
-        The objective after each update.
+        The objective after each update or epoch.
     n_iter_, n_rejected_steps_ : int
+        The updates or epochs taken, and the trial steps turned down.
     converged_ : bool
+        Whether `tol` was met.
     n_features_in_ : int
     feature_names_in_ : ndarray of str
         Only if X had column names.
@@ -187,7 +206,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         return_std : bool, default=False
             Return ``(mean, std)``.
         quantiles : sequence of float, default=None
-            Return these quantiles instead, of shape (n, len(quantiles)).
+            Return these quantiles instead, of shape (n, len(quantiles)). Not with `return_std`.
         epistemic : bool, default=False
             Describe the expected value of y, without noise, in place of a new y.
         """

@@ -32,7 +32,7 @@ def student_dof(noise_dof: float, variance: Array, noise_dependent: Array) -> Ar
 
 
 class RegressionDistribution:
-    """One distribution for each of n rows.
+    """For each of n rows, the distribution of a new y.
 
     Under a Gaussian likelihood it is Student-t if the noise was learnt, else normal. For counts,
     quantiles are whole numbers and `logpdf` is the log of the mass.
@@ -71,6 +71,7 @@ class RegressionDistribution:
             return xp.astype(values, getattr(xp, self._dtype))
 
     def mean(self) -> Array:
+        """The predictive mean."""
         return self._result(self._mean)
 
     def std(self) -> Array:

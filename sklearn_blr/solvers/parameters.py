@@ -13,8 +13,9 @@ class VON(BaseEstimator):
     Parameters
     ----------
     n_points : int or "auto", default="auto"
-        The number of fixed points that integrate each row's softmax: a power of two, at least 16.
-        "auto" takes up to 1,024, and fewer for many rows or classes. Other likelihoods need none.
+        The number of fixed points that integrate each row's softmax: a power of two from 16 to
+        65,536. "auto" takes up to 1,024, and fewer for many rows or classes. Other likelihoods need
+        none.
     """
 
     def __init__(self, n_points: int | str = "auto") -> None:
@@ -321,6 +322,7 @@ class ONS(BaseEstimator):
     radius : float or "auto", default="auto"
         As in `OGD`. "auto" is 30.
     initial_precision : float, default=1.0
+        Of every weight, before the first row.
     """
 
     def __init__(self, *, radius: float | str = "auto", initial_precision: float = 1.0) -> None:
