@@ -1,5 +1,6 @@
-"""The quickstart and every snippet of the manual run, and the API page lists what is public."""
+"""Every example and snippet runs, and the API page and the docstrings cover what is public."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import sklearn_blr
-from sklearn_blr import mixture, posterior, predictive
+from sklearn_blr import likelihoods, metrics, mixture, plots, posterior, predictive, priors, solvers
 
 ROOT = Path(__file__).parents[1]
 SNIPPETS = {
@@ -15,6 +16,18 @@ SNIPPETS = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 }
+RESULTS = (mixture, posterior, predictive)  # Only the library constructs their classes.
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (sklearn_blr, likelihoods, metrics, plots, priors, solvers, *RESULTS)
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+CONSTRUCTED = [
+    name
+    for name, value in PUBLIC.items()
+    if inspect.isclass(value) and not name.startswith(tuple(m.__name__ for m in RESULTS))
+]
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
@@ -94,16 +107,35 @@ def test_the_pictures_of_the_displays(monkeypatch, tmp_path):
     assert (tmp_path / "band.png").stat().st_size > 10_000
 
 
-def test_the_api_page_lists_every_public_name():
+def test_every_example_has_a_test():
+    tests = Path(__file__).read_text(encoding="utf-8")
+    names = [script.stem for script in ROOT.glob("examples/*.py")]
+    assert [n for n in names if not re.search(rf'picture\("{n}"|/ "{n}\.py"', tests)] == []
+
+
+def test_the_readme_links_to_every_page_and_to_nothing_missing():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    targets = {ROOT / target for target in re.findall(r"\]\(([\w./]+)[#)]", readme)}
+    assert targets >= set(ROOT.glob("docs/*.md"))
+    assert [target for target in targets if not target.exists()] == []
+
+
+def test_the_api_page_has_exactly_the_public_names():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    modules = [sklearn_blr, mixture, posterior, predictive]
-    modules += [
-        getattr(sklearn_blr, name)
-        for name in ("likelihoods", "metrics", "plots", "priors", "solvers")
-    ]
-    names = [name for module in modules for name in module.__all__]
-    names += [
-        *sklearn_blr.BLRClassifier().get_params(),
-        *sklearn_blr.BLRMixtureOptimizer().get_params(),
-    ]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
+    module, listed = None, []
+    for directive, name in re.findall(r"^\.\. (\w+):: ([\w.]+)", page, re.MULTILINE):
+        if directive == "currentmodule":
+            module = name
+        else:
+            listed.append(name if "." in name else f"{module}.{name}")
+    assert sorted(listed) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", CONSTRUCTED)
+def test_a_docstring_lists_its_constructors_parameters(name):
+    section = re.search(
+        r"^Parameters\n-+\n(.*?)(\n\n|\Z)", inspect.getdoc(PUBLIC[name]), re.DOTALL | re.MULTILINE
+    )
+    entries = re.findall(r"^(\w[\w, ]*?)(?: :|$)", section[1] if section else "", re.MULTILINE)
+    listed = [parameter for entry in entries for parameter in entry.split(", ")]
+    assert sorted(listed) == sorted(inspect.signature(PUBLIC[name]).parameters)
