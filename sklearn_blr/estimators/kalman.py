@@ -22,6 +22,7 @@ from sklearn_blr.estimators.inputs import (
     check_real_target,
     check_support,
     check_target,
+    check_weights,
     result_dtype,
 )
 from sklearn_blr.estimators.plain import PlainEstimator
@@ -33,6 +34,7 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.drift import Drifted, Followed, fit_drift, follow_on, weight_units
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.latent.smoother import Drift
+from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictors.observations import observation_for
 from sklearn_blr.progress import progress_bar
@@ -40,6 +42,8 @@ from sklearn_blr.progress import progress_bar
 MAX_ENTRIES = 40_000_000  # steps x weights^2. Each takes about 130 bytes.
 _FIRST_ROWS = 256  # from which a stream learns its noises
 _MOST_KEPT = 4096  # of those, with the missing ones
+_LEAST_SPREAD = 1e-6  # of a column, over its mean
+_NOTHING_SEEN = "Every y is NaN. At least one row must be observed."
 
 
 class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
@@ -148,17 +152,18 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
         with all_or_nothing(self), place.active():
             X = self._read_rows(X, reset=is_first)
-            y, dtype = self._read_target(y, X.shape[0], settings), result_dtype(X)
+            y, dtype = self._read_target(y, X.shape[0]), result_dtype(X)
+            check_support(np.where(np.isnan(y), 1, y), settings.likelihood)
             drift, n_rows = self._read_drift(), X.shape[0]
             _check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
             if not is_first:
-                self._refuse_change(settings)
+                self._refuse_change(settings, drift)
                 if self._first_rows is not None:
                     pairs = zip(self._first_rows, (to_host(X), y), strict=True)
                     X, y = map(np.concatenate, pairs)
             is_flat = is_first or self._first_rows is not None
             if is_flat and np.isnan(y).all():
-                raise ValueError("Every y is NaN. At least one row must be observed.")
+                raise ValueError(_NOTHING_SEEN)
             with progress_bar(settings.verbose, "Fitting", "step", None) as report, _bounded():
                 if is_flat:
                     found = fit_drift(place.move(X), y, drift, settings, report)
@@ -169,8 +174,12 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             self._first_rows = (np.array(to_host(X)), y.copy()) if keeps else None
             self._publish(found, n_rows, dtype)
             self.likelihood_ = with_learnt_values(likelihood, found.record)
+            if not found.is_determined:
+                _warn_of_offsets(found.record.scaling)
             if not found.converged:
                 advice = "Raise max_iter or tol, or give process_noise."
+                if is_flat and settings.likelihood.link == "log" and not np.nansum(y):
+                    advice = "Every count is 0, which no finite weights explain. Give more rows."
                 warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
         return self
 
@@ -183,11 +192,12 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             )
         return likelihood, settings
 
-    def _read_target(self, y: Any, n_rows: int, settings: Settings) -> Array:
+    def _read_target(self, y: Any, n_rows: int) -> Array:
+        if isinstance(y, np.ma.MaskedArray):  # Converting it would bring back what is masked.
+            y = np.ma.filled(y.astype(np.float64), np.nan)
         y = check_target(self, y, n_rows)
         is_missing = np.array([_is_missing(v) for v in y]) if y.dtype.hasobject else y != y
         y = check_real_target(np.where(is_missing, 1, y) if is_missing.any() else y)
-        check_support(y, settings.likelihood)
         return np.where(is_missing, np.nan, y)
 
     def _read_drift(self) -> Drift:
@@ -199,11 +209,19 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         variances = _read_variances(self.process_noise, width + extra)
         return Drift(block_diag(transition, np.eye(extra)), variances)
 
-    def _refuse_change(self, settings: Settings) -> None:
+    def _refuse_change(self, settings: Settings, drift: Drift) -> None:
         record = self._record
         last = {"likelihood": record.likelihood, "fit_intercept": record.scaling.intercept}
         if list(last.values()) != [settings.likelihood.name, settings.fit_intercept]:
             raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
+        units, is_given = weight_units(record.scaling), ~np.isnan(drift.variances)
+        pairs = {
+            "transition": (drift.transition, record.transition * units[:, None] / units),
+            "process_noise": (drift.variances[is_given], self.process_noise_[is_given]),
+        }
+        for name, (given, held) in pairs.items():
+            if self._first_rows is None and not np.allclose(given, held, rtol=1e-6, atol=0):
+                raise ValueError(f"partial_fit cannot go on with another {name}. Call fit.")
 
     @property
     def _record(self) -> Drifted:
@@ -268,8 +286,13 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         return RegressionDistribution(mean[:, 0], variance[:, 0], noise, dof, dtype)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of `predict`."""
-        return r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight))
+        """R² of `forecast`, as test rows follow the fitted ones in time. Missing y are left out."""
+        forecasts = to_host(self.forecast(X))
+        y = self._read_target(y, forecasts.size)
+        weight = check_weights(1.0 if sample_weight is None else sample_weight, y.size)
+        if not (seen := ~np.isnan(y)).any():
+            raise ValueError(_NOTHING_SEEN)
+        return r2_score(y[seen], forecasts[seen], sample_weight=np.asarray(weight)[seen])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -293,6 +316,20 @@ def _read_variances(value: Any, size: int) -> Array:
             f"and then any intercept's, with NaN for one to learn; got {value!r}."
         )
     return np.full(size, variances)
+
+
+def _warn_of_offsets(scaling: Scaling) -> None:
+    """Columns are not centred, so one that barely moves cannot be told from a constant."""
+    columns = scaling.columns
+    is_faint = (columns.low != columns.high) & (
+        np.sqrt(columns.variance) < _LEAST_SPREAD * np.abs(columns.mean)
+    )
+    if is_faint.any():
+        warn_caller(
+            f"Column {int(is_faint.argmax())} of X varies by less than a millionth of its mean, "
+            "which is too little to determine its weight. Subtract a typical value from it.",
+            UserWarning,
+        )
 
 
 def _check_size(n_steps: int, n_weights: int, way_out: str) -> None:

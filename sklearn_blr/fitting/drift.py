@@ -92,7 +92,9 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
     rows = Rows(X, place.move(y))
     rows = rows if seen.size == y.size else rows.take(seen)
     scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
-    problem, units = pose(rows, scaling, settings), weight_units(scaling)
+    # A dispersion starts from y's own level even if a column, and no intercept, is to carry that.
+    levelled = replace(scaling, intercept=True) if settings.likelihood.link == "log" else scaling
+    problem, units = pose(rows, levelled, settings), weight_units(scaling)
     drift = Drift(drift.transition * units / units[:, None], drift.variances / units**2)
     series = _series(X, y, scaling, drift, problem.loss, problem.noise, settings)
     tracked, dof = track(series, report), None

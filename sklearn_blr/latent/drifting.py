@@ -21,7 +21,7 @@ from sklearn_blr.precisions import Precision
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Rows
 
-_VARIANCES, _PRECISIONS = (1e-24, 1e4), (1e-30, 1e10)  # the ranges, in scaled units
+_VARIANCES, _PRECISIONS = (1e-24, 1e4), (1e-30, 1e16)  # the ranges, in scaled units
 _FIRST_DRIFT = 0.03  # of the variance that one row leaves in its output
 _DIFFERENCE, _MAX_ROUNDS, _WILD, _FEW_STEPS = 1e-4, 12, 10.0, 8
 

@@ -123,7 +123,9 @@ def settle(q: Path, observed: Observed, tolerance: float) -> Settled:
         while rate > _LEAST_RATE:
             with suppress(InvalidCandidate):
                 new = _evaluated(step(state.q, state.target, rate), observed, state.q)
-                if new.free_energy <= state.free_energy + slack:
+                # With large counts the rounding of the free energy exceeds a last step's gain.
+                is_last = new.change <= rate * tolerance
+                if is_last or new.free_energy <= state.free_energy + slack:
                     helped = new.free_energy <= state.free_energy
                     following = min(rate * _RECOVERY, 1.0) if helped else rate / 2
                     return new._replace(change=new.change / rate, rate=following)

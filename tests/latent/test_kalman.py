@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.linalg import block_diag
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from statsmodels.datasets import nile
@@ -252,3 +253,52 @@ def test_bad_input_leaves_the_model_as_it_was(parameters, y, message):
 def test_too_much_is_refused_at_once():
     with pytest.raises(ValueError, match="partial_fit shorter batches"):
         BLRKalmanRegressor().fit(np.zeros((5000, 100)), np.zeros(5000))
+
+
+def test_the_score_is_of_forecasts_and_skips_missing_rows():
+    X, y = series()
+    theirs, seen = peer(X, np.append(y[:40], [np.nan] * 20)).forecasts[0, 40:], ~np.isnan(y[40:])
+    expected = r2_score(y[40:][seen], theirs[seen])
+    assert not seen.all()
+    assert known().fit(X[:40], y[:40]).score(X[40:], y[40:]) == pytest.approx(expected)
+
+
+def test_a_masked_y_is_missing():
+    X, y = series()
+    masked = np.ma.masked_equal(np.nan_to_num(y, nan=-999), -999)
+    assert_allclose(paths(known().fit(X, masked))[0], peer(X, y).smoothed_state.T, 1e-8, 1e-8)
+
+
+def test_noise_that_is_a_millionth_of_the_trend():
+    steps = np.arange(200)
+    y = 1e5 * steps + np.random.default_rng(0).standard_normal(200)
+    model = BLRKalmanRegressor(transition=[[1, 1], [0, 1]], process_noise=0, fit_intercept=False)
+    expected = np.std(y - np.polyval(np.polyfit(steps, y, 1), steps), ddof=2)
+    assert model.fit([[1, 0]] * 200, y).likelihood_.scale == pytest.approx(expected, rel=0.01)
+
+
+def test_a_level_in_a_column_is_as_good_as_an_intercept():
+    y = np.random.default_rng(0).gamma(1e7, 1e-3, 100)
+    model = BLRKalmanRegressor("gamma", process_noise=0, fit_intercept=False)
+    shape = model.fit(np.ones((100, 1)), y).likelihood_.shape
+    assert shape == pytest.approx(y.mean() ** 2 / y.var(), rel=0.05)
+
+
+def test_large_counts_converge():
+    y = nile.load_pandas().data["volume"] + 1e6
+    model = BLRKalmanRegressor("poisson", fit_intercept=False).fit(np.ones((100, 1)), y)
+    assert model.converged_
+    assert model.predict([[1]]) == pytest.approx(y.mean(), rel=1e-5)
+
+
+def test_a_column_that_is_lost_in_its_offset_warns():
+    seconds = np.arange(60.0)
+    with pytest.warns(UserWarning, match="Column 0 .* Subtract"):
+        BLRKalmanRegressor(process_noise=0).fit(1.7e9 + seconds[:, None], seconds)
+
+
+@pytest.mark.parametrize("change", [{"transition": None}, {"process_noise": 0}])
+def test_partial_fit_refuses_another_drift(change):
+    model = known().fit(*series()).set_params(**change)
+    with pytest.raises(ValueError, match=f"another {next(iter(change))}"):
+        model.partial_fit(*series())
