@@ -97,7 +97,10 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
         """The weighted average of each row's forecasts."""
         with self._predicting(X) as X:
             forecasts = as_float(X)
-            return as_float(forecasts @ like(self.weights_, forecasts), result_dtype(X))
+            mixed = forecasts @ like(self.weights_, forecasts)
+            if self._loss == "log_loss":  # The weights' sum may round to above one.
+                mixed = namespace(mixed).minimum(mixed, namespace(mixed).max(forecasts, axis=1))
+            return as_float(mixed, result_dtype(X))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

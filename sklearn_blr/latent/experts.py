@@ -22,9 +22,9 @@ _LEAST_GAP, _LEAST_LOGIT, _TOLERANCE = 1e-150, -700.0, 1e-11
 _LEAST_PROBABILITY = 1e-300
 
 
-def _log_loss(forecast: Array, y: Array) -> Array:
-    xp = namespace(y)
-    hit, miss = (xp.log(xp.maximum(p, _LEAST_PROBABILITY)) for p in (forecast, 1 - forecast))
+def _log_loss(forecast: Array, y: Array, complement: Array = None) -> Array:
+    xp, complement = namespace(y), 1 - forecast if complement is None else complement
+    hit, miss = (xp.log(xp.maximum(p, _LEAST_PROBABILITY)) for p in (forecast, complement))
     return -y * hit - (1 - y) * miss
 
 
@@ -85,6 +85,15 @@ def _adapted(losses: Array, totals: Array, gap: float) -> tuple[Array, Array]:
     return weights, gaps[-1]
 
 
+def _own_losses(weights: Array, forecasts: Array, y: Array, loss: str) -> Array:
+    xp = namespace(y)
+    mixed = xp.sum(weights * forecasts, axis=0)
+    if loss != "log_loss":
+        return LOSSES[loss](mixed, y)
+    # One less a forecast that rounds to one would lose the doubters' share, and with it the bound.
+    return _log_loss(mixed, y, xp.sum(weights * (1 - forecasts), axis=0))
+
+
 def play(ledger: Ledger, forecasts: Array, y: Array, loss: str, rate: float | None) -> Ledger:
     """Forecast each row from those before it. `forecasts` is ``(experts, rows)``."""
     xp, start = namespace(y), 0
@@ -98,7 +107,7 @@ def play(ledger: Ledger, forecasts: Array, y: Array, loss: str, rate: float | No
             weights, gap = _adapted(losses, totals, ledger.gap)
         else:
             weights, gap = _weighed(totals[:, :-1], rate)[0], like(ledger.gap, sums)
-        own = xp.sum(LOSSES[loss](xp.sum(weights * forecasts[:, rows], axis=0), y[rows]))
+        own = xp.sum(_own_losses(weights, forecasts[:, rows], y[rows], loss))
         sums, own, gap = read_back((sums[:, -1], own, gap))
         own_loss, n_rows = ledger.own_loss + float(own), ledger.n_rows + size
         ledger = Ledger(ledger.expert_losses + sums, own_loss, float(gap), n_rows)

@@ -159,3 +159,13 @@ def test_a_stream_cannot_change_to_or_from_an_online_solver(first, second):
     model = BLRRegressor(solver=first).fit(*make_table("regression"))
     with pytest.raises(ValueError, match="cannot go on"):
         model.set_params(solver=second).partial_fit(*make_table("regression"))
+
+
+def test_log_loss_keeps_its_bound_when_a_certain_expert_fails():
+    model = BLRExpertAggregator("log_loss").fit([[1, 0.5]] * 101, [1] * 100 + [0])
+    assert model.regret_ == pytest.approx(np.log(2))
+
+
+def test_mixed_probabilities_stay_probabilities():
+    for forecasts in np.random.default_rng(0).random((30, 2, 7)):
+        assert BLRExpertAggregator("log_loss").fit(forecasts, [0, 1]).predict([[1] * 7]) <= 1
