@@ -15,7 +15,7 @@ from sklearn_blr.backend.random import generator
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators import checks
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.latent.normals import COVARIANCE_TYPES, Shapes
+from sklearn_blr.latent.normals import COVARIANCE_TYPES, Normals, Shapes
 from sklearn_blr.loop import Progress, Report
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.progress import progress_bar
@@ -23,6 +23,7 @@ from sklearn_blr.progress import progress_bar
 S = TypeVar("S")
 
 _AUTO_FLOOR = 1e-9  # of a column's variance
+_SWAMPED = (1e-12, 10.0)  # a variance over the floor. Below these lies the rounding of duplicates.
 _MAX_UPDATES = 500
 MAX_ENTRIES = 2**27  # components x features^2, of full covariances
 
@@ -44,6 +45,23 @@ class Options(NamedTuple):
         if self.reg_covar is None:
             return _AUTO_FLOOR * columns.std**2
         return np.full(columns.mean.size, self.reg_covar)
+
+    def check_floor(self, normals: Normals) -> None:
+        """Wild values widen a column, and with it the floor, until that hides real clusters."""
+        spreads = normals.spreads
+        variances = spreads if spreads.ndim == 2 else np.linalg.diagonal(spreads)
+        least, most = np.multiply.outer(_SWAMPED, normals.floor)
+        is_swamped = (normals.counts > 0.05 * normals.counts.sum()) @ (
+            (least < variances) & (variances < most)
+        )
+        if self.reg_covar is None and not self.is_bayesian and is_swamped.any():
+            column = int(is_swamped.argmax())
+            warn_caller(
+                f"reg_covar='auto' adds {normals.floor[column]:.2g} to the variances of column "
+                f"{column}, which swamps a component's own. The column has values very far from "
+                "the rest: remove them, or give a smaller reg_covar.",
+                UserWarning,
+            )
 
     def check_size(self, n_rows: int, n_features: int) -> None:
         if (count := self.n_components) > n_rows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -108,7 +109,9 @@ class _Poisson(Emitter):
 class _Categorical(Emitter):
     def read(self, X: Any, as_numbers: Callable[..., Array], *, reset: bool) -> Array:
         """The symbols' indices."""
-        column = validate_data(self.model, to_host(X), reset=reset, dtype=None)
+        column = validate_data(
+            self.model, to_host(X), reset=reset, dtype=None, ensure_all_finite=False
+        )
         if column.shape[1] != 1:
             raise ValueError(
                 f"likelihood='categorical' needs one column of symbols, and X has "
@@ -116,9 +119,13 @@ class _Categorical(Emitter):
             )
         try:
             found, indices = np.unique(column[:, 0], return_inverse=True)
-        except TypeError as error:
-            message = "The symbols in X must be all numbers or all text, and none may be missing."
-            raise ValueError(message) from error
+            if any(s is None or s != s or s in (math.inf, -math.inf) for s in found.tolist()):
+                raise TypeError
+        except TypeError as error:  # Also from comparing pandas' NA.
+            raise ValueError(
+                "The symbols in X must be all finite numbers or all text, and none may be missing "
+                "(NaN). Give missing values a symbol of their own."
+            ) from error
         if reset and found.size > MAX_SYMBOLS:
             raise ValueError(
                 f"likelihood='categorical' is limited to {MAX_SYMBOLS:,} symbols, and X has "
@@ -138,10 +145,17 @@ class _Categorical(Emitter):
         return 0.5
 
     def start(self, data: Sequences, columns: ColumnStatistics, options: Options) -> Markov:
-        """Each state favours symbols at random, and tends to stay."""
+        """Each state favours symbols at random, and tends to stay unless the symbols do not.
+
+        On letters, say, states that stay would become alike, and EM would stop at that saddle.
+        """
         count, size = options.n_components, self.model.symbols_.size
-        frequencies = np.bincount(to_host(data.rows.X)[:, 0], minlength=size)
-        transitions = options.seed.exponential(size=(count, count)) + count * np.eye(count)
+        indices = to_host(data.rows.X)[:, 0]
+        frequencies = np.bincount(indices, minlength=size)
+        by_chance = frequencies @ (frequencies / indices.size)
+        moves = np.sum(indices[1:] == indices[:-1]) < by_chance - 2 * math.sqrt(by_chance)
+        likely = 1 - np.eye(count) if moves else np.eye(count)
+        transitions = options.seed.exponential(size=(count, count)) + count * likely
         favours = options.seed.exponential(size=(count, size))
         symbols = Symbols(frequencies * favours / favours.sum(axis=0))
         return Markov(Dirichlet(np.ones(count)), Dirichlet(transitions), symbols)

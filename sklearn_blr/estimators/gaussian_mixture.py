@@ -95,6 +95,7 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
     """
 
     __module__ = "sklearn_blr"
+    _fits_dask = True
 
     def __init__(
         self,
@@ -152,9 +153,7 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
                 self._refuse_change(options, "warm_start=True")
             rows, columns = self._read_points(X, sample_weight, course, reset=not is_warm)
             options.check_size(rows.n_rows, self.n_features_in_)
-            start: Callable[[], Mixed] = (
-                (lambda: self._mixed) if is_warm else starter(self, options, rows, columns)
-            )
+            start = starter(self, options, rows, columns, self._mixed if is_warm else None)
             if (course.batch_size or math.inf) >= rows.n_rows:
                 course = course._replace(batch_size=None)
             rng = np.random.default_rng(options.seed.randint(2**31) if course.batch_size else 0)
@@ -165,6 +164,8 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
                 1 if is_warm else options.n_init,
             )
             self._publish(best.q, best.bound)
+            if course.batch_size is None and course.rate in (None, 1):  # Else a collapse lingers.
+                options.check_floor(best.q.normals)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

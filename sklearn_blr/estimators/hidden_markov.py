@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -24,6 +25,7 @@ from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.latent.chain import Chain, followed, forward_backward, viterbi
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.markov import Markov, Sequences, climb, started
+from sklearn_blr.latent.normals import Normals
 from sklearn_blr.models.columns import column_statistics
 from sklearn_blr.predictive.arguments import check_n_samples
 
@@ -165,12 +167,15 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
         self.startprob_, self.transmat_ = best.q.start.mean, best.q.transition.mean
         self.lower_bound_ = best.bound
         emitter.publish(best.q.emissions)
+        if isinstance(best.q.emissions, Normals):
+            options.check_floor(best.q.emissions)
 
     @property
     def _emitter(self) -> Emitter:
         return EMITTERS[self._kind[0]](self, self._kind[1])
 
     def _read_rows(self, X: Any, *, reset: bool) -> Array:
+        self._refuse_dask(X)  # Reading symbols would load it.
         return self._emitter.read(X, super()._read_rows, reset=reset)
 
     def _markov(self, floor: Array = None) -> Markov:
@@ -206,7 +211,7 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
 
     @property
     def _n_parameters(self) -> int:
-        return self.transmat_.size - 1 + self._emitter.n_parameters
+        return len(self.transmat_) ** 2 - 1 + self._emitter.n_parameters
 
     def bic(self, X: Any, *, lengths: Any = None) -> float:
         """The Bayesian information criterion. Lower is better."""
@@ -250,7 +255,8 @@ def _sequences(X: Array, lengths: Any, n_states: int, place: Place) -> Sequences
         )
     sizes = np.asarray([n_rows] if lengths is None else to_host(lengths))
     if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or sizes.min(initial=1) < 1:
-        raise ValueError(f"lengths must be a list of positive integers, or None; got {lengths!r}.")
+        shown = reprlib.repr(lengths)
+        raise ValueError(f"lengths must be a list of positive integers, or None; got {shown}.")
     if sizes.sum() != n_rows:
         raise ValueError(f"lengths add up to {sizes.sum():,}, but X has {n_rows:,} rows.")
     is_first = np.zeros(n_rows, dtype=bool)

@@ -19,9 +19,12 @@ from sklearn_blr.sources import Source
 
 
 def starter(
-    estimator: Any, options: Options, rows: Source, columns: ColumnStatistics
+    estimator: Any, options: Options, rows: Source, columns: ColumnStatistics, last: Mixed | None
 ) -> Callable[[], Mixed]:
-    """Each call gives another start: k-means', with whatever is given in its place."""
+    """Each call gives another start: k-means', with whatever is given in its place.
+
+    A warm start is the `last` fit, with the floor and the priors that are asked for now.
+    """
     given, floor = _given(estimator, options, columns.mean.size), options.floor(columns)
     kind, scale = options.covariance_type, np.ones_like(floor)
     prior, weight_prior = None, None
@@ -29,6 +32,9 @@ def starter(
         prior, weight_prior = _prior(estimator, rows, columns), 1 / options.n_components
         if (value := estimator.weight_concentration_prior) is not None:
             weight_prior = checks.positive("weight_concentration_prior", value, "None or ")
+
+    if last is not None:
+        return lambda: Mixed(replace(last.normals, floor=floor, prior=prior), weight_prior)
 
     def clustered() -> Normals:
         centers = given.get("means")

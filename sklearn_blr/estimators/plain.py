@@ -13,21 +13,31 @@ from sklearn.utils.validation import check_is_fitted
 from sklearn_blr.backend import Array, is_sparse, place_of
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.inputs import check_features, check_values
+from sklearn_blr.sources.dask import is_dask
 
 
 class PlainEstimator(BaseEstimator):
     """Its attributes are builtins, NumPy arrays and likelihoods, and are saved as they are."""
 
     _exposure_index = None
+    _fits_dask: ClassVar[bool] = False
     _needed_to_predict: ClassVar[tuple[str, ...]] = ()
 
     def _read_rows(self, X: Any, *, reset: bool) -> Array:
+        self._refuse_dask(X)
         X = check_features(self, X, reset=reset)
         if is_sparse(X):
             raise TypeError(f"{type(self).__name__} does not take sparse X. Use X.toarray().")
         with place_of(X).active():
             check_values(self, X)
         return X
+
+    def _refuse_dask(self, X: Any) -> None:
+        if is_dask(X) and not self._fits_dask:
+            raise TypeError(
+                f"{type(self).__name__} reads rows in order, and does not take a Dask collection. "
+                "Call X.compute(), or give one partition at a time."
+            )
 
     @contextmanager
     def _predicting(self, X: Any) -> Iterator[Array]:

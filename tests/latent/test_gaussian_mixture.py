@@ -171,3 +171,20 @@ def test_bad_input_leaves_the_model_as_it_was(parameters, message):
     with pytest.raises(ValueError, match=message):
         model.set_params(**parameters).fit(np.repeat([[0.0, 0], [1, 1]], 10, axis=0))
     assert model.means_ is before
+
+
+def test_a_warm_start_takes_a_new_reg_covar():
+    X = np.random.default_rng(0).standard_normal((50, 2))
+    ours, theirs = (
+        kind(warm_start=True).fit(X).set_params(reg_covar=5.0).fit(X).covariances_
+        for kind in (BLRGaussianMixture, GaussianMixture)
+    )
+    assert_allclose(ours, theirs)
+
+
+def test_a_floor_that_wild_values_raise_warns():
+    X = np.append(np.random.default_rng(0).standard_normal(90), [-999_999] * 10)[:, None]
+    with pytest.warns(UserWarning, match="column 0, which swamps"):
+        BLRGaussianMixture(2, random_state=0).fit(X)
+    model = BLRGaussianMixture(2, reg_covar=1e-6, random_state=0).fit(X)
+    assert model.covariances_.max() == pytest.approx(X[:90].var(), rel=1e-4)

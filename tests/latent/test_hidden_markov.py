@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -192,3 +193,23 @@ def test_attributes_that_were_set_badly():
     model.transmat_ = np.ones((3, 3))
     with pytest.raises(ValueError, match="transmat_ must hold probabilities"):
         model.predict([[0, 0]])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_states_that_alternate_are_found(seed):
+    model = BLRHiddenMarkovModel(likelihood="categorical", random_state=seed)
+    assert model.fit([["a"], ["b"]] * 50).lower_bound_ == pytest.approx(0, abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["string", "category", "Int64", float])
+def test_missing_symbols_are_refused(dtype):
+    with pytest.raises(ValueError, match="none may be missing"):
+        BLRHiddenMarkovModel(likelihood="categorical").fit(
+            pd.DataFrame({"symbol": [1, None, 2]}).astype(dtype)
+        )
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "categorical"])
+def test_dask_is_refused_and_not_loaded(likelihood):
+    with pytest.raises(TypeError, match="does not take a Dask collection"):
+        BLRHiddenMarkovModel(likelihood=likelihood).fit(da.ones((10, 1)))
