@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -37,36 +38,59 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+def _blas_limit() -> int:
+    return min((info["num_threads"] for info in _blas().info()), default=1)
+
+
 class _BlasThreads:
     """Lends BLAS's threads to block workers.
 
-    The limit is global to the process, so with concurrent callers the first one in sets it and
-    the last one out restores it.
+    Depending on BLAS and on threadpoolctl's version, a limit is a thread's own, or the process's,
+    or the process's but only for the thread that set it to change. One rule suits all three: a
+    thread that finds more than one sets one, and itself restores what it found.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._restore = ExitStack()
-        self._borrowers = 0
-        self._count = 1
+        self.lock = threading.Lock()
+        self._borrowers = Counter[int]()  # Each thread's depth.
+        self._found = dict[int, int]()  # By each thread that holds BLAS to one.
 
     @contextmanager
-    def borrow(self) -> Iterator[int]:
-        with self._lock:
-            if not self._borrowers:
-                self._count = min((info["num_threads"] for info in _blas().info()), default=1)
-                self._restore.enter_context(_blas().limit(limits=1))
-            self._borrowers += 1
+    def borrow(self) -> Iterator[None]:
+        thread, restore = threading.get_ident(), ExitStack()
         try:
-            yield self._count
+            with self.lock:
+                self._borrowers[thread] += 1
+                if thread not in self._found and (found := _blas_limit()) > 1:
+                    restore.enter_context(_blas().limit(limits=1))
+                    if _blas_limit() == 1:
+                        self._found[thread] = found
+                        restore.callback(self._found.pop, thread)
+                    else:  # Another thread has the say, so BLAS keeps its threads.
+                        restore.close()
+            yield
         finally:
-            with self._lock:
-                self._borrowers -= 1
-                if not self._borrowers:
-                    self._restore.close()
+            with self.lock:
+                self._borrowers -= Counter([thread])
+                restore.close()
+
+    def counts(self) -> tuple[int, int]:
+        """The threads that the user allows, and how many of them this borrower may keep busy."""
+        with self.lock:
+            if found := self._found.get(threading.get_ident()):
+                return found, max(found - len(self._borrowers), 0) + 1
+            return max(self._found.values(), default=0) or _blas_limit(), 1
 
 
-borrow_blas_threads = _BlasThreads().borrow
+_threads = _BlasThreads()
+borrow_blas_threads = _threads.borrow
+
+
+@contextmanager
+def steady_blas() -> Iterator[None]:
+    """For foreign code that saves and restores the limit, and might else restore a borrower's."""
+    with _threads.lock:
+        yield
 
 
 @contextmanager
@@ -80,19 +104,28 @@ def one_thread() -> Iterator[None]:
         _is_alone.reset(token)
 
 
+def _runs(items: list[T], most: int) -> list[list[T]]:
+    count = min(most, len(items))
+    return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
+
+
 def share_blocks(work: Callable[[list[slice]], T], blocks: list[slice], place: Place) -> list[T]:
     """Give each thread a run of consecutive blocks, and return the results in order."""
     if len(blocks) == 1 or not place.is_host or _is_alone.get():
         return [work(blocks)]
-    with borrow_blas_threads() as n_threads:
-        count = min(n_threads, len(blocks))
-        first, *others = (
-            blocks[len(blocks) * i // count : len(blocks) * (i + 1) // count] for i in range(count)
-        )
-        with ThreadPoolExecutor(count) as pool:
+
+    def work_through(shares: list[list[slice]]) -> list[T]:
+        with one_thread():
+            return [work(share) for share in shares]
+
+    with borrow_blas_threads():
+        # The shares ignore how many threads are free, so other callers cannot change a sum's order.
+        allowed, free = _threads.counts()
+        first, *others = _runs(_runs(blocks, allowed), free)
+        with ThreadPoolExecutor(free) as pool:
             # The context carries NumPy's error state.
-            futures = [pool.submit(copy_context().run, work, share) for share in others]
-            return [work(first), *(future.result() for future in futures)]
+            futures = [pool.submit(copy_context().run, work_through, run) for run in others]
+            return work_through(first) + [part for future in futures for part in future.result()]
 
 
 def map_blocks(
