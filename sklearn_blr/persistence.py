@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +11,10 @@ from sklearn import clone, config_context
 from sklearn.base import BaseEstimator
 
 from sklearn_blr import priors
+from sklearn_blr.archive import Archive, write_archive
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.classifier import BLRClassifier
+from sklearn_blr.estimators.damage import check_numbers, rehearse
 from sklearn_blr.estimators.experts import BLRExpertAggregator
 from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
 from sklearn_blr.estimators.groups import group_labels
@@ -22,7 +22,7 @@ from sklearn_blr.estimators.hidden_markov import BLRHiddenMarkovModel
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
-from sklearn_blr.estimators.state import export_component
+from sklearn_blr.estimators.state import export_component, refuse_newer
 
 __all__ = ["load", "save"]
 
@@ -40,6 +40,7 @@ _ESTIMATORS = {
 }
 _HEADER = "sklearn_blr.json"
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MT19937_WORDS = 624
 _REQUESTS = "_metadata_request"
 
 
@@ -51,28 +52,19 @@ def save(model: BaseEstimator, path: str | os.PathLike[str]) -> None:
     arrays = dict[str, Any]()
     header = json.dumps(_encode(_describe(model), arrays))
     arrays[_HEADER] = np.frombuffer(header.encode(), dtype=np.uint8)
-    path = Path(path).resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            np.savez(file, **arrays)
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    write_archive(arrays, path)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read an estimator that `save` wrote, with this or any earlier release."""
     with open(path, "rb") as file:
         try:
-            return _rebuild(_read(file))
+            return _rebuild(_read(Archive(file)))
         # zipfile, zlib, NumPy and json share no exception type for damaged input.
         except Exception as error:
             raise ValueError(
                 f"Cannot load {os.fspath(path)!r}: it is truncated, damaged or not a model that "
-                f"this release of sklearn_blr can read ({type(error).__name__}: {error})"
+                f"this release of sklearn_blr can read ({type(error).__name__}: {error!s:.300})"
             ) from error
 
 
@@ -103,24 +95,19 @@ def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
 
 def _rebuild(description: dict[str, Any]) -> Any:
     model = _ESTIMATORS[description["estimator"]]()
-    model.__setstate__(description["state"])
+    refuse_newer(state := description["state"])
+    check_numbers(state)
+    model.__setstate__(state)
+    rehearse(model)
     for method, requests in description["requests"].items():
         _set_requests(model, method, requests)
     return model
 
 
-def _read(file: Any) -> Any:
-    archive: Any
-    with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        if _HEADER not in archive:
-            raise ValueError("It was not written by sklearn_blr.save.")
-        # `save` does not compress, so a member that outgrows the file is a trap for memory.
-        if (
-            sum(member.file_size for member in archive.zip.infolist())
-            > os.fstat(file.fileno()).st_size
-        ):
-            raise ValueError("Its contents are larger than the file.")
-        return _decode(json.loads(archive[_HEADER].tobytes()), archive)
+def _read(archive: Archive) -> Any:
+    if _HEADER not in archive:
+        raise ValueError("It was not written by sklearn_blr.save.")
+    return _decode(json.loads(archive[_HEADER].tobytes()), archive)
 
 
 def _routing_requests(model: Any) -> dict[str, dict[str, Any]]:
@@ -165,7 +152,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     return {"array": name}
 
 
-def _decode(value: Any, archive: Any) -> Any:
+def _decode(value: Any, archive: Archive) -> Any:
     if isinstance(value, list):
         return [_decode(item, archive) for item in value]
     if not isinstance(value, dict):
@@ -186,6 +173,9 @@ def _decode(value: Any, archive: Any) -> Any:
         case "dict":
             return dict(content)
         case "random_state" | "generator" if content["bit_generator"] in _BIT_GENERATORS:
+            # NumPy reads its tables at these positions without looking at their bounds.
+            if not 0 <= content["state"].get("pos", content.get("buffer_pos", 0)) <= _MT19937_WORDS:
+                raise ValueError("The state of its random generator is out of range.")
             bits = getattr(np.random, content["bit_generator"])()
             if tag == "generator":
                 bits.state = content

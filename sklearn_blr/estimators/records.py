@@ -45,10 +45,17 @@ def restore_record(plain: dict[str, Any]) -> Fitted:
     return Fitted(**(plain | parts))
 
 
+def _sparse(entries: tuple[Any, ...], shape: tuple[int, int]) -> Any:
+    """SciPy's products trust the indices, and its own check skips a matrix that seems empty."""
+    matrix = sparse.csr_array(entries, shape)
+    matrix.check_format()
+    _require(np.all(matrix.indptr[:-1] <= matrix.indptr[1:]))
+    return matrix
+
+
 def _rows(plain: dict[str, Any]) -> Rows:
     if isinstance(X := plain["X"], tuple):
-        X = sparse.csr_array(*X)
-        X.check_format()  # SciPy's products trust the indices.
+        X = _sparse(*X)
     return Rows(**(plain | {"X": X}))
 
 
@@ -65,19 +72,75 @@ def restore_stream(plain: dict[str, Any]) -> Stream:
     return Stream(**(plain | parts))
 
 
-def check_shapes(fitted: Fitted, estimator: Any) -> None:
-    width, root = fitted.scaling.design.width, fitted.root
-    outputs = (fitted.n_classes - 1, fitted.n_classes) if fitted.n_classes > 2 else (1,)
-    size = fitted.mean.size if fitted.narrowed is None else fitted.narrowed.mean.size
-    consistent = (
-        fitted.scaling.columns.mean.shape == (estimator._n_features,)
-        and fitted.prior_precisions.shape
-        == (fitted.mean.shape if fitted.hidden_layer_sizes else (width,))
-        and fitted.n_outputs in ((2,) if fitted.likelihood == "heteroscedastic" else outputs)
-        and fitted.activation in ACTIVATIONS
-        and fitted.mean.shape == (fitted.network.n_weights,)
-        and root.size == size * (1 if root.ndim == 1 else root.shape[-1])
-        and len(getattr(estimator, "classes_", ())) == fitted.n_classes
-    )
-    if not (consistent and np.isfinite(fitted.mean).all() and np.isfinite(root).all()):
+def _require(is_consistent: Any) -> None:
+    if not is_consistent:
         raise ValueError("The saved arrays do not describe one model.")
+
+
+def _check_vectors(size: int, *vectors: Any) -> None:
+    _require(all(vector is None or vector.shape == (size,) for vector in vectors))
+
+
+def _check_blocks(size: int, blocks: Any) -> None:
+    """Square blocks along a diagonal of this size, or the diagonal alone."""
+    width = blocks.shape[-1]
+    _require(blocks.shape in ((size,), (size / width, width, width)))
+
+
+def _check_site(size: int, site: DataSite) -> None:
+    _check_vectors(size, site.anchor, site.linear)
+    _check_blocks(size, site.curvature)
+
+
+def _check_scaling(scaling: Scaling, n_features: int) -> None:
+    _check_vectors(n_features, *as_plain(scaling.columns).values())
+    if scaling.target is not None:
+        _check_vectors(1, *as_plain(scaling.target).values())
+
+
+def _check_span(span: Span, width: int) -> None:
+    n_rows, _ = span.loadings.shape
+    _check_vectors(width, span.prior_std)
+    if isinstance(span.stored, tuple):
+        *entries, factor, offset = span.stored
+        _require(factor.ndim == 1 and factor.size <= width and offset.shape == (width,))
+        _sparse(tuple(entries), (n_rows, factor.size))
+    else:
+        _require(span.stored.shape == (n_rows, width))
+
+
+def check_shapes(fitted: Fitted, estimator: Any) -> None:
+    _check_scaling(fitted.scaling, estimator._n_features)
+    outputs = (fitted.n_classes - 1, fitted.n_classes) if fitted.n_classes > 2 else (1,)
+    _require(
+        fitted.n_outputs in ((2,) if fitted.likelihood == "heteroscedastic" else outputs)
+        and fitted.activation in ACTIVATIONS
+        and len(getattr(estimator, "classes_", ())) == fitted.n_classes
+        and estimator._exposure_index in (None, *range(estimator.n_features_in_))
+    )
+    width, size = fitted.scaling.design.width, fitted.network.n_weights
+    _check_vectors(size, fitted.mean, fitted.prior_center, fitted.tangent)
+    _check_vectors(size if fitted.hidden_layer_sizes else width, fitted.prior_precisions)
+    if (switches := fitted.switches) is not None:
+        _check_vectors(size, switches.on, switches.off, switches.index)
+    if fitted.narrowed is not None:
+        _check_span(fitted.narrowed.span, width)
+        size = fitted.narrowed.mean.size
+    _check_blocks(size, fitted.root)
+    if fitted.data_site is not None:
+        _check_site(size, fitted.data_site)
+    _require(np.isfinite(fitted.mean).all() and np.isfinite(fitted.root).all())
+
+
+def check_stream(stream: Stream, estimator: Any) -> None:
+    for rows in stream.recent:
+        _require(rows.X.shape[1:] == (estimator._n_features,))
+        _check_vectors(rows.n_rows, rows.y, rows.weight, rows.offset)
+    if (past := stream.past) is not None:
+        _check_scaling(past.scaling, estimator._n_features)
+        _check_site(past.site.anchor.size, past.site)
+    if (fitted := stream.fitted) is not None:
+        check_shapes(fitted, estimator)
+        if stream.belief is not None:
+            _check_vectors(fitted.mean.size, stream.belief.mean)
+            _check_blocks(fitted.mean.size, stream.belief.precision)

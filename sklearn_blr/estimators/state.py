@@ -14,7 +14,13 @@ import numpy as np
 
 from sklearn_blr import likelihoods, priors, solvers
 from sklearn_blr.estimators.migrations import MIGRATIONS
-from sklearn_blr.estimators.records import as_plain, check_shapes, restore_record, restore_stream
+from sklearn_blr.estimators.records import (
+    as_plain,
+    check_shapes,
+    check_stream,
+    restore_record,
+    restore_stream,
+)
 from sklearn_blr.fitting.linear import Undetermined
 
 FORMAT = 3
@@ -99,9 +105,12 @@ def restore(estimator: Any, state: dict[str, Any]) -> None:
     vars(estimator).update(attributes)
     if state["stream"] is not None:
         estimator._stream = restore_stream(state["stream"])
+        check_stream(estimator._stream, estimator)
     if (fit := state["fit"]) is not None:
         fitted = restore_record(fit["record"])
         check_shapes(fitted, estimator)
+        if np.dtype(fit["dtype"]).kind != "f":
+            raise ValueError("The saved dtype is not that of real numbers.")
         estimator._publish(fitted, restore_component(fit["likelihood"]), fit["dtype"])
 
 
