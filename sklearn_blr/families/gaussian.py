@@ -150,14 +150,14 @@ class DenseGaussian:
         return matvec(self.factor.mT, shift)
 
     def displaced(self, step: Array) -> Natural:
-        xp = namespace(step)
-        size, step = self.mean.shape[0], as_float(step)
-        relative = xp.reshape(step[size:], self.root.shape) * _SQRT2
-        # Move the Cholesky factor, with its diagonal on a log scale.
-        diagonal = xp.exp(0.5 * xp.linalg.diagonal(relative))[..., None]
-        change = xp.tril(relative, k=-1) + diagonal * identity(relative.shape[-1], step)
-        factor = times_upper(change.mT, self.factor.mT).mT
-        return Natural((matvec(self.root, step[:size]), factor @ factor.mT))
+        """It moves the Cholesky factor, with that factor's diagonal on a log scale."""
+        xp, size, dtype = namespace(step), self.mean.shape[0], self._steering_root.dtype
+        relative = xp.reshape(xp.astype(step[size:], dtype, copy=False), self.root.shape)
+        factor = self.factor * xp.exp(as_float(xp.linalg.diagonal(relative)) / _SQRT2)[:, None, :]
+        change = xp.tril(relative, k=-1)
+        change *= _SQRT2
+        factor += times_upper(change.mT, xp.astype(self.factor, dtype, copy=False).mT).mT
+        return Natural((matvec(self.root, as_float(step[:size])), factor @ factor.mT))
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from itertools import pairwise
 
 import numpy as np
-from scipy import sparse
 
 from sklearn_blr.backend import Array
 from sklearn_blr.families import Gaussian
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.likelihoods.softmax import contrasts
+from sklearn_blr.models.design import arrow
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.rule import Natural
@@ -22,14 +22,9 @@ _IDLE_SHARE = 0.01  # of a typical unit's effect
 def rescaling(old: Scaling, new: Scaling) -> Array:
     """The sparse matrix that takes one output's weights from the old scaling to the new."""
     before, after = old.design, new.design
-    n_features, size = after.scale.size, after.width
-    diagonal = np.append(after.scale / before.scale, float(before.intercept))[:size]
-    last_row = ((after.center - before.center) / before.scale)[: n_features * after.intercept]
-    used = min(size, before.width)
-    rows = np.append(np.arange(used), np.full(last_row.size, n_features))
-    columns = np.append(np.arange(used), np.arange(last_row.size))
-    values = np.append(diagonal[:used], last_row) * (old.target_scale / new.target_scale)
-    return sparse.csr_array((values, (rows, columns)), (size, before.width))
+    growth, width = old.target_scale / new.target_scale, before.width
+    last_row = growth * np.append((after.center - before.center) / before.scale, 1.0)[:width]
+    return arrow(growth * after.scale / before.scale, last_row if after.intercept else None, width)
 
 
 def carried_weights(network: Network, weights: Array, old: Scaling, new: Scaling) -> list[Array]:

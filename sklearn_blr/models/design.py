@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 from scipy import sparse
 
 from sklearn_blr.backend import (
@@ -110,8 +111,15 @@ class Design:
 
     def to_user_units(self) -> Array:
         """The sparse matrix that turns one output's weights into slopes and an intercept."""
-        matrix = sparse.diags_array(1 / self.scale)
-        if not self.intercept:
-            return matrix.tocsr()
-        last_row = sparse.csr_array((-self.center / self.scale)[None, :])
-        return sparse.block_array([[matrix, None], [last_row, sparse.eye_array(1)]]).tocsr()
+        last_row = np.append(-self.center / self.scale, 1.0) if self.intercept else None
+        return arrow(1 / self.scale, last_row, self.width)
+
+
+def arrow(diagonal: Array, last_row: Array | None, width: int) -> Array:
+    """A sparse matrix: a row for each entry of the `diagonal`, and perhaps a dense one below."""
+    values, starts = diagonal, np.arange(diagonal.size + 1)
+    columns = starts[:-1]
+    if last_row is not None:
+        values, columns = np.append(values, last_row), np.append(columns, np.arange(width))
+        starts = np.append(starts, values.size)
+    return sparse.csr_array((values, columns, starts), (starts.size - 1, width))

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
+from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
 from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared, times_rows
 
@@ -111,8 +112,11 @@ class JointLayout:
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
         xp, rows = namespace(self.root), dense(rows)
         n_rows = rows.shape[0]
-        pairs = xp.take(xp.reshape(row_curvature, (n_rows, -1)), self._indices[0], axis=1)
-        return xp.reshape(pairs[..., None] * rows[:, None, :], (n_rows, -1)).T @ rows
+        columns = xp.reshape(xp.reshape(rows.T, (-1,)), (-1, n_rows))  # A copy, with rows last.
+        pairs = xp.take(xp.reshape(row_curvature, (n_rows, -1)).T, self._indices[0], axis=0)
+        groups = row_blocks(pairs.shape[0], 32 * self.width * n_rows, place_of(rows))
+        weighted = (xp.reshape(pairs[some, None, :] * columns, (-1, n_rows)) for some in groups)
+        return xp.concat([part @ rows for part in weighted])
 
     def assemble(self, total: Array) -> Array:
         xp = namespace(total)

@@ -6,8 +6,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
 
+from sklearn_blr.backend import Array
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Past
 from sklearn_blr.fitting.settings import Settings
@@ -43,14 +43,18 @@ def carried(past: Past, scaling: Scaling, settings: Settings) -> Past:
     """A linear model's past in other coordinates. Its curvature is dense."""
     site, width = past.site, scaling.design.width
     n_outputs, growth = site.anchor.size // width, past.scaling.target_scale / scaling.target_scale
-    one = rescaling(scaling, past.scaling)
-    back = sparse.block_diag([one] + [one * growth] * (n_outputs - 1), format="csr")
-    size = site.curvature.shape[1]
-    own = (back[i : i + size, i : i + size].T for i in range(0, site.anchor.size, size))
-    curvature = np.stack([m @ (m @ c).T for m, c in zip(own, site.curvature, strict=True)])
+    back = rescaling(scaling, past.scaling).T
+    factors = np.repeat([1.0] + [growth] * (n_outputs - 1), width)  # Only one is in y's units.
+
+    def pulled(values: Array) -> Array:
+        """The chain rule, along the last axis."""
+        return (back @ values.reshape(-1, width).T).T.reshape(values.shape)
+
+    by_block = factors.reshape(len(site.curvature), 1, -1)
+    curvature = pulled(pulled(site.curvature).mT) * by_block * by_block.mT
     network = Network((scaling.columns.mean.size, n_outputs), "tanh", scaling.intercept)
     anchor = np.concatenate(carried_weights(network, site.anchor, past.scaling, scaling), axis=None)
-    site = DataSite(anchor, site.loss, back.T @ site.linear, curvature)
+    site = DataSite(anchor, site.loss, factors * pulled(site.linear), curvature)
     if settings.likelihood.is_squared:
         site = site.scaled(growth**2)
     elif not settings.likelihood.needs_calibration:

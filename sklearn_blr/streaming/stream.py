@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.linalg import LinAlgError
 from scipy import sparse
 
@@ -149,8 +150,10 @@ def _joined(parts: Sequence[Rows], place: Place) -> Rows:
         if any(map(is_sparse, values)):
             matrices = [sparse.csr_array(to_host(part)) for part in values]
             return place.hold(sparse.vstack(matrices, format="csr"))
-        return place.xp.concat([as_float(place.move(part)) for part in values])
+        *kept, newest = values  # Only the newest can be on a device.
+        blocks = np.concatenate(kept), newest
+        return place.xp.concat([as_float(place.move(block)) for block in blocks])
 
-    batches = [part.batch(slice(None)) for part in parts]
-    names = ("X", "y", "weight", "offset")
-    return Rows(*(join([getattr(batch, name) for batch in batches]) for name in names))
+    if any(part.is_weighted for part in parts):
+        parts = [replace(part, weight=part.batch(slice(None)).weight) for part in parts]
+    return Rows(*map(join, zip(*(part.parts for part in parts), strict=True)))
