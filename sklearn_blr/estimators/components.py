@@ -15,7 +15,8 @@ from sklearn_blr.backend.random import generator
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators import checks
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.latent.normals import COVARIANCE_TYPES, Normals, Shapes
+from sklearn_blr.latent.normals import COVARIANCE_TYPES, Normals
+from sklearn_blr.latent.shapes import Shapes
 from sklearn_blr.loop import Progress, Report
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.progress import progress_bar

@@ -13,7 +13,8 @@ from sklearn_blr.estimators.components import Options, read_shapes
 from sklearn_blr.latent.counts import TRACE
 from sklearn_blr.latent.emissions import blank_normals, cluster_centers, data_prior, nearest, taught
 from sklearn_blr.latent.mixing import Mixed, expect
-from sklearn_blr.latent.normals import Normals, NormalWishart, Shapes
+from sklearn_blr.latent.normals import Normals, NormalWishart
+from sklearn_blr.latent.shapes import Shapes
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.sources import Source
 

@@ -28,7 +28,6 @@ from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.overlap import overlap, overlap_points, precision_times
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Aim, Objective, Point
-from sklearn_blr.precisions import Precision
 from sklearn_blr.rule import Natural
 
 _RATE, _MAX_STEPS = 0.7, 500
@@ -135,13 +134,8 @@ def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Compo
     """`task.previous` is the single Gaussian's fit."""
     single, problem, settings = task.previous, task.problem, task.settings
     assert single is not None
-    held = replace(
-        problem,
-        fixed=single.prior_precisions,
-        shrunk=np.zeros_like(problem.shrunk),
-        learns_prior=False,
-        noise=Precision(single.noise_precision, problem.noise.count),
-    )
+    held = problem.holding(np.zeros_like(problem.shrunk), problem.center, single.noise_precision)
+    held = replace(held, fixed=single.prior_precisions)
     automatic = max(_TOLERANCE, _TOLERANCE_PER_WEIGHT * math.sqrt(single.mean.size))
     tolerance = automatic if settings.tol is None else settings.tol
     objective = pass_objective(replace(task, problem=held), tolerance)

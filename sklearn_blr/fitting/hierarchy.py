@@ -20,7 +20,6 @@ from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.held import Marginals, Response, response_of
 from sklearn_blr.fitting.solution import Outcome, Task
 from sklearn_blr.loop import Progress, run, silent
-from sklearn_blr.precisions import Precision
 from sklearn_blr.shrinkage import ByFeature, ByGroup, ByMoments, Shrinkage, Sites
 
 _TOLERANCE, _ROUND_TOLERANCE = 1e-3, 0.01
@@ -93,13 +92,8 @@ class _Hierarchy:
 
     def task_at(self, state: _State, previous: Fitted | None) -> Task:
         shrunk, center = self._prior(state.sites)
-        problem = replace(
-            self.task.problem.resumed_from(previous),
-            shrunk=shrunk,
-            center=center if center.any() else None,
-            learns_prior=False,
-            noise=Precision(state.noise, self.task.problem.noise.count),
-        )
+        problem = self.task.problem.resumed_from(previous)
+        problem = problem.holding(shrunk, center if center.any() else None, state.noise)
         return replace(self.task, problem=problem, previous=previous)
 
     def update(self, respond: Response, state: _State) -> _State:

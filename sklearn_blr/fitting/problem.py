@@ -88,6 +88,11 @@ class Problem:
             return self
         return replace(self, loss=loss.at(loss.logs_in(previous.likelihood_parameters)))
 
+    def holding(self, shrunk: Array, center: Array | None, noise: float) -> Problem:
+        """With this prior and this precision of the noise, and neither to be learnt."""
+        held = Precision(noise, self.noise.count)
+        return replace(self, shrunk=shrunk, center=center, learns_prior=False, noise=held)
+
     def relearnt(self, loss: LearningLoss, fits: RowFits) -> tuple[LearningLoss, float]:
         """As the loss's own method. Rows that are gone hold its parameters by their weight."""
         best, change = loss.relearnt(fits)

@@ -10,7 +10,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend import HOST, Array, Place, as_float, namespace, to_host
 from sklearn_blr.families import Family
-from sklearn_blr.latent.normals import Normals, NormalWishart, Shapes
+from sklearn_blr.latent.normals import Normals, NormalWishart
+from sklearn_blr.latent.shapes import Shapes
 from sklearn_blr.loop import step
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.rule import Natural

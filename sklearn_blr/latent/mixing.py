@@ -14,7 +14,8 @@ import numpy as np
 from sklearn_blr.backend import Array, Place, namespace
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.emissions import work_of
-from sklearn_blr.latent.normals import NormalReader, Normals
+from sklearn_blr.latent.normals import Normals
+from sklearn_blr.latent.shapes import NormalReader
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows, Source

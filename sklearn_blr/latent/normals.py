@@ -7,7 +7,6 @@ Bayes. Without one only its mode is used, which is EM.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -15,10 +14,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import digamma, gammaln, multigammaln
 
-from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
-from sklearn_blr.backend.linalg import cholesky, invert_upper
-from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.backend import Array, Place
 from sklearn_blr.latent.counts import TRACE
+from sklearn_blr.latent.shapes import NormalReader, Shapes
 from sklearn_blr.rule import Natural
 
 COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
@@ -39,96 +37,6 @@ def _outer(vectors: Array, like_spread: Array) -> Array:
 
 def _each(values: Array, like_spread: Array) -> Array:
     return values.reshape(-1, *(1,) * (like_spread.ndim - 1))
-
-
-@dataclass(frozen=True)
-class Shapes:
-    """Gaussians, on the host. Covariances are ``(K, d, d)``, or their diagonals."""
-
-    means: Array
-    covariances: Array
-
-    @cached_property
-    def factors(self) -> Array:
-        if self.covariances.ndim == 2 and np.all(self.covariances > 0):
-            return np.sqrt(self.covariances)
-        try:
-            if self.covariances.ndim == 3:
-                return cholesky(self.covariances)
-        except np.linalg.LinAlgError:
-            pass
-        raise InvalidCandidate("A covariance is not positive-definite.")
-
-    @cached_property
-    def whiteners(self) -> Array:
-        """``(x - mean) @ whitener`` is standard normal."""
-        return 1 / self.factors if self.factors.ndim == 2 else invert_upper(self.factors.mT)
-
-    @property
-    def inverses(self) -> Array:
-        return self.whiteners**2 if self.factors.ndim == 2 else self.whiteners @ self.whiteners.mT
-
-    @cached_property
-    def log_volumes(self) -> Array:
-        diagonals = self.factors if self.factors.ndim == 2 else np.linalg.diagonal(self.factors)
-        return np.log(diagonals).sum(axis=1)
-
-    def reader(self, place: Place, bonus: Array = 0.0) -> NormalReader:
-        """`bonus` is added to each log density."""
-        origin, size = self.means.mean(axis=0), self.means.shape[1]
-        means, maps = (self.means - origin)[..., None], self.whiteners[..., None]
-        if self.factors.ndim == 3:
-            maps = np.concatenate([self.whiteners.mT, -self.whiteners.mT @ means], axis=2)
-        constants = bonus - self.log_volumes - size / 2 * math.log(2 * math.pi)
-        return NormalReader(*map(place.move, (origin, means, maps, constants[:, None])))
-
-    def draws(self, which: Array, rng: np.random.Generator) -> Array:
-        points = rng.standard_normal((which.size, self.means.shape[1]))
-        for k, factor in enumerate(self.factors):
-            own = points[which == k]
-            points[which == k] = own * factor if factor.ndim == 1 else own @ factor.T
-        return points + self.means[which]
-
-
-@dataclass(frozen=True)
-class NormalReader:
-    """A block's features are its rows whitened by each Gaussian, ``(K, d, rows)``."""
-
-    origin: Array
-    means: Array
-    maps: Array  # (K, d, d + 1) with the shift last, or (K, d, 1) for diagonals
-    constants: Array
-    tails: tuple[Array, Array] | None = None  # a Student-t's power, and its factor on distances
-
-    @property
-    def values_per_row(self) -> int:
-        return 3 * self.maps.shape[0] * (self.maps.shape[1] + 1)
-
-    def features(self, X: Array) -> Array:
-        xp, (count, size, width) = namespace(self.maps), self.maps.shape
-        columns = (as_float(place_of(self.maps).move(X)) - self.origin).T
-        if width == 1:
-            return (columns - self.means) * self.maps
-        columns = xp.concat([columns, xp.ones_like(columns[:1, :])])
-        return xp.reshape(xp.reshape(self.maps, (-1, width)) @ columns, (count, size, -1))
-
-    def distances(self, features: Array) -> Array:
-        """Squared, of Mahalanobis."""
-        return namespace(features).sum(features * features, axis=1)
-
-    def log_densities(self, features: Array) -> Array:
-        if self.tails is None:
-            return self.constants - self.distances(features) / 2
-        power, factor = self.tails
-        return self.constants - power * namespace(power).log1p(factor * self.distances(features))
-
-    def sums(self, features: Array, shares: Array) -> tuple[Array, ...]:
-        xp, columns = namespace(shares), shares[..., None]
-        if self.maps.shape[2] == 1:
-            second = ((features * features) @ columns)[..., 0]
-        else:
-            second = (features * shares[:, None, :]) @ features.mT
-        return xp.sum(shares, axis=1), (features @ columns)[..., 0], second
 
 
 @dataclass(frozen=True)

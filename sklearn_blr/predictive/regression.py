@@ -53,7 +53,7 @@ class RegressionDistribution:
         dtype: str = "float64",
     ) -> None:
         self._mean, self._epistemic_variance = mean, epistemic_variance
-        self._noise_variance, self._dof, self._dtype = noise_variance, dof, dtype
+        self._dof, self._dtype = dof, dtype
         xp = namespace(mean)
         self._std = xp.sqrt(epistemic_variance + noise_variance)
         self._scale = self._std if dof is None else self._std * xp.sqrt(1 - 2 / dof)

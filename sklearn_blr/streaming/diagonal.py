@@ -19,18 +19,13 @@ from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.precisions import HalfCauchy, Precision
+from sklearn_blr.precisions import HalfCauchy
 
 
 def fit_diagonal(problem: Problem, settings: Settings, previous: Fitted, *, tunes: bool) -> Fitted:
     """Only the last fit of some rows `tunes`, or they would count more than once."""
-    held = replace(
-        problem,
-        shrunk=previous.prior_precisions - problem.fixed,
-        center=previous.prior_center,
-        learns_prior=False,
-        noise=Precision(previous.noise_precision, problem.noise.count),
-    )
+    shrunk = previous.prior_precisions - problem.fixed
+    held = problem.holding(shrunk, previous.prior_center, previous.noise_precision)
     plain = replace(settings, prior="gaussian", groups=None)
     fitted = replace(
         driver.fit(held, plain, previous),
