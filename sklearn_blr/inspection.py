@@ -21,33 +21,45 @@ from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 __all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
 
 
-def _unwrap(model: Any) -> tuple[list[Any], Any]:
-    """The transformers that X passes through, in order, and the final estimator."""
-    if isinstance(model, BLREstimator | BLRKalmanRegressor):
-        check_is_fitted(model)
-        return [], model
-    if isinstance(model, BLRMixtureOptimizer):
-        return [], model._fitted_model()
+def _layers(model: Any) -> tuple[list[Any], Any]:
+    """The transformers that X passes through, in order, and whatever then takes it."""
     if isinstance(model, FrozenEstimator):
-        return _unwrap(model.estimator)
+        return _layers(model.estimator)
     if isinstance(model, Pipeline):
         *steps, last = (step for _, step in model.steps)
-        later, final = _unwrap(last)
+        later, final = _layers(last)
         # Resamplers, which some pipelines allow, act only during `fit`.
         return [step for step in steps if hasattr(step, "transform")] + later, final
-    if isinstance(model, TransformedTargetRegressor):
+    if hasattr(model, "refit"):
+        check_is_fitted(model)
+        if not hasattr(model, "best_estimator_"):
+            raise ValueError("This search kept no best estimator. Fit it with refit=True.")
+    return _layers(model.best_estimator_) if hasattr(model, "best_estimator_") else ([], model)
+
+
+def final_estimator(model: Any) -> Any:
+    """The fitted estimator inside any wrappers. Unlike in `reach`, it may be of any class."""
+    check_is_fitted(final := _layers(model)[1])
+    is_wrapper = isinstance(final, TransformedTargetRegressor)
+    return final_estimator(final.regressor_) if is_wrapper else final
+
+
+def _unwrap(model: Any) -> tuple[list[Any], Any]:
+    """As `_layers`, where the last must give a predictive distribution."""
+    transformers, final = _layers(model)
+    if isinstance(final, BLREstimator | BLRKalmanRegressor):
+        check_is_fitted(final)
+        return transformers, final
+    if isinstance(final, BLRMixtureOptimizer):
+        return transformers, final._fitted_model()
+    if isinstance(final, TransformedTargetRegressor):
         raise TypeError(
             "A TransformedTargetRegressor's posterior is in the transformed units of y. Use "
             "model.predict(X, quantiles=[q]), one quantile a call, or pass model.regressor_."
         )
-    if hasattr(model, "best_estimator_"):
-        return _unwrap(model.best_estimator_)
-    if hasattr(model, "refit"):
-        check_is_fitted(model)
-        raise ValueError("This search kept no best estimator. Fit it with refit=True.")
     raise TypeError(
         "Expected a BLRRegressor, BLRClassifier, BLRKalmanRegressor or BLRMixtureOptimizer, alone "
-        f"or at the end of a Pipeline, search or FrozenEstimator; got {type(model).__name__}."
+        f"or at the end of a Pipeline, search or FrozenEstimator; got {type(final).__name__}."
     )
 
 

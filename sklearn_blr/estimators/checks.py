@@ -50,9 +50,10 @@ def is_count(value: Any) -> bool:
     return is_number(value) and isinstance(value, Integral) and int(value) >= 1
 
 
-def count(name: str, value: Any, otherwise: str = "") -> int:
-    if not is_count(value):
-        raise ValueError(f"{name} must be {otherwise}a positive integer; got {value!r}.")
+def count(name: str, value: Any, otherwise: str = "", least: int = 1) -> int:
+    if not (is_count(value) and value >= least):
+        wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        raise ValueError(f"{name} must be {otherwise}{wanted}; got {value!r}.")
     return int(value)
 
 

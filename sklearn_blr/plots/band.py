@@ -12,12 +12,12 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 
 from sklearn_blr.backend import Array, is_sparse, to_host
+from sklearn_blr.estimators import checks
 from sklearn_blr.inspection import reach
 from sklearn_blr.plots.shared import (
     LITERAL,
     add_legend,
     axes,
-    check_count,
     joined,
     percent,
     refuse_dask,
@@ -240,7 +240,7 @@ def _read_grid(grid: Any, x: Array) -> Array:
         if values.ndim > 1 or values.size < 2 or not np.isfinite(values).all():
             raise ValueError("grid must be an integer, or a 1-D array of two or more numbers.")
         return np.sort(values)
-    count, seen = check_count(grid, "grid", 2), np.unique(x[np.isfinite(x)])
+    count, seen = checks.count("grid", grid, least=2), np.unique(x[np.isfinite(x)])
     if seen.size == 1:
         raise ValueError(f"The feature is always {seen[0]:g} in X. Give its values in grid.")
     is_coded = seen.size <= count and np.all(seen == seen.round())

@@ -10,8 +10,9 @@ from scipy.stats import binom
 from sklearn.calibration import calibration_curve
 
 from sklearn_blr.backend import Array, to_host
+from sklearn_blr.estimators import checks
 from sklearn_blr.inspection import predict_dist
-from sklearn_blr.plots.shared import add_legend, axes, check_count, joined, refuse_dask
+from sklearn_blr.plots.shared import add_legend, axes, joined, refuse_dask
 from sklearn_blr.predictive import ClassDistribution, RegressionDistribution
 from sklearn_blr.predictive.arguments import one_per_row
 
@@ -129,7 +130,7 @@ class CalibrationDisplay:
         -------
         CalibrationDisplay
         """
-        kind, n_bins = _read_kind(kind, dist), check_count(n_bins, "n_bins")
+        kind, n_bins = _read_kind(kind, dist), checks.count("n_bins", n_bins)
         y, labels = one_per_row(y, len(dist)), None
         if isinstance(dist, ClassDistribution):
             dist.logpdf(y)  # It refuses labels that the model does not know.

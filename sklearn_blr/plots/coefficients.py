@@ -8,13 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.inspection import summary
+from sklearn_blr.estimators import checks
+from sklearn_blr.inspection import final_estimator, summary
 from sklearn_blr.plots.shared import (
     LITERAL,
     add_legend,
     axes,
-    check_count,
-    final_estimator,
     percent,
 )
 
@@ -116,7 +115,7 @@ class CoefficientDisplay:
         n_blocks, n_features = mean.shape
         if top_k == "auto":
             top_k = min(20, max(5, 45 // n_blocks))
-        count = None if top_k is None else check_count(top_k, "top_k")
+        count = None if top_k is None else checks.count("top_k", top_k)
         self.shown_ = shown = _ranking(mean, high - low)[:count]
         self.ax_ = ax = axes(ax, height=1.2 + shown.size * (0.16 + 0.06 * n_blocks))
         self.figure_, self.markers_, self.intervals_ = ax.figure, [], []

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.plots.shared import add_legend, axes, final_estimator, joined
+from sklearn_blr.inspection import final_estimator
+from sklearn_blr.plots.shared import add_legend, axes, joined
 
 _MOST_MARKERS = 40
 

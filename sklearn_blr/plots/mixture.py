@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from sklearn_blr.backend import Array, to_host
+from sklearn_blr.estimators import checks
 from sklearn_blr.mixture import Mixture
-from sklearn_blr.plots.shared import LITERAL, add_legend, axes, check_count, percent
+from sklearn_blr.plots.shared import LITERAL, add_legend, axes, percent
 from sklearn_blr.predictive.arguments import central_levels
 
 _MOST_LABELS, _N_LEVELS = 8, 14
@@ -106,7 +107,7 @@ class MixtureDisplay:
                 "any others with equal bounds, or plot the mixture's logpdf or samples."
             )
         central_levels(coverage)  # before the function is called, which may take long
-        count = check_count(grid_resolution, "grid_resolution", 2)
+        count = checks.count("grid_resolution", grid_resolution, least=2)
         grid = [np.linspace(low, high, count) for low, high in _window(mixture, limits)]
         points = np.tile(mixture.means[0], (count**2, 1))
         points[:, free] = np.stack(np.meshgrid(*grid), axis=-1).reshape(-1, 2)

@@ -3,13 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any
-
-from sklearn.compose import TransformedTargetRegressor
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.sources.dask import is_dask
 
@@ -55,24 +49,6 @@ def percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-def check_count(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
-    return int(value)
-
-
 def refuse_dask(X: Any) -> None:
     if is_dask(X):
         raise TypeError("A display needs its rows in memory. Call compute() on a sample of them.")
-
-
-def final_estimator(model: Any) -> Any:
-    """The fitted estimator inside any wrappers. Unlike in `reach`, it may be of any class."""
-    if isinstance(model, FrozenEstimator):
-        return final_estimator(model.estimator)
-    if isinstance(model, Pipeline):
-        return final_estimator(model[-1])
-    check_is_fitted(model)
-    if isinstance(model, TransformedTargetRegressor):
-        return final_estimator(model.regressor_)
-    return final_estimator(model.best_estimator_) if hasattr(model, "best_estimator_") else model
