@@ -46,7 +46,7 @@ def run_parts(description: str | None, parts: dict[str, Callable[[Path | None], 
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"unknown parts: {', '.join(unknown)}")
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()},")
-    print(f"NumPy {np.__version__}, scikit-learn {sklearn.__version__}")
+    print(f"NumPy {np.__version__}, scikit-learn {sklearn.__version__}.")
     for name in arguments.parts or parts:
         print(f"\n## {name}\n")
         parts[name](arguments.data)
@@ -55,9 +55,14 @@ def run_parts(description: str | None, parts: dict[str, Callable[[Path | None], 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for row in rows:
-        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
-        print("| " + " | ".join(cells) + " |", flush=True)
+        print("| " + " | ".join(map(_shown, row)) + " |", flush=True)
     print()
+
+
+def _shown(cell: Any) -> str:
+    if not isinstance(cell, float):
+        return str(cell)
+    return f"{float(f'{cell:.3g}'):,.0f}" if 999 < abs(cell) < 1e9 else f"{cell:.3g}"
 
 
 def seconds(*functions: Callable[[], Any], repeats: int = 5, pause: float = 0.2) -> list[float]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import resource
+import subprocess
+import sys
 import time
 import timeit
 import warnings
@@ -22,13 +24,16 @@ from common import (
     table,
     tall_table,
 )
+from joblib import parallel_config
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRRegressor
 
 TALL = [(400_000, 100, 0.9), (50_000, 400, 0.9), (400_000, 100, 0.0)]
+IMPORTED = ("sklearn_blr", "sklearn.linear_model")
 
 
 def fit_seconds(models: list[Any], X: Any, y: Any, repeats: int = 5) -> list[float]:
@@ -144,7 +149,30 @@ def many_classes(_: Path | None) -> None:
     table(["100 classes", "covariance", "steps", "s", "peak of the process, GB"], [row])
 
 
+def search(_: Path | None) -> None:
+    """Two jobs, as they come and with every thread pool held to one thread."""
+    X, y, _ = tall_table(100_000, 100, 0.9)
+
+    def fit(n_jobs: int, **config: Any) -> None:
+        grid = {"prior_precision": [0.1, 1, 10, 100]}
+        with parallel_config("loky", **config):
+            GridSearchCV(BLRClassifier(), grid, n_jobs=n_jobs, refit=False).fit(X, y)
+
+    times = []
+    for call in (partial(fit, 1), partial(fit, 2), partial(fit, 2, inner_max_num_threads=1)):
+        call()  # The workers start.
+        times += seconds(call, repeats=3)
+    header = ["GridSearchCV, 20 fits", "one job, s", "two", "two, with one thread each"]
+    table(header, [("100,000 x 100", *times)])
+
+
+def importing(_: Path | None) -> None:
+    commands = ([sys.executable, "-c", f"import {name}"] for name in IMPORTED)
+    ours, peer = seconds(*(partial(subprocess.run, c, check=True) for c in commands), repeats=9)
+    table([f"{IMPORTED[0]}, s", IMPORTED[1], "share"], [(ours, peer, ours / peer)])
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="sklearn[.]")  # The peers' iteration limits.
-    parts = (many_classes, tall, small, one_row, scaling, fast_path)
+    parts = (many_classes, tall, small, one_row, scaling, fast_path, search, importing)
     run_parts(__doc__, {part.__name__: part for part in parts})
