@@ -11,6 +11,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.inputs import check_weights
+from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, distribution_of
 from sklearn_blr.inspection import reach
 from sklearn_blr.predictive import RegressionDistribution
@@ -33,9 +34,14 @@ class _Scorer:
 
     def __call__(self, model: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
         estimator, X = reach(model, X)
-        if is_dask(X):
+        if isinstance(estimator, BLRKalmanRegressor):  # As its own `score` has it.
+            dist = estimator.forecast_dist(X)
+            y, sample_weight = estimator._scored(y, sample_weight, len(dist))
+        elif is_dask(X):
             return _lazy_mean(LazyRows(estimator, X), self._row_scores, y, sample_weight)
-        scores = to_host(self._row_scores(distribution_of(estimator, X), y)).astype(np.float64)
+        else:
+            dist = distribution_of(estimator, X)
+        scores = to_host(self._row_scores(dist, y)).astype(np.float64)
         return float(np.average(scores, weights=check_weights(sample_weight, len(scores))))
 
     def set_score_request(self, *, sample_weight: bool | str | None) -> Self:

@@ -288,11 +288,16 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of `forecast`, as test rows follow the fitted ones in time. Missing y are left out."""
         forecasts = to_host(self.forecast(X))
-        y = self._read_target(y, forecasts.size)
-        weight = check_weights(1.0 if sample_weight is None else sample_weight, y.size)
+        y, weight = self._scored(y, sample_weight, forecasts.size)
+        return r2_score(y[weight > 0], forecasts[weight > 0], sample_weight=weight[weight > 0])
+
+    def _scored(self, y: Any, sample_weight: Any, n_rows: int) -> tuple[Array, Array]:
+        """y and the weights, where a missing y has another's value and no weight."""
+        y = self._read_target(y, n_rows)
         if not (seen := ~np.isnan(y)).any():
             raise ValueError(_NOTHING_SEEN)
-        return r2_score(y[seen], forecasts[seen], sample_weight=np.asarray(weight)[seen])
+        weight = check_weights(1.0 if sample_weight is None else sample_weight, n_rows)
+        return np.where(seen, y, y[seen][0]), seen * weight
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.linalg import block_diag
+from scipy.stats import norm
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
@@ -221,6 +222,14 @@ def test_frames_pipelines_and_scores():
     assert BLRKalmanRegressor(StudentT(df=4)).fit(X, y).likelihood_.df == 4
     with pytest.raises(TypeError, match="coef_path_"):
         summary(model)
+
+
+def test_a_scorer_judges_forecasts_and_skips_gaps():
+    model = BLRKalmanRegressor(Gaussian(scale=1), process_noise=2, fit_intercept=False)
+    model.fit([[1.0]], [3.0])
+    # The level's variance is 1, and each step adds 2.
+    expected = norm.logpdf([4, 0], 3, np.sqrt([4, 8])).mean()
+    assert log_density_scorer(model, [[1.0]] * 3, [4, np.nan, 0]) == pytest.approx(expected)
 
 
 def test_stopping_short_warns():
