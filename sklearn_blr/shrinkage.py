@@ -16,7 +16,7 @@ import numpy as np
 from sklearn_blr.backend import HOST, Array
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.special import softmax
-from sklearn_blr.precisions import HalfCauchy, Vague
+from sklearn_blr.precisions import Vague
 
 _VAGUENESS = 1e-6
 _LEAST_LOGIT_PRECISION = 1e-3  # It keeps the weights of separable classes finite.
@@ -60,8 +60,14 @@ class ByGroup:
     ) -> tuple[Sites, float]:
         counts = np.bincount(self.index, _determined(old, variance))
         energies = np.bincount(self.index, np.sum(mean**2, axis=0) / 2)
-        hyperprior = HalfCauchy() if self.has_hyperprior else Vague(_VAGUENESS, _VAGUENESS / noise)
-        best = np.array(list(map(hyperprior.best, energies + 1e-100, counts)))[self.index]
+        if self.has_hyperprior:
+            # The half-Cauchy's optimum, as a factor on the last precision. Solved for outright, it
+            # would swing for ever in a group that determines less than one weight.
+            spent = 1 + 2 * energies[self.index] * old.precisions
+            best = old.precisions * (counts[self.index] + 2 / (1 + old.precisions)) / spent
+        else:
+            vague = Vague(_VAGUENESS, _VAGUENESS / noise)
+            best = np.array(list(map(vague.best, energies + 1e-100, counts)))[self.index]
         errors = np.abs(np.log(best / old.precisions)) * np.sqrt(counts / 2)[self.index]
         return replace(old, precisions=best, center=0 * mean), 10 * float(errors.max())
 

@@ -108,3 +108,13 @@ def test_a_network_shrinks_a_group_of_noise():
 def test_groups_that_do_not_match_the_columns(groups, message):
     with pytest.raises(ValueError, match=message):
         grouped(groups).fit(*make_table("regression"))
+
+
+@pytest.mark.parametrize(("task", "seed"), [("binary", 3), ("poisson", 9), ("student_t", 10)])
+def test_a_useless_group_settles(task, seed):
+    X, y = make_table(task, 80, 3, seed)
+    useless = np.random.default_rng(seed + 1000).standard_normal((80, 4))
+    prior = priors.Gaussian(groups=["signal"] * 3 + ["noise"] * 4)
+    model = estimator_for(task, prior=prior).fit(np.hstack([X, useless]), y)
+    assert model.converged_
+    assert model.prior_precision_["noise"] > model.prior_precision_["signal"]
