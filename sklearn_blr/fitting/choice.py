@@ -195,6 +195,13 @@ def _check_stochastic(settings: Settings) -> None:
             f"solver={solver.name!r} cannot learn covariance_type={settings.covariance_type!r}. "
             f"Leave that at 'auto', or use solver={other!r}."
         )
+    is_linear = not settings.hidden_layer_sizes
+    if solver.family is Bernoulli and is_linear and settings.likelihood.n_outputs > 1:
+        raise ValueError(
+            f"solver={solver.name!r} cannot fit a linear model with likelihood='heteroscedastic': "
+            "weights of one fixed size cannot follow the log of the noise. Use solver='auto', or "
+            "give hidden_layer_sizes."
+        )
     if solver.family is Bernoulli and _has_flat_weights(settings):
         raise ValueError(
             f"solver={solver.name!r} takes the size of its weights from prior_precision, which "

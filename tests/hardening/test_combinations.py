@@ -84,6 +84,7 @@ class Cell(NamedTuple):
             takes_few_rows and (self.prior != "gaussian" or self.input == "dask"),
             self.solver in ("newton", "ons") and self.likelihood in KINKED,
             is_online and self.likelihood not in has_regret_bound,
+            not is_network and (self.solver, self.likelihood) == ("bayesbinn", "heteroscedastic"),
         )
         return not any(obstacles)
 
@@ -110,8 +111,6 @@ def grid(everything):
 
 
 CELLS = list(grid(everything=os.environ.get("SKLEARN_BLR_FULL_GRID") == "1"))
-# Not walked: this fit is accepted, and on most tables ends in the error that it has diverged.
-DIVERGES = ("heteroscedastic", 0, "bayesbinn", "gaussian", "linear")
 
 
 @pytest.fixture
@@ -166,7 +165,7 @@ def check_refused(cell, steps):
 @pytest.mark.parametrize(("likelihood", "n_classes"), TARGETS)
 def test_a_cell_works_or_is_refused_with_a_way_out(likelihood, n_classes, solver, steps):
     for cell in CELLS:
-        if cell[:3] == (likelihood, n_classes, solver) and cell[:5] != DIVERGES:
+        if cell[:3] == (likelihood, n_classes, solver):
             try:
                 (check_works if cell.is_supported() else check_refused)(cell, steps)
             except BaseException as error:
