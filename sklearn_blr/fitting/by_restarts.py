@@ -45,11 +45,12 @@ def separate_modes(
     weight = to_host(rows.batch(slice(None)).weight)
     chosen = rng.permutation(np.flatnonzero(weight))[:_MAX_ROWS]
     sample = rows.take(chosen).mapped(to_host)
-    X, weight = dense(problem.scaling.design.rows(sample.X)), weight[chosen]
+    X, y, weight = _distinct(dense(problem.scaling.design.rows(sample.X)), sample.y, weight[chosen])
     df = LEAST_DF if "df" in loss.unknown else loss.df
     scale = None if "scale" in loss.unknown else loss.scale / loss.unit
-    counts = range(1, min(most, _MAX_LINES, chosen.size // (4 * width)) + 1)
-    found = [_lines(X, sample.y, weight, count, df, scale, rng) for count in counts]
+    counts = range(1, min(most, _MAX_LINES, y.size // (4 * width)) + 1)
+    rng = np.random.RandomState(0)  # The starts must not depend on how many rows were shuffled.
+    found = [_lines(X, y, weight, count, df, scale, rng) for count in counts]
     best = max(found, key=lambda lines: lines.score, default=None)
     if best is None or best.shares.size < 2:
         return None
@@ -71,6 +72,12 @@ def separate_modes(
         else:
             shares[int(np.argmin(distances))] += best.shares[index]
     return (modes, np.array(shares)) if len(modes) > 1 else None
+
+
+def _distinct(X: Array, y: Array, weight: Array) -> tuple[Array, Array, Array]:
+    """Sorted, with copies merged, so that neither order nor repeats change EM's random starts."""
+    rows, index = np.unique(np.column_stack([y, X]), axis=0, return_inverse=True)
+    return rows[:, 1:], rows[:, 0], np.bincount(index.ravel(), weight)
 
 
 def _distance(first: Fitted, second: Fitted) -> float:

@@ -294,12 +294,20 @@ def test_the_units_of_forecasts_do_not_matter(name, table, scale):
     assert_allclose(converted.weights_, fitted(name, table).weights_, atol=ROUNDING)
 
 
-# A Student-t mixture's search for separate lines draws its starts by row, so copies change them.
-@among(LINEAR, SHRUNK, NETWORKS, ["mixture-binary", "mixture-poisson"], CLUSTERS)
+@among(LINEAR, SHRUNK, NETWORKS, MIXTURES, CLUSTERS)
 @examples(4)
 @given(st.data(), tables, st.sampled_from([0, 1]))
 def test_a_weight_is_that_many_copies_of_its_row(names, data, table, fewest):
     name = data.draw(names)
+    (X, y), counts = table.rows(name), table.rng().integers(fewest, 4, table.n_rows)
+    weighted = fit(name, X, y, sample_weight=counts)
+    repeated = fit(name, X.repeat(counts, axis=0), y.repeat(counts))
+    assert_agree(belief(weighted, X), belief(repeated, X), CASES[name].gap)
+
+
+@pytest.mark.parametrize(("table", "fewest"), [(Table(40, 834), 0), (Table(57, 312), 1)])
+def test_copies_do_not_change_the_lines_that_a_mixture_finds(table, fewest):
+    name = "mixture-student_t"
     (X, y), counts = table.rows(name), table.rng().integers(fewest, 4, table.n_rows)
     weighted = fit(name, X, y, sample_weight=counts)
     repeated = fit(name, X.repeat(counts, axis=0), y.repeat(counts))
