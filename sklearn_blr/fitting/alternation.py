@@ -35,6 +35,7 @@ def run_in_rounds(
         return objective, run_to_best_optimum(task, objective, q, plan, first)
     curve, n_rejected, tolerance = list[float](), 0, max(plan.tolerance, _ROUGHEST_TOLERANCE)
     enough, last_step = max(10 * plan.tolerance, _LEAST_TOLERANCE), None
+    longest, leapt = _MAX_LEAP, None
     while True:
         part = replace(plan, tolerance=tolerance, max_updates=plan.max_updates - len(curve))
         if is_exact := tolerance == plan.tolerance:
@@ -51,7 +52,10 @@ def run_in_rounds(
                 result, loss_curve=curve, converged=converged, change=change, n_rejected=n_rejected
             )
         step = best.logs - loss.logs
-        leap = _leap(step, last_step)
+        if leapt is not None and step @ leapt < 0:  # Leaping as far again could cycle for ever.
+            longest = max(longest / 2, 1.0)
+        leap = min(_leap(step, last_step), longest)
+        leapt = step if leap > 1 else None
         loss, last_step = loss.at(loss.logs + leap * step), None if leap > 1 else leap * step
         model: Any = objective.model
         past = task.problem.past_site(loss)

@@ -243,3 +243,11 @@ def test_a_poisson_prediction_averages_over_the_posterior():
     variance = np.sum(design @ model.posterior_.covariance() * design, axis=1)
     rate = stats.lognorm(np.sqrt(variance), scale=np.exp(design @ model.posterior_.mean))
     assert_allclose(mean_and_std(model, X), [rate.mean(), np.sqrt(rate.mean() + rate.var())])
+
+
+def test_rounds_settle_after_a_leap_that_overshot():
+    """One far row makes the quantile loss's scale crawl, and then turn sharply."""
+    X, y = make_table("quantile", 40, 3, seed=4)
+    X = np.where(abs(X) < 0.4, 0, X)
+    X[0] *= 30
+    assert estimator_for("quantile").fit(X, y).converged_
