@@ -20,6 +20,9 @@ _GOOD_SHARE = 0.5  # of the way from the best value to a typical one
 # they miss the valleys of a periodic function. The near ones find the rim of a narrow well.
 FAR_PROBES = (0.27, 0.5, 0.81)
 _ALL_PROBES = (0.004, 0.04, *FAR_PROBES)
+# A function that sums and cancels is off by far more than its last digit. Between points this near,
+# a hill below this share of the values' size is such an error, and parts no minima.
+_NEAR, _ROUNDING = 1e-6, 1e-12
 
 
 class Ends(NamedTuple):
@@ -101,6 +104,8 @@ class Minima:
     def parted(self, first: Array, second: Array, level: Array, probes: Iterable[float]) -> Array:
         """Whether the function rises above `level` between each pair of points."""
         parted, ceiling = np.zeros(len(first), dtype=bool), level + 10 * self.resolution(level)
+        is_near = np.linalg.norm(second - first, axis=1) < _NEAR
+        ceiling += np.where(is_near, _ROUNDING * (np.abs(level) + self.spread), 0.0)
         for fraction in probes:
             rest = np.flatnonzero(~parted)
             between = first[rest] + fraction * (second[rest] - first[rest])

@@ -272,3 +272,23 @@ def test_the_users_exception_passes_through(error, after):
 
     with pytest.raises(error, match="mine"):
         optimizer().minimize(failing, bounds=BOX)
+
+
+@pytest.mark.parametrize("seed", [1, 3, 4])
+def test_rounding_in_a_curve_fit_does_not_list_a_minimum_twice(seed):
+    rng = np.random.default_rng(0)
+    t = np.sort(rng.choice(40, 14, replace=False) + rng.normal(0, 0.04, 14))
+    y = np.sin(0.6 * np.pi * t + 1) + rng.normal(0, 0.4, 14)
+
+    def minus_log_evidence(frequency):
+        angles = 2 * np.pi * frequency * t
+        waves = np.stack([np.sin(angles), np.cos(angles)], axis=1)
+        gram, projection = waves @ waves.mT, waves @ y
+        explained = np.vecdot(projection, np.linalg.solve(gram, projection[..., None])[..., 0])
+        return 6 * np.log(y @ y - explained) + np.linalg.slogdet(gram).logabsdet / 2
+
+    result = optimizer(temperature=1, random_state=seed).minimize(
+        minus_log_evidence, bounds=[(0.01, 2)], vectorized=True
+    )
+    assert np.diff(np.sort(result.xl[:, 0])).min() > 1e-3
+    assert_allclose(result.mixture.weights[:2], [0.52, 0.3], atol=0.03)
