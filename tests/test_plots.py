@@ -263,6 +263,13 @@ def test_minima_with_a_fixed_variable_and_a_forbidden_region():
     assert (display.ax_.get_xlim(), display.ax_.get_ylabel()) == ((-2, 2), "x[2]")
 
 
+def test_heavy_components_keep_their_labels_among_many_light_ones():
+    weights, axis = np.r_[0.6, 0.3, np.full(10, 0.01)], np.linspace(-3, 3, 5)
+    covariances = np.tile(np.eye(2), (12, 1, 1))
+    display = MixtureDisplay((axis, axis), np.outer(axis, axis), weights, X[:12], covariances)
+    assert [text.get_text() for text in display.plot().texts_] == ["0.60", "0.30"]
+
+
 def test_refusals_name_a_way_out_and_draw_nothing(least_squares):
     band, calibration = PredictiveBandDisplay.from_estimator, CalibrationDisplay.from_estimator
     model, classifier = least_squares, BLRClassifier().fit(X, Y > 0)

@@ -14,6 +14,7 @@ from sklearn_blr.plots.shared import LITERAL, add_legend, axes, percent
 from sklearn_blr.predictive.arguments import central_levels
 
 _MOST_LABELS, _N_LEVELS = 8, 14
+_LEAST_LABELLED = 0.05  # the weight that earns a label among more components than that
 
 
 class MixtureDisplay:
@@ -35,7 +36,7 @@ class MixtureDisplay:
     contour_ : matplotlib artist
     ellipses_ : list of C matplotlib artists
     texts_ : list of matplotlib artists
-        The weights, if there are at most eight.
+        The weights: all if there are at most eight, else those above 0.05.
     markers_ : matplotlib artist
         The minima or, without them, the means.
     ax_, figure_ : matplotlib Axes and Figure
@@ -157,7 +158,7 @@ class MixtureDisplay:
             outline = mean + (directions * np.sqrt(variances.clip(0)) @ circle).T
             alpha = 0.1 + 0.35 * weight / max(self.weights)
             self.ellipses_ += ax.fill(*outline.T, facecolor=("C0", alpha), edgecolor="C0")
-            if len(self.weights) <= _MOST_LABELS:
+            if len(self.weights) <= _MOST_LABELS or weight > _LEAST_LABELLED:
                 self.texts_.append(
                     ax.annotate(f"{weight:.2f}", mean, (6, 6), textcoords="offset points")
                 )
