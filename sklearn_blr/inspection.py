@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
@@ -30,6 +31,9 @@ def _layers(model: Any) -> tuple[list[Any], Any]:
         later, final = _layers(last)
         # Resamplers, which some pipelines allow, act only during `fit`.
         return [step for step in steps if hasattr(step, "transform")] + later, final
+    if isinstance(model, FixedThresholdClassifier | TunedThresholdClassifierCV):
+        check_is_fitted(model)  # A threshold changes decisions, and leaves the probabilities.
+        return _layers(getattr(model, "estimator_", model.estimator))
     if hasattr(model, "refit"):
         check_is_fitted(model)
         if not hasattr(model, "best_estimator_"):

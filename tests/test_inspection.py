@@ -8,7 +8,11 @@ from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
@@ -66,6 +70,17 @@ def test_a_learnt_noise_makes_the_weights_intervals_student_t():
     dof = 12 - 2 - 2 / 4  # The noise's prior takes twice its shape.
     half_width = stats.t(dof).ppf(0.975) * np.sqrt((dof - 2) / dof) * table["std"]
     assert_allclose(table["high"] - table["mean"], half_width, rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrapper", [FixedThresholdClassifier, TunedThresholdClassifierCV])
+def test_a_decision_threshold_is_reached_through(wrapper):
+    frame = pd.DataFrame({"x": np.arange(20.0)})
+    model = wrapper(make_pipeline(StandardScaler(), BLRClassifier()))
+    with pytest.raises(NotFittedError):
+        summary(model)
+    model.fit(frame, np.arange(20) % 7 < np.arange(20) / 3)
+    assert_allclose(predict_dist(model, frame).mean(), model.predict_proba(frame))
+    assert summary(model)["feature"].tolist() == ["x", "intercept"]
 
 
 def test_a_step_that_cannot_name_its_output_gives_numbered_features():
