@@ -25,12 +25,15 @@ _DEVICE_BLOCK_BYTES, _DEVICE_ROW_BYTES = 2**30, 2**11
 _is_alone = ContextVar("is_alone", default=False)
 
 
+def even_slices(size: int, count: int) -> list[slice]:
+    return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+
+
 def row_blocks(n_rows: int, row_bytes: int, place: Place, min_rows: int = 1) -> list[slice]:
     """Split rows into even blocks, given the working memory that one row needs."""
     budget = _HOST_BLOCK_BYTES if place.is_host else _DEVICE_BLOCK_BYTES
     row_bytes = row_bytes if place.is_host else max(row_bytes, _DEVICE_ROW_BYTES)
-    count = max(1, -(-n_rows // max(min_rows, budget // row_bytes)))
-    return [slice(n_rows * i // count, n_rows * (i + 1) // count) for i in range(count)]
+    return even_slices(n_rows, max(1, -(-n_rows // max(min_rows, budget // row_bytes))))
 
 
 @cache
@@ -105,8 +108,7 @@ def one_thread() -> Iterator[None]:
 
 
 def _runs(items: list[T], most: int) -> list[list[T]]:
-    count = min(most, len(items))
-    return [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
+    return [items[run] for run in even_slices(len(items), min(most, len(items)))]
 
 
 def share_blocks(work: Callable[[list[slice]], T], blocks: list[slice], place: Place) -> list[T]:

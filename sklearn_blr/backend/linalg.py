@@ -11,6 +11,7 @@ from collections.abc import Callable
 from numpy.linalg import LinAlgError
 
 from sklearn_blr.backend.arrays import Array, as_float, namespace, place_of
+from sklearn_blr.backend.blocks import even_slices
 from sklearn_blr.backend.sparse import SparseRows, dense, sparse_gram
 
 # Below this size one LAPACK call beats splitting a triangular matrix into matrix products.
@@ -69,8 +70,7 @@ def matvec(matrices: Array, vector: Array) -> Array:
 
 
 def _panels(size: int) -> list[tuple[int, int]]:
-    count = max(1, size // _PANEL_WIDTH)
-    return [(size * panel // count, size * (panel + 1) // count) for panel in range(count)]
+    return [(part.start, part.stop) for part in even_slices(size, max(1, size // _PANEL_WIDTH))]
 
 
 def times_upper(matrix: Array, upper: Array) -> Array:

@@ -17,7 +17,7 @@ from sklearn_blr.backend.arrays import (
     namespace,
     place_of,
 )
-from sklearn_blr.backend.blocks import map_blocks, row_blocks
+from sklearn_blr.backend.blocks import even_slices, map_blocks, row_blocks
 from sklearn_blr.backend.device_sparse import DeviceSparse
 
 # Further than this many scales from zero, a column's square would lose its digits to the offset.
@@ -122,7 +122,7 @@ def sparse_blocks(X: Any, n_sums: int) -> list[slice]:
     n_rows = max(8 * n_sums * X.shape[0] // max(X.nnz, 1), _MIN_BLOCK_ROWS)
     count = -(-X.shape[0] // n_rows)
     count += count % 2 * (count > 1)  # Threads come in even numbers.
-    return [slice(X.shape[0] * i // count, X.shape[0] * (i + 1) // count) for i in range(count)]
+    return even_slices(X.shape[0], count)
 
 
 def blocks_of(

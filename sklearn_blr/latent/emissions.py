@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend import HOST, Array, Place, as_float, namespace, to_host
+from sklearn_blr.backend.blocks import steady_blas
 from sklearn_blr.families import Family
 from sklearn_blr.latent.normals import Normals, NormalWishart
 from sklearn_blr.latent.shapes import Shapes
@@ -55,7 +56,8 @@ def cluster_centers(rows: Source, count: int, seed: np.random.RandomState, scale
         X, weight = as_float(to_host(some.X)) / scale, to_host(some.weight)
         if weight is not None and not weight.any():  # The subsample missed every row that counts.
             weight = None
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # duplicates
+        # It warns of duplicate rows, and sets BLAS's limit.
+        with steady_blas(), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             found = KMeans(count, n_init=1, random_state=seed).fit(X, sample_weight=weight)
         return found.cluster_centers_ * scale
 

@@ -19,7 +19,7 @@ def axes(ax: Any, height: float | None = None) -> Any:
         import matplotlib.pyplot as plt
     except ImportError as error:
         raise ImportError(
-            "Drawing needs matplotlib. Install the plots extra: pip install 'sklearn-blr[plots]'."
+            "Drawing needs matplotlib. Install it, or this package's 'plots' extra."
         ) from error
     width, usual = plt.rcParams["figure.figsize"]
     return plt.subplots(figsize=(width, height or usual), layout="constrained")[1]

@@ -98,6 +98,12 @@ def test_concurrent_fits_equal_a_lone_one_and_restore_the_limit():
     assert threading.active_count() <= before
 
 
+@pytest.mark.parametrize("name", ["mixture_vb", "chain"])
+def test_concurrent_starts_by_k_means_restore_the_limit(name):
+    for _ in range(3):
+        together(lambda: latent.fitted(name))
+
+
 def test_refused_rows_restore_the_limit():
     model, X = FITTED["binary"]()
     X[-1] = np.nan
