@@ -39,13 +39,16 @@ _R_TABLES = {
 
 
 def run_parts(description: str | None, parts: dict[str, Callable[[Path | None], None]]) -> None:
+    from cpuinfo import get_cpu_info
+
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--data", type=Path, help="the data folder (see docs/benchmarks.md)")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"unknown parts: {', '.join(unknown)}")
-    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()},")
+    print(f"{get_cpu_info().get('brand_raw')}, {os.cpu_count()} cores,", end=" ")
+    print(f"Python {platform.python_version()},", end=" ")
     print(f"NumPy {np.__version__}, scikit-learn {sklearn.__version__}.")
     for name in arguments.parts or parts:
         print(f"\n## {name}\n")

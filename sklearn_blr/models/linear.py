@@ -153,7 +153,7 @@ class LinearModel:
     def _light_work(self) -> Work:
         """That is linear in a row's width."""
         width = self.design.width
-        return Work(4 * width + 64 * self.loss.n_outputs, _MIN_BLOCK_ROWS, width)
+        return Work(8 * width + 64 * self.loss.n_outputs, _MIN_BLOCK_ROWS, width)
 
     def _is_partial(self, layout: Layout) -> bool:
         """Whether the layout leaves out part of the curvature."""
