@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +14,9 @@ from sklearn_blr.loop import Report
 from sklearn_blr.mixture import Mixture, mass_within
 from sklearn_blr.models.function import least_points
 from sklearn_blr.search.domain import Domain
-from sklearn_blr.search.function import BudgetSpent, Function
+from sklearn_blr.search.function import Function
 from sklearn_blr.search.joint import JointFit, Look, joint_rate
-from sklearn_blr.search.minima import MAX_INDISTINCT, Ends, Minima
+from sklearn_blr.search.minima import Ends, Minima
 from sklearn_blr.search.outcome import (
     has_escaped,
     publish,
@@ -125,13 +124,7 @@ def _from_modes(fit: JointFit, minima: Minima, most: int | None) -> tuple[Gaussi
     _require_finite_mass(function)
     with function.reserving(reserve * 3 // 4):
         search.finish()
-        with suppress(BudgetSpent):
-            minima.sweep(minima.good.values.size)
-        ends = minima.listed
-        ends = ends.where(
-            np.arange(min(ends.values.size, MAX_INDISTINCT if minima.noise else _MAX_MODES))
-        )
-        q, _ = laplace_mixture(function, ends, fit.temperature, fit.rng)
+        q, _ = laplace_mixture(function, minima.shortlist(_MAX_MODES), fit.temperature, fit.rng)
     order = np.argsort(-q.shares.log_weights, kind="stable")[:most]
     order = order[q.shares.log_weights[order] > _NEGLIGIBLE_LOG_WEIGHT]
     # In many dimensions the search's own rule, which is meant for rugged functions, asks for more.

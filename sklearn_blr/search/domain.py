@@ -60,6 +60,11 @@ class Domain:
         return middle if self.start is None else np.where(self.bounded, middle, self.start)
 
     @cached_property
+    def magnitude(self) -> float:
+        """Of the centre, and at least 1: what "far out" is measured against."""
+        return max(float(np.abs(self.center).max()), 1.0)
+
+    @cached_property
     def extent(self) -> Array:
         """Along each axis, the length that most starting points span."""
         return np.where(self.bounded, 1.0, _OPEN_REACH / 2)

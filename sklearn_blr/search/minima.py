@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -11,7 +12,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from sklearn_blr.backend import Array
-from sklearn_blr.search.function import Function
+from sklearn_blr.search.function import BudgetSpent, Function
 
 MAX_MINIMA = 2048  # Past this the worst are forgotten, so memory does not grow with the budget.
 MAX_INDISTINCT = 20  # of a noisy function, or on one continuum
@@ -162,7 +163,14 @@ class Minima:
         on_it = self.at_level(level)
         self.ends = self.ends.where(~on_it | (np.cumsum(on_it) <= MAX_INDISTINCT))
 
-    def sweep(self, count: int) -> None:
+    def shortlist(self, most: int) -> Ends:
+        """The best of those `listed` once the search is over, rid of ledges if it can pay."""
+        with suppress(BudgetSpent):
+            self._sweep(self.good.values.size)
+        ends, most = self.listed, min(most, MAX_INDISTINCT if self.noise else MAX_MINIMA)
+        return ends.where(np.arange(min(most, ends.values.size)))
+
+    def _sweep(self, count: int) -> None:
         """Of the best `count`, drop ledges: those with no hill before the nearest lower minimum."""
         points, values = self.ends.points[:count], self.ends.values[:count]
         if len(points) < 2:

@@ -17,7 +17,7 @@ from sklearn_blr.families.mixture import GaussianMixture, Gaussians
 from sklearn_blr.loop import Progress, Report, silent
 from sklearn_blr.mixture import Mixture
 from sklearn_blr.progress import progress_bar
-from sklearn_blr.search.function import BudgetSpent, Function
+from sklearn_blr.search.function import Function
 from sklearn_blr.search.joint import JointFit, Look, Revision, joint_rate
 from sklearn_blr.search.minima import MAX_INDISTINCT, MAX_MINIMA, Ends, Minima
 from sklearn_blr.search.outcome import (
@@ -53,7 +53,7 @@ def minimize(
     escaped = has_escaped(function)
     with np.errstate(all="ignore"):
         is_minimum = not (escaped or interruption == _STOPPED) and search.finish()
-        ends = _listed(minima, options.n_components)
+        ends = minima.shortlist(options.n_components or MAX_MINIMA)
         mixture, caveat = _mixture(minima, ends, options, measure=not escaped)
     if not escaped:
         _warn_of_oddities(minima, ends)
@@ -122,14 +122,6 @@ def _notifier(callback: Callable[..., Any] | None) -> Callable[[OptimizeResult],
         if set(inspect.signature(callback).parameters) == {"intermediate_result"}:
             return lambda result: callback(intermediate_result=result)
     return lambda result: callback(result.x)
-
-
-def _listed(minima: Minima, most: int | None) -> Ends:
-    with suppress(BudgetSpent):
-        minima.sweep(minima.good.values.size)
-    ends = minima.listed
-    most = min(most or MAX_MINIMA, MAX_INDISTINCT if minima.noise else MAX_MINIMA)
-    return ends.where(np.arange(min(most, ends.values.size)))
 
 
 def _mixture(minima: Minima, ends: Ends, options: Options, *, measure: bool) -> tuple[Mixture, str]:

@@ -27,7 +27,7 @@ def has_escaped(function: Function) -> bool:
     """Whether the best point is so far out that the function seems to fall for ever."""
     domain = function.domain
     distance = np.abs(function.best_point - domain.center).max()
-    return bool(distance > ESCAPED / 10 * max(np.abs(domain.center).max(), 1))
+    return bool(distance > ESCAPED / 10 * domain.magnitude)
 
 
 def warn_if_noisy(minima: Minima) -> None:

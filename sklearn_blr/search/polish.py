@@ -60,7 +60,8 @@ def polish(minima: Minima, points: Array, reach: Array, *, to_known: bool = Fals
         for remaining in range(200 + 40 * size, -1, -1):
             steps, promises = _steps(function, state)
             done, settled = _judge(minima, state, steps, promises)
-            done |= (remaining == 0) | (np.abs(state.points).max(axis=1) > ESCAPED * _far(function))
+            escaped = np.abs(state.points).max(axis=1) > ESCAPED * function.domain.magnitude
+            done |= (remaining == 0) | escaped
             if done.any():
                 pieces.append(Ends(state.points, state.values, state.widths, settled).where(done))
             going = ~done if to_known else ~done & ~_is_known(minima, state, steps, promises)
@@ -71,10 +72,6 @@ def polish(minima: Minima, points: Array, reach: Array, *, to_known: bool = Fals
             _advance(minima, state, steps[going])
     ends = Ends.join(pieces)
     return ends.where(np.isfinite(ends.values))
-
-
-def _far(function: Function) -> float:
-    return max(float(np.abs(function.domain.center).max()), 1.0)
 
 
 def _start(minima: Minima, points: Array, reach: Array) -> _Descents:
