@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from scipy.linalg import helmert
 
 from sklearn_blr.backend import Array, as_float, like, namespace, place_of
 from sklearn_blr.backend.blocks import row_blocks
@@ -26,9 +27,7 @@ _LEAST_SHARE = {32: 1e-22, 64: 1e-220}
 @lru_cache(maxsize=16)
 def contrasts(n_classes: int) -> Array:
     """Orthonormal rows ``(K - 1, K)`` that span all that softmax can see: Helmert's basis."""
-    rank = np.arange(1.0, n_classes)[:, None]
-    classes = np.arange(n_classes)
-    return ((classes < rank) - rank * (classes == rank)) / np.sqrt(rank * (rank + 1))
+    return helmert(n_classes)
 
 
 def _one_hot(y: Array, n_classes: int) -> Array:

@@ -18,10 +18,10 @@ from sklearn_blr.expectations import hermite_rule
 
 DEPTH = 20.0  # Integrals stop where the log integrand has fallen this far.
 _FEW_NODES = 6
-_HERMITE = np.polynomial.hermite_e.hermegauss(12)
 _RATIO_GRID, _NORMAL_GRID = np.linspace(0, 1, 56), np.linspace(-6.3, 6.3, 64)
 # Rules as nodes and weights, for a noise that is smooth or sharp beside the normal.
-_SMOOTH_RULE, _SHARP_RULE = _HERMITE, (_NORMAL_GRID, np.exp(-(_NORMAL_GRID**2) / 2))
+_SMOOTH_RULE = np.polynomial.hermite_e.hermegauss(12)
+_SHARP_RULE = (_NORMAL_GRID, np.exp(-(_NORMAL_GRID**2) / 2))
 
 
 def log_peak(shape: Array) -> Array:
