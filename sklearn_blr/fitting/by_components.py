@@ -19,14 +19,13 @@ from sklearn_blr.control.trust import reweighted
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.mixture import Categorical
 from sklearn_blr.fitting import starts
-from sklearn_blr.fitting.by_passes import n_blocks_for, pass_objective
+from sklearn_blr.fitting.by_passes import data_site_at, n_blocks_for, pass_objective
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.solution import Task
 from sklearn_blr.fitting.warm import warm_candidate
 from sklearn_blr.loop import Progress, run
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.overlap import overlap, overlap_points, precision_times
-from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Aim, Objective, Point
 from sklearn_blr.rule import Natural
 
@@ -76,7 +75,7 @@ class _Stepper:
         points = list(map(objective.point, components, evidence))
         for index, point in enumerate(points):
             site, cost = overlap(components, shares.log_weights, index, self.z)
-            aims.append(self.objective.aim(self._with_overlap(point, site), point.strengths))
+            aims.append(objective.aim(self._with_overlap(point, site), point.strengths))
             logits.append(-point.value - cost)
         target = like(logits, self.z)
         free_energy = float(shares.weights @ (shares.log_weights - target))
@@ -169,12 +168,11 @@ def _split(q: Gaussian, count: int) -> list[Gaussian]:
 
 
 def _record(single: Fitted, point: Point, curve: list[float], progress: Progress) -> Fitted:
-    evidence, mean = point.evidence, point.q.mean
     return replace(
         single,
-        mean=mean,
+        mean=point.q.mean,
         root=point.q.root,
-        data_site=DataSite(mean, evidence.loss - evidence.spread_loss, *evidence.site.parts),
+        data_site=data_site_at(point),
         elbo=-point.value,
         loss_curve=np.asarray(curve),
         converged=progress.settled,

@@ -19,7 +19,7 @@ from sklearn_blr.fitting.warm import warm_candidate
 from sklearn_blr.likelihoods.softmax import SeparateSoftmaxLoss
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.objective import Objective, Strengths
+from sklearn_blr.objective import Objective, Point, Strengths
 
 # float32 blocks pay above this many multiplications in a pass, and can meet this tolerance.
 _FLOAT32_WORK = 1e8
@@ -91,14 +91,18 @@ def solve_by_passes(task: Task) -> Solution:
             free_energy = exact.evaluate(q).value
         if problem.likelihood.needs_calibration and problem.past is None:
             root = calibrated_root(objective, result, problem.likelihood.link)
-    evidence = result.point.evidence
-    site = DataSite(result.point.q.mean, evidence.loss - evidence.spread_loss, *evidence.site.parts)
+    site = data_site_at(result.point)
     if problem.likelihood.has_wild_curvature:  # The site must also hold away from this q.
         typical = replace(model, row_variance=0.0).site(result.point.q, rows).site.parts[1]
         if problem.n_classes:  # At the mean, separable rows may all be far from the kink.
             typical = (typical + site.curvature) / 2
         site = replace(site, curvature=typical)
     return Solution(objective, model.loss, result, q.mean, root, site, free_energy, _digits(q))
+
+
+def data_site_at(point: Point) -> DataSite:
+    evidence = point.evidence
+    return DataSite(point.q.mean, evidence.loss - evidence.spread_loss, *evidence.site.parts)
 
 
 def _digits(q: Gaussian) -> float:

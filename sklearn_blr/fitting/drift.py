@@ -103,16 +103,12 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
         errors = series.seen * (series.y - q.outputs[0][:, 0])
         energy = float(errors @ errors / 2 + q.drift_energy() / tracked.noise)
         dof = max(2 * problem.noise.stiffness(tracked.noise, energy), LEAST_DOF)
-    loss, kind = tracked.loss, settings.likelihood
     learnt = Learnt(
         scaling=scaling,
         total_weight=float(seen.size),
-        n_classes=0,
-        likelihood=kind.name,
-        link=kind.link,
-        likelihood_parameters=loss.parameters if isinstance(loss, LearningLoss) else {},
         noise_precision=tracked.noise,
         noise_dof=dof,
+        **problem.record_fields(tracked.loss),
     )
     # The flat start has a density of one in the user's units.
     return _followed(learnt, series, tracked, float(np.log(units).sum()))

@@ -64,7 +64,6 @@ def _record(solution: Solution, task: Task) -> Fitted:
     return Fitted(
         scaling=problem.scaling,
         total_weight=problem.total_weight,
-        n_classes=problem.n_classes,
         n_outputs=solution.mean.shape[0] // problem.shrunk.size,
         hidden_layer_sizes=(),
         activation=settings.activation,
@@ -85,5 +84,5 @@ def _record(solution: Solution, task: Task) -> Fitted:
         converged=result.converged,
         n_rejected=result.n_rejected,
         prior_center=problem.center,
-        **task.likelihood_fields(solution.loss),
+        **problem.record_fields(solution.loss),
     )

@@ -25,7 +25,6 @@ def fit_network(task: NetworkTask) -> Outcome:
     fitted = Fitted(
         scaling=problem.scaling,
         total_weight=problem.total_weight,
-        n_classes=problem.n_classes,
         n_outputs=network.sizes[-1],
         hidden_layer_sizes=settings.hidden_layer_sizes,
         activation=settings.activation,
@@ -47,6 +46,6 @@ def fit_network(task: NetworkTask) -> Outcome:
         loss_curve=np.asarray(solution.loss_curve),
         converged=solution.converged,
         n_rejected=solution.n_rejected,
-        **task.likelihood_fields(solution.loss),
+        **problem.record_fields(solution.loss),
     )
     return Outcome(fitted, solution.change, math.inf)

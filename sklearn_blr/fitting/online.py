@@ -172,7 +172,6 @@ def fit_online(task: Task) -> Outcome:
     fitted = Fitted(
         scaling=problem.scaling,
         total_weight=seen + weight,
-        n_classes=problem.n_classes,
         n_outputs=problem.loss.n_outputs,
         hidden_layer_sizes=(),
         activation=settings.activation,
@@ -192,6 +191,6 @@ def fit_online(task: Task) -> Outcome:
         loss_curve=np.array(curve),
         converged=True,
         n_rejected=0,
-        **task.likelihood_fields(problem.loss),
+        **problem.record_fields(problem.loss),
     )
     return Outcome(fitted, 0.0, math.inf)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,15 @@ class Problem:
     @property
     def total_weight(self) -> float:
         return self.rows.total_weight + (self.past.weight if self.past else 0.0)
+
+    def record_fields(self, loss: RowLoss) -> dict[str, Any]:
+        """What every record says of its problem, given the loss as the fit left it."""
+        return {
+            "n_classes": self.n_classes,
+            "likelihood": self.likelihood.name,
+            "link": self.likelihood.link,
+            "likelihood_parameters": loss.parameters if isinstance(loss, LearningLoss) else {},
+        }
 
     def past_site(self, loss: RowLoss) -> DataSite | None:
         """Where a learnt noise divides the loss, the site follows it as a Gaussian's does."""

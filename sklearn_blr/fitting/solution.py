@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sklearn_blr.backend import Array
 from sklearn_blr.control.descent import Result
@@ -13,7 +13,6 @@ from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss
-from sklearn_blr.likelihoods.learning import LearningLoss
 from sklearn_blr.loop import Report
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Strengths
@@ -49,12 +48,6 @@ class Task:
     def cold_strengths(self) -> Strengths | None:
         """A mean of zero says nothing about learnt strengths, so its first step is given them."""
         return self.first_strengths if self.problem.learns else None
-
-    def likelihood_fields(self, loss: RowLoss) -> dict[str, Any]:
-        """Those of `Fitted`, given the loss as the fit left it."""
-        kind = self.problem.likelihood
-        parameters = loss.parameters if isinstance(loss, LearningLoss) else {}
-        return {"likelihood": kind.name, "link": kind.link, "likelihood_parameters": parameters}
 
     def noise_dof(self, estimate: float | None) -> float | None:
         if estimate is None or self.problem.noise.hyperprior is None:
