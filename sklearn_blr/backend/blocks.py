@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -77,6 +79,13 @@ class _BlasThreads:
                 self._borrowers -= Counter([thread])
                 restore.close()
 
+    def after_fork(self) -> None:
+        """The other threads are gone, and will release neither the lock nor the limit."""
+        self.lock, thread = threading.Lock(), threading.get_ident()
+        self._borrowers = +Counter({thread: self._borrowers[thread]})
+        for gone in self._found.keys() - {thread}:
+            _blas().limit(limits=self._found.pop(gone))
+
     def counts(self) -> tuple[int, int]:
         """The threads that the user allows, and how many of them this borrower may keep busy."""
         with self.lock:
@@ -87,6 +96,8 @@ class _BlasThreads:
 
 _threads = _BlasThreads()
 borrow_blas_threads = _threads.borrow
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_threads.after_fork)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Thread limits, concurrent predictions and parallel searches, judged by counts and not by time."""
 
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -102,6 +103,33 @@ def test_concurrent_fits_equal_a_lone_one_and_restore_the_limit():
 def test_concurrent_starts_by_k_means_restore_the_limit(name):
     for _ in range(3):
         together(lambda: latent.fitted(name))
+
+
+FORK = """
+import os, signal, threading
+from threadpoolctl import threadpool_limits
+from sklearn_blr.backend import HOST, blocks
+
+threadpool_limits(2)
+inside = threading.Event()
+
+def hold():
+    with blocks.borrow_blas_threads(), blocks.steady_blas():
+        inside.set()
+        threading.Event().wait()
+
+threading.Thread(target=hold, daemon=True).start()
+inside.wait()
+if not (child := os.fork()):
+    signal.alarm(20)
+    os._exit(len(blocks.share_blocks(len, [slice(0)] * 8, HOST)))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It forks a process that has threads.")
+def test_a_child_that_is_forked_during_a_fit_gets_its_threads_back():
+    assert subprocess.check_output([sys.executable, "-c", FORK], text=True).strip() == "2"
 
 
 def test_refused_rows_restore_the_limit():
