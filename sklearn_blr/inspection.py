@@ -32,7 +32,7 @@ def _layers(model: Any) -> tuple[list[Any], Any]:
         # Resamplers, which some pipelines allow, act only during `fit`.
         return [step for step in steps if hasattr(step, "transform")] + later, final
     if isinstance(model, FixedThresholdClassifier | TunedThresholdClassifierCV):
-        check_is_fitted(model)  # A threshold changes decisions, and leaves the probabilities.
+        # A threshold changes decisions, and leaves the probabilities.
         return _layers(getattr(model, "estimator_", model.estimator))
     if hasattr(model, "refit"):
         check_is_fitted(model)

@@ -81,6 +81,7 @@ def test_a_decision_threshold_is_reached_through(wrapper):
     model.fit(frame, np.arange(20) % 7 < np.arange(20) / 3)
     assert_allclose(predict_dist(model, frame).mean(), model.predict_proba(frame))
     assert summary(model)["feature"].tolist() == ["x", "intercept"]
+    assert str(summary(FixedThresholdClassifier(model.estimator_))) == str(summary(model))
 
 
 def test_a_step_that_cannot_name_its_output_gives_numbered_features():
