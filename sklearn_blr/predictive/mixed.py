@@ -88,13 +88,6 @@ class MixedRegressionDistribution(NumericalDistribution):
         return self._result(draws)
 
 
-def mix(
-    parts: Sequence[RegressionDistribution], weights: Array, dtype: str = "float64"
-) -> RegressionDistribution:
-    """The mixture of float64 distributions of one kind, with positive `weights` on the host."""
-    return MixedRegressionDistribution(parts, weights, dtype)
-
-
 @dataclass(frozen=True)
 class MixedProbabilities:
     parts: Sequence[Probabilities]

@@ -14,8 +14,8 @@ from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.mixed import (
     MixedProbabilities,
+    MixedRegressionDistribution,
     average,
-    mix,
     mixed_moments,
 )
 from sklearn_blr.predictors.base import Predictor, Summaries, unchanged
@@ -64,11 +64,11 @@ class MixedPredictor(Predictor):
         self, X: Array, offset: Array | None, dtype: str = "float64", *, epistemic: bool = False
     ) -> RegressionDistribution:
         parts = [part.target_distribution(X, offset, epistemic=epistemic) for part in self._parts]
-        return mix(parts, self._weights, dtype)
+        return MixedRegressionDistribution(parts, self._weights, dtype)
 
     def weight_distribution(self) -> RegressionDistribution:
         parts = [part.weight_distribution() for part in self._parts]
-        return mix(parts, self._weights)
+        return MixedRegressionDistribution(parts, self._weights)
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         def draw(part: Predictor, columns: Array) -> Array:

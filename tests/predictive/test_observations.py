@@ -6,7 +6,7 @@ from scipy import integrate, special, stats
 
 from sklearn_blr.backend import Place, place_of, resolve_device, to_host
 from sklearn_blr.predictive import RegressionDistribution
-from sklearn_blr.predictive.mixed import mix
+from sklearn_blr.predictive.mixed import MixedRegressionDistribution
 from sklearn_blr.predictive.observations import (
     GammaAmounts,
     NegativeBinomialCounts,
@@ -163,7 +163,7 @@ def test_noise_far_narrower_than_the_spread_of_f():
 @pytest.mark.parametrize("observation", [StudentTNoise(3.0, 1.0), PoissonCounts()], ids=str)
 def test_a_mixture_of_point_estimates_has_no_tails(observation):
     parts = [rows(observation, mean, 0.0, epistemic=True) for mean in (1.0, 2.0)]
-    quantiles = mix(parts, np.array([0.5, 0.5])).ppf([0, 0.2, 0.7, 1])[0]
+    quantiles = MixedRegressionDistribution(parts, np.array([0.5, 0.5])).ppf([0, 0.2, 0.7, 1])[0]
     assert_allclose(quantiles, np.repeat([part.mean()[0] for part in parts], 2))
 
 
@@ -184,7 +184,9 @@ def test_a_rate_is_scored_by_the_gamma_function():
 def test_every_summary_matches_draws(observation, epistemic, mixed):
     dist = rows(observation, 1.0, 0.4, epistemic=epistemic)
     if mixed:
-        dist = mix([dist, rows(observation, 2.5, 0.1, epistemic=epistemic)], np.array([7.0, 3.0]))
+        dist = MixedRegressionDistribution(
+            [dist, rows(observation, 2.5, 0.1, epistemic=epistemic)], np.array([7.0, 3.0])
+        )
     draws = dist.sample(100_000, random_state=0)[0]
     assert_allclose([dist.mean()[0], dist.std()[0]], [draws.mean(), draws.std()], rtol=0.025)
     assert_allclose(dist.ppf([0.2, 0.9])[0], np.quantile(draws, [0.2, 0.9]), rtol=0.05, atol=0.02)
@@ -229,7 +231,7 @@ def test_a_loss_gives_only_the_prediction_s_own_uncertainty(link):
     own, single = rows(loss, 1.0, 0.5, epistemic=True), rows(loss, 1.0, 0.5)
     assert_allclose(own.ppf([0, 0.1, 1])[0], law.ppf([0, 0.1, 1]))
     assert_allclose(own.logpdf(2.0), law.logpdf(2.0))
-    for dist in (single, mix([single, single], np.array([0.5, 0.5]))):
+    for dist in (single, MixedRegressionDistribution([single, single], np.array([0.5, 0.5]))):
         assert_allclose([dist.mean()[0], dist.epistemic_std()[0]], [law.mean(), law.std()])
         for name in ("std", "cdf", "ppf", "logpdf", "crps", "interval", "sample"):
             arguments = () if name in ("std", "interval", "sample") else (0.5,)
@@ -248,7 +250,9 @@ def test_a_device_gives_numpy_s_results(observation, device):
     variance = np.array([[[0.01, 0.01], [0.01, 0.1]], [[0.5, 0.0], [0.0, 0.0]]])[:, :k, :k]
 
     def results(mean, variance):
-        dist = mix([observation.distribution(mean, variance)], np.ones(1), "float32")
+        dist = MixedRegressionDistribution(
+            [observation.distribution(mean, variance)], np.ones(1), "float32"
+        )
         own = observation.distribution(mean, variance, epistemic=True)
         outputs, rng = mean[..., None], np.random.default_rng(0)
         found = [dist.mean(), dist.std(), dist.epistemic_std(), dist.ppf([0, 0.5]), dist.cdf(2)]
