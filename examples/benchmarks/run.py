@@ -54,8 +54,10 @@ def main() -> int:
             continue
         if NO_DATA not in tables:
             page = arguments.page.read_text(encoding="utf-8")
-            page = replaced(page, name, f"`{name}`\n\n{tables.strip()}")
-            arguments.page.write_text(replaced(page, "machine", machine), encoding="utf-8")
+            page = page if arguments.only else replaced(page, "machine", machine)
+            label = f"`{name}`" if machine.strip() in page else f"`{name}`, on {machine.strip()}"
+            page = replaced(page, name, f"{label}\n\n{tables.strip()}")
+            arguments.page.write_text(page, encoding="utf-8")
     if failed:
         print(f"These failed, and keep their old tables: {failed}", file=sys.stderr)
     return bool(failed)
