@@ -32,6 +32,7 @@ from sklearn_blr.solvers.table import Exact, Online
 _TOLERANCE = 1.0
 _LINEAR_STEPS, _NETWORK_STEPS = 3000, 10_000
 _LEAST_EPOCHS = 20
+_CLASSIFIER_EPOCHS = 160  # On few rows more gain nothing. A regressor's noise may go on falling.
 _SMALLEST_BATCH, _LARGEST_BATCH, _BATCHES_PER_EPOCH = 32, 256, 64
 _POWER_STEPS = 8
 
@@ -45,6 +46,8 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     )
     steps_per_epoch = -(-n_rows // batch_size)
     wanted = _LINEAR_STEPS if task.network.is_linear or settings.is_stream else _NETWORK_STEPS
+    if problem.n_classes:
+        wanted = min(wanted, max(_CLASSIFIER_EPOCHS * steps_per_epoch, _LINEAR_STEPS))
     n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
     cools = getattr(settings.options, "spread", None) == "auto" and not task.network.is_linear
     # A cold mean leaves small residuals, which a predicted noise would take at face value.
