@@ -307,5 +307,5 @@ def test_matplotlib_is_needed_only_to_draw(monkeypatch):
     code = "import sys, sklearn_blr; sklearn_blr.plots; assert 'matplotlib' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"sklearn-blr\[plots\]"):
+    with pytest.raises(ImportError, match="'plots' extra"):
         ConvergenceDisplay([[2.0, 1.0]]).plot()
