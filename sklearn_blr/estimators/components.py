@@ -49,13 +49,15 @@ class Options(NamedTuple):
 
     def check_floor(self, normals: Normals) -> None:
         """Wild values widen a column, and with it the floor, until that hides real clusters."""
+        if self.reg_covar is not None or self.is_bayesian:
+            return
         spreads = normals.spreads
         variances = spreads if spreads.ndim == 2 else np.linalg.diagonal(spreads)
         least, most = np.multiply.outer(_SWAMPED, normals.floor)
         is_swamped = (normals.counts > 0.05 * normals.counts.sum()) @ (
             (least < variances) & (variances < most)
         )
-        if self.reg_covar is None and not self.is_bayesian and is_swamped.any():
+        if is_swamped.any():
             column = int(is_swamped.argmax())
             warn_caller(
                 f"reg_covar='auto' adds {normals.floor[column]:.2g} to the variances of column "

@@ -22,7 +22,7 @@ from sklearn_blr.estimators.inputs import result_dtype
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.points import points
 from sklearn_blr.estimators.state import all_or_nothing
-from sklearn_blr.latent.chain import Chain, followed, forward_backward, viterbi
+from sklearn_blr.latent.chain import Chain, followed, forward, forward_backward, viterbi
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.markov import Markov, Sequences, climb, started
 from sklearn_blr.latent.normals import Normals
@@ -207,7 +207,7 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
         """The total log-likelihood."""
         with self._chain(X, lengths) as (chain, _):
             _refuse_lengths_as_y(y, chain.is_first.size)
-            return float(forward_backward(chain).log_evidence)
+            return float(forward(chain).log_evidence)
 
     @property
     def _n_parameters(self) -> int:

@@ -214,13 +214,15 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         last = {"likelihood": record.likelihood, "fit_intercept": record.scaling.intercept}
         if list(last.values()) != [settings.likelihood.name, settings.fit_intercept]:
             raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
+        if self._first_rows is not None:  # Those are fitted afresh, with any drift.
+            return
         units, is_given = weight_units(record.scaling), ~np.isnan(drift.variances)
         pairs = {
             "transition": (drift.transition, record.transition * units[:, None] / units),
             "process_noise": (drift.variances[is_given], self.process_noise_[is_given]),
         }
         for name, (given, held) in pairs.items():
-            if self._first_rows is None and not np.allclose(given, held, rtol=1e-6, atol=0):
+            if not np.allclose(given, held, rtol=1e-6, atol=0):
                 raise ValueError(f"partial_fit cannot go on with another {name}. Call fit.")
 
     @property

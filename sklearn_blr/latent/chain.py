@@ -106,22 +106,37 @@ def _started(chain: Chain) -> tuple[Array, Array]:
     return xp.where(is_first, logs + start[:, None], logs), transition
 
 
-def forward_backward(chain: Chain) -> Posterior:
+class Forward(NamedTuple):
+    """Each step's state given the steps before it, and given its own too."""
+
+    transition: Array
+    emissions: Array  # scaled at each step
+    predicted: Array
+    filtered: Array
+    log_evidence: Array
+
+
+def forward(chain: Chain) -> Forward:
     xp, (logs, transition) = namespace(chain.log_emissions), _started(chain)
     top, transition = xp.max(logs, axis=0), xp.exp(transition)
     emissions = xp.exp(xp.maximum(logs - top, _LEAST_LOG_EMISSION))
     predicted = _messages(_sums(xp), transition.T, emissions, chain.is_first)
-    is_last = np.roll(chain.is_first, -1)[::-1]
-    later = _messages(_sums(xp), transition, xp.flip(emissions, axis=1), is_last)
     filtered = predicted * emissions
     evidence = xp.sum(filtered, axis=0)
     filtered /= evidence
+    return Forward(transition, emissions, predicted, filtered, xp.sum(xp.log(evidence) + top))
+
+
+def forward_backward(chain: Chain) -> Posterior:
+    transition, emissions, predicted, filtered, log_evidence = forward(chain)
+    xp, is_last = namespace(emissions), np.roll(chain.is_first, -1)[::-1]
+    later = _messages(_sums(xp), transition, xp.flip(emissions, axis=1), is_last)
     states = filtered * xp.flip(later, axis=1)
     states /= xp.sum(states, axis=0)
     is_first = like(chain.is_first, states)
     arrivals = states / predicted * (1 - is_first)
     transitions = transition * (filtered[:, :-1] @ arrivals[:, 1:].T if is_last.size > 1 else 0.0)
-    return Posterior(states, states @ is_first, transitions, xp.sum(xp.log(evidence) + top))
+    return Posterior(states, states @ is_first, transitions, log_evidence)
 
 
 def viterbi(chain: Chain) -> Array:

@@ -81,7 +81,8 @@ class Stream:
             if count.bit_length() > self.n_recent.bit_length():
                 previous, rows = None, _joined(recent, rows.place)
             recent = (*recent[:-1], _kept(recent[-1])) if count < _LINEAR_ROWS else ()
-        scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+        link, intercept = settings.likelihood.link, settings.fit_intercept
+        scaling = previous.scaling if previous else scaling_of(rows, link, intercept)
         problem = pose(rows, online_scaling(scaling, settings, previous), settings)
         fitted = driver.fit(problem, settings, previous)
         return Stream(self.structure, None, recent, count * bool(recent), fitted)
