@@ -34,11 +34,12 @@ def _layers(model: Any) -> tuple[list[Any], Any]:
     if isinstance(model, FixedThresholdClassifier | TunedThresholdClassifierCV):
         # A threshold changes decisions, and leaves the probabilities.
         return _layers(getattr(model, "estimator_", model.estimator))
+    if hasattr(model, "best_estimator_"):
+        return _layers(model.best_estimator_)
     if hasattr(model, "refit"):
         check_is_fitted(model)
-        if not hasattr(model, "best_estimator_"):
-            raise ValueError("This search kept no best estimator. Fit it with refit=True.")
-    return _layers(model.best_estimator_) if hasattr(model, "best_estimator_") else ([], model)
+        raise ValueError("This search kept no best estimator. Fit it with refit=True.")
+    return [], model
 
 
 def final_estimator(model: Any) -> Any:

@@ -12,6 +12,7 @@ from sklearn_blr.estimators.experts import BLRExpertAggregator
 from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
 from sklearn_blr.estimators.hidden_markov import BLRHiddenMarkovModel
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
+from sklearn_blr.estimators.records import require
 
 # The attributes that predictions and `partial_fit` read. Others may hold anything.
 _LEARNT = ("_last", "_candidate", "_totals", "expert_losses_", "weights_")
@@ -76,6 +77,5 @@ def _typical_results(model: Any) -> Any:
             row, results = model.sample(1, 0)[0][0], []  # It checks its attributes at each call.
         case _:
             return ()
-    if row.shape != (model.n_features_in_,):
-        raise ValueError("The saved arrays do not describe one model.")
+    require(row.shape == (model.n_features_in_,))
     return results

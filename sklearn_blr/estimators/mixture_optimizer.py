@@ -18,6 +18,7 @@ from sklearn_blr.estimators import state
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.mixture_predictions import MixturePredictions
 from sklearn_blr.estimators.parameters import read_options
+from sklearn_blr.estimators.records import require
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.fitting.mixture import MAX_COMPONENTS, fit_mixture
 from sklearn_blr.mixture import Mixture
@@ -287,6 +288,5 @@ class BLRMixtureOptimizer(MixturePredictions):
         self.__dict__.update(state.defaults(self) | stored["attributes"])
         if "estimators_" in vars(self):
             weights = self.weights_
-            if weights.shape != (len(self.estimators_),) or not abs(weights.sum() - 1) < 1e-9:
-                raise ValueError("The saved arrays do not describe one model.")
+            require(weights.shape == (len(self.estimators_),) and abs(weights.sum() - 1) < 1e-9)
             self._publish(self.estimators_, weights)

@@ -49,7 +49,7 @@ def _sparse(entries: tuple[Any, ...], shape: tuple[int, int]) -> Any:
     """SciPy's products trust the indices, and its own check skips a matrix that seems empty."""
     matrix = sparse.csr_array(entries, shape)
     matrix.check_format()
-    _require(np.all(matrix.indptr[:-1] <= matrix.indptr[1:]))
+    require(np.all(matrix.indptr[:-1] <= matrix.indptr[1:]))
     return matrix
 
 
@@ -72,19 +72,19 @@ def restore_stream(plain: dict[str, Any]) -> Stream:
     return Stream(**(plain | parts))
 
 
-def _require(is_consistent: Any) -> None:
+def require(is_consistent: Any) -> None:
     if not is_consistent:
         raise ValueError("The saved arrays do not describe one model.")
 
 
 def _check_vectors(size: int, *vectors: Any) -> None:
-    _require(all(vector is None or vector.shape == (size,) for vector in vectors))
+    require(all(vector is None or vector.shape == (size,) for vector in vectors))
 
 
 def _check_blocks(size: int, blocks: Any) -> None:
     """Square blocks along a diagonal of this size, or the diagonal alone."""
     width = blocks.shape[-1]
-    _require(blocks.shape in ((size,), (size / width, width, width)))
+    require(blocks.shape in ((size,), (size / width, width, width)))
 
 
 def _check_site(size: int, site: DataSite) -> None:
@@ -103,16 +103,16 @@ def _check_span(span: Span, width: int) -> None:
     _check_vectors(width, span.prior_std)
     if isinstance(span.stored, tuple):
         *entries, factor, offset = span.stored
-        _require(factor.ndim == 1 and factor.size <= width and offset.shape == (width,))
+        require(factor.ndim == 1 and factor.size <= width and offset.shape == (width,))
         _sparse(tuple(entries), (n_rows, factor.size))
     else:
-        _require(span.stored.shape == (n_rows, width))
+        require(span.stored.shape == (n_rows, width))
 
 
 def check_shapes(fitted: Fitted, estimator: Any) -> None:
     _check_scaling(fitted.scaling, estimator._n_features)
     outputs = (fitted.n_classes - 1, fitted.n_classes) if fitted.n_classes > 2 else (1,)
-    _require(
+    require(
         fitted.n_outputs in ((2,) if fitted.likelihood == "heteroscedastic" else outputs)
         and fitted.activation in ACTIVATIONS
         and len(getattr(estimator, "classes_", ())) == fitted.n_classes
@@ -129,12 +129,12 @@ def check_shapes(fitted: Fitted, estimator: Any) -> None:
     _check_blocks(size, fitted.root)
     if fitted.data_site is not None:
         _check_site(size, fitted.data_site)
-    _require(np.isfinite(fitted.mean).all() and np.isfinite(fitted.root).all())
+    require(np.isfinite(fitted.mean).all() and np.isfinite(fitted.root).all())
 
 
 def check_stream(stream: Stream, estimator: Any) -> None:
     for rows in stream.recent:
-        _require(rows.X.shape[1:] == (estimator._n_features,))
+        require(rows.X.shape[1:] == (estimator._n_features,))
         _check_vectors(rows.n_rows, rows.y, rows.weight, rows.offset)
     if (past := stream.past) is not None:
         _check_scaling(past.scaling, estimator._n_features)

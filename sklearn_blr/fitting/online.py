@@ -131,7 +131,7 @@ def _candidate(task: Task, site: DataSite | None) -> _Isotropic | _Full:
     return _Full(mean, np.linalg.inv(precision), 30.0 if radius == "auto" else radius)
 
 
-def _sweep(task: Task, q: Any, loss: Any) -> tuple[Any, float]:
+def _sweep(task: Task, q: Any) -> tuple[Any, float]:
     """With the sum of each row's loss just before its step."""
     rows, design, total = task.problem.rows_in_memory, task.problem.scaling.design, 0.0
     rate, is_outer = task.settings.learning_rate, bool(task.settings.n_classes)
@@ -140,7 +140,7 @@ def _sweep(task: Task, q: Any, loss: Any) -> tuple[Any, float]:
         for x, y, weight in zip(dense(design.rows(X)), ys[:, None], weights.tolist(), strict=True):
             if not weight:
                 continue
-            terms = loss.derivatives(y, (q.mean.reshape(-1, x.size) @ x)[None])
+            terms = task.problem.loss.derivatives(y, (q.mean.reshape(-1, x.size) @ x)[None])
             total += weight * float(terms.loss[0])
             if rate or is_outer:
                 gradient = (terms.gradient.T * x).ravel()
@@ -157,7 +157,7 @@ def fit_online(task: Task) -> Outcome:
     site, seen = (previous.data_site, previous.total_weight) if previous else (None, 0.0)
     q, curve, weight = _candidate(task, site), [], problem.total_weight
     for _ in range(1 if settings.is_stream else settings.max_iter or 1):
-        q, total = _sweep(task, q, problem.loss)
+        q, total = _sweep(task, q)
         curve.append(total / weight)
         task.report(Progress(curve[-1], math.nan, False))
     total += site.loss if site else 0.0

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
-from sklearn_blr.backend import Array, namespace, read_back, to_host
+from sklearn_blr.backend import Array, clip, namespace, read_back, to_host
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.paths import Observed, Path, Settled, settle
 from sklearn_blr.latent.smoother import Drift
@@ -60,11 +60,9 @@ def _first_sites(series: Series) -> tuple[Natural, float]:
     if series.link == "log":
         outputs = xp.log(xp.maximum(series.y, 0.1 * float(np.median(np.abs(values))) or 0.1))
     else:
-        middle, reach = (
-            float(np.median(values)),
-            _WILD * robust_spread(values, np.ones_like(values)),
-        )
-        outputs = xp.clip(series.y, middle - reach, middle + reach)
+        middle = float(np.median(values))
+        reach = _WILD * robust_spread(values, np.ones_like(values))
+        outputs = clip(series.y, middle - reach, middle + reach)
     if series.noise.hyperprior and values.size > 2:
         noise = 2 / max(float(np.mean(np.diff(values) ** 2)), 1e-6)
     typical = series.loss.derivatives(series.y, outputs[:, None]).curvature[:, 0]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from sklearn_blr.backend import HOST, Array, Place, as_float, namespace, to_host
+from sklearn_blr.backend import Array, Place, as_float, namespace, to_host
 from sklearn_blr.backend.blocks import steady_blas
 from sklearn_blr.families import Family
 from sklearn_blr.latent.normals import Normals, NormalWishart
@@ -62,7 +62,7 @@ def cluster_centers(rows: Source, count: int, seed: np.random.RandomState, scale
         return found.cluster_centers_ * scale
 
     stride = -(-rows.n_rows // max(_CLUSTERED_ROWS, 10 * count))
-    return rows.every(stride if stride == 1 else stride | 1).gathered(cluster)
+    return rows.every(stride | 1).gathered(cluster)
 
 
 def nearest(centers: Array, scale: Array, place: Place) -> Any:
@@ -101,4 +101,4 @@ def data_prior(rows: Source, columns: ColumnStatistics) -> NormalWishart:
     whole = taught(whole, rows, lambda batch: namespace(batch.y).ones_like(batch.y[None, :]))
     covariance = whole.spreads[0] * (total / (total - 1) if total > 1 else 1.0)
     scatter = covariance + np.diag(1e-12 * columns.std**2)  # A column may be constant.
-    return NormalWishart(HOST.move(columns.mean), np.ones(()), np.asarray(float(size)), scatter)
+    return NormalWishart(columns.mean, np.ones(()), np.asarray(float(size)), scatter)
