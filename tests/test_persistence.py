@@ -267,3 +267,33 @@ def test_save_points_to_pickle_for_what_would_need_code(tmp_path, model):
         save(model.fit(X, y), tmp_path / "model")
     assert not list(tmp_path.iterdir())
     assert_equal(copy.deepcopy(model).predict(X), model.predict(X))
+
+
+def test_damaged_and_foreign_files_are_refused(tmp_path):
+    path = tmp_path / "model.npz"
+    model = BLRRegressor().fit(*make_table("regression"))
+    save(model, path)
+    whole, arrays = path.read_bytes(), dict(np.load(path))
+
+    def archive(write=np.savez, **members):
+        write(buffer := io.BytesIO(), **members)
+        return buffer.getvalue()
+
+    position = whole.index(np.array(model.loss_curve_).tobytes())
+    for content in (
+        *(whole[:size] for size in (0, 3, len(whole) // 2, len(whole) - 10)),
+        whole[:position] + b"\x55" * 8 + whole[position + 8 :],
+        b"a,b\n1,2\n",
+        pickle.dumps(model),
+        archive(weights=np.ones(3)),
+        archive(
+            **{name: a if a.dtype == np.uint8 else a.ravel()[:1] for name, a in arrays.items()}
+        ),
+        archive(
+            **{name: a if a.dtype == np.uint8 else a.astype(object) for name, a in arrays.items()}
+        ),
+        archive(np.savez_compressed, **arrays, filler=np.zeros(10**6)),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"model\.npz.*truncated, damaged or not a model"):
+            load(path)
