@@ -274,7 +274,8 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             with self._predicting(X) as X:
                 return as_float(self._predictor.outputs(X)[:, 0], result_dtype(X))
         scores = self._summarize(X, lambda p: p.log_mean())[0]
-        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+        with place_of(scores).active():
+            return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     @lazy_on_dask
     def predict(self, X: Any) -> Array:
@@ -288,7 +289,8 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
                 indices = xp.astype(self._predictor.outputs(X)[:, 0] > 0, xp.int64)
         else:
             proba = self._summarize(X, lambda p: p.mean())[0]
-            indices = namespace(proba).argmax(proba, axis=1)
+            with place_of(proba).active():
+                indices = namespace(proba).argmax(proba, axis=1)
         if self.classes_.dtype.kind not in "biuf":
             return self.classes_[to_host(indices)]
         place = place_of(indices)

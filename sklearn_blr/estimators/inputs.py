@@ -197,7 +197,9 @@ def check_values(estimator: BaseEstimator, X: Array) -> None:
     xp = namespace(values)
     if not (values.size and xp.isdtype(values.dtype, "real floating")):
         return
-    if not -_LARGEST_VALUE < float(xp.min(values)) <= float(xp.max(values)) < _LARGEST_VALUE:
+    with place_of(X).active():
+        low, high = float(xp.min(values)), float(xp.max(values))
+    if not -_LARGEST_VALUE < low <= high < _LARGEST_VALUE:
         refuse_values(estimator, X)
 
 
