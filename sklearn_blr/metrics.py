@@ -80,7 +80,8 @@ def _require_regression(dist: Any, what: str, instead: str) -> RegressionDistrib
 
 
 def _negative_crps(dist: Any, y: Any) -> Array:
-    return -_require_regression(dist, "neg_crps_scorer", "Use log_density_scorer.").crps(y)
+    dist = _require_regression(dist, "neg_crps_scorer", "Use log_density_scorer.")
+    return -to_host(dist.crps(y))
 
 
 log_density_scorer = _Scorer("log_density_scorer", lambda dist, y: dist.logpdf(y))

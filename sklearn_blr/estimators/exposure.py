@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, is_sparse, namespace, to_host
+from sklearn_blr.backend import Array, as_float, is_sparse, namespace, place_of, to_host
 from sklearn_blr.sources.memory import take_columns
 
 
@@ -53,7 +53,12 @@ def split_exposure(estimator: Any, X: Array) -> tuple[Array, Array | None]:
     """The features, and the log of the exposure if there is one."""
     if (index := estimator._exposure_index) is None:
         return X, None
-    column = take_columns(X, np.array([index]))
+    with place_of(X).active():  # The fit may run on another device.
+        log_exposure = _log_exposure(estimator, take_columns(X, np.array([index])))
+        return take_columns(X, np.delete(np.arange(X.shape[1]), index)), log_exposure
+
+
+def _log_exposure(estimator: Any, column: Array) -> Array:
     exposure = as_float(column.toarray() if is_sparse(column) else column)[:, 0]
     xp = namespace(exposure)
     if not bool(xp.all(is_valid := (exposure > 0) & xp.isfinite(exposure))):
@@ -63,7 +68,7 @@ def split_exposure(estimator: Any, X: Array) -> tuple[Array, Array | None]:
             f"but row {row} has {float(exposure[row]):g}. It must be raw, so let it bypass any "
             "scaler, and drop rows without exposure."
         )
-    return take_columns(X, np.delete(np.arange(X.shape[1]), index)), xp.log(exposure)
+    return xp.log(exposure)
 
 
 def feature_names(estimator: Any, names: Any) -> list[Any]:

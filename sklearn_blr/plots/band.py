@@ -11,7 +11,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import _safe_indexing
 
-from sklearn_blr.backend import Array, is_sparse, to_host
+from sklearn_blr.backend import Array, is_sparse, place_of, to_host
+from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.estimators import checks
 from sklearn_blr.inspection import reach
 from sklearn_blr.plots.shared import (
@@ -111,7 +112,7 @@ class PredictiveBandDisplay:
         -------
         PredictiveBandDisplay
         """
-        levels = central_levels(coverage)
+        levels, place = central_levels(coverage), place_of(X)
         X, names, index = _read_table(X, feature)
         x = _numbers(_safe_indexing(X, index, axis=1))
         if x is None or not np.isfinite(x).any():
@@ -119,19 +120,21 @@ class PredictiveBandDisplay:
                 f"The column {names[index]!r} holds no numbers, so there is no axis to draw along. "
                 "Choose another feature, or compare its values with CoefficientDisplay."
             )
-        grid = _read_grid(grid, x)
-        final, rows = reach(estimator, _rows_along(X, index, grid))
+        grid = _read_grid(to_host(grid), x)
+        rows = _rows_along(X, index, grid)
+        with place.active():  # Earlier steps of a pipeline may take only X's kind of array.
+            final, rows = reach(estimator, rows if place.is_host else place.move(rows))
         dist, predictive = final.predict_dist(rows), None
         if (classes := getattr(dist, "classes", None)) is not None:
-            epistemic = dist.interval(coverage)
+            epistemic = tuple(map(to_host, dist.interval(coverage)))
         else:
-            epistemic = tuple(final.predict(rows, quantiles=levels, epistemic=True).T)
+            epistemic = tuple(to_host(final.predict(rows, quantiles=levels, epistemic=True)).T)
             with suppress(ValueError):  # A loss such as Quantile says nothing about a new y.
-                predictive = dist.interval(coverage)
+                predictive = tuple(map(to_host, dist.interval(coverage)))
         target = getattr(y, "name", None) if classes is None else None
         return cls(
             grid,
-            dist.mean(),
+            to_host(dist.mean()),
             epistemic=epistemic,
             predictive=predictive,
             coverage=coverage,
@@ -205,7 +208,7 @@ class PredictiveBandDisplay:
 def _read_table(X: Any, feature: int | str | None) -> tuple[Any, list[Any], int]:
     """X as a frame or an array, its columns' names, and the position of `feature`."""
     refuse_dask(X)
-    if is_sparse(X):
+    if is_sparse(X) or is_cupy_sparse(X):
         raise TypeError("The band needs a dense X. Call toarray() on a sample of the rows.")
     if not hasattr(X, "columns"):
         # NumPy would turn the numbers of a list into text, if it holds any.

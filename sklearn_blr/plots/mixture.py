@@ -181,7 +181,7 @@ def _window(mixture: Mixture, limits: Any) -> Array:
         reach = 4 * np.sqrt(mixture.covariances[:, free, free]) + np.ptp(means, axis=0) / 4
         around = np.stack([(means - reach).min(axis=0), (means + reach).max(axis=0)], axis=1)
         return np.where(np.isfinite(bounds), bounds, around)
-    window = np.asarray(limits, dtype=np.float64)
+    window = np.asarray(to_host(limits), dtype=np.float64)
     if window.shape == (2, 2):
         window = window.clip(bounds[:, :1], bounds[:, 1:])
         if np.isfinite(window).all() and np.all(window[:, 0] < window[:, 1]):

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of
+from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
+from sklearn_blr.predictive.device import on_own_device
 
 
 class Probabilities(Protocol):
@@ -55,6 +56,10 @@ class ClassDistribution:
         self.classes = classes
         self._link, self._logits, self._dtype = link, logits, dtype
 
+    @property
+    def _place(self) -> Place:
+        return place_of(self._logits[0])
+
     def __len__(self) -> int:
         return self._logits[0].shape[0]
 
@@ -66,29 +71,34 @@ class ClassDistribution:
             probabilities = self._link(*(part[rows, ...] for part in self._logits))
             return (as_float(summary(probabilities), self._dtype),)
 
-        place = place_of(self._logits[0])
+        place = self._place
         row_bytes = max(256 * len(self.classes), 32 * math.prod(self._logits[0].shape[1:]))
         return map_blocks(block, row_blocks(len(self), row_bytes, place), place)[0]
 
+    @on_own_device
     def mean(self) -> Array:
         """The predictive probabilities, of shape (n, K)."""
         return self._map(lambda probabilities: probabilities.mean())
 
+    @on_own_device
     def std(self) -> Array:
         """The posterior standard deviation of each probability, of shape (n, K)."""
         return self._map(lambda probabilities: probabilities.std())
 
+    @on_own_device
     def ppf(self, q: Any) -> Array:
         """Quantiles of each probability, of shape (n, K). A 1-D `q` adds a last axis."""
         levels = check_levels(q)
         quantiles = self._map(lambda probabilities: probabilities.quantiles(levels.reshape(-1)))
         return quantiles if levels.ndim else quantiles[..., 0]
 
+    @on_own_device
     def interval(self, coverage: float = 0.9) -> tuple[Array, Array]:
         """A central credible interval for each probability: ``(low, high)``, each (n, K)."""
         bounds = self.ppf(central_levels(coverage))
         return bounds[..., 0], bounds[..., 1]
 
+    @on_own_device
     def logpdf(self, y: Any) -> Array:
         """The log predictive probability of label `y`, or of one label for each row: (n,)."""
         labels = one_per_row(y, len(self))
@@ -99,15 +109,17 @@ class ClassDistribution:
                 f"y holds the label {labels[~known].tolist()[0]!r}, which is not among the "
                 f"model's classes {self.classes.tolist()}."
             )
-        place = place_of(self._logits[0])
+        place = self._place
         log_mean = self._map(lambda probabilities: probabilities.log_mean())
         columns = place.move(np.argmax(matches, axis=1)[:, None])
         return place.xp.take_along_axis(log_mean, columns, axis=1)[:, 0]
 
+    @on_own_device
     def entropy(self) -> Array:
         """The entropy of the predictive probabilities in nats, of shape (n,)."""
         return self._map(lambda probabilities: entropy_of(probabilities.log_mean()))
 
+    @on_own_device
     def mutual_information(self) -> Array:
         """The part of `entropy` that knowing the weights would remove, of shape (n,)."""
 

@@ -12,6 +12,7 @@ from sklearn_blr.backend import Array, like, namespace, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.predictive.arguments import check_n_samples
+from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.numerical import NumericalDistribution
 from sklearn_blr.predictive.regression import RegressionDistribution
 
@@ -143,10 +144,12 @@ class CompoundDistribution(NumericalDistribution):
             sd = xp.exp(center + sd**2 + 0.5 * xp.log(-xp.expm1(-(sd**2))))
         return sd[:, 0]
 
+    @on_own_device
     @np.errstate(all="ignore")
     def epistemic_std(self) -> Array:
         return self._result(self._epistemic_std())
 
+    @on_own_device
     @np.errstate(all="ignore")
     def std(self) -> Array:
         noise = self._observation._noise_std(*self._moments)[:, 0]
@@ -163,6 +166,7 @@ class CompoundDistribution(NumericalDistribution):
     def _rough_quantiles(self, levels: Array, rows: Array) -> Array:
         return self._observation._rough_quantiles(levels, *self._take(rows))[..., None]
 
+    @on_own_device
     @np.errstate(all="ignore")
     def logpdf(self, y: Any) -> Array:
         def logpdf(y: Array, rows: Array) -> Array:
@@ -173,6 +177,7 @@ class CompoundDistribution(NumericalDistribution):
 
         return self._result(self._by_blocks(logpdf, self._values(y), self._rows()))
 
+    @on_own_device
     @np.errstate(all="ignore")
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         rng, observation = generator(random_state), self._observation

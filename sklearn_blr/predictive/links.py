@@ -162,7 +162,11 @@ class _OverPoints(ABC):
         """
 
     def mean(self) -> Array:
-        return self._map(lambda logits, weights: sf.softmax(logits, axis=1) @ weights)
+        def mean(logits: Array, weights: Array) -> Array:
+            # The weights sum to 1 only up to rounding.
+            return namespace(logits).minimum(sf.softmax(logits, axis=1) @ weights, 1.0)
+
+        return self._map(mean)
 
     def log_mean(self) -> Array:
         def log_mean(logits: Array, weights: Array) -> Array:

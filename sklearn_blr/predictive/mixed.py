@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, like, namespace, place_of
+from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.classes import Probabilities
+from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
 from sklearn_blr.predictive.numerical import NumericalDistribution
 from sklearn_blr.predictive.regression import RegressionDistribution
@@ -60,9 +61,11 @@ class MixedRegressionDistribution(NumericalDistribution):
         _, variance = mixed_moments(self._weights, means, (std**2 for std in stds))
         return self._result(xp.where(xp.isinf(self._mean), math.inf, xp.sqrt(variance)))
 
+    @on_own_device
     def std(self) -> Array:
         return self._spread(part.std() for part in self._parts)
 
+    @on_own_device
     def epistemic_std(self) -> Array:
         return self._spread(part.epistemic_std() for part in self._parts)
 
@@ -75,11 +78,15 @@ class MixedRegressionDistribution(NumericalDistribution):
         own = [part._rough_quantiles(levels, rows) for part in self._parts]
         return namespace(self._mean).concat(own, axis=2)
 
+    @on_own_device
     def logpdf(self, y: Any) -> Array:
-        return self._result(_log_average(self._weights, (part.logpdf(y) for part in self._parts)))
+        logs = _log_average(self._weights, (part.logpdf(y) for part in self._parts))
+        # For counts these are log probabilities, which rounding must not lift above 0.
+        return self._result(namespace(logs).minimum(logs, 0.0) if self._unit else logs)
 
+    @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        rng, place = generator(random_state), place_of(self._mean)
+        rng, place = generator(random_state), self._place
         shape = (len(self), check_n_samples(n_samples))
         chosen = place.move(rng.choice(len(self._parts), size=shape, p=self._weights))
         draws = self._parts[0].sample(n_samples, rng)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, like, namespace, place_of
+from sklearn_blr.backend import Array, clip, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.predictive.arguments import check_levels
+from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.regression import RegressionDistribution
 
 _ROW_BYTES = 2048  # A few arrays of quadrature nodes.
@@ -29,19 +30,22 @@ class NumericalDistribution(RegressionDistribution):
         def block(rows: slice) -> tuple[Array]:
             return (function(*(column[rows] for column in columns)),)
 
-        place = place_of(self._mean)
+        place = self._place
         return map_blocks(block, row_blocks(columns[0].shape[0], _ROW_BYTES, place), place)[0]
 
     def _rows(self, repeats: int = 1) -> Array:
-        return place_of(self._mean).move(np.repeat(np.arange(len(self)), repeats))
+        return self._place.move(np.repeat(np.arange(len(self)), repeats))
 
+    @on_own_device
     @np.errstate(all="ignore")
     def cdf(self, y: Any) -> Array:
         values = self._values(y)
         if self._unit:
             values = namespace(values).floor(values)
-        return self._result(self._by_blocks(self._cdf_at, values, self._rows()))
+        mass = self._by_blocks(self._cdf_at, values, self._rows())
+        return self._result(clip(mass, 0.0, 1.0))  # Sums and series may round past either end.
 
+    @on_own_device
     @np.errstate(all="ignore")
     def ppf(self, q: Any) -> Array:
         xp, levels = namespace(self._mean), check_levels(q)
@@ -124,6 +128,7 @@ class NumericalDistribution(RegressionDistribution):
         high = xp.where(high <= floor, self._lowest, high)
         return xp.where(high >= _LARGEST, math.inf, high)
 
+    @on_own_device
     @np.errstate(all="ignore")
     def crps(self, y: Any) -> Array:
         xp, values = namespace(self._mean), self._values(y, finite=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, like, namespace, to_host
+from sklearn_blr.backend import Array, Place, as_float, like, namespace, place_of, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.predictive.arguments import (
@@ -16,6 +16,7 @@ from sklearn_blr.predictive.arguments import (
     check_n_samples,
     one_per_row,
 )
+from sklearn_blr.predictive.device import on_own_device
 
 # Past this a Student-t is a normal to six digits, and its normaliser starts to lose them.
 _MAX_DOF = 1e7
@@ -58,6 +59,10 @@ class RegressionDistribution:
         self._std = xp.sqrt(epistemic_variance + noise_variance)
         self._scale = self._std if dof is None else self._std * xp.sqrt(1 - 2 / dof)
 
+    @property
+    def _place(self) -> Place:
+        return place_of(self._mean)
+
     def __len__(self) -> int:
         return self._mean.shape[0]
 
@@ -70,14 +75,17 @@ class RegressionDistribution:
         with np.errstate(over="ignore"):
             return xp.astype(values, getattr(xp, self._dtype))
 
+    @on_own_device
     def mean(self) -> Array:
         """The predictive mean."""
         return self._result(self._mean)
 
+    @on_own_device
     def std(self) -> Array:
         """The standard deviation of a new y, noise included."""
         return self._result(self._std)
 
+    @on_own_device
     def epistemic_std(self) -> Array:
         """The standard deviation of y's expected value: the part that more data would shrink."""
         return self._result(namespace(self._mean).sqrt(self._epistemic_variance))
@@ -122,15 +130,18 @@ class RegressionDistribution:
         normalizer = _log_gamma_ratio(dof / 2) - 0.5 * xp.log(math.pi * dof)
         return normalizer - (dof + 1) / 2 * xp.log1p(z**2 / dof)
 
+    @on_own_device
     def cdf(self, y: Any) -> Array:
         """The probability of at most `y`, a scalar or one value for each row."""
         return self._result(self._unit_cdf(self._standardize(y)))
 
+    @on_own_device
     def logpdf(self, y: Any) -> Array:
         """The log density at `y`, a scalar or one value for each row."""
         log_scale = namespace(self._mean).log(self._scale)
         return self._result(self._unit_logpdf(self._standardize(y)) - log_scale)
 
+    @on_own_device
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score at `y`, in its units. Lower is better."""
         xp, dof, z = namespace(self._mean), self._dof, self._standardize(y, finite=True)
@@ -142,6 +153,7 @@ class RegressionDistribution:
             half_gap = half_gap * 2 * xp.sqrt(dof) / (dof - 1) * ratio
         return self._result(self._scale * (z * (2 * self._unit_cdf(z) - 1) + tail - half_gap))
 
+    @on_own_device
     def ppf(self, q: Any) -> Array:
         """Quantiles. A 1-D `q` adds a last axis."""
         levels = check_levels(q)
@@ -153,11 +165,13 @@ class RegressionDistribution:
         quantiles = self._mean[:, None] + scale * xp.where(scale > 0, z, 0.0)
         return self._result(quantiles if levels.ndim else quantiles[:, 0])
 
+    @on_own_device
     def interval(self, coverage: float = 0.9) -> tuple[Array, Array]:
         """The central interval that holds this share of each distribution: ``(low, high)``."""
         bounds = self.ppf(central_levels(coverage))
         return bounds[:, 0], bounds[:, 1]
 
+    @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Draws of shape (n, n_samples), independent between rows."""
         rng, shape = generator(random_state), (len(self), check_n_samples(n_samples))
