@@ -16,7 +16,7 @@ from sklearn_blr.backend import Array, resolve_device
 from sklearn_blr.backend.random import Seed
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.classifier import BLRClassifier
-from sklearn_blr.estimators.mixture_predictions import MixturePredictions
+from sklearn_blr.estimators.mixture_predictions import MixturePredictions, current_estimator
 from sklearn_blr.estimators.parameters import read_options
 from sklearn_blr.estimators.records import require
 from sklearn_blr.estimators.regressor import BLRRegressor
@@ -27,7 +27,7 @@ from sklearn_blr.progress import progress_bar
 from sklearn_blr.search import request
 from sklearn_blr.search.approximate import approximate, default_budget
 from sklearn_blr.search.function import Function
-from sklearn_blr.search.minimize import minimize
+from sklearn_blr.search.minimize import describe, minimize
 from sklearn_blr.search.rounds import EVALUATIONS_PER_DIMENSION
 
 # What the components imply, and so is not stored.
@@ -197,7 +197,10 @@ class BLRMixtureOptimizer(MixturePredictions):
         tol: float | None = None,
         vectorized: bool = False,
         maxfev: int | None = None,
+        maxiter: int | None = None,
         callback: Callable[..., Any] | None = None,
+        disp: bool = False,
+        **unknown_options: Any,
     ) -> OptimizeResult:
         """Find every good minimum of `fun`. It also serves as `method` in SciPy's `minimize`.
 
@@ -224,9 +227,15 @@ class BLRMixtureOptimizer(MixturePredictions):
         maxfev : int, default=None
             The most points to evaluate. None is 10,000 for each variable. A value with its gradient
             counts once.
+        maxiter : int, default=None
+            The most rounds of the search. None takes the optimizer's `max_iter`.
         callback : callable, default=None
             Called after each round, as in SciPy. It may raise StopIteration. One that takes
             `intermediate_result` also finds `xl` and `funl` there.
+        disp : bool, default=False
+            Print a summary of the result.
+        **unknown_options
+            Ignored with an `OptimizeWarning`, as SciPy's own methods do.
 
         Returns
         -------
@@ -235,13 +244,19 @@ class BLRMixtureOptimizer(MixturePredictions):
             `mixture` their widths and masses, in that order. Also `nfev`, `njev`, `nhev`, `nit`
             (the rounds), `success` and `message`.
         """
+        request.warn_of_unknown(unknown_options)
         options = read_options(self, tol)
+        if maxiter is not None:
+            options = replace(options, max_iter=request.read_count("maxiter", maxiter))
         request.refuse_constraints(constraints)
         callables = request.read_callables("fun", fun, args, jac, hess, hessp, vectorized)
         domain = request.read_domain(x0, bounds)
         budget = request.read_budget(maxfev, EVALUATIONS_PER_DIMENSION * domain.size)
         place = resolve_device(self.device, bounds if x0 is None else x0)
-        return minimize(Function(callables, domain, place, budget), options, callback)
+        result = minimize(Function(callables, domain, place, budget), options, callback)
+        if disp:
+            print(describe(result))
+        return result
 
     def approximate(
         self,
@@ -276,8 +291,9 @@ class BLRMixtureOptimizer(MixturePredictions):
             return approximate(function, options, report)
 
     def __sklearn_tags__(self) -> Tags:
-        is_ours = isinstance(self.estimator, BLRClassifier | BLRRegressor)
-        return get_tags(self.estimator if is_ours else BLRClassifier())
+        estimator = current_estimator(self)
+        is_ours = isinstance(estimator, BLRClassifier | BLRRegressor)
+        return get_tags(estimator if is_ours else BLRClassifier())
 
     def __getstate__(self) -> dict[str, Any]:
         stored = {n: value for n, value in vars(self).items() if n not in (*_DERIVED, "_model")}

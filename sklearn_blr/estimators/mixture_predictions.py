@@ -14,8 +14,13 @@ from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.predictive import ClassDistribution, RegressionDistribution
 
 
+def current_estimator(optimizer: Any) -> Any:
+    """The fitted model if there is one, since `estimator` may have been changed after the fit."""
+    return vars(optimizer).get("_model", optimizer.estimator)
+
+
 def is_regression(optimizer: Any) -> bool:
-    return isinstance(optimizer.estimator, BLRRegressor)
+    return isinstance(current_estimator(optimizer), BLRRegressor)
 
 
 def _is_classification(optimizer: Any) -> bool:
@@ -23,7 +28,8 @@ def _is_classification(optimizer: Any) -> bool:
 
 
 def _has_probabilities(optimizer: Any) -> bool:
-    return optimizer.estimator is None or hasattr(optimizer.estimator, "predict_proba")
+    estimator = current_estimator(optimizer)
+    return estimator is None or hasattr(estimator, "predict_proba")
 
 
 class MixturePredictions(BaseEstimator):

@@ -81,6 +81,19 @@ def minimize(
     )
 
 
+def describe(result: OptimizeResult) -> str:
+    """What ``disp=True`` prints, laid out as by SciPy's methods."""
+    lines = (
+        result.message,
+        f"Current function value: {result.fun:g}",
+        f"Minima: {len(result.xl)}",
+        f"Iterations: {result.nit}",
+        f"Function evaluations: {result.nfev}",
+        f"Gradient evaluations: {result.njev}",
+    )
+    return "\n         ".join(lines)
+
+
 def _search(
     search: Search, options: Options, notify: Callable[[OptimizeResult], Any], report: Report
 ) -> str:

@@ -9,9 +9,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from scipy.optimize import Bounds
+from scipy.optimize import Bounds, OptimizeWarning
 
 from sklearn_blr.backend import Array, to_host
+from sklearn_blr.caller import warn_caller
 from sklearn_blr.search.domain import Domain
 from sklearn_blr.search.function import Callables
 
@@ -71,14 +72,26 @@ def refuse_constraints(constraints: Any) -> None:
         )
 
 
+def warn_of_unknown(options: dict[str, Any]) -> None:
+    """The category and the first words are SciPy's, so that the same filters apply."""
+    if options:
+        warn_caller(
+            f"Unknown solver options: {', '.join(options)}. They are ignored. This method takes "
+            "maxiter, maxfev, tol, disp and vectorized.",
+            OptimizeWarning,
+        )
+
+
 def read_budget(maxfev: Any, default: int) -> int:
+    return default if maxfev is None else read_count("maxfev", maxfev)
+
+
+def read_count(name: str, value: Any) -> int:
     """A whole float, such as 1e5, will do."""
-    if maxfev is None:
-        return default
-    is_number = isinstance(maxfev, Real) and not isinstance(maxfev, bool)
-    if not (is_number and 1 <= maxfev < math.inf and maxfev % 1 == 0):
-        raise ValueError(f"maxfev must be None or a positive integer; got {maxfev!r:.60}.")
-    return int(maxfev)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and 1 <= value < math.inf and value % 1 == 0):
+        raise ValueError(f"{name} must be None or a positive integer; got {value!r:.60}.")
+    return int(value)
 
 
 def read_domain(x0: Any, bounds: Any) -> Domain:

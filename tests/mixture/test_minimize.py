@@ -292,3 +292,39 @@ def test_rounding_in_a_curve_fit_does_not_list_a_minimum_twice(seed):
     )
     assert np.diff(np.sort(result.xl[:, 0])).min() > 1e-3
     assert_allclose(result.mixture.weights[:2], [0.52, 0.3], atol=0.03)
+
+
+def through_scipy(method=None, **options):
+    method = method or optimizer().minimize
+    return optimize.minimize(himmelblau, [0, 0], method=method, bounds=BOX, options=options)
+
+
+@pytest.mark.parametrize("maxiter", [1, 2.0])
+def test_scipy_s_maxiter_replaces_max_iter(maxiter):
+    search = optimizer(max_iter=50)
+    result = through_scipy(search.minimize, maxiter=maxiter)
+    assert result.nit == maxiter < through_scipy(search.minimize).nit
+    assert "max_iter" in result.message
+    assert search.max_iter == 50
+
+
+def test_a_bad_maxiter_is_named():
+    with pytest.raises(ValueError, match="maxiter must be None or a positive integer"):
+        through_scipy(maxiter=-1)
+
+
+def test_scipy_s_disp_prints_the_outcome(capsys):
+    through_scipy(maxfev=500, maxiter=None, disp=False)
+    assert not capsys.readouterr().out
+    result = through_scipy(maxfev=500, disp=True)
+    printed = capsys.readouterr().out
+    assert printed.startswith(result.message)
+    assert f"Function evaluations: {result.nfev}\n" in printed
+    assert result.nfev <= 500
+
+
+@pytest.mark.parametrize("method", [None, "Nelder-Mead"], ids=["ours", "scipy's"])
+def test_an_unknown_option_is_ignored_with_scipy_s_warning(method):
+    with pytest.warns(optimize.OptimizeWarning, match="^Unknown solver options: gtol, eps"):
+        result = through_scipy(method, gtol=1e-3, eps=0.1)
+    assert_array_equal(result.x, through_scipy(method).x)
