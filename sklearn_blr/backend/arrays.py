@@ -13,6 +13,7 @@ import array_api_compat as compat
 import numpy as np
 from scipy import sparse
 
+from sklearn_blr.backend.device_memory import free_bytes, upload
 from sklearn_blr.backend.device_sparse import DeviceSparse
 
 Array: TypeAlias = Any
@@ -100,19 +101,16 @@ class Place:
             return x
         if is_sparse(x):
             return to_host(x) if self.is_host else DeviceSparse.of(to_host(x), self.xp, self.device)
-        return self.xp.asarray(to_host(x), device=self.device)
+        return upload(to_host(x), self.xp, self.device)
 
     def free_bytes(self) -> float:
-        if not compat.is_cupy_namespace(self.xp):
-            return math.inf
-        import cupy
-
-        return self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+        return free_bytes(self.xp, self.device)
 
     def hold(self, X: Array) -> Array:
-        """As `move`, but X stays on the host if there is no room for it here."""
-        if self.is_host or is_device_array(X):
+        """As `move`, but the result is on the host if there is no room for X here."""
+        if self.is_host or place_of(X) == self:
             return self.move(X)
+        X = to_host(X)  # From another GPU it comes by way of the host in any case.
         size = 24 * X.nnz if is_sparse(X) else X.nbytes
         return self.move(X) if size <= _RESIDENT_SHARE * self.free_bytes() else X
 
@@ -137,7 +135,7 @@ def place_of(x: Array) -> Place:
 def like(values: Any, reference: Array) -> Array:
     """Host values with the library, device and dtype of `reference`."""
     place = place_of(reference)
-    return place.xp.asarray(values, dtype=reference.dtype, device=place.device)
+    return upload(values, place.xp, place.device, reference.dtype)
 
 
 def as_float(x: Array, dtype: str = "float64") -> Array:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from sklearn_blr.backend.arrays import Array, Place
+from sklearn_blr.backend.device_memory import work_bytes
 
 T = TypeVar("T")
 
@@ -32,10 +33,17 @@ def even_slices(size: int, count: int) -> list[slice]:
 
 
 def row_blocks(n_rows: int, row_bytes: int, place: Place, min_rows: int = 1) -> list[slice]:
-    """Split rows into even blocks, given the working memory that one row needs."""
-    budget = _HOST_BLOCK_BYTES if place.is_host else _DEVICE_BLOCK_BYTES
-    row_bytes = row_bytes if place.is_host else max(row_bytes, _DEVICE_ROW_BYTES)
-    return even_slices(n_rows, max(1, -(-n_rows // max(min_rows, budget // row_bytes))))
+    """Split rows into even blocks, given the working memory that one row needs.
+
+    Work on fewer than `min_rows` is slow. Only a GPU that is short of memory gets smaller blocks.
+    """
+    if place.is_host:
+        size = max(min_rows, _HOST_BLOCK_BYTES // row_bytes)
+    else:
+        row_bytes = max(row_bytes, _DEVICE_ROW_BYTES)
+        size = min(n_rows, max(min_rows, _DEVICE_BLOCK_BYTES // row_bytes))
+        size = max(work_bytes(place.xp, place.device, size * row_bytes) // row_bytes, 1)
+    return even_slices(n_rows, max(1, -(-n_rows // size)))
 
 
 @cache

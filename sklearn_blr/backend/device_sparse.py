@@ -9,6 +9,8 @@ from typing import Any, Self
 import array_api_compat as compat
 import numpy as np
 
+from sklearn_blr.backend.device_memory import upload, work_bytes
+
 _MOST_TERMS = 2**26  # of a product, that are in memory at once
 
 
@@ -39,7 +41,7 @@ class DeviceSparse:
     def of(cls, X: Any, xp: Any, device: Any) -> Self:
         """From SciPy's CSR."""
         row_indices = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
-        parts = (xp.asarray(part, device=device) for part in (X.data, X.indices, row_indices))
+        parts = (upload(part, xp, device) for part in (X.data, X.indices, row_indices))
         return cls(next(parts), next(parts), next(parts), X.indptr, X.shape[1])
 
     @property
@@ -79,14 +81,14 @@ class DeviceSparse:
         counts = self.indptr[rows + 1] - self.indptr[rows]
         indptr, row_indices = np.append(0, counts.cumsum()), np.repeat(np.arange(rows.size), counts)
         entries = np.arange(indptr[-1]) + (self.indptr[rows] - indptr[:-1])[row_indices]
-        entries, row_indices = (xp.asarray(part, device=device) for part in (entries, row_indices))
+        entries, row_indices = (upload(part, xp, device) for part in (entries, row_indices))
         data, indices = xp.take(self.data, entries), xp.take(self.indices, entries)
         return type(self)(data, indices, row_indices, indptr, self.n_columns)
 
     def less(self, shift: Any) -> Self:
         """``self - shift`` in float64, for a row on the host. Its nonzero columns are filled in."""
         xp, (n_rows, _), (columns,) = self._xp, self.shape, np.nonzero(shift)
-        move, count = partial(xp.asarray, device=compat.device(self.data)), columns.size
+        move, count = partial(upload, xp=xp, device=compat.device(self.data)), columns.size
         slot_of = np.full(self.n_columns, count)  # The other columns share a spare slot.
         slot_of[columns] = np.arange(count)
         slots, data = xp.take(move(slot_of), self.indices), xp.astype(self.data, xp.float64)
@@ -107,7 +109,8 @@ class DeviceSparse:
 
     def _product(self, matrix: Any, sources: Any, targets: Any, size: int) -> Any:
         xp, total = self._xp, self._zeros((size, matrix.shape[1]), matrix.dtype)
-        length = max(_MOST_TERMS // matrix.shape[1], 1)
+        wanted = 8 * min(self.nnz * matrix.shape[1], _MOST_TERMS)
+        length = max(work_bytes(xp, compat.device(matrix), wanted) // (8 * matrix.shape[1]), 1)
         for start in range(0, self.nnz, length):
             some = slice(start, min(start + length, self.nnz))
             terms = xp.take(matrix, sources[some], axis=0)

@@ -1,0 +1,76 @@
+"""A GPU's memory: how much of it is free, and copies into it from the host."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+# `cupy.asarray` copies through pinned host memory, rounded up to a power of two, and keeps that
+# memory. In return the host does not wait for the GPU, which matters for the small arrays of each
+# step. Arrays of more bytes than this go without pinning.
+_MAX_PINNED_BYTES = 2**20
+# An array that must be gathered or converted on the host goes in pieces of at most this size, so
+# that one mapped from a file is never in memory whole.
+_PIECE_BYTES = 2**24
+# One block of work plans for this share of the free memory. Estimates of its size leave out some
+# temporary arrays, and the pool cannot join all the gaps between its allocations.
+_WORK_SHARE = 1 / 8
+# Smaller blocks would only multiply kernel launches: the pool's gaps are of this order anyway.
+_MIN_WORK_BYTES = 2**20
+
+
+def free_bytes(xp: Any, device: Any) -> float:
+    """The bytes that CuPy can still allocate on `device`. Infinite for any other library."""
+    if not compat.is_cupy_namespace(xp):
+        return math.inf
+    import cupy
+
+    with cupy.cuda.Device(device.id):  # A pool answers for the current device.
+        free = device.mem_info[0]
+        pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
+        if not isinstance(pool, cupy.cuda.MemoryPool):
+            return free
+        limit = pool.get_limit() or math.inf
+        return max(min(free + pool.free_bytes(), limit - pool.used_bytes()), 0)
+
+
+def work_bytes(xp: Any, device: Any, wanted: int) -> int:
+    """The working memory for one block on `device`: the `wanted` bytes, or fewer if it is short."""
+    if wanted <= _MIN_WORK_BYTES:
+        return wanted
+    available = max(_WORK_SHARE * free_bytes(xp, device), _MIN_WORK_BYTES)
+    # A power of two keeps the blocks, and so the rounding of sums, the same from pass to pass.
+    return wanted if available >= wanted else 2 ** int(math.log2(available))
+
+
+def upload(values: Any, xp: Any, device: Any, dtype: Any = None) -> Any:
+    """As ``xp.asarray``, but a large NumPy array goes to a GPU without pinning host memory."""
+    if xp is np or not (
+        isinstance(values, np.ndarray)
+        and values.nbytes > _MAX_PINNED_BYTES
+        and compat.is_cupy_namespace(xp)
+    ):
+        return xp.asarray(values, dtype=dtype, device=device)
+    by_column = abs(values.strides[0]) < abs(values.strides[-1])
+    dtype = values.dtype.newbyteorder("=") if dtype is None else dtype
+    import cupy
+
+    with cupy.cuda.Device(device.id):
+        result = cupy.empty(values.shape, dtype, order="F" if by_column else "C")
+        _fill(*((result.T, values.T) if by_column else (result, values)))
+    return result
+
+
+def _fill(target: Any, values: Any) -> None:
+    """Copy host `values` into a C-contiguous CuPy array of the same shape."""
+    is_ready = values.flags.c_contiguous and values.dtype == target.dtype
+    if is_ready or target.nbytes <= _PIECE_BYTES:
+        target.set(np.ascontiguousarray(values, dtype=target.dtype))
+    elif half := len(values) // 2:
+        _fill(target[:half], values[:half])
+        _fill(target[half:], values[half:])
+    else:
+        _fill(target[0], values[0])
