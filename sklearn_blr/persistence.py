@@ -11,10 +11,8 @@ from sklearn import clone, config_context
 from sklearn.base import BaseEstimator
 
 from sklearn_blr import priors
-from sklearn_blr.archive import Archive, write_archive
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.classifier import BLRClassifier
-from sklearn_blr.estimators.damage import check_numbers, rehearse
 from sklearn_blr.estimators.experts import BLRExpertAggregator
 from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
 from sklearn_blr.estimators.groups import group_labels
@@ -22,7 +20,10 @@ from sklearn_blr.estimators.hidden_markov import BLRHiddenMarkovModel
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
-from sklearn_blr.estimators.state import export_component, refuse_newer
+from sklearn_blr.estimators.state import export_component
+from sklearn_blr.estimators.state.archive import Archive, write_archive
+from sklearn_blr.estimators.state.conversion import check_state
+from sklearn_blr.estimators.state.trial import trial_prediction
 
 __all__ = ["load", "save"]
 
@@ -95,10 +96,9 @@ def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
 
 def _rebuild(description: dict[str, Any]) -> Any:
     model = _ESTIMATORS[description["estimator"]]()
-    refuse_newer(state := description["state"])
-    check_numbers(state)
-    model.__setstate__(state)
-    rehearse(model)
+    check_state(description["estimator"], description["state"])
+    model.__setstate__(description["state"])
+    trial_prediction(model)
     for method, requests in description["requests"].items():
         _set_requests(model, method, requests)
     return model

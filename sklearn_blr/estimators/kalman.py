@@ -27,7 +27,6 @@ from sklearn_blr.estimators.inputs import (
 )
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.published import with_learnt_values
-from sklearn_blr.estimators.records import as_plain, restore_scaling
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.families import InvalidCandidate
@@ -225,13 +224,9 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             if not np.allclose(given, held, rtol=1e-6, atol=0):
                 raise ValueError(f"partial_fit cannot go on with another {name}. Call fit.")
 
-    @property
-    def _record(self) -> Drifted:
-        return replace(Drifted(**self._last), scaling=restore_scaling(self._last["scaling"]))
-
     def _publish(self, found: Followed, n_rows: int, dtype: str) -> None:
         record, width = found.record, self.n_features_in_
-        self._last: dict[str, Any] = as_plain(record)
+        self._record: Drifted = record
         for suffix, path in (("", found.means[-n_rows:]), ("_std", found.stds[-n_rows:])):
             parts = {"coef": path[:, :width], "intercept": path[:, width:].sum(axis=1)}
             for name, values in parts.items():

@@ -18,8 +18,8 @@ from sklearn_blr.estimators import state
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.mixture_predictions import MixturePredictions, current_estimator
 from sklearn_blr.estimators.parameters import read_options
-from sklearn_blr.estimators.records import require
 from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.estimators.state.schema import FROM_COMPONENTS
 from sklearn_blr.fitting.mixture import MAX_COMPONENTS, fit_mixture
 from sklearn_blr.mixture import Mixture
 from sklearn_blr.predictors.mixture import MixedPredictor
@@ -29,18 +29,6 @@ from sklearn_blr.search.approximate import approximate, default_budget
 from sklearn_blr.search.function import Function
 from sklearn_blr.search.minimize import describe, minimize
 from sklearn_blr.search.rounds import EVALUATIONS_PER_DIMENSION
-
-# What the components imply, and so is not stored.
-_DERIVED = (
-    "classes_",
-    "coef_",
-    "coef_std_",
-    "feature_names_in_",
-    "intercept_",
-    "intercept_std_",
-    "n_features_in_",
-    "posterior_",
-)
 
 
 class BLRMixtureOptimizer(MixturePredictions):
@@ -179,8 +167,10 @@ class BLRMixtureOptimizer(MixturePredictions):
         if len(estimators) > 1:
             model._predictor = MixedPredictor([each._predictor for each in estimators], weights)
             model._publish_posterior()
-        kept = {name: value for name, value in vars(self).items() if name not in _DERIVED}
-        self.__dict__ = kept | {n: value for n, value in vars(model).items() if n in _DERIVED}
+        kept = {name: value for name, value in vars(self).items() if name not in FROM_COMPONENTS}
+        self.__dict__ = kept | {
+            n: value for n, value in vars(model).items() if n in FROM_COMPONENTS
+        }
         self._model, self.estimators_, self.weights_ = model, estimators, weights
 
     def minimize(
@@ -296,13 +286,12 @@ class BLRMixtureOptimizer(MixturePredictions):
         return get_tags(estimator if is_ours else BLRClassifier())
 
     def __getstate__(self) -> dict[str, Any]:
-        stored = {n: value for n, value in vars(self).items() if n not in (*_DERIVED, "_model")}
-        return {"format": state.FORMAT, "attributes": stored}
+        return state.export_attributes(self)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        state.refuse_newer(stored)
-        self.__dict__.update(state.defaults(self) | stored["attributes"])
+        state.restore_attributes(self, stored)
         if "estimators_" in vars(self):
             weights = self.weights_
-            require(weights.shape == (len(self.estimators_),) and abs(weights.sum() - 1) < 1e-9)
+            state.require(weights.shape == (len(self.estimators_),))
+            state.require(abs(weights.sum() - 1) < 1e-9)
             self._publish(self.estimators_, weights)

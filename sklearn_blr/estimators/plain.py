@@ -17,7 +17,7 @@ from sklearn_blr.sources.dask import is_dask
 
 
 class PlainEstimator(BaseEstimator):
-    """Its attributes are builtins, NumPy arrays and likelihoods, and are saved as they are."""
+    """An estimator whose saved state consists of its attributes alone."""
 
     _exposure_index = None
     _fits_dask: ClassVar[bool] = False
@@ -47,10 +47,7 @@ class PlainEstimator(BaseEstimator):
             yield X
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = {name: state.export_component(value) for name, value in vars(self).items()}
-        return {"format": state.FORMAT, "attributes": attributes}
+        return state.export_attributes(self)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        state.refuse_newer(stored)
-        attributes = state.defaults(self) | stored["attributes"]
-        self.__dict__.update({name: state.restore_component(v) for name, v in attributes.items()})
+        state.restore_attributes(self, stored)

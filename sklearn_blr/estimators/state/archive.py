@@ -1,4 +1,4 @@
-"""An npz archive on disk: written whole or not at all, and read without trusting it."""
+"""Write an npz archive atomically, and read one that may be damaged."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def write_archive(arrays: dict[str, Any], path: str | os.PathLike[str]) -> None:
 
 
 class Archive:
-    """Gives out arrays that together take no more than twice the size of the file."""
+    """An open npz file. The arrays read from it may total at most twice the file's size."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._zip = zipfile.ZipFile(file)

@@ -46,4 +46,8 @@ def _from_format_2(state: Plain) -> Plain:
     return state | {"fit": fit, "stream": None}
 
 
-MIGRATIONS: dict[int, Callable[[Plain], Plain]] = {1: _from_format_1, 2: _from_format_2}
+# By the format that they start from, and by estimator. One that is not listed did not change.
+MIGRATIONS: dict[int, dict[str, Callable[[Plain], Plain]]] = {
+    1: {"BLRRegressor": _from_format_1, "BLRClassifier": _from_format_1},
+    2: {"BLRRegressor": _from_format_2, "BLRClassifier": _from_format_2},
+}

@@ -1,0 +1,493 @@
+"""Every key of the saved format, with its type.
+
+A row is ``Key(saved key, name in the code, type)``. The saved key and the type are a promise to
+users. To rename a field or an attribute in the code, change only the second column.
+docs/contributing.md says how to add a key.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from sklearn_blr.estimators.state.saved_types import (
+    ArrayLike,
+    Attributes,
+    Component,
+    DenseOrSparse,
+    DictOf,
+    Either,
+    Instance,
+    Key,
+    Labels,
+    NotNone,
+    Nullable,
+    Numbers,
+    Parameter,
+    Positional,
+    Record,
+    SavedType,
+    SequenceOf,
+)
+from sklearn_blr.fitting.drift import Drifted
+from sklearn_blr.fitting.fitted import Fitted, Narrowed, Switches
+from sklearn_blr.fitting.problem import Past
+from sklearn_blr.models.columns import ColumnStatistics
+from sklearn_blr.models.quadratic import DataSite
+from sklearn_blr.models.scaling import Scaling
+from sklearn_blr.models.span import Span
+from sklearn_blr.sources import Rows
+from sklearn_blr.streaming import Stream
+from sklearn_blr.streaming.filtering import Belief
+
+FORMAT = 3
+
+# Values that a fit computes. They must be finite, except those that are only reported.
+
+TEXT = Instance(str, "a string")
+FLAG = Instance(bool | np.bool_, "True or False")
+LABEL = NotNone()
+COUNT = Numbers((0,), "iu", least=0)
+NUMBER = Numbers((0,))
+NOT_NEGATIVE = Numbers((0,), least=0.0)
+POSITIVE = Numbers((0,), least=math.ulp(0))
+VECTOR = Numbers((1,))
+NOT_NEGATIVE_VECTOR = Numbers((1,), least=0.0)
+INDICES = Numbers((1,), "iu", least=0)
+MATRIX = Numbers((2,))
+BLOCKS = Numbers((1, 3))  # square blocks along a diagonal, (blocks, n, n), or the diagonal alone
+REPORTED = Numbers((0,), finite=False)
+REPORTED_VECTOR = Numbers((1,), finite=False)
+REPORTED_ARRAY = Numbers((0, 1, 2, 3), finite=False)
+
+# Values that the user gives. Their ranges are left to `fit`.
+
+REAL = Instance(Real, "a number")
+INTEGER = Instance(Integral | np.bool_, "an integer")
+AUTO_OR_REAL = Instance(str | Real, "'auto' or a number")
+AUTO_OR_INTEGER = Instance(str | Integral, "'auto' or an integer")
+ARRAY_LIKE = ArrayLike()
+DEVICE = Nullable(TEXT)
+SEED = Nullable(Either(np.random.RandomState | np.random.Generator, SavedType(), ARRAY_LIKE))
+
+
+def parameters(**types: SavedType) -> tuple[Key, ...]:
+    """Return the keys of constructor parameters, whose names are public and so never change.
+
+    Formats 1 and 2 are older than some of them. A parameter that a file lacks takes its default.
+    """
+    return tuple(Key(name, name, Parameter(kind), required_from=3) for name, kind in types.items())
+
+
+# Likelihood, prior and solver objects. One that is not listed is saved too, but not checked.
+
+_MINIBATCH = parameters(schedule=TEXT)
+_ADAPTIVE = _MINIBATCH + parameters(curvature_decay=AUTO_OR_REAL)
+_SAMPLING = _ADAPTIVE + parameters(initial_curvature=REAL, n_samples=INTEGER)
+_MEAN_FIELD = _SAMPLING + parameters(momentum=REAL, spread=AUTO_OR_REAL)
+COMPONENT = Component(
+    {
+        "likelihoods.Gamma": parameters(shape=Nullable(REAL)),
+        "likelihoods.Gaussian": parameters(scale=Nullable(REAL)),
+        "likelihoods.NegativeBinomial": parameters(dispersion=Nullable(REAL)),
+        "likelihoods.Quantile": parameters(quantile=REAL),
+        "likelihoods.StudentT": parameters(df=Nullable(REAL), scale=Nullable(REAL)),
+        "priors.Gaussian": parameters(groups=Nullable(Instance(Collection, "a list of labels"))),
+        "solvers.Adam": _ADAPTIVE + parameters(momentum=REAL, epsilon=REAL),
+        "solvers.BayesBiNN": _MINIBATCH + parameters(relaxation=REAL, n_samples=INTEGER),
+        "solvers.Dropout": _SAMPLING + parameters(dropout_rate=REAL, max_step=Nullable(REAL)),
+        "solvers.IVON": _MEAN_FIELD + parameters(max_step=Nullable(REAL)),
+        "solvers.OGD": parameters(radius=AUTO_OR_REAL),
+        "solvers.ONS": parameters(radius=AUTO_OR_REAL, initial_precision=REAL),
+        "solvers.RMSprop": _ADAPTIVE + parameters(epsilon=REAL),
+        "solvers.SGD": _MINIBATCH + parameters(momentum=REAL, preconditioner=Nullable(ARRAY_LIKE)),
+        "solvers.Vadam": _MEAN_FIELD,
+        "solvers.VOGN": _MEAN_FIELD + parameters(max_step=Nullable(REAL)),
+        "solvers.VON": parameters(n_points=AUTO_OR_INTEGER),
+    }
+)
+NAME_OR_COMPONENT = Either(str, TEXT, COMPONENT)
+
+# The result of a fit, in scaled coordinates.
+
+COLUMN_STATISTICS = Record(
+    ColumnStatistics,
+    Key("mean", "mean", VECTOR),
+    Key("variance", "variance", NOT_NEGATIVE_VECTOR),
+    Key("low", "low", Numbers((1,), finite=False)),  # NaN marks a column with over two values.
+    Key("high", "high", Numbers((1,), finite=False)),
+)
+SCALING = Record(
+    Scaling,
+    Key("columns", "columns", COLUMN_STATISTICS),
+    Key("target", "target", Nullable(COLUMN_STATISTICS)),
+    Key("intercept", "intercept", FLAG),
+)
+DATA_SITE = Record(
+    DataSite,
+    Key("anchor", "anchor", VECTOR),
+    Key("loss", "loss", NUMBER),
+    Key("linear", "linear", VECTOR),
+    Key("curvature", "curvature", BLOCKS),
+)
+BERNOULLI_WEIGHTS = Record(
+    Switches,
+    Key("on", "on", VECTOR),
+    Key("off", "off", VECTOR),
+    Key("index", "index", INDICES),
+    Key("probability", "probability", NOT_NEGATIVE_VECTOR),
+)
+_ENTRIES = Numbers((1,), "fiub")  # X keeps its own dtype.
+_SPARSE_WHITENED_ROWS = Positional(
+    data=_ENTRIES, indices=INDICES, indptr=INDICES, factor=VECTOR, offset=VECTOR
+)
+ROW_SPACE = Record(
+    Span,
+    Key("stored", "stored", Either(tuple, _SPARSE_WHITENED_ROWS, MATRIX)),
+    Key("loadings", "loadings", MATRIX),
+    Key("prior_std", "prior_std", VECTOR),
+)
+ROW_SPACE_FIT = Record(
+    Narrowed,
+    Key("span", "span", ROW_SPACE),
+    Key("mean", "mean", VECTOR),
+    Key("prior_precisions", "prior_precisions", NOT_NEGATIVE_VECTOR),
+)
+_LIKELIHOOD_PARAMETERS = DictOf(TEXT, POSITIVE)
+_UNITS_AND_LIKELIHOOD = (
+    Key("scaling", "scaling", SCALING),
+    Key("total_weight", "total_weight", POSITIVE),
+    Key("n_classes", "n_classes", COUNT),
+    Key("likelihood", "likelihood", TEXT),
+    Key("link", "link", TEXT),
+    Key("likelihood_parameters", "likelihood_parameters", _LIKELIHOOD_PARAMETERS),
+    Key("noise_precision", "noise_precision", POSITIVE),
+    # A Student-t has a variance only above 2 degrees of freedom.
+    Key("noise_dof", "noise_dof", Nullable(Numbers((0,), least=math.nextafter(2, 3)))),
+)
+_PRIOR_PRECISION = Either(dict, DictOf(LABEL, REPORTED_ARRAY), REPORTED_ARRAY)
+FIT_RECORD = Record(
+    Fitted,
+    *_UNITS_AND_LIKELIHOOD,
+    Key("n_outputs", "n_outputs", COUNT),
+    Key("hidden_layer_sizes", "hidden_layer_sizes", SequenceOf(tuple, COUNT)),
+    Key("activation", "activation", TEXT),
+    Key("family", "family", TEXT),
+    Key("mean", "mean", VECTOR),
+    Key("root", "root", BLOCKS),
+    Key("switches", "switches", Nullable(BERNOULLI_WEIGHTS)),
+    Key("data_site", "data_site", Nullable(DATA_SITE)),
+    Key("prior_precisions", "prior_precisions", NOT_NEGATIVE_VECTOR),
+    Key("prior_strengths", "prior_strengths", DictOf(TEXT, NUMBER)),
+    Key("prior_precision", "prior_precision", _PRIOR_PRECISION),
+    Key("solver", "solver", TEXT),
+    Key("covariance_type", "covariance_type", Nullable(TEXT)),
+    Key("elbo", "elbo", Nullable(REPORTED)),
+    Key("loss_curve", "loss_curve", REPORTED_VECTOR),
+    Key("converged", "converged", FLAG),
+    Key("n_rejected", "n_rejected", COUNT),
+    Key("prior_center", "prior_center", Nullable(VECTOR)),
+    Key("tangent", "tangent", Nullable(VECTOR)),
+    Key("narrowed", "narrowed", Nullable(ROW_SPACE_FIT)),
+)
+KALMAN_RECORD = Record(
+    Drifted,
+    *_UNITS_AND_LIKELIHOOD,
+    Key("transition", "transition", MATRIX),
+    Key("variances", "variances", NOT_NEGATIVE_VECTOR),
+    Key("mean", "mean", VECTOR),
+    Key("covariance", "covariance", MATRIX),
+    Key("elbo", "elbo", REPORTED),
+)
+
+# What `partial_fit` keeps between calls.
+
+_CSR = Positional(
+    entries=Positional(data=_ENTRIES, indices=INDICES, indptr=INDICES),
+    shape=Positional(n_rows=COUNT, n_columns=COUNT),
+)
+ROWS = Record(
+    Rows,
+    Key("X", "X", DenseOrSparse(Numbers((2,), "fiub"), _CSR)),
+    Key("y", "y", VECTOR),
+    Key("weight", "weight", Nullable(NOT_NEGATIVE_VECTOR)),
+    Key("offset", "offset", Nullable(VECTOR)),
+)
+ACCUMULATED_SITE = Record(
+    Past,
+    Key("site", "site", DATA_SITE),
+    Key("scaling", "scaling", SCALING),
+    Key("weight", "weight", NOT_NEGATIVE),
+    Key("likelihood_parameters", "likelihood_parameters", _LIKELIHOOD_PARAMETERS),
+)
+FILTER_STATE = Record(
+    Belief,
+    Key("mean", "mean", VECTOR),
+    Key("precision", "precision", BLOCKS),
+)
+STREAM_STRUCTURE = Record(
+    dict,
+    Key("likelihood", "likelihood", TEXT),
+    Key("solver", "solver", TEXT),
+    Key("fit_intercept", "fit_intercept", FLAG),
+    Key("likelihood__quantile", "likelihood__quantile", Nullable(REAL)),
+    Key("hidden_layer_sizes", "hidden_layer_sizes", SequenceOf(tuple, COUNT)),
+    Key("activation", "activation", Nullable(TEXT)),
+    Key("covariance_type", "covariance_type", Nullable(TEXT)),
+)
+STREAM = Record(
+    Stream,
+    Key("structure", "structure", STREAM_STRUCTURE),
+    Key("past", "past", Nullable(ACCUMULATED_SITE)),
+    Key("recent", "recent", SequenceOf(tuple, ROWS)),
+    Key("n_recent", "n_recent", COUNT),
+    Key("fitted", "fitted", Nullable(FIT_RECORD)),
+    Key("unfitted", "unfitted", NOT_NEGATIVE),
+    Key("belief", "belief", Nullable(FILTER_STATE)),
+)
+
+# The state of `BLRRegressor` and `BLRClassifier` has these keys beside "format" and "attributes".
+
+FIT = Record(
+    dict,
+    Key("record", "fitted", FIT_RECORD),
+    Key("likelihood", "likelihood", Parameter(COMPONENT)),
+    Key("dtype", "dtype", TEXT),
+)
+FIT_AND_STREAM = Record(
+    dict,
+    Key("fit", "fit", Nullable(FIT)),
+    Key("stream", "stream", Nullable(STREAM)),
+)
+
+# The attributes that those two estimators derive from "fit".
+PUBLISHED = frozenset(
+    {
+        "_dtype",
+        "_pending",
+        "_predictor",
+        "coefs_",
+        "intercepts_",
+        "coef_",
+        "coef_std_",
+        "converged_",
+        "covariance_type_",
+        "elbo_",
+        "intercept_",
+        "intercept_std_",
+        "likelihood_",
+        "loss_curve_",
+        "n_iter_",
+        "n_rejected_steps_",
+        "posterior_",
+        "prior_precision_",
+        "solver_",
+    }
+)
+
+# The attributes that `BLRMixtureOptimizer` takes from its components.
+FROM_COMPONENTS = frozenset(
+    {
+        "classes_",
+        "coef_",
+        "coef_std_",
+        "feature_names_in_",
+        "intercept_",
+        "intercept_std_",
+        "n_features_in_",
+        "posterior_",
+    }
+)
+
+# Each estimator's "attributes".
+
+_FEATURES = (
+    Key("n_features_in_", "n_features_in_", COUNT),
+    Key("feature_names_in_", "feature_names_in_", Labels(TEXT), required_from=None),
+)
+_CONVERGENCE = (
+    Key("loss_curve_", "loss_curve_", SequenceOf(list, REPORTED)),
+    Key("n_iter_", "n_iter_", COUNT),
+    Key("converged_", "converged_", FLAG),
+)
+_ITERATION = parameters(max_iter=AUTO_OR_INTEGER, tol=AUTO_OR_REAL, verbose=INTEGER, device=DEVICE)
+_SUPERVISED = _ITERATION + parameters(
+    likelihood=NAME_OR_COMPONENT,
+    prior=NAME_OR_COMPONENT,
+    solver=NAME_OR_COMPONENT,
+    prior_precision=Either(str, TEXT, ARRAY_LIKE),
+    hidden_layer_sizes=ARRAY_LIKE,
+    activation=TEXT,
+    covariance_type=TEXT,
+    learning_rate=AUTO_OR_REAL,
+    temperature=REAL,
+    batch_size=AUTO_OR_INTEGER,
+    half_life=Nullable(REAL),
+    fit_intercept=FLAG,
+    standardize=FLAG,
+    warm_start=FLAG,
+    random_state=SEED,
+)
+_EM = _ITERATION + parameters(
+    n_components=INTEGER,
+    covariance_type=TEXT,
+    solver=TEXT,
+    n_init=INTEGER,
+    reg_covar=AUTO_OR_REAL,
+    warm_start=FLAG,
+    random_state=SEED,
+)
+
+REGRESSOR = Attributes(
+    _SUPERVISED + parameters(exposure_col=Nullable(Instance(str | Integral, "a name or an index"))),
+    learnt=(
+        *_FEATURES,
+        Key("_exposure_index", "_exposure_index", Nullable(COUNT), required_from=None),
+    ),
+    fitted_if=("n_features_in_",),
+    derived=PUBLISHED | {"_stream"},
+)
+
+CLASSIFIER = Attributes(
+    _SUPERVISED + parameters(class_weight=Nullable(Either(str, TEXT, DictOf(LABEL, ARRAY_LIKE)))),
+    learnt=(*_FEATURES, Key("classes_", "classes_", Labels(LABEL))),
+    fitted_if=("n_features_in_",),
+    derived=PUBLISHED | {"_stream"},
+)
+
+_NESTED_ESTIMATOR = Instance(BaseEstimator, "an estimator")  # It saves its own state.
+MIXTURE_OPTIMIZER = Attributes(
+    _ITERATION
+    + parameters(
+        estimator=Nullable(_NESTED_ESTIMATOR),
+        n_components=AUTO_OR_INTEGER,
+        learn_weights=Either(str, TEXT, FLAG),
+        learning_rate=AUTO_OR_REAL,
+        temperature=AUTO_OR_REAL,
+        random_state=SEED,
+    ),
+    learnt=(
+        Key("estimators_", "estimators_", SequenceOf(list, _NESTED_ESTIMATOR)),
+        Key("weights_", "weights_", NOT_NEGATIVE_VECTOR),
+        Key("elbo_", "elbo_", Nullable(REPORTED)),
+        Key("n_iter_", "n_iter_", COUNT),
+        Key("converged_", "converged_", FLAG),
+    ),
+    fitted_if=("estimators_", "weights_"),
+    derived=FROM_COMPONENTS | {"_model"},
+)
+
+_FIRST_ROWS = Positional(X=Numbers((2,), "fiub"), y=Numbers((1,), finite=False))  # y may be NaN.
+KALMAN_REGRESSOR = Attributes(
+    _ITERATION
+    + parameters(
+        likelihood=NAME_OR_COMPONENT,
+        transition=Nullable(ARRAY_LIKE),
+        process_noise=Either(str, TEXT, ArrayLike(finite=False)),  # NaN marks one to learn.
+        fit_intercept=FLAG,
+    ),
+    learnt=(
+        *_FEATURES,
+        *_CONVERGENCE,
+        Key("_last", "_record", KALMAN_RECORD),
+        Key("_first_rows", "_first_rows", Nullable(_FIRST_ROWS)),
+        Key("coef_", "coef_", REPORTED_VECTOR),
+        Key("coef_std_", "coef_std_", REPORTED_VECTOR),
+        Key("coef_path_", "coef_path_", Numbers((2,), finite=False)),
+        Key("coef_path_std_", "coef_path_std_", Numbers((2,), finite=False)),
+        Key("intercept_", "intercept_", REPORTED),
+        Key("intercept_std_", "intercept_std_", REPORTED),
+        Key("intercept_path_", "intercept_path_", REPORTED_VECTOR),
+        Key("intercept_path_std_", "intercept_path_std_", REPORTED_VECTOR),
+        Key("process_noise_", "process_noise_", REPORTED_VECTOR),
+        Key("likelihood_", "likelihood_", Parameter(COMPONENT)),
+        Key("elbo_", "elbo_", REPORTED),
+    ),
+    fitted_if=("n_features_in_", "_last"),
+)
+
+HIDDEN_MARKOV_MODEL = Attributes(
+    _EM + parameters(likelihood=TEXT),
+    learnt=(
+        *_FEATURES,
+        *_CONVERGENCE,
+        Key("_kind", "_kind", Positional(likelihood=TEXT, covariance_type=TEXT)),
+        # The user may assign to these four.
+        Key("startprob_", "startprob_", ARRAY_LIKE),
+        Key("transmat_", "transmat_", ARRAY_LIKE),
+        Key("means_", "means_", ARRAY_LIKE),
+        Key("covariances_", "covariances_", ARRAY_LIKE, required_from=None),
+        Key("symbols_", "symbols_", Labels(LABEL), required_from=None),
+        Key("lower_bound_", "lower_bound_", REPORTED),
+    ),
+    fitted_if=("n_features_in_", "_kind"),
+)
+
+_MIXTURE_STATISTICS = Positional(
+    counts=NOT_NEGATIVE_VECTOR,
+    means=MATRIX,
+    covariances=Numbers((2, 3)),
+    covariance_type=TEXT,
+    variance_floor=VECTOR,
+    prior=Nullable(Positional(mean=VECTOR, count=NUMBER, dof=NUMBER, scatter=MATRIX)),
+    weight_prior=Nullable(NUMBER),
+)
+GAUSSIAN_MIXTURE = Attributes(
+    _EM
+    + parameters(
+        batch_size=AUTO_OR_INTEGER,
+        learning_rate=AUTO_OR_REAL,
+        weights_init=Nullable(ARRAY_LIKE),
+        means_init=Nullable(ARRAY_LIKE),
+        precisions_init=Nullable(ARRAY_LIKE),
+        weight_concentration_prior=Nullable(ARRAY_LIKE),
+        mean_precision_prior=Nullable(ARRAY_LIKE),
+        mean_prior=Nullable(ARRAY_LIKE),
+        degrees_of_freedom_prior=Nullable(ARRAY_LIKE),
+        covariance_prior=Nullable(ARRAY_LIKE),
+    ),
+    learnt=(
+        *_FEATURES,
+        *_CONVERGENCE,
+        Key("_candidate", "_candidate", _MIXTURE_STATISTICS),
+        Key("weights_", "weights_", NOT_NEGATIVE_VECTOR),
+        Key("means_", "means_", MATRIX),
+        Key("covariances_", "covariances_", REPORTED_ARRAY),
+        Key("precisions_", "precisions_", REPORTED_ARRAY),
+        Key("precisions_cholesky_", "precisions_cholesky_", REPORTED_ARRAY),
+        Key("lower_bound_", "lower_bound_", REPORTED),
+        # Only variational Bayes has these three.
+        Key("weight_concentration_", "weight_concentration_", VECTOR, required_from=None),
+        Key("mean_precision_", "mean_precision_", VECTOR, required_from=None),
+        Key("degrees_of_freedom_", "degrees_of_freedom_", VECTOR, required_from=None),
+    ),
+    fitted_if=("n_features_in_", "_candidate"),
+)
+
+EXPERT_AGGREGATOR = Attributes(
+    parameters(loss=TEXT, learning_rate=AUTO_OR_REAL, device=DEVICE),
+    learnt=(
+        *_FEATURES,
+        Key("_loss", "_loss", TEXT),
+        Key("_totals", "_totals", Positional(own_loss=NUMBER, gap=NUMBER, n_rows=COUNT)),
+        Key("expert_losses_", "expert_losses_", VECTOR),
+        Key("weights_", "weights_", NOT_NEGATIVE_VECTOR),
+        Key("regret_", "regret_", REPORTED),
+    ),
+    fitted_if=("n_features_in_", "_totals"),
+)
+
+ESTIMATORS = {
+    "BLRRegressor": REGRESSOR,
+    "BLRClassifier": CLASSIFIER,
+    "BLRMixtureOptimizer": MIXTURE_OPTIMIZER,
+    "BLRKalmanRegressor": KALMAN_REGRESSOR,
+    "BLRHiddenMarkovModel": HIDDEN_MARKOV_MODEL,
+    "BLRGaussianMixture": GAUSSIAN_MIXTURE,
+    "BLRExpertAggregator": EXPERT_AGGREGATOR,
+}
+SUPERVISED = ("BLRRegressor", "BLRClassifier")  # Their state also has `FIT_AND_STREAM`.
