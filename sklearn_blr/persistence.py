@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 import numpy as np
-from sklearn import clone, config_context
+from sklearn import clone
 from sklearn.base import BaseEstimator
 
 from sklearn_blr import priors
@@ -23,6 +23,7 @@ from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state import export_component
 from sklearn_blr.estimators.state.archive import Archive, write_archive
 from sklearn_blr.estimators.state.conversion import check_state
+from sklearn_blr.estimators.state.saved_types import InvalidState
 from sklearn_blr.estimators.state.trial import trial_prediction
 
 __all__ = ["load", "save"]
@@ -42,7 +43,6 @@ _ESTIMATORS = {
 _HEADER = "sklearn_blr.json"
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _MT19937_WORDS = 624
-_REQUESTS = "_metadata_request"
 
 
 def save(model: BaseEstimator, path: str | os.PathLike[str]) -> None:
@@ -51,7 +51,7 @@ def save(model: BaseEstimator, path: str | os.PathLike[str]) -> None:
     A file already there is replaced only once the new one is complete.
     """
     arrays = dict[str, Any]()
-    header = json.dumps(_encode(_describe(model), arrays))
+    header = json.dumps(_encode_estimator(model, arrays))
     arrays[_HEADER] = np.frombuffer(header.encode(), dtype=np.uint8)
     write_archive(arrays, path)
 
@@ -77,12 +77,12 @@ def _describe(model: Any) -> dict[str, Any]:
         )
     state = model.__getstate__()
     _name_groups(model, state["attributes"])
-    requests = _routing_requests(model) if state["attributes"].pop(_REQUESTS, None) else {}
+    requests = state.pop("requests", {})
     return {"estimator": type(model).__name__, "state": state, "requests": requests}
 
 
 def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
-    """A function cannot be stored, but once it has seen the columns its labels can."""
+    """Replace a prior's grouping function, which cannot be stored, by the labels it gave."""
     fitted = vars(model).get("_model", model)
     groups = getattr(getattr(fitted, "prior", None), "groups", None)
     if not (hasattr(fitted, "n_features_in_") and callable(groups)):
@@ -96,11 +96,10 @@ def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
 
 def _rebuild(description: dict[str, Any]) -> Any:
     model = _ESTIMATORS[description["estimator"]]()
-    check_state(description["estimator"], description["state"])
-    model.__setstate__(description["state"])
+    state = description["state"] | {"requests": description["requests"]}
+    check_state(description["estimator"], state)
+    model.__setstate__(state)
     trial_prediction(model)
-    for method, requests in description["requests"].items():
-        _set_requests(model, method, requests)
     return model
 
 
@@ -110,15 +109,15 @@ def _read(archive: Archive) -> Any:
     return _decode(json.loads(archive[_HEADER].tobytes()), archive)
 
 
-def _routing_requests(model: Any) -> dict[str, dict[str, Any]]:
-    routing = model.get_metadata_routing()
-    methods = ("fit", "partial_fit", "predict", "predict_proba", "score")
-    return {m: getattr(routing, m).requests for m in methods if hasattr(model, f"set_{m}_request")}
-
-
-def _set_requests(model: Any, method: str, requests: dict[str, Any]) -> None:
-    with config_context(enable_metadata_routing=True):
-        getattr(model, f"set_{method}_request")(**requests)
+def _encode_estimator(model: Any, arrays: dict[str, Array]) -> Any:
+    """Encode an estimator, and refuse one that `load` would refuse."""
+    description = _describe(model)
+    encoded = _encode(description, arrays)  # First, as its errors explain unsupported objects.
+    try:
+        check_state(description["estimator"], description["state"])
+    except InvalidState as error:
+        raise ValueError(f"Cannot save: {error} Correct that value, or use pickle.") from error
+    return encoded
 
 
 def _encode(value: Any, arrays: dict[str, Array]) -> Any:
@@ -135,7 +134,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     if isinstance(value, dict):
         return {"dict": [_encode([key, item], arrays) for key, item in value.items()]}
     if isinstance(value, BLRRegressor | BLRClassifier):
-        return {"estimator": _encode(_describe(value), arrays)}
+        return {"estimator": _encode_estimator(value, arrays)}
     if isinstance(value, np.random.RandomState):
         return {"random_state": _encode(value.get_state(legacy=False), arrays)}
     if isinstance(value, np.random.Generator):

@@ -15,6 +15,10 @@ from sklearn.pipeline import make_pipeline
 
 from sklearn_blr import (
     BLRClassifier,
+    BLRExpertAggregator,
+    BLRGaussianMixture,
+    BLRHiddenMarkovModel,
+    BLRKalmanRegressor,
     BLRMixtureOptimizer,
     BLRRegressor,
     load,
@@ -142,13 +146,8 @@ def test_parameters_come_back_as_they_were(round_trip, seed):
     assert_equal(loaded.fit(*make_table("binary")).coef_, model.fit(*make_table("binary")).coef_)
 
 
-def test_routing_requests_come_back(round_trip):
-    with config_context(enable_metadata_routing=True):
-        model = BLRRegressor().set_fit_request(sample_weight="w")
-    assert round_trip(model).get_metadata_routing().fit.requests == {"sample_weight": "w"}
-
-
-def test_a_pickle_names_no_class_of_ours_but_the_estimator():
+def modules_in_pickle(model):
+    """Those of the classes and functions that it names, apart from NumPy's."""
     modules = set()
 
     class Recorder(pickle.Unpickler):
@@ -156,9 +155,87 @@ def test_a_pickle_names_no_class_of_ours_but_the_estimator():
             modules.add(module)
             return super().find_class(module, name)
 
-    model = BLRRegressor(Gaussian(), solver=VON()).fit(*make_table("regression"))
     Recorder(io.BytesIO(pickle.dumps(model))).load()
-    assert {module for module in modules if not module.startswith("numpy")} == {"sklearn_blr"}
+    return {module for module in modules if not module.startswith("numpy")}
+
+
+def test_a_pickle_names_no_class_of_ours_but_the_estimator():
+    model = BLRRegressor(Gaussian(), solver=VON()).fit(*make_table("regression"))
+    assert modules_in_pickle(model) == {"sklearn_blr"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "argument"),
+    [
+        (BLRRegressor, "fit", "sample_weight"),
+        (BLRClassifier, "partial_fit", "classes"),
+        (BLRMixtureOptimizer, "fit", "sample_weight"),
+        (BLRKalmanRegressor, "predict", "return_std"),
+        (BLRHiddenMarkovModel, "predict_proba", "lengths"),
+        (BLRGaussianMixture, "fit", "sample_weight"),
+        (BLRExpertAggregator, "score", "sample_weight"),
+    ],
+)
+def test_routing_requests_come_back(round_trip, kind, method, argument):
+    with config_context(enable_metadata_routing=True):
+        model = getattr(kind(), f"set_{method}_request")(**{argument: "alias"})
+    for other in (round_trip(model), copy.deepcopy(model), round_trip(clone(round_trip(model)))):
+        assert getattr(other.get_metadata_routing(), method).requests[argument] == "alias"
+        assert str(other.get_metadata_routing()) == str(model.get_metadata_routing())
+        assert modules_in_pickle(other) == {"sklearn_blr"}
+
+
+class Transformer(BLRRegressor):
+    def transform(self, X, offset=None):
+        return X
+
+
+def test_the_requests_of_a_subclass_s_own_method_come_back():
+    with config_context(enable_metadata_routing=True):
+        model = Transformer().set_transform_request(offset=True)
+    assert copy.deepcopy(model).get_metadata_routing().transform.requests == {"offset": True}
+
+
+def open_stored(name, suffix):
+    path = DATA / "options_format_3" / f"{name}.{suffix}"
+    return load(path) if suffix == "npz" else pickle.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize("suffix", ["npz", "pkl"])
+@pytest.mark.parametrize(
+    "name", ["mixture", "mixture_regression", "balanced", "tempered", "routed", "routed_mixture"]
+)
+def test_stored_models_with_other_options_open(name, suffix):
+    """These files are never regenerated."""
+    expected = json.loads((DATA / "options_format_3" / "expected.json").read_text())
+    model, X = open_stored(name, suffix), pd.DataFrame(expected["X"])
+    assert_allclose(mean_and_std(model, X), expected[name]["predictions"], rtol=1e-9)
+    assert_allclose(model.posterior_.std, expected[name]["std"], rtol=1e-9)
+    if "weights" in expected[name]:
+        assert_allclose(model.weights_, expected[name]["weights"], rtol=1e-9)
+    options = {"balanced": {"class_weight": "balanced"}, "tempered": {"temperature": 2}}
+    assert options.get(name, {}).items() <= model.get_params().items()
+
+
+@pytest.mark.parametrize("suffix", ["npz", "pkl"])
+@pytest.mark.parametrize("name", ["routed", "routed_mixture"])
+def test_stored_routing_requests_open(name, suffix):
+    """These pickles hold scikit-learn's own request objects, and a new pickle does not."""
+    model = open_stored(name, suffix)
+    for each in (model, clone(model), pickle.loads(pickle.dumps(model))):
+        routing = each.get_metadata_routing()
+        assert routing.fit.requests == {"sample_weight": "w"}
+        assert routing.score.requests == {"sample_weight": False}
+        if name == "routed_mixture":
+            assert each.estimator.get_metadata_routing().fit.requests == {"sample_weight": True}
+    assert modules_in_pickle(model) == {"sklearn_blr"}
+
+
+def test_save_refuses_a_parameter_that_load_would_refuse(tmp_path):
+    for model in (BLRRegressor(tol=None), BLRMixtureOptimizer(BLRRegressor(tol=None))):
+        with pytest.raises(ValueError, match=r"BLRRegressor\.tol must be 'auto' or a number"):
+            save(model, tmp_path / "model")
+        assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("task", ["regression", "binary"])

@@ -217,6 +217,82 @@ def test_a_wrong_value_is_refused_on_loading(path, kind, route, change):
     assert_refused(path, written(with_leaf(description, route, wrong)))
 
 
+def fields_of(value, route=()):
+    """Every key of a dict and every item of a tuple, at any depth."""
+    if isinstance(value, dict | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield (*route, key), item
+            yield from fields_of(item, (*route, key))
+
+
+def loads(description):
+    try:
+        return persistence._rebuild(description)
+    except Exception:  # `load` makes each of them a ValueError.
+        return None
+
+
+def assert_works(model):
+    X = np.ones((2, model.n_features_in_))
+    if hasattr(model, "feature_names_in_"):
+        X = pd.DataFrame(X, columns=model.feature_names_in_)
+    y = model.predict(X)
+    if hasattr(model, "partial_fit"):
+        model.partial_fit(X, y).predict(X)
+
+
+EVERY_ESTIMATOR = [
+    "format_2/bayesbinn",
+    *(f"format_3/{name}" for name in ("groups", "stream", "wide_sparse")),
+    *(f"latent_format_3/{name}" for name in ("kalman", "chain", "mixture_vb", "experts", "ogd")),
+    *(f"options_format_3/{name}" for name in ("tempered", "routed", "mixture")),
+]
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+@pytest.mark.parametrize("kind", EVERY_ESTIMATOR)
+def test_a_null_field_is_refused_or_the_model_works(kind):
+    description = described(kind)
+    for route, value in fields_of(description):
+        if value is not None and (model := loads(with_leaf(description, route, None))) is not None:
+            assert_works(model)
+
+
+@pytest.mark.parametrize("kind", EVERY_ESTIMATOR)
+def test_a_field_of_another_type_is_refused(kind):
+    description = described(kind)
+    for route, _ in fields_of(description):
+        assert loads(with_leaf(description, route, {None: None})) is None, route
+
+
+@pytest.mark.parametrize("kind", EVERY_ESTIMATOR)
+def test_a_missing_field_is_refused(kind):
+    # Not every model has these keys, and the keys within these dicts depend on the model.
+    optional = {"feature_names_in_", "_exposure_index"}
+    variable = {"requests", "prior_precision", "prior_strengths", "class_weight"}
+    description = described(kind)
+    for route, value in [((), description), *fields_of(description)]:
+        if isinstance(value, dict) and not variable.intersection(route):
+            for lost in value.keys() - optional:
+                rest = {key: item for key, item in value.items() if key != lost}
+                assert loads(with_leaf(description, route, rest)) is None, (route, lost)
+
+
+@pytest.mark.parametrize(
+    ("kind", "route"),
+    [
+        ("format_3/stream", "stream.n_recent"),
+        ("format_3/stream", "stream.fitted"),
+        ("format_3/groups", "fit.record.data_site"),
+        ("format_3/groups", "fit.record.scaling.target"),
+        ("format_2/bayesbinn", "fit.record.switches"),
+    ],
+)
+def test_the_refusal_of_a_null_field_names_it(path, kind, route):
+    content = written(with_leaf(described(kind), ("state", *route.split(".")), None))
+    assert_refused(path, content, f"{route} must be")
+
+
 def test_a_random_generator_cannot_point_outside_its_table(path):
     seed = np.random.RandomState(0)
     seed.set_state(("MT19937", seed.get_state()[1], 10**9))

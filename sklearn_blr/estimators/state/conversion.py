@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.estimators.state import schema
+from sklearn_blr.estimators.state.completeness import check_complete
 from sklearn_blr.estimators.state.migrations import MIGRATIONS, Plain
+from sklearn_blr.estimators.state.routing import (
+    REQUESTS_ATTRIBUTE,
+    export_requests,
+    restore_requests,
+)
 from sklearn_blr.estimators.state.saved_types import InvalidState, Location
 from sklearn_blr.estimators.state.validation import check_shapes, check_stream
 from sklearn_blr.fitting.linear import Undetermined
@@ -17,7 +23,11 @@ from sklearn_blr.fitting.linear import Undetermined
 def export_attributes(estimator: Any) -> Plain:
     """Return the part of the state that every estimator has."""
     attributes = schema.ESTIMATORS[_library_class(estimator).__name__].write(vars(estimator))
-    return {"format": schema.FORMAT, "attributes": attributes}
+    attributes.pop(REQUESTS_ATTRIBUTE, None)
+    state = {"format": schema.FORMAT, "attributes": attributes}
+    if requests := export_requests(estimator):
+        state["requests"] = requests
+    return state
 
 
 def restore_attributes(estimator: Any, state: Plain) -> Plain:
@@ -27,6 +37,7 @@ def restore_attributes(estimator: Any, state: Plain) -> Plain:
     # A parameter that is newer than the state takes its default.
     attributes = vars(kind()) | schema.ESTIMATORS[kind.__name__].read(state["attributes"])
     vars(estimator).update(attributes)
+    restore_requests(estimator, state.get("requests", {}))
     return state
 
 
@@ -67,6 +78,7 @@ def check_state(name: str, state: Plain) -> None:
     schema.COUNT.check(state["format"], at.child("format"))
     with np.errstate(all="ignore"):  # A migration may compute with invalid numbers.
         state = _migrated(name, state)
+    schema.REQUESTS.check(state.get("requests", {}), at.child("requests"))
     attributes = schema.ESTIMATORS[name]
     attributes.check(state["attributes"], at)
     if name in schema.SUPERVISED:
@@ -74,6 +86,7 @@ def check_state(name: str, state: Plain) -> None:
         has_model = state["fit"] is not None or state["stream"] is not None
         if has_model != attributes.is_fitted(state["attributes"]):
             raise InvalidState(f"{name} has only some of the state of a fitted model.")
+    check_complete(name, state, at)
 
 
 def refuse_newer(state: Plain) -> None:

@@ -18,6 +18,7 @@ from scipy import sparse
 from sklearn_blr.estimators.state.parameters import (
     export_component,
     is_saved_component,
+    on_host,
     restore_component,
 )
 
@@ -278,7 +279,7 @@ class Parameter(SavedType):
     inner: SavedType
 
     def write(self, value: Any) -> Any:
-        return export_component(value)
+        return export_component(on_host(value))
 
     def read(self, plain: Any) -> Any:
         return restore_component(plain)
@@ -302,7 +303,7 @@ class Component(SavedType):
 
 @dataclass(frozen=True)
 class Attributes(SavedType):
-    """An estimator's ``__dict__``. An attribute without a key is the user's, and keeps its name.
+    """An estimator's ``__dict__``. An attribute without a key is the user's, and is saved as it is.
 
     The `learnt` keys are required only of a fitted estimator. It counts as fitted if it has any of
     the keys in `fitted_if`.

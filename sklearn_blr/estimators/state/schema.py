@@ -8,7 +8,6 @@ docs/contributing.md says how to add a key.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from numbers import Integral, Real
 
 import numpy as np
@@ -85,6 +84,7 @@ def parameters(**types: SavedType) -> tuple[Key, ...]:
 
 # Likelihood, prior and solver objects. One that is not listed is saved too, but not checked.
 
+_GROUP_LABELS = Either(list | tuple, SavedType(), Labels(SavedType()))  # None is a label too.
 _MINIBATCH = parameters(schedule=TEXT)
 _ADAPTIVE = _MINIBATCH + parameters(curvature_decay=AUTO_OR_REAL)
 _SAMPLING = _ADAPTIVE + parameters(initial_curvature=REAL, n_samples=INTEGER)
@@ -96,7 +96,7 @@ COMPONENT = Component(
         "likelihoods.NegativeBinomial": parameters(dispersion=Nullable(REAL)),
         "likelihoods.Quantile": parameters(quantile=REAL),
         "likelihoods.StudentT": parameters(df=Nullable(REAL), scale=Nullable(REAL)),
-        "priors.Gaussian": parameters(groups=Nullable(Instance(Collection, "a list of labels"))),
+        "priors.Gaussian": parameters(groups=Nullable(_GROUP_LABELS)),
         "solvers.Adam": _ADAPTIVE + parameters(momentum=REAL, epsilon=REAL),
         "solvers.BayesBiNN": _MINIBATCH + parameters(relaxation=REAL, n_samples=INTEGER),
         "solvers.Dropout": _SAMPLING + parameters(dropout_rate=REAL, max_step=Nullable(REAL)),
@@ -303,6 +303,10 @@ FROM_COMPONENTS = frozenset(
     }
 )
 
+# Metadata routing: for each method, what it does with each argument. A pickled state has the key
+# "requests" if the user has set any. A file always has it, beside "estimator" and "state".
+REQUESTS = DictOf(TEXT, DictOf(TEXT, Nullable(Instance(bool | str, "True, False or a name"))))
+
 # Each estimator's "attributes".
 
 _FEATURES = (
@@ -417,10 +421,10 @@ HIDDEN_MARKOV_MODEL = Attributes(
         *_CONVERGENCE,
         Key("_kind", "_kind", Positional(likelihood=TEXT, covariance_type=TEXT)),
         # The user may assign to these four.
-        Key("startprob_", "startprob_", ARRAY_LIKE),
-        Key("transmat_", "transmat_", ARRAY_LIKE),
-        Key("means_", "means_", ARRAY_LIKE),
-        Key("covariances_", "covariances_", ARRAY_LIKE, required_from=None),
+        Key("startprob_", "startprob_", Parameter(ARRAY_LIKE)),
+        Key("transmat_", "transmat_", Parameter(ARRAY_LIKE)),
+        Key("means_", "means_", Parameter(ARRAY_LIKE)),
+        Key("covariances_", "covariances_", Parameter(ARRAY_LIKE), required_from=None),
         Key("symbols_", "symbols_", Labels(LABEL), required_from=None),
         Key("lower_bound_", "lower_bound_", REPORTED),
     ),
