@@ -1,4 +1,4 @@
-"""The schema against the stored files of format 3, and against the classes that it describes."""
+"""The schema against the stored files of the current format, and the classes that it describes."""
 
 import json
 import pickle
@@ -18,7 +18,7 @@ from tests.latent.models import MODELS, fitted
 from tests.tables import make_table
 
 DATA = Path(__file__).parent / "data"
-FILES = sorted(DATA.glob("*format_3/*.npz"))
+FILES = sorted(DATA.glob(f"*format_{schema.FORMAT}/*.npz"))
 RECORDS = {name: value for name, value in vars(schema).items() if isinstance(value, Record)}
 
 
