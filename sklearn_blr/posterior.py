@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -16,6 +17,22 @@ from sklearn_blr.models.span import SpanLayout
 from sklearn_blr.predictive.mixed import average
 
 __all__ = ["Posterior"]
+
+
+class NoiseUncertainty(NamedTuple):
+    """A learnt noise variance is uncertain, which gives the weights a Student-t's tails."""
+
+    dof: float
+    shares: Array  # For each column of the root, the share of its variance that the noise scales.
+
+    def std_factors(self, variance_ratios: Array) -> Array:
+        """Return ``(columns, draws)``, given each draw's noise variance over the mean one."""
+        return np.sqrt(1 + self.shares[:, None] * (variance_ratios - 1))
+
+
+def noise_variance_ratios(dof: float | None, n_samples: int, rng: np.random.Generator) -> Array:
+    """Draw the noise variance as a multiple of its mean. Without `dof` it is known."""
+    return np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
 
 
 class Posterior:
@@ -41,6 +58,7 @@ class Posterior:
         shared: Array | None = None,
         *,
         are_classes: bool = True,
+        noise: NoiseUncertainty | None = None,
     ) -> None:
         """`mean` is ``(classes, width)`` in the user's units; the rest is in a fit's.
 
@@ -50,7 +68,15 @@ class Posterior:
         """
         self.mean = mean.ravel()
         self._root, self._to_user_units, self._shared = root, to_user_units, shared
-        self._are_classes = are_classes
+        self._are_classes, self._noise = are_classes, noise
+
+    def _standard_draws(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        """Draw ``(..., columns of the root, draws)`` with unit variances."""
+        draws = rng.standard_normal(shape)
+        if self._noise is None:
+            return draws
+        ratios = noise_variance_ratios(self._noise.dof, shape[-1], rng)
+        return draws * self._noise.std_factors(ratios)
 
     def _by_class(self, function: Callable[[Array], Array]) -> Array:
         return np.stack([function(block) for block in self._root])
@@ -89,10 +115,10 @@ class Posterior:
         return factor @ factor.T
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        """Draws of shape (n_samples, d)."""
+        """Draws of shape (n_samples, d). With a learnt noise they have a Student-t's tails."""
         rng, root = generator(random_state), self._root
         n_blocks = len(root) if self._shared is None else 1
-        noise = rng.standard_normal((n_blocks, root.shape[-1], n_samples))
+        noise = self._standard_draws((n_blocks, root.shape[-1], n_samples), rng)
         draws = root[..., None] * noise if root.ndim == 2 else root @ noise
         if self._shared is not None:
             draws += self._shared[:, None] * rng.standard_normal(draws.shape[1:])
@@ -105,7 +131,10 @@ class Posterior:
 class SpanPosterior(Posterior):
     """The same attributes and methods, for a covariance that is kept in the span of the rows."""
 
-    def __init__(self, mean: Array, layout: SpanLayout, to_user_units: Array) -> None:
+    def __init__(
+        self, mean: Array, layout: SpanLayout, to_user_units: Array, noise: NoiseUncertainty | None
+    ) -> None:
+        self._noise = noise
         self.mean, self._layout, self._to_user_units = mean, layout, to_user_units
         variance = to_user_units.diagonal() ** 2 * layout.weight_variances()
         variance[-1] = layout.variance(to_user_units[[-1]].toarray())[
@@ -122,7 +151,7 @@ class SpanPosterior(Posterior):
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         rng, root = generator(random_state), self._layout.root
-        shifts = self._layout.shifts(root @ rng.standard_normal((len(root), n_samples)), rng)
+        shifts = self._layout.shifts(root @ self._standard_draws((len(root), n_samples), rng), rng)
         return self.mean + (self._to_user_units @ shifts).T
 
 

@@ -99,9 +99,12 @@ class Precision:
     initial: float = 1.0
     count: float = 0.0
     hyperprior: Hyperprior | None = None
+    largest: float = math.inf  # An upper bound on the learnt value.
 
     def value(self, energy: float) -> float:
-        return self.initial if self.hyperprior is None else self.hyperprior.best(energy, self.count)
+        if self.hyperprior is None:
+            return self.initial
+        return min(self.hyperprior.best(energy, self.count), self.largest)
 
     def loss(self, value: float, energy: float) -> float:
         return value * energy - self.count / 2 * math.log(value) + self.hyperprior_loss(value)

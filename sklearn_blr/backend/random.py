@@ -15,6 +15,13 @@ _LONG_VECTOR = 2**14  # From here the host would take longer to draw than a GPU 
 
 
 def generator(random_state: Seed) -> np.random.Generator:
+    """Return the generator that a `random_state` parameter stands for.
+
+    As in scikit-learn, None draws from NumPy's global state, which `numpy.random.seed` sets. That
+    state only advances if something is drawn, so a deterministic fit leaves it alone.
+    """
+    if random_state is None:
+        return np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
     if isinstance(random_state, np.random.RandomState):
         random_state = int(random_state.randint(2**31 - 1))
     try:

@@ -14,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 
 from sklearn_blr.backend import HOST, Array, Place, resolve_device
 from sklearn_blr.estimators.exposure import exposure_index, split_exposure
-from sklearn_blr.estimators.groups import read_groups
+from sklearn_blr.estimators.groups import read_groups, with_groups
 from sklearn_blr.estimators.inputs import (
     check_features,
     check_target,
@@ -67,9 +67,13 @@ class BLREstimator(FittedEstimator):
     _likelihoods: ClassVar[tuple[Kind, ...]]
     half_life: float | None = None  # for a subclass whose constructor is older than this parameter
 
-    def _learn_classes(self, y: Array, weight: Array | None) -> int:
-        """For `fit`. Returns their number."""
-        return 0
+    def _learn_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
+        """Find a classifier's classes in `fit`, and return the settings `_with_classes`."""
+        return settings
+
+    def _with_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
+        """Return the settings with the number and the weights of the fitted classes."""
+        return settings
 
     def _encode_target(
         self, y: Array, weight: Array | None, settings: Settings
@@ -83,6 +87,15 @@ class BLREstimator(FittedEstimator):
         with suppress(ValueError):
             return kind_of(read_likelihood(self.likelihood, self._likelihoods), self._likelihoods)
         return None
+
+    @property
+    def _link(self) -> str | None:
+        """The link of the fitted model or, before a fit, that of the `likelihood` parameter."""
+        if "_pending" in vars(self):
+            return self._pending.settings.likelihood.link
+        if self._is_fitted:
+            return self._predictor.fitted.link
+        return kind.link if (kind := self._kind) else None
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A part that is given by name takes nested parameters too."""
@@ -121,8 +134,7 @@ class BLREstimator(FittedEstimator):
         if hasattr(self, "exposure_col"):
             self._exposure_index = exposure_index(self, settings.likelihood.link)
         check_prior_columns(self, settings.prior_precision)
-        groups = read_groups(self)
-        return X, settings if groups is None else replace(settings, groups=groups)
+        return X, with_groups(settings, read_groups(self))
 
     def _rows(self, X: Array, y: Array, weight: Array | None, place: Place) -> Rows:
         """From checked arrays. An X without room in `place` stays on the host."""
@@ -159,9 +171,9 @@ class BLREstimator(FittedEstimator):
         self, X: Array, y: Any, weight: Any, settings: Settings, place: Place
     ) -> tuple[Source, Scaling, Settings]:
         y, weight = check_target(self, y, X.shape[0]), check_weights(weight, X.shape[0])
-        n_classes = self._learn_classes(y, weight)
+        settings = self._learn_classes(y, weight, settings)
         y, weight = self._encode_target(y, weight, settings)
-        settings = choose(settings, X.shape[0], self._n_features, n_classes)
+        settings = choose(settings, X.shape[0], self._n_features, settings.n_classes)
         rows = self._rows(X, y, weight, place)
         scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
         if not np.isfinite(scaling.columns.variance).all():
@@ -173,8 +185,8 @@ class BLREstimator(FittedEstimator):
     ) -> tuple[Source, Scaling, Settings]:
         settings = replace(settings, is_partitioned=True)
         choose(settings, 1, self._n_features, 0)  # Refuse what it can before any row is read.
-        rows, scaling, n_classes = survey(self, settings, X, y, weight)
-        return rows, scaling, choose(settings, rows.n_rows, self._n_features, n_classes)
+        rows, scaling, settings = survey(self, settings, X, y, weight)
+        return rows, scaling, choose(settings, rows.n_rows, self._n_features, settings.n_classes)
 
     def _adopt(self, fitted: Fitted, posed: Posed) -> None:
         self.__dict__.pop("_stream", None)

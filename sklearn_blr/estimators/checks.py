@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend import Array
+from sklearn_blr.backend.conversion import as_numpy
 
 
 def is_auto(value: object) -> bool:
@@ -78,7 +79,7 @@ def flag(name: str, value: Any) -> bool:
 def numbers(name: str, value: Any, shape: tuple[int, ...], hint: str = "") -> Array:
     """A copy, in float64."""
     try:
-        array = np.array(to_host(value), dtype=np.float64)
+        array = np.array(as_numpy(name, value), dtype=np.float64)
     except (TypeError, ValueError):
         array = np.array(math.nan)
     if array.shape != shape or not np.isfinite(array).all():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
@@ -11,11 +13,12 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, as_float, like, namespace, place_of, to_host
+from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.estimators.base import only_if, requested_quantiles
-from sklearn_blr.estimators.inputs import result_dtype
-from sklearn_blr.estimators.labels import check_labels, class_weighted, known_labels, stream_classes
+from sklearn_blr.estimators.inputs import check_weights, result_dtype
+from sklearn_blr.estimators.labels import check_labels, class_weights, known_labels, stream_classes
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.fitting.settings import Settings
@@ -32,7 +35,7 @@ _NO_PROBABILITIES = (
 
 
 def _has_probabilities(classifier: BLRClassifier) -> bool:
-    if (kind := classifier._kind) is not None and kind.link == "margin":
+    if classifier._link == "margin":
         raise AttributeError(_NO_PROBABILITIES)
     return True
 
@@ -50,9 +53,10 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
     activation : "tanh", "relu" or "gelu", default="tanh"
     prior : "gaussian", "ard", "horseshoe" or an object from `priors`, default="gaussian"
         ``priors.Gaussian(groups=...)`` learns a precision for each group of features.
-    prior_precision : "auto", float or array of shape (n_features,), default="auto"
+    prior_precision : "auto", float, array of shape (n_features,) or dict, default="auto"
         "auto" learns it from the data. A number, or one for each feature in the columns' order,
-        fixes it, and 0 is a flat prior. It is not relative to any noise.
+        fixes it, and 0 is a flat prior. It is not relative to any noise. With groups or a network,
+        a dict like `prior_precision_` fixes each part.
     solver : str or an object from `solvers`, default="auto"
         "auto" is "von" for a linear model, "gauss_newton" for a small network and "ivon" for a
         large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn",
@@ -79,13 +83,14 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
     half_life : float or None, default=None
         In `partial_fit`, the number of rows after which old evidence counts half.
     class_weight : dict, "balanced" or None, default=None
-        Multiplies the weights of each class's rows, as in scikit-learn.
+        Multiplies the loss of each class's rows, as in scikit-learn. Unlike `sample_weight`, it
+        adds no information, so it does not narrow the posterior.
     warm_start : bool, default=False
         Start from the last fit's posterior, which needs the same columns, classes and layers. The
         old rows are not remembered.
     random_state : int, RandomState, Generator or None, default=None
-        Draws a network's first weights, minibatches and sampled weights. A full-batch linear fit is
-        deterministic.
+        Draws a network's first weights, minibatches and sampled weights. A full-batch linear fit
+        draws nothing. `None` uses NumPy's global state.
     verbose : bool, default=False
         Show a progress bar.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
@@ -142,6 +147,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
     __module__ = "sklearn_blr"
     __metadata_request__predict_proba: ClassVar = {"return_std": True, "quantiles": True}
     _likelihoods: ClassVar = CLASSIFICATION
+    _class_weight: Mapping[Any, float] | str | None = None  # as it was in the last fit
 
     def __init__(
         self,
@@ -188,7 +194,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         self.verbose = verbose
         self.device = device
 
-    def _learn_classes(self, y: Array, weight: Array | None) -> int:
+    def _learn_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
         classes = check_labels(y)
         if self.warm_start and self._is_fitted and not np.array_equal(self.classes_, classes):
             raise ValueError(
@@ -196,26 +202,39 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
                 f"has {classes.tolist()}. Set warm_start=False to start afresh."
             )
         self.classes_: Array = classes
-        present = classes
+        self._class_weight = copy(self.class_weight)
+        present, settings = classes, self._with_classes(y, weight, settings)
         if weight is not None or self.class_weight is not None:
-            indices = known_labels(y, classes)
-            present = classes[np.bincount(indices, class_weighted(self, indices, weight)) > 0]
+            indices, weight = self._encode_target(y, weight, settings)
+            present = classes[np.bincount(indices.astype(np.intp), weight) > 0]
         if len(present) < 2:
             raise ValueError(
                 f"y has only one class with positive weight, or none: {present.tolist()}. "
                 "A classifier needs rows of at least two classes."
             )
-        return len(classes)
+        return settings
 
-    def _stream_classes(self, y: Array, classes: Any, *, is_first: bool) -> int:
+    def _stream_classes(
+        self, y: Array, classes: Any, settings: Settings, *, is_first: bool
+    ) -> Settings:
         self.classes_ = stream_classes(self, y, classes, is_first=is_first)
-        return len(self.classes_)
+        self._class_weight = copy(self.class_weight)
+        return self._with_classes(y, None, settings)
+
+    def _with_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
+        classes, weights = self.classes_, None
+        if self._class_weight is not None:
+            totals = np.bincount(known_labels(y, classes), weight, len(classes))
+            weights = class_weights(self._class_weight, classes, totals)
+        return replace(settings, n_classes=len(classes), class_weights=weights)
 
     def _encode_target(
         self, y: Array, weight: Array | None, settings: Settings
     ) -> tuple[Array, Array | None]:
         indices = known_labels(y, self.classes_)
-        return indices.astype(np.float64), class_weighted(self, indices, weight)
+        if settings.class_weights is not None:
+            weight = settings.class_weights[indices] * (1.0 if weight is None else weight)
+        return indices.astype(np.float64), weight
 
     @only_if(can_stream)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -334,7 +353,8 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         if is_dask(X):
             return LazyRows(self, X).means(lambda e, X, y: [e.predict(X) == y], y, sample_weight)[0]
         predicted = to_host(self.predict(X))
-        return accuracy_score(to_host(y), predicted, sample_weight=to_host(sample_weight))
+        weight = check_weights(sample_weight, len(predicted))
+        return accuracy_score(as_numpy("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, kind = super().__sklearn_tags__(), self._kind

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sklearn_blr.estimators.exposure import feature_names
-from sklearn_blr.fitting.settings import Groups
+from sklearn_blr.fitting.settings import Groups, Settings
 
 
 def group_labels(estimator: Any) -> list[Any] | None:
@@ -45,3 +46,19 @@ def read_groups(estimator: Any) -> Groups | None:
     distinct = [label for label in dict.fromkeys(labels) if label is not None]
     positions = {label: index for index, label in enumerate(distinct)}
     return Groups(distinct, np.array([positions.get(label, -1) for label in labels]))
+
+
+def with_groups(settings: Settings, groups: Groups | None) -> Settings:
+    """Add the groups. A linear model's precisions by label become one for each feature."""
+    named = settings.named_precisions
+    if named is None or settings.hidden_layer_sizes:
+        return settings if groups is None else replace(settings, groups=groups)
+    labels = [] if groups is None else groups.labels
+    if groups is None or named.keys() != set(labels) or any(v.ndim for v in named.values()):
+        raise ValueError(
+            "For a linear model, a dict for prior_precision must hold one number for each label "
+            f"in prior__groups, which are {labels!r:.200}. Otherwise give a number or an array."
+        )
+    # The index of an unshrunk feature is -1. Its value is ignored, but 0 would mean a flat prior.
+    by_group = np.array([*(named[label] for label in labels), 1.0])
+    return replace(settings, groups=groups, prior_precision=by_group[groups.index])

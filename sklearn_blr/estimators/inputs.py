@@ -25,7 +25,9 @@ from sklearn_blr.backend import (
 )
 from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.estimators.exposure import feature_names
+from sklearn_blr.estimators.frames import check_column_types
 from sklearn_blr.likelihoods.table import Kind
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.sources.dask import is_dask
@@ -61,23 +63,11 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
 
 
 def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
-    try:
-        array = validate_data(
-            estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False
-        )
-        if array.dtype.kind in "mM":
-            raise ValueError(f"X has dtype {array.dtype}. Convert dates and times to numbers.")
-        if sparse.issparse(array):
-            array = _canonical(array)
-        return array if array.dtype.kind in "biuf" else array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        name = _first_non_numeric_column(X)
-        if name is None:
-            raise
-        raise ValueError(
-            f"Column {name!r} of X is not numeric. Encode it, for example with a OneHotEncoder in "
-            f"a ColumnTransformer, or drop it. ({error})"
-        ) from error
+    check_column_types(X)
+    array = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+    if sparse.issparse(array):
+        array = _canonical(array)
+    return array if array.dtype.kind in "biuf" else array.astype(np.float64)
 
 
 def _canonical(X: Any) -> Any:
@@ -87,19 +77,6 @@ def _canonical(X: Any) -> Any:
         X = X.astype(np.result_type(X.dtype, np.float32), copy=True)
         X.sum_duplicates()
     return X
-
-
-def _first_non_numeric_column(X: Any) -> Any:
-    names = list(getattr(X, "columns", ()))
-    for name in names if len(set(names)) == len(names) else ():
-        try:
-            column = check_array(X[[name]], ensure_all_finite=False, ensure_min_samples=0)
-            if column.dtype.kind in "mM":
-                return name
-            column.astype(np.float64)
-        except (TypeError, ValueError):
-            return name
-    return None
 
 
 def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
@@ -150,9 +127,8 @@ def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
         raise ValueError(
             f"{type(estimator).__name__} requires y to be passed, but the target y is None."
         )
-    y = to_host(y)
     # Left to scikit-learn, nullable integers and booleans would become floats.
-    y = y if sparse.issparse(y) else np.asarray(y)
+    y = y if sparse.issparse(y) else as_numpy("y", y)
     if not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "biufU"):
         y = column_or_1d(y, warn=True)
     if y.shape[0] != n_rows:
@@ -208,9 +184,13 @@ def check_weights(sample_weight: Any, n_rows: int, *, may_be_zero: bool = False)
     if sample_weight is None:
         return None
     weight = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
-    weight = check_array(
-        to_host(weight), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
-    )
+    weight = as_numpy("sample_weight", weight)
+    if weight.dtype.kind in "mM":
+        raise ValueError(
+            f"sample_weight has dtype {weight.dtype}. A weight counts copies of a row: convert "
+            "dates and times to numbers."
+        )
+    weight = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weight.shape != (n_rows,):
         raise ValueError(
             f"sample_weight must hold one number for each of the {n_rows} rows; "

@@ -11,7 +11,9 @@ from sklearn.utils import assert_all_finite
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend import Array
+from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.fitting.choice import MANY_CLASSES
 
 
 def known_labels(y: Array, classes: Array) -> Array:
@@ -37,6 +39,8 @@ def check_labels(y: Array) -> Array:
         y = np.array(y.tolist(), dtype=None if numbers else object)
     if y.dtype.kind == "f":
         assert_all_finite(y, input_name="y")
+    if y.dtype.kind in "mM" and np.isnat(y).any():
+        raise ValueError("y has missing labels (NaT). Drop those rows.")
     try:
         classes = np.unique(y)
     except TypeError as error:
@@ -44,10 +48,12 @@ def check_labels(y: Array) -> Array:
             "y has missing labels, or mixes text with numbers. Drop those rows, or give every "
             "label the same type."
         ) from error
-    # The classes tell the type of y, and are far fewer. A row each would draw a warning.
+    # The classes tell the type of y, and are far fewer. With a row for each class, scikit-learn
+    # warns that y may be a real target, which is needless where that is about to be refused.
+    warns = len(y) < 2 * len(classes) <= 2 * MANY_CLASSES
     if not y.dtype.hasobject:
         try:
-            check_classification_targets(y if 2 * len(classes) > len(y) else np.repeat(classes, 2))
+            check_classification_targets(y if warns else np.repeat(classes, 2))
         except ValueError as error:
             raise ValueError(f"{error} For a real target, use BLRRegressor.") from error
     return classes
@@ -60,7 +66,7 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
             f"class_weight={classifier.class_weight!r} needs all of y, which partial_fit never "
             "sees. Give a dict, such as compute_class_weight makes from a sample."
         )
-    given = None if classes is None else np.asarray(to_host(classes)).ravel()
+    given = None if classes is None else as_numpy("classes", classes).ravel()
     known = check_labels(y if given is None else given) if is_first else classifier.classes_
     if len(known) < 2:
         raise ValueError(
@@ -75,21 +81,16 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
     return known
 
 
-def class_weights(classifier: Any, totals: Array) -> Array:
-    """Of each class, given the total weight of its rows. One without any is not to be balanced."""
-    given, classes = classifier.class_weight, classifier.classes_
-    weights = compute_class_weight(given, classes=classes, y=classes, sample_weight=totals)
-    if not isinstance(given, Mapping):
+def class_weights(class_weight: Any, classes: Array, totals: Array) -> Array | None:
+    """Return each class's weight, given the parameter and the total weight of each class's rows.
+
+    A class without any rows is not balanced, as its weight would be infinite.
+    """
+    if class_weight is None:
+        return None
+    weights = compute_class_weight(class_weight, classes=classes, y=classes, sample_weight=totals)
+    if not isinstance(class_weight, Mapping):
         return np.where(totals > 0, weights, 0.0)
     if not np.all((weights >= 0) & np.isfinite(weights)):
-        raise ValueError(f"class_weight must be finite and not negative; got {given!r}.")
+        raise ValueError(f"class_weight must be finite and not negative; got {class_weight!r}.")
     return weights
-
-
-def class_weighted(classifier: Any, indices: Array, weight: Array | None) -> Array | None:
-    """The rows' weights times those of their classes."""
-    if classifier.class_weight is None:
-        return weight
-    totals = np.bincount(indices, weight, len(classifier.classes_))
-    by_class = class_weights(classifier, totals)[indices]
-    return by_class if weight is None else by_class * weight

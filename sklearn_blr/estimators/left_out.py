@@ -8,8 +8,10 @@ from typing import Any
 from sklearn_blr.backend import Array, as_float, place_of
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators.base import BLREstimator
+from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.inputs import check_target, check_weights, result_dtype
 from sklearn_blr.estimators.parameters import read_settings
+from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.predictive import ClassDistribution
 from sklearn_blr.predictors import Predictor
 from sklearn_blr.predictors.left_out import left_out
@@ -21,24 +23,22 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
     with estimator._predicting(X) as X:
         predictor, fitted = estimator._predictor, estimator._predictor.fitted
         _check_model(predictor)
+        # The estimator's own parameters may have been set since the fit, so none is read.
+        defaults = BLRClassifier() if fitted.n_classes else BLRRegressor()
         settings = replace(
-            read_settings(estimator, estimator.likelihood_, estimator._likelihoods),
+            read_settings(defaults, estimator.likelihood_, estimator._likelihoods),
             solver=RECIPES[fitted.solver],
             covariance_type=fitted.covariance_type,
-            n_classes=fitted.n_classes,
         )
         y, weight = check_target(estimator, y, X.shape[0]), check_weights(weight, X.shape[0])
+        settings = estimator._with_classes(y, weight, settings)
         rows = estimator._rows(X, *estimator._encode_target(y, weight, settings), place_of(X))
-        if "_stream" in vars(estimator) and settings.half_life is not None:
-            raise ValueError(
-                "leave_one_out cannot tell how far half_life has faded each row. Score each batch "
-                "with predict_dist before it is learnt."
-            )
         if abs(rows.total_weight / fitted.total_weight - 1) > 1e-6:
             raise ValueError(
                 f"leave_one_out needs the X, y and sample_weight of the fit, which weighed "
-                f"{fitted.total_weight:g} rows; these weigh {rows.total_weight:g}. For new rows, "
-                "use predict_dist(X).logpdf(y)."
+                f"{fitted.total_weight:g} rows; these weigh {rows.total_weight:g}. It cannot tell "
+                "how far a half_life has faded each row. For new rows, use "
+                "predict_dist(X).logpdf(y)."
             )
         *moments, influence, is_lost = left_out(fitted, rows, settings)
         if n_lost := int(rows.place.xp.count_nonzero(is_lost)):

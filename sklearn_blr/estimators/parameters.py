@@ -10,7 +10,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from sklearn_blr import priors
-from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend import Array
+from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.backend.random import generator
 from sklearn_blr.control.schedule import SCHEDULES
 from sklearn_blr.estimators import checks
@@ -84,6 +85,9 @@ def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, 
             setattr(solver, name, check(f"solver__{name}", getattr(solver, name)))
     for name in ("fit_intercept", "standardize", "warm_start"):
         checks.flag(name, getattr(estimator, name))
+    prior_precision, named_precisions = estimator.prior_precision, None
+    if is_named := isinstance(prior_precision, Mapping):
+        named_precisions = {key: _precisions(value) for key, value in prior_precision.items()}
     recipe, is_custom = recipe_of(type(solver)), kind.name == "custom"
     assert recipe is not None
     return Settings(
@@ -97,7 +101,10 @@ def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, 
         custom_likelihood=likelihood if is_custom else None,
         prior=next(name for name, parameters in PRIORS.items() if isinstance(prior, parameters)),
         groups=None,
-        prior_precision=_prior_precision(estimator.prior_precision),
+        prior_precision=None
+        if is_named or checks.is_auto(prior_precision)
+        else _precisions(prior_precision),
+        named_precisions=named_precisions,
         covariance_type=None if covariance_type == "auto" else covariance_type,
         learning_rate=checks.auto_or_positive("learning_rate", estimator.learning_rate),
         temperature=checks.positive("temperature", estimator.temperature),
@@ -171,18 +178,16 @@ def _n_points(name: str, value: Any) -> int | str:
     return count or "auto"
 
 
-def _prior_precision(value: Any) -> Array | None:
-    if checks.is_auto(value):
-        return None
+def _precisions(value: Any) -> Array:
     try:
-        precisions = np.asarray(to_host(value))
-    except ValueError:  # a ragged list
+        precisions = as_numpy("prior_precision", value)
+    except ValueError:  # a ragged list, or masked entries
         precisions = np.asarray(None)
     numeric = precisions.dtype.kind in "iuf" and precisions.ndim <= 1
     if not (numeric and np.all((precisions >= 0) & np.isfinite(precisions))):
         raise ValueError(
-            "prior_precision must be 'auto', a finite number that is not negative, or one such "
-            f"number for each feature; got {value!r}."
+            "prior_precision must be 'auto', a finite number that is not negative, one such "
+            f"number for each feature, or a dict like prior_precision_; got {value!r}."
         )
     return precisions.astype(np.float64)
 

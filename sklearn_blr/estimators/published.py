@@ -16,6 +16,7 @@ from sklearn_blr.estimators import state
 from sklearn_blr.estimators.inputs import (
     check_features,
     refuse_values,
+    result_dtype,
 )
 from sklearn_blr.fitting.fitted import Fitted, Learnt
 from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
@@ -32,6 +33,9 @@ class FittedEstimator(BaseEstimator):
         """A stream's posterior may still be pending."""
         return "_predictor" in vars(self) or "_pending" in vars(self)
 
+    def _result_dtype(self, X: Array) -> str:
+        return self._predictor.result_dtype(result_dtype(X))
+
     def _distribution(self, X: Array) -> Any:
         """`predict_dist` for rows that have been checked."""
         raise NotImplementedError
@@ -43,7 +47,8 @@ class FittedEstimator(BaseEstimator):
         """Set every fitted attribute that the record implies, and drop those of another model."""
         for name in state.PUBLISHED:
             self.__dict__.pop(name, None)
-        self._predictor, self._dtype = predictor_for(fitted), dtype
+        self._predictor = predictor_for(fitted)
+        self._dtype = self._predictor.result_dtype(dtype)
         self._publish_posterior()
         if fitted.hidden_layer_sizes:
             assert isinstance(self._predictor, NetworkPredictor)

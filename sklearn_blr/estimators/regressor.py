@@ -11,10 +11,15 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, as_float, to_host
+from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.exposure import split_exposure
-from sklearn_blr.estimators.inputs import check_real_target, check_support, result_dtype
+from sklearn_blr.estimators.inputs import (
+    check_real_target,
+    check_support,
+    check_weights,
+)
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.fitting.settings import Settings
@@ -37,9 +42,10 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
     activation : "tanh", "relu" or "gelu", default="tanh"
     prior : "gaussian", "ard", "horseshoe" or an object from `priors`, default="gaussian"
         ``priors.Gaussian(groups=...)`` learns a precision for each group of features.
-    prior_precision : "auto", float or array of shape (n_features,), default="auto"
+    prior_precision : "auto", float, array of shape (n_features,) or dict, default="auto"
         "auto" learns it from the data. A number, or one for each feature in the columns' order,
-        fixes it, and 0 is a flat prior. It is not relative to any noise.
+        fixes it, and 0 is a flat prior. It is not relative to any noise. With groups or a network,
+        a dict like `prior_precision_` fixes each part.
     solver : str or an object from `solvers`, default="auto"
         "auto" is "von" for a linear model, "gauss_newton" for a small network and "ivon" for a
         large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn",
@@ -72,8 +78,8 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         Start from the last fit's posterior, which needs the same columns and layers. The old rows
         are not remembered.
     random_state : int, RandomState, Generator or None, default=None
-        Draws a network's first weights, minibatches and sampled weights. A full-batch linear fit is
-        deterministic.
+        Draws a network's first weights, minibatches and sampled weights. A full-batch linear fit
+        draws nothing. `None` uses NumPy's global state.
     verbose : bool, default=False
         Show a progress bar.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
@@ -214,7 +220,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         with self._predicting(X, spread=return_std or levels is not None) as X:
             if levels is not None:
                 return self._distribution(X, epistemic=epistemic).ppf(levels)
-            dtype, rows = result_dtype(X), split_exposure(self, X)
+            dtype, rows = self._result_dtype(X), split_exposure(self, X)
             if not return_std:
                 return as_float(self._predictor.expected_target(*rows), dtype)
             moments = self._predictor.target_moments(*rows, epistemic=epistemic)
@@ -229,7 +235,9 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
 
     def _distribution(self, X: Array, *, epistemic: bool = False) -> RegressionDistribution:
         rows = split_exposure(self, X)
-        return self._predictor.target_distribution(*rows, result_dtype(X), epistemic=epistemic)
+        return self._predictor.target_distribution(
+            *rows, self._result_dtype(X), epistemic=epistemic
+        )
 
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
@@ -246,7 +254,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
             with model._predicting(X, spread=True) as X:
                 rows, own = split_exposure(model, X), None if epistemic else noise
                 draws = model._predictor.sample_targets(*rows, n_samples, rng, own)
-                return as_float(draws, result_dtype(X))
+                return as_float(draws, model._result_dtype(X))
 
         return LazyRows(self, X).draws(draw, rng) if is_dask(X) else draw(self, X, rng, rng)
 
@@ -254,7 +262,9 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         """R² of the predictive mean."""
         if is_dask(X):
             return _lazy_r2(LazyRows(self, X), y, sample_weight)
-        return r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight))
+        predicted = to_host(self.predict(X))
+        weight = check_weights(sample_weight, len(predicted))
+        return r2_score(as_numpy("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, kind = super().__sklearn_tags__(), self._kind

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn_blr.backend import HOST, Array, Place, resolve_device
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.base import BLREstimator
-from sklearn_blr.estimators.groups import read_groups
+from sklearn_blr.estimators.groups import read_groups, with_groups
 from sklearn_blr.estimators.inputs import check_target, check_values, check_weights, result_dtype
 from sklearn_blr.estimators.parameters import SOLVERS, recipe_of
 from sklearn_blr.estimators.published import with_learnt_values
@@ -106,9 +106,11 @@ class Pending:
 
 
 class StreamingEstimator(BLREstimator):
-    def _stream_classes(self, y: Array, classes: Any, *, is_first: bool) -> int:
+    def _stream_classes(
+        self, y: Array, classes: Any, settings: Settings, *, is_first: bool
+    ) -> Settings:
         """As `_learn_classes`."""
-        return 0
+        return settings
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with state.all_or_nothing(self):
@@ -120,11 +122,11 @@ class StreamingEstimator(BLREstimator):
             check_values(self, X)
             y = check_target(self, y, X.shape[0])
             weight = check_weights(sample_weight, X.shape[0], may_be_zero=not is_first)
-            n_classes = self._stream_classes(y, classes, is_first=is_first)
+            settings = self._stream_classes(y, classes, settings, is_first=is_first)
             y, weight = self._encode_target(y, weight, settings)
             with place.active():
                 rows = self._rows(X, y, weight, place)
-                stream, settings = self._continued(likelihood, settings, rows, n_classes)
+                stream, settings = self._continued(likelihood, settings, rows)
                 if not rows.total_weight:
                     check_weights(weight, rows.n_rows, may_be_zero=not is_first)
                     return self
@@ -133,7 +135,7 @@ class StreamingEstimator(BLREstimator):
         return self
 
     def _continued(
-        self, likelihood: BaseEstimator, settings: Settings, rows: Rows, n_classes: int
+        self, likelihood: BaseEstimator, settings: Settings, rows: Rows
     ) -> tuple[Stream, Settings]:
         """The stream so far, or one that starts from the last `fit` or from nothing."""
         stream, fitted, last = vars(self).get("_stream"), None, dict[str, Any]()
@@ -142,7 +144,9 @@ class StreamingEstimator(BLREstimator):
         elif self._is_fitted:
             fitted = self._predictor.fitted
             last = _structure(fitted, self.likelihood_)
-        settings = _stream_settings(settings, last, rows.n_rows, rows.X.shape[1], n_classes)
+        settings = _stream_settings(
+            settings, last, rows.n_rows, rows.X.shape[1], settings.n_classes
+        )
         _refuse_change(last, structure := _structure(settings, likelihood))
         return stream or Stream.after(fitted, structure, settings), settings
 
@@ -170,5 +174,5 @@ class StreamingEstimator(BLREstimator):
         if "_stream" in vars(self) and not self._is_fitted:  # Its weights were still undetermined.
             likelihood, settings = self._read_parameters()
             sizes = (1, self._stream.recent[0].X.shape[1], len(getattr(self, "classes_", ())))
-            settings = _stream_settings(replace(settings, groups=read_groups(self)), {}, *sizes)
+            settings = _stream_settings(with_groups(settings, read_groups(self)), {}, *sizes)
             self._defer(settings, likelihood, "float64", HOST)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from sklearn_blr.estimators.inputs import (
     check_weights,
     refuse_values,
 )
-from sklearn_blr.estimators.labels import check_labels, class_weights, known_labels
+from sklearn_blr.estimators.labels import check_labels, known_labels
 from sklearn_blr.estimators.replica import Replica
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.scaling import Scaling, scaling_of
@@ -97,11 +97,11 @@ def check_totals(n_rows: int, total_weight: float) -> None:
 
 def survey(
     estimator: Any, settings: Settings, X: Any, y: Any, sample_weight: Any
-) -> tuple[Partitions, Scaling, int]:
-    """The rows, their scaling, and the number of classes, which the estimator learns."""
+) -> tuple[Partitions, Scaling, Settings]:
+    """The rows, their scaling, and the settings with the classes, which the estimator learns."""
     if y is None:
         check_target(estimator, y, 0)
-    blocks, n_classes = Table.of(X, y=y, sample_weight=sample_weight).blocks, 0
+    blocks = Table.of(X, y=y, sample_weight=sample_weight).blocks
 
     def look(reader: _Reader, *, finds_labels: bool) -> _Findings:
         return blocks.reduce(partial(reader.survey, finds_labels=finds_labels), _Findings.joined)
@@ -110,22 +110,17 @@ def survey(
     found = look(reader, finds_labels=is_classifier(estimator))
     check_totals(sum(found.census.lengths), found.census.total_weight)
     if is_classifier(estimator):
-        n_classes, reader = _with_classes(estimator, found, reader)
-        if estimator.class_weight is not None:  # The scaling depends on the rows' final weights.
+        settings = _with_classes(estimator, found, settings)
+        reader = _Reader(Replica.of(estimator), settings)
+        if settings.class_weights is not None:  # The scaling depends on the rows' final weights.
             found = look(reader, finds_labels=False)
     assert found.scaling is not None
-    return Partitions.without_empty(blocks, reader.read, found.census), found.scaling, n_classes
+    return Partitions.without_empty(blocks, reader.read, found.census), found.scaling, settings
 
 
-def _with_classes(estimator: Any, found: _Findings, reader: _Reader) -> tuple[int, _Reader]:
-    """A partition cannot tell how to balance the classes, so it is given their weights."""
+def _with_classes(estimator: Any, found: _Findings, settings: Settings) -> Settings:
+    """Let the estimator learn its classes and their weights from each label's total weight."""
     labels = np.array(list(found.label_weights), dtype=np.result_type(*found.label_dtypes))
     totals = np.array(list(found.label_weights.values()), dtype=np.float64)
     # Each label twice, or scikit-learn would suspect a real target.
-    n_classes = estimator._learn_classes(labels.repeat(2), totals.repeat(2) / 2)
-    replica = Replica.of(estimator)
-    if estimator.class_weight is not None:
-        classes = estimator.classes_
-        weights = class_weights(estimator, np.bincount(known_labels(labels, classes), totals))
-        replica.attributes["class_weight"] = dict(zip(classes.tolist(), weights, strict=True))
-    return n_classes, replace(reader, replica=replica)
+    return estimator._learn_classes(labels.repeat(2), totals.repeat(2) / 2, settings)

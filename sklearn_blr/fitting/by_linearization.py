@@ -11,6 +11,7 @@ from sklearn_blr.families import DenseGaussian, InvalidCandidate
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 from sklearn_blr.fitting.warm import with_revived_units
+from sklearn_blr.likelihoods.base import RowLoss
 from sklearn_blr.models.quadratic import DataSite
 
 _TOLERANCE = 0.1
@@ -39,6 +40,11 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
             "rounding. Raise prior_precision, temperature or likelihood__scale, or lower "
             "sample_weight."
         ) from error
+
+    def curvature(loss: RowLoss) -> Array:
+        model = replace(state.model, row_loss=loss, past=None)
+        return model.linearized(state.mean, problem.rows)[1].parts[1]
+
     return NetworkSolution(
         loss=state.model.row_loss,
         family="gaussian",
@@ -54,6 +60,7 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
         converged=progress.settled,
         change=progress.change,
         n_rejected=state.n_rejected,
+        score_variance=problem.score_variance(curvature),
     )
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from sklearn_blr.backend import namespace
+from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.blocks import borrow_blas_threads
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.fitting import starts
@@ -16,10 +17,12 @@ from sklearn_blr.fitting.calibration import calibrated_root
 from sklearn_blr.fitting.settings import LARGE_WORK, Settings
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_candidate
+from sklearn_blr.likelihoods.base import RowLoss
 from sklearn_blr.likelihoods.softmax import SeparateSoftmaxLoss
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Point, Strengths
+from sklearn_blr.sources import Source
 
 # float32 blocks pay above this many multiplications in a pass, and can meet this tolerance.
 _FLOAT32_WORK = 1e8
@@ -90,14 +93,23 @@ def solve_by_passes(task: Task) -> Solution:
             exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)
             free_energy = exact.evaluate(q).value
         if problem.likelihood.needs_calibration and problem.past is None:
-            root = calibrated_root(objective, result, problem.likelihood.link)
+            root, scores = calibrated_root(objective, result, problem), None
+        else:
+            scores = problem.score_variance(partial(_curvature, model, q, rows))
     site = data_site_at(result.point)
     if problem.likelihood.has_wild_curvature:  # The site must also hold away from this q.
         typical = replace(model, row_variance=0.0).site(result.point.q, rows).site.parts[1]
         if problem.n_classes:  # At the mean, separable rows may all be far from the kink.
             typical = (typical + site.curvature) / 2
         site = replace(site, curvature=typical)
-    return Solution(objective, model.loss, result, q.mean, root, site, free_energy, _digits(q))
+    return Solution(
+        objective, model.loss, result, q.mean, root, site, free_energy, _digits(q), scores
+    )
+
+
+def _curvature(model: LinearModel, q: Gaussian, rows: Source, loss: RowLoss) -> Array:
+    """Return the curvature of another `loss`, summed over the rows."""
+    return replace(model, loss=loss, past=None, allow_float32=False).site(q, rows).site.parts[1]
 
 
 def data_site_at(point: Point) -> DataSite:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.control.descent import Result
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.alternation import row_fits
+from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.likelihoods.base import RowLoss
 from sklearn_blr.likelihoods.custom import smoothing_variance
 from sklearn_blr.likelihoods.kinked import PinballLoss
-from sklearn_blr.likelihoods.learning import RowFit
+from sklearn_blr.likelihoods.learning import LearningLoss, RowFit
+from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective
 from sklearn_blr.rule import Natural
@@ -20,7 +22,7 @@ from sklearn_blr.sources import Batch
 _MOST_LEVERAGE = 0.9
 
 
-def calibrated_root(objective: Objective, result: Result, link: str) -> Array:
+def calibrated_root(objective: Objective, result: Result, problem: Problem) -> Array:
     """A root of ``H^-1 J H^-1``: H is the curvature, and J the variance of the gradient.
 
     The prior adds its precision to both, so a weight that the rows cannot see keeps its prior.
@@ -28,7 +30,11 @@ def calibrated_root(objective: Objective, result: Result, link: str) -> Array:
     model, q = objective.model, result.q
     assert isinstance(model, LinearModel)
     fits = row_fits(objective, q)
-    terms = partial(_row_terms, model.loss, smoothing_variance(link, fits), objective.temperature)
+    smoothing = smoothing_variance(problem.likelihood.link, fits)
+    weights = problem.class_weights
+    weights = None if weights is None else weights / problem.design_effect
+    temperature = objective.temperature / problem.design_effect
+    terms = partial(_row_terms, model.loss, smoothing, temperature, weights)
 
     def with_precision(gram: Array) -> Array:
         precision = objective.move(q, Natural((0 * q.mean, gram)), result.strengths).target.parts[1]
@@ -45,14 +51,19 @@ def calibrated_root(objective: Objective, result: Result, link: str) -> Array:
 
 
 def _row_terms(
-    loss: RowLoss, smoothing: float, temperature: float, batch: Batch
+    loss: RowLoss, smoothing: float, temperature: float, class_weights: Array | None, batch: Batch
 ) -> tuple[Array, Array]:
     """Each row's part of H and of J."""
     xp, fit = namespace(batch.y), RowFit.of(batch)
-    curvature = loss.expectation(fit.y, fit.mean, fit.variance + smoothing).curvature
+    least = loss.least_noise**2 if isinstance(loss, LearningLoss) else 0.0
+    curvature = loss.expectation(fit.y, fit.mean, fit.variance + max(smoothing, least)).curvature
     if isinstance(loss, PinballLoss):
         return curvature, xp.full_like(curvature, loss.information)
+    # A sample weight counts copies of a row, and enters J once. A class weight enters it squared.
+    class_weight = 1.0
+    if class_weights is not None:
+        class_weight = one_hot(fit.y, 2) @ like(class_weights[:, None], fit.y)
     # Each gradient as it would be, had its row not pulled the fit towards itself.
-    leverage = xp.clip(curvature * fit.variance / temperature, 0.0, _MOST_LEVERAGE)
+    leverage = xp.clip(class_weight * curvature * fit.variance / temperature, 0.0, _MOST_LEVERAGE)
     gradient = loss.expectation(fit.y, fit.mean, fit.variance).gradient
-    return curvature, (gradient / (1 - leverage)) ** 2
+    return curvature, class_weight * (gradient / (1 - leverage)) ** 2 + least * curvature**2

@@ -12,6 +12,10 @@ from sklearn_blr.models.network import Network
 from sklearn_blr.solvers.table import RECIPES, Exact, Online
 
 MAX_NETWORK_WEIGHTS = 10**7
+# Every row integrates over all classes in every pass, so more would take hours and gigabytes.
+MAX_CLASSES = 10_000
+# Past this many classes a fit takes minutes, so it first checks that y is no identifier.
+MANY_CLASSES = 1000
 # Up to these, a Gauss-Newton step takes about a second on a laptop.
 _AUTO_FULL_WEIGHTS = 2000
 _AUTO_FULL_WORK = 2e10  # rows x outputs x weights^2
@@ -28,6 +32,7 @@ def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
 def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
     """Settings whose solver and covariance are decided. Raises if they cannot work together."""
     settings = replace(settings, n_classes=n_classes)
+    _check_classes(n_classes, None if settings.is_stream else n_rows)
     if settings.is_partitioned:
         _check_partitioned(settings, n_features)
     if settings.solver.is_online:
@@ -46,6 +51,21 @@ def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> 
     if settings.hidden_layer_sizes:
         return replace(settings, covariance_type="full")
     return replace(settings, covariance_type=settings.covariance_for(n_rows, n_features))
+
+
+def _check_classes(n_classes: int, n_rows: int | None) -> None:
+    """`n_rows` is None for a stream, whose other rows are still to come."""
+    way_out = "Merge rare classes or, if y is a quantity, use BLRRegressor."
+    if n_classes > MAX_CLASSES:
+        raise ValueError(
+            f"A classifier is limited to {MAX_CLASSES:,} classes, and y or `classes` has "
+            f"{n_classes:,}. {way_out}"
+        )
+    if n_rows is not None and n_classes > max(MANY_CLASSES, n_rows / 2):
+        raise ValueError(
+            f"y has {n_classes:,} classes in {n_rows:,} rows, as an identifier would. Past "
+            f"{MANY_CLASSES:,} classes, fit needs two rows a class on average. {way_out}"
+        )
 
 
 def _check_partitioned(settings: Settings, n_features: int) -> None:
@@ -80,7 +100,7 @@ def _check_online(settings: Settings, n_features: int) -> None:
     unsuited = {
         "hidden_layer_sizes": settings.hidden_layer_sizes,
         "prior": settings.prior != "gaussian" or settings.groups,
-        "prior_precision": settings.prior_precision is not None,
+        "prior_precision": settings.has_given_prior,
         "half_life": settings.half_life,
         "batch_size": settings.batch_size not in (None, 1),
         "temperature": settings.temperature != 1,
@@ -119,7 +139,7 @@ def _check_likelihood(settings: Settings, n_classes: int) -> None:
 
 def _check_prior(settings: Settings) -> None:
     name = "prior__groups" if settings.prior == "gaussian" else f"prior={settings.prior!r}"
-    if settings.prior == "ard" and settings.prior_precision is not None:
+    if settings.prior == "ard" and settings.has_given_prior:
         raise ValueError(
             "prior='ard' learns each feature's precision, so prior_precision must be 'auto'. To "
             "fix them, use prior='gaussian'."
@@ -210,7 +230,8 @@ def _check_stochastic(settings: Settings) -> None:
 
 
 def _has_flat_weights(settings: Settings) -> bool:
-    return settings.prior_precision is not None and not np.all(settings.prior_precision)
+    given = [settings.prior_precision, *(settings.named_precisions or {}).values()]
+    return any(precisions is not None and not np.all(precisions) for precisions in given)
 
 
 def learns_prior(settings: Settings) -> bool:

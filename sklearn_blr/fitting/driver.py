@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.caller import warn_caller
+from sklearn_blr.fitting.dispersion import warn_of_overdispersion
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.linear import fit_linear
+from sklearn_blr.fitting.losses import loss_of
 from sklearn_blr.fitting.network import fit_network
 from sklearn_blr.fitting.network_task import NetworkTask
 from sklearn_blr.fitting.online import fit_online
@@ -24,6 +27,8 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
     """Fit from the documented start, or from a `previous` fit."""
     stochastic, problem = settings.solver.is_stochastic, problem.resumed_from(previous)
     unit = "epoch" if stochastic or settings.minibatch_for(problem.rows.n_rows) else "step"
+    temperature = settings.temperature
+    settings = replace(settings, temperature=temperature * problem.design_effect)
     with progress_bar(settings.verbose, "Fitting", unit, settings.max_iter) as report:
         if settings.solver.is_online:
             outcome = fit_online(Task(problem, settings, previous, report))
@@ -32,6 +37,7 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
         else:
             outcome = fit_linear(Task(problem, settings, previous, report))
     fitted, change, digits = outcome
+    fitted = replace(fitted, temperature=temperature, design_effect=problem.design_effect)
     if not fitted.converged:
         distance = (
             f": a full step would still move the posterior by {change:.2g} standard deviations"
@@ -50,6 +56,8 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
             "orthogonalise such columns.",
             RuntimeWarning,
         )
+    if fitted.converged and problem.likelihood.overdispersion_advice:
+        warn_of_overdispersion(problem, fitted, loss_of(fitted, settings))
     return fitted
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array
+from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
@@ -87,6 +89,33 @@ class Fitted(Learnt):
     prior_center: Array | None = None  # of all weights, if it is not zero
     tangent: Array | None = None  # where a network is linearised, if not at the mean
     narrowed: Narrowed | None = None  # `root` and `data_site` are then in its inner coordinates
+    temperature: float = 1.0
+    design_effect: float = (
+        1.0  # of the class weights. It divides the loss, as the temperature does.
+    )
+    # With class weights: the variance of the rows' gradient, shaped like the site's curvature.
+    score_variance: Array | None = None
+
+    @property
+    def loss_divisor(self) -> float:
+        return self.temperature * self.design_effect
+
+    @cached_property
+    def posterior_root(self) -> Array:
+        """A root of the covariance that is reported: q's, or with class weights a sandwich.
+
+        The sandwich is ``covariance @ (prior precision + score variance) @ covariance``.
+        """
+        if self.score_variance is None:
+            return self.root
+        root, prior = self.root, (self.narrowed or self).prior_precisions
+        scores = self.score_variance / (self.loss_divisor * self.design_effect)
+        if root.ndim == 1:
+            return root**2 * np.sqrt(np.resize(prior, root.shape) + np.maximum(scores, 0))
+        prior = np.resize(prior, root.shape[:2])[..., None]
+        whitened = root.mT @ (prior * root + scores @ root)
+        # An upper factor keeps the root triangular, which a network's predictions rely on.
+        return root @ rounded_cholesky(whitened[:, ::-1, ::-1])[:, ::-1, ::-1]
 
     @property
     def network(self) -> Network:

@@ -90,11 +90,15 @@ class _Hierarchy:
         center[:, self.members] = sites.center * self.unit
         return shrunk, center.ravel()
 
-    def task_at(self, state: _State, previous: Fitted | None) -> Task:
+    def task_at(self, state: _State, previous: Fitted | None, n_steps: int = 0) -> Task:
+        """Return the fit at this prior, with what `n_steps` so far have left of `max_iter`."""
+        settings = self.task.settings
+        if settings.max_iter is not None:
+            settings = replace(settings, max_iter=settings.max_iter - n_steps)
         shrunk, center = self._prior(state.sites)
         problem = self.task.problem.resumed_from(previous)
         problem = problem.holding(shrunk, center if center.any() else None, state.noise)
-        return replace(self.task, problem=problem, previous=previous)
+        return replace(self.task, problem=problem, settings=settings, previous=previous)
 
     def update(self, respond: Response, state: _State) -> _State:
         problem, temperature = self.task.problem, self.task.settings.temperature
@@ -157,6 +161,8 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
     curve, change, converged = [outcome.fitted.loss_curve], math.inf, False
     n_updates = 0
     for _ in range(settings.max_iter or (_MAX_ROUNDS if is_whole else 5 * _MAX_ROUNDS)):
+        if (n_steps := sum(map(len, curve))) == settings.max_iter:
+            break
         respond = response_of(outcome.fitted, task.problem)
         first = hierarchy.update(respond, state)
         state, progress, updates = run(
@@ -169,7 +175,7 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
         n_updates += len(updates)
         assert state.marginals is not None
         change = max(_distance(first.marginals, state.marginals), first.change, state.change)
-        outcome = fit(hierarchy.task_at(state, outcome.fitted))
+        outcome = fit(hierarchy.task_at(state, outcome.fitted, n_steps))
         curve.append(outcome.fitted.loss_curve)
         converged = change <= _ROUND_TOLERANCE / _TOLERANCE * tolerance
         if is_exact:

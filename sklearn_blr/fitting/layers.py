@@ -11,7 +11,7 @@ import numpy as np
 from sklearn_blr.backend import Array, Place
 from sklearn_blr.families.stochastic import Bernoulli
 from sklearn_blr.fitting.choice import learns_prior
-from sklearn_blr.fitting.problem import INTERCEPT_PRECISION, Problem
+from sklearn_blr.fitting.problem import WEAK_PRECISION, Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.network import Network
 from sklearn_blr.precisions import HalfCauchy, Hyperprior, OneWeight, Vague
@@ -102,7 +102,7 @@ def _widening(problem: Problem, settings: Settings, network: Network) -> float:
 
 
 def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> Layering:
-    scaling, given = problem.scaling, settings.prior_precision
+    scaling, given, named = problem.scaling, settings.prior_precision, settings.named_precisions
     precisions, groups = np.zeros(network.n_weights), list[Group]()
     depth = len(network.shapes)
     has_bold_logits = bool(problem.n_classes) and settings.solver.is_stochastic
@@ -111,14 +111,18 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
         """`units` is what one scaled weight is in the units that the prior is stated in."""
         units = np.ones(()) if settings.standardize else units
         is_given = given is not None and (not given.ndim or label == "layer_1")
-        stated = given if is_given else np.exp(-2 * np.mean(np.log(units))) / variance
-        network.layers(precisions)[layer][:, columns] = stated * units**2
+        default = given if is_given else np.exp(-2 * np.mean(np.log(units))) / variance
         is_learnt = learns_prior(settings) or (has_bold_logits and layer == depth - 1)
+        is_learnt = is_learnt and not is_given and named is None
+        matrix = network.layers(precisions)[layer]
+        squared_units = np.broadcast_to(units**2, matrix[0, columns].shape)
         for index, (name, some) in enumerate(_parts(label, columns, settings)):
             members = np.zeros(network.n_weights, dtype=bool)
             network.layers(members)[layer][:, some] = True
-            learns = is_learnt and not is_given and name is not None
+            stated = default if named is None else _named(named, name, matrix[0, some].size)
+            matrix[:, some] = stated * squared_units[some]
             key = f"{label}[{index}]" if index else label
+            learns = is_learnt and name is not None
             groups.append(Group(key, members, np.asarray(stated), learns, name))
 
     for layer, variance in enumerate(_sum_variances(problem, network)):
@@ -130,13 +134,28 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
         add(f"layer_{layer + 1}", layer, slice(network.sizes[layer]), variance, units)
         if network.biases and layer < depth - 1:
             add(f"biases_{layer + 1}", layer, slice(-1, None), _FIRST_VARIANCE, np.ones(()))
+    if named is not None and (unknown := named.keys() - {group.name for group in groups}):
+        raise ValueError(
+            f"prior_precision has the key {unknown.pop()!r}, which is no part of this network. "
+            f"Its parts are {[group.name for group in groups]}."
+        )
     flat_normalizer = 0.0
     if network.biases and not problem.likelihood.flat_intercept and precisions.any():
-        network.layers(precisions)[-1][:, -1] = INTERCEPT_PRECISION
+        network.layers(precisions)[-1][:, -1] = WEAK_PRECISION
     elif network.biases and not settings.standardize:
         flat_normalizer = -math.log(scaling.target_scale)
     hyperprior = _RELEVANCE if settings.prior == "ard" else OneWeight()
     return Layering(precisions, groups, hyperprior, flat_normalizer)
+
+
+def _named(precisions: dict[Any, Array], name: Any, n_inputs: int) -> Array:
+    """Return the precision that the user gave for one part of a network."""
+    if name not in precisions or precisions[name].shape not in ((), (n_inputs,)):
+        raise ValueError(
+            f"prior_precision[{name!r}] must be a number, or {n_inputs} numbers, one for each "
+            "input. A dict needs every key that prior_precision_ has for the same network."
+        )
+    return precisions[name]
 
 
 def _parts(label: str, columns: slice, settings: Settings) -> list[tuple[Any, Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from sklearn.exceptions import NotFittedError
 
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.by_passes import solve_by_passes
@@ -15,8 +16,11 @@ from sklearn_blr.fitting.narrowing import lifted, narrowed, span_of
 from sklearn_blr.fitting.solution import Outcome, Solution, Task
 
 
-class Undetermined(ValueError):
-    """More rows, or a prior that is not flat, would help."""
+class Undetermined(NotFittedError):
+    """More rows, or a prior that is not flat, would help.
+
+    It is an `AttributeError` too, so `hasattr` is false for the attributes of such a stream.
+    """
 
 
 def fit_linear(task: Task) -> Outcome:
@@ -59,8 +63,8 @@ def _record(solution: Solution, task: Task) -> Fitted:
     hyperpriors += objective.noise.hyperprior_loss(noise)
     given = settings.prior_precision
     stated = np.asarray(strength * problem.prior_unit) if given is None else given
-    if settings.groups is not None and not stated.ndim:
-        stated = settings.groups.by_label(np.full(settings.groups.index.size, stated))
+    if settings.groups is not None and (settings.named_precisions or not stated.ndim):
+        stated = settings.groups.by_label(np.broadcast_to(stated, settings.groups.index.shape))
     return Fitted(
         scaling=problem.scaling,
         total_weight=problem.total_weight,
@@ -84,5 +88,6 @@ def _record(solution: Solution, task: Task) -> Fitted:
         converged=result.converged,
         n_rejected=result.n_rejected,
         prior_center=problem.center,
+        score_variance=solution.score_variance,
         **problem.record_fields(solution.loss),
     )

@@ -15,8 +15,8 @@ from sklearn_blr.likelihoods.custom import CustomLoss
 from sklearn_blr.likelihoods.gaussian import HeteroscedasticLoss
 from sklearn_blr.likelihoods.learning import LearningLoss, RowFit, RowFits, learnt_loss
 from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss
-from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.sources import Batch, Source, Work
+from sklearn_blr.models.scaling import Scaling, scaling_of
+from sklearn_blr.sources import Batch, Rows, Source, Work
 
 
 def _loss(scaling: Scaling, settings: Settings, total_weight: float) -> RowLoss:
@@ -25,9 +25,13 @@ def _loss(scaling: Scaling, settings: Settings, total_weight: float) -> RowLoss:
         n_points = settings.points_for(n_classes, total_weight)
         return (JointSoftmaxLoss if is_joint else SeparateSoftmaxLoss)(n_classes, n_points)
     if settings.likelihood.loss is HeteroscedasticLoss:
-        return HeteroscedasticLoss(is_joint)
+        return HeteroscedasticLoss(is_joint, scaling.least_noise(total_weight))
     loss = settings.likelihood.loss()
-    return _with_settings(loss, scaling, settings) if isinstance(loss, LearningLoss) else loss
+    if not isinstance(loss, LearningLoss):
+        return loss
+    return replace(
+        _with_settings(loss, scaling, settings), least_noise=scaling.least_noise(total_weight)
+    )
 
 
 def loss_of(fitted: Learnt, settings: Settings) -> RowLoss:
@@ -52,12 +56,21 @@ def loss_for(
             loss = replace(loss, resolution=loss.unit * (robust_spread(y, weight) or 1))
     if (learning := learnt_loss(loss)) is None:
         return loss, first
+    if scaling.target is None:  # Under a log link, the noise is relative to y's level.
+        learning = replace(learning, least_noise=_least_relative_noise(y, weight))
     if "scale" in learning.unknown:  # Outliers can make y's own scale absurd.
         spread = robust_spread(y - first, weight) or 1.0
         learning = learning.at(learning.logs_in({"scale": spread * learning.unit}))
-    elif y.max() > y.min():
+    elif y.max() > y.min() or scaling.target is not None:
         learning = learning.relearnt(fits)[0]
     return replace(learning, first_logs=learning.logs), first
+
+
+def _least_relative_noise(y: Array, weight: Array) -> float:
+    """Return `Scaling.least_noise` as a share of y's mean, for a y that is not scaled."""
+    values = scaling_of(Rows(y[:, None], y, weight), "identity", intercept=True)
+    level = values.target_center / values.target_scale
+    return values.least_noise(float(weight.sum())) / max(level, 1.0)
 
 
 def _constant_moments(output: float, batch: Batch) -> Array:

@@ -67,7 +67,8 @@ def _fit_linear(
         )
     single = driver.fit(problem, settings, None)
     is_exact = problem.likelihood.is_squared and settings.covariance_type != "diag"
-    if is_exact or problem.likelihood.needs_calibration:  # or there is no posterior to refine
+    # A sandwich covariance is no posterior that more components could refine.
+    if is_exact or problem.likelihood.needs_calibration or problem.class_weights is not None:
         return _copies(single, count or 1)
     if found := separate_modes(problem, settings, single, count or _N_LINEAR):
         return _of_modes(*found, count, learn_weights)

@@ -46,6 +46,7 @@ def fit_network(task: NetworkTask) -> Outcome:
         loss_curve=np.asarray(solution.loss_curve),
         converged=solution.converged,
         n_rejected=solution.n_rejected,
+        score_variance=solution.score_variance,
         **problem.record_fields(solution.loss),
     )
     return Outcome(fitted, solution.change, math.inf)

@@ -89,3 +89,4 @@ class NetworkSolution:
     converged: bool
     change: float
     n_rejected: int
+    score_variance: Array | None = None

@@ -168,7 +168,8 @@ def fit_online(task: Task) -> Outcome:
         )
     noise = problem.noise.initial
     if problem.noise.hyperprior:  # The errors of forecasts made before each row was seen
-        noise = 1 / max(2 * total / (seen + weight), _LEAST_NOISE)
+        least = max(problem.scaling.least_noise(seen + weight) ** 2, _LEAST_NOISE)
+        noise = 1 / max(2 * total / (seen + weight), least)
     fitted = Fitted(
         scaling=problem.scaling,
         total_weight=seen + weight,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,15 +14,19 @@ from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.losses import loss_for
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.class_weights import ScoreVariance, design_effect
 from sklearn_blr.likelihoods.learning import LearningLoss, RowFits, learnt_loss
+from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.likelihoods.table import Kind
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.precisions import GammaVariance, HalfCauchy, Precision
 from sklearn_blr.priors import WeightPrior
-from sklearn_blr.sources import Rows, Source
+from sklearn_blr.sources import Rows, Source, Work
 
-INTERCEPT_PRECISION = 0.01
+# Of an intercept or an unshrunk weight that acts on a logit or a log, for a scaled column. An sd of
+# 10 leaves any finite effect alone, but keeps that of an empty cell or a separating dummy finite.
+WEAK_PRECISION = 0.01
 # The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
 # stays finite, and its posterior stays wider than the rounding of its mean.
 _NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
@@ -38,6 +43,14 @@ class Past:
     scaling: Scaling
     weight: float  # that they still have
     likelihood_parameters: dict[str, float]
+    design_effect: float = 1.0
+    score_variance: Array | None = None  # as in `Fitted`
+
+    def faded(self, kept: float) -> Past:
+        """Return these rows with only the share `kept` of their weight."""
+        scores = None if self.score_variance is None else kept * self.score_variance
+        site, weight = self.site.scaled(kept), kept * self.weight
+        return replace(self, site=site, weight=weight, score_variance=scores)
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,8 @@ class Problem:
     loss: RowLoss
     first_output: float
     past: Past | None
+    class_weights: Array | None
+    design_effect: float  # as in `Fitted`
     center: Array | None = None  # of the prior, for all weights
 
     @property
@@ -90,6 +105,20 @@ class Problem:
         if site.curvature.ndim == 1:  # As for its prior, the mean must stay where it is.
             return replace(site, curvature=site.curvature / ratio)
         return replace(site.scaled(1 / ratio), loss=site.loss)
+
+    def score_variance(self, of_rows: Callable[[RowLoss], Array]) -> Array | None:
+        """Return the variance of the gradient if there are class weights, and otherwise None.
+
+        `of_rows` sums the curvature of the loss that it is given over this problem's rows.
+        """
+        if self.class_weights is None:
+            return None
+        own, past = of_rows(ScoreVariance(self.loss, self.class_weights)), self.past
+        if past is None:
+            return own
+        if past.score_variance is None:
+            return own + past.design_effect * past.site.curvature
+        return own + past.score_variance
 
     def resumed_from(self, previous: Fitted | None) -> Problem:
         """With the loss's unknown parameters starting where a `previous` fit left them."""
@@ -150,10 +179,13 @@ def pose(rows: Source, scaling: Scaling, settings: Settings, past: Past | None =
     prior_unit = math.exp(-2 * np.mean(np.log(units[:n_features]))) / scaling.target_mean_square
     shrunk[:n_features] = units[:n_features] ** 2 * (prior_unit if given is None else given)
     kind = settings.likelihood
-    if scaling.intercept and not kind.flat_intercept and shrunk.any():
-        fixed[-1] = INTERCEPT_PRECISION
+    is_flat = not shrunk.any()
     if settings.groups is not None:
         shrunk[:n_features] *= settings.groups.index >= 0
+    if scaling.intercept and not (is_flat or kind.flat_intercept):
+        fixed[-1] = WEAK_PRECISION
+    if not (is_flat or (kind.link == "identity" and kind.flat_intercept)):
+        fixed[:n_features] = WEAK_PRECISION * (shrunk[:n_features] == 0)
 
     noise, offset = Precision(), 0.0
     if scaling.target is not None:
@@ -166,6 +198,9 @@ def pose(rows: Source, scaling: Scaling, settings: Settings, past: Past | None =
     if kind.is_squared or loss.is_density:
         offset += count * math.log(target_scale)
     flat_normalizer = -float(np.sum(np.log(units[fixed + shrunk == 0])))
+    class_weights = settings.class_weights
+    if class_weights is None and past is not None and past.score_variance is not None:
+        class_weights = np.ones(settings.n_classes)  # Earlier rows of the stream had some.
     return Problem(
         rows,
         scaling,
@@ -181,7 +216,26 @@ def pose(rows: Source, scaling: Scaling, settings: Settings, past: Past | None =
         loss=loss,
         first_output=first_output,
         past=past,
+        class_weights=class_weights,
+        design_effect=past.design_effect if past else _design_effect(rows, settings),
     )
+
+
+def _design_effect(rows: Source, settings: Settings) -> float:
+    """Return the factor that scales class weights down to the information that the rows hold.
+
+    Without it, a learnt prior would take a rare class's rows for many, and overfit them. A given
+    prior is left in scikit-learn's proportion to the loss, wherever a sandwich corrects the width.
+    """
+    weights, solver = settings.class_weights, settings.solver
+    if weights is None or not solver.has_posterior:
+        return 1.0
+    if settings.has_given_prior and not solver.is_stochastic:
+        return 1.0
+    n_classes = weights.size
+    work = Work(16 * n_classes, n_sums=n_classes)
+    (totals,) = rows.sum(lambda batch: (batch.weight @ one_hot(batch.y, n_classes),), work)
+    return design_effect(weights, totals)
 
 
 def _refuse_disproportion(scale: float | None, target_scale: float) -> None:
@@ -205,4 +259,7 @@ def _noise(scaling: Scaling, settings: Settings, count: float) -> Precision:
     least = _GRAM_NOISE_FLOOR if by_gram else _NOISE_FLOOR
     floor = 0.5 * count * (least**2 + mean_square * _ROUNDING_FLOOR**2)
     shape = 0.25 if settings.groups is None else 0.01  # Variance components are to be REML's.
-    return Precision(1 / mean_square, count, GammaVariance(shape, 8 * mean_square, floor))
+    hyperprior = GammaVariance(shape, 8 * mean_square, floor)
+    least_std = scaling.least_noise(count * settings.temperature)
+    largest = 1 / least_std**2 if least_std else math.inf
+    return Precision(1 / mean_square, count, hyperprior, largest)

@@ -72,9 +72,16 @@ class Settings:
     rng: np.random.Generator
     verbose: bool
     half_life: float | None
+    # A network's `prior_precision`, if it is a dict like `prior_precision_`.
+    named_precisions: dict[Any, Array] | None = None
     n_classes: int = 0  # none for regression
+    class_weights: Array | None = None  # of each class. The rows' weights include them.
     is_stream: bool = False  # More rows are to come.
     is_partitioned: bool = False  # The rows are Dask's, and are never in one place.
+
+    @property
+    def has_given_prior(self) -> bool:
+        return self.prior_precision is not None or self.named_precisions is not None
 
     @property
     def has_hierarchy(self) -> bool:

@@ -75,6 +75,7 @@ class Solution:
     data_site: DataSite
     free_energy: float
     digits: float  # about how many survive rounding
+    score_variance: Array | None = None
 
 
 def surviving_digits(amplification: float) -> float:

@@ -53,15 +53,17 @@ def images(fitted: Fitted) -> list[Fitted]:
 
     def image(order: Array, signs: Array) -> Fitted:
         mean, anchor, linear = (signs * v[order] for v in (fitted.mean, site.anchor, site.linear))
-        moved, curvature = (
-            np.outer(signs, signs) * matrix[..., order[:, None], order]
-            for matrix in (precision, site.curvature)
-        )
+
+        def permuted(matrix: Array) -> Array:
+            return np.outer(signs, signs) * matrix[..., order[:, None], order]
+
+        scores = fitted.score_variance
         return replace(
             fitted,
             mean=mean,
-            root=DenseGaussian.from_precision(mean, moved).root,
-            data_site=DataSite(anchor, site.loss, linear, curvature),
+            root=DenseGaussian.from_precision(mean, permuted(precision)).root,
+            data_site=DataSite(anchor, site.loss, linear, permuted(site.curvature)),
+            score_variance=None if scores is None else permuted(scores),
             prior_precisions=fitted.prior_precisions[order],
         )
 

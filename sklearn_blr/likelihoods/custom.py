@@ -105,11 +105,12 @@ class CustomLoss(LearningLoss):
 
     def relearnt(self, fits: RowFits) -> tuple[Self, float]:
         """A log-likelihood's gradient has its curvature as its variance. Make that so."""
-        raw, smoothing = replace(self, dispersion=1.0), smoothing_variance(self.link, fits)
+        raw, least = replace(self, dispersion=1.0), self.least_noise**2
+        smoothing = max(smoothing_variance(self.link, fits), least)
 
         def sums(fit: RowFit) -> tuple[Array, Array]:
             terms = raw.expectation(fit.y, fit.mean, fit.variance + smoothing)
-            squares = terms.gradient**2 + terms.curvature**2 * fit.variance
+            squares = terms.gradient**2 + terms.curvature**2 * (fit.variance + least)
             return fit.weight @ squares[:, 0], fit.weight @ terms.curvature[:, 0]
 
         total, curvature = map(float, fits.sum(sums))

@@ -47,6 +47,7 @@ class HeteroscedasticLoss(RowLoss):
     """The outputs are the mean and the log standard deviation. If `joint`, q correlates them."""
 
     joint: bool
+    least_noise: float = 0.0  # an sd that is added to every residual's, in scaled units
     is_density: ClassVar[bool] = True
     curvature_slopes: ClassVar = ((0.0, -2.0), (0.0, 0.0))
 
@@ -59,7 +60,10 @@ class HeteroscedasticLoss(RowLoss):
         return 0.0
 
     def _terms(self, log_std: Array, precision: Array, error: Array, square: Array) -> RowTerms:
-        xp, misfit = namespace(error), precision * (square + _LEAST_SQUARE)
+        xp, misfit = (
+            namespace(error),
+            precision * (square + max(self.least_noise**2, _LEAST_SQUARE)),
+        )
         loss = log_std + (misfit + math.log(2 * math.pi)) / 2
         gradient = xp.stack([precision * error, 1 - misfit], axis=1)
         return RowTerms(loss, gradient, xp.stack([precision, 2 * misfit], axis=1))

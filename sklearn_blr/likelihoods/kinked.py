@@ -64,7 +64,7 @@ class PinballLoss(LearningLoss):
 
     @property
     def ranges(self) -> dict[str, Range]:
-        return {"spread": Range(1e-8 * self.unit, 1e8 * self.unit, 0.5)}
+        return {"spread": Range(max(self.least_noise, 1e-8) * self.unit, 1e8 * self.unit, 0.5)}
 
     @property
     def width(self) -> float:
@@ -96,7 +96,7 @@ class PinballLoss(LearningLoss):
         return target_quantile(rows, self.quantile)
 
     def relearnt(self, fits: RowFits) -> tuple[Self, float]:
-        return self._rescaled(self.unit * residual_spread(fits), fits)
+        return self._rescaled(self.unit * max(residual_spread(fits), self.least_noise), fits)
 
 
 def residual_spread(fits: RowFits) -> float:

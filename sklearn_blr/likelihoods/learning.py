@@ -82,6 +82,7 @@ class LearningLoss(RowLoss):
     unit: float = field(default=1.0, kw_only=True)
     unknown: tuple[str, ...] = field(default=(), kw_only=True)
     first_logs: Array = field(default=None, kw_only=True)  # of those, before X explained anything
+    least_noise: float = field(default=0.0, kw_only=True)  # a bound on its sd, as a share of `unit`
     is_density: ClassVar[bool] = True
 
     @property

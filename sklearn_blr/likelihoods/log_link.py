@@ -126,7 +126,7 @@ class GammaLoss(LearningLoss):
 
     @property
     def ranges(self) -> dict[str, Range]:
-        return {"shape": Range(1e-3, 1e10, -1.0, half_cauchy_variance)}
+        return {"shape": Range(1e-3, max(self.least_noise, 1e-5) ** -2, -1.0, half_cauchy_variance)}
 
     def _terms(self, y: Array, mean: Array, variance: Array | float) -> RowTerms:
         xp, shape = namespace(mean), self.shape

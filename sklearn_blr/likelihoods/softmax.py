@@ -30,7 +30,7 @@ def contrasts(n_classes: int) -> Array:
     return helmert(n_classes)
 
 
-def _one_hot(y: Array, n_classes: int) -> Array:
+def one_hot(y: Array, n_classes: int) -> Array:
     return namespace(y).astype(y[:, None] == like(np.arange(n_classes), y), y.dtype)
 
 
@@ -60,7 +60,7 @@ class JointSoftmaxLoss(RowLoss):
     def derivatives(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)
         basis = like(contrasts(self.n_classes), outputs)
-        observed = _one_hot(y, self.n_classes)
+        observed = one_hot(y, self.n_classes)
         logits = outputs @ basis
         log_probability = logits - log_sum_exp(logits, axis=1)
         probability = xp.exp(log_probability)
@@ -73,7 +73,7 @@ class JointSoftmaxLoss(RowLoss):
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
         basis = like(contrasts(self.n_classes), mean)
-        observed = _one_hot(y, self.n_classes)
+        observed = one_hot(y, self.n_classes)
         try:
             factor = rounded_cholesky(variance)
         except np.linalg.LinAlgError as error:
@@ -125,7 +125,7 @@ class SeparateSoftmaxLoss(RowLoss):
 
     def derivatives(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)
-        observed = _one_hot(y, self.n_classes)
+        observed = one_hot(y, self.n_classes)
         log_probability = outputs - log_sum_exp(outputs, axis=1)
         probability = xp.exp(log_probability)
         loss = -xp.vecdot(observed, log_probability)
@@ -133,7 +133,7 @@ class SeparateSoftmaxLoss(RowLoss):
 
     def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
-        observed = _one_hot(y, self.n_classes)
+        observed = one_hot(y, self.n_classes)
         std = xp.sqrt(variance + float(xp.finfo(variance.dtype).eps))
         logits = mean - xp.vecdot(observed, mean)[:, None]
         loss, probability, slope = self._integrate(xp.astype(logits, std.dtype), std)

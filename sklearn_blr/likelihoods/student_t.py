@@ -46,11 +46,11 @@ class StudentTLoss(LearningLoss):
     @property
     def ranges(self) -> dict[str, Range]:
         """The prior of `df` is Gamma(2, 0.1) (Juarez and Steel, 2010)."""
-        unit = self.unit
+        unit, least = self.unit, max(self.least_noise, 1e-8)
         return {
             "df": Range(LEAST_DF, 1e3, 0.0, lambda df: 0.1 * df - 2 * math.log(df)),
             "scale": Range(
-                1e-8 * unit, 1e8 * unit, 0.5, lambda s: half_cauchy_variance((s / unit) ** 2)
+                least * unit, 1e8 * unit, 0.5, lambda s: half_cauchy_variance((s / unit) ** 2)
             ),
         }
 

@@ -40,6 +40,7 @@ class Kind:
     n_outputs: int = 1
     is_smooth: bool = True  # It has a second derivative, as Newton's method needs.
     needs_calibration: bool = False  # It is no likelihood, so its scale is arbitrary.
+    overdispersion_advice: str | None = None  # What to do if y varies more than it allows.
 
     @property
     def is_squared(self) -> bool:
@@ -58,9 +59,24 @@ REGRESSION = (
     Kind("student_t", StudentT, StudentTLoss, "identity", flat_intercept=True),
     Kind("quantile", Quantile, PinballLoss, "identity", flat_intercept=True, **_KINKED),
     Kind("heteroscedastic", Heteroscedastic, HeteroscedasticLoss, "identity", n_outputs=2),
-    Kind("poisson", Poisson, PoissonLoss, "log", "counts"),
+    Kind(
+        "poisson",
+        Poisson,
+        PoissonLoss,
+        "log",
+        "counts",
+        overdispersion_advice="Use likelihood='negative_binomial'.",
+    ),
     Kind("negative_binomial", NegativeBinomial, NegativeBinomialLoss, "log", "counts"),
-    Kind("gamma", Gamma, GammaLoss, "log", "positive", flat_intercept=True),
+    Kind(
+        "gamma",
+        Gamma,
+        GammaLoss,
+        "log",
+        "positive",
+        flat_intercept=True,
+        overdispersion_advice="Its tail is heavier than a gamma's: fit log(y) with 'gaussian'.",
+    ),
 )
 CLASSIFICATION = (
     Kind("logistic", Logistic, LogisticLoss, "logit"),

@@ -46,6 +46,10 @@ class Perceptron:
         outputs = xp.astype(batch.shifted(trace.outputs), weights.dtype, copy=False)
         return trace, self.row_loss.derivatives(as_float(batch.y, dtype), outputs)
 
+    def row_terms(self, weights: Array, batch: Batch) -> RowTerms:
+        """Return each row's loss and its derivatives in the outputs, at these weights."""
+        return self._pass(weights, batch)[1]
+
     def slope(self, weights: Array, batch: Batch, *, squares: bool = False) -> Slope:
         """By backpropagation, in the dtype of `weights`."""
         xp = namespace(weights)
@@ -68,7 +72,7 @@ class Perceptron:
         there = rows.place.move(weights)
 
         def block(batch: Batch) -> tuple[Array]:
-            return (batch.weight @ self._pass(there, batch)[1].loss,)
+            return (batch.weight @ self.row_terms(there, batch).loss,)
 
         own = float(rows.sum(block, self.light_work(rows))[0])
         return own if self.past is None else own + self.past.at(weights).loss

@@ -13,6 +13,8 @@ from sklearn_blr.models.columns import ColumnStatistics, column_statistics
 from sklearn_blr.models.design import Design
 from sklearn_blr.sources import Rows
 
+_SMALLEST_SCALE = 1e-150  # The square of a smaller one underflows.
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -33,13 +35,31 @@ class Scaling:
 
     @cached_property
     def target_scale(self) -> float:
-        return float(self.target.std[0]) if self.target else 1.0
+        """The target's sd. A constant target has only its size to go by, or 1 if that is zero."""
+        if self.target is None:
+            return 1.0
+        std, size = math.sqrt(self.target.variance[0]), abs(float(self.target.mean[0]))
+        if std > 2 * math.ulp(size):
+            return std
+        return size if size > _SMALLEST_SCALE else 1.0
 
     @cached_property
     def target_mean_square(self) -> float:
         """Of the scaled target: 1, unless it is not centred."""
         offset = float(self.target.mean[0]) - self.target_center if self.target else 0.0
         return 1 + (offset / self.target_scale) ** 2
+
+    def least_noise(self, total_weight: float) -> float:
+        """Return the smallest sd of the noise that may be learnt, in scaled units.
+
+        A y with one or two distinct values can be fitted exactly by chance. By Laplace's rule of
+        succession the next row still misses with a probability of 1 / (n + 2). It then misses by
+        the gap between the values or, for a constant y, by about its size. Any other y gives 0.
+        """
+        if self.target is None or np.isnan(self.target.low[0]):
+            return 0.0
+        gap = float(self.target.high[0] - self.target.low[0]) / self.target_scale
+        return max(gap, 1.0) / math.sqrt(total_weight + 2)
 
     def output_map(self, n_outputs: int) -> tuple[Array, Array]:
         """Each output's factor and shift into the user's units.

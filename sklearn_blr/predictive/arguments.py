@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend.conversion import as_numpy
 
 
 def check_levels(q: Any, name: str = "q") -> Array:
@@ -35,7 +36,7 @@ def check_n_samples(n_samples: int) -> int:
 
 def one_per_row(y: Any, n_rows: int) -> Array:
     """`y` on the host with shape ``(n_rows,)``, from a scalar or one value for each row."""
-    values = np.asarray(to_host(y))
+    values = as_numpy("y", y)
     if values.shape not in ((), (n_rows,), (n_rows, 1)):
         raise ValueError(
             f"y must be a scalar or hold one value for each of the {n_rows} rows; "

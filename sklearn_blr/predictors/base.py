@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace, place_of
 from sklearn_blr.backend.blocks import map_blocks
+from sklearn_blr.backend.conversion import suits_float32
 from sklearn_blr.backend.sparse import blocks_of, row_slice
 from sklearn_blr.backend.special import normal_log_cdf
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.likelihoods.softmax import contrasts
-from sklearn_blr.posterior import Posterior
+from sklearn_blr.posterior import Posterior, noise_variance_ratios
 from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal, SoftmaxNormal
 from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
@@ -53,6 +54,24 @@ class Predictor(ABC):
     @property
     def has_posterior(self) -> bool:
         return self.fitted.family != "point"
+
+    def result_dtype(self, requested: str) -> str:
+        """Return the dtype of results, which is X's unless float32 would round the intervals."""
+        return "float64" if requested == "float32" and not self._suits_float32 else requested
+
+    @cached_property
+    def _suits_float32(self) -> bool:
+        if self.fitted.n_classes:
+            return True
+        columns = self.fitted.scaling.columns
+        typical_rows = columns.mean + np.sqrt(columns.variance) * np.array([[0.0], [1.0]])
+        mean, variance = self.map_moments(typical_rows)
+        variance = variance.reshape(2, -1)[:, 0] if self.has_posterior else self.noise_variance
+        size = np.abs(mean[:, 0]).max() + self._scale[0]
+        std = np.sqrt(np.max(variance))
+        if self.fitted.link == "log":
+            size, std = np.exp(size), np.exp(size) * std
+        return suits_float32(float(size), float(std))
 
     @abstractmethod
     def outputs(self, X: Array) -> Array:
@@ -150,8 +169,7 @@ class Predictor(ABC):
 
         Each draw has its own noise variance, which is `growth` times the mean.
         """
-        dof = self.fitted.noise_dof
-        growth = np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
+        growth = noise_variance_ratios(self.fitted.noise_dof, n_samples, rng)
         draws = self.sample_outputs(X, growth, rng)
         if (observation := self.observation) is not None:
             draws = draws if offset is None else draws + offset[:, None, None]

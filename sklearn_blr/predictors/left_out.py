@@ -28,7 +28,10 @@ def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:
 
     Last comes whether the row alone determined its outputs, which leaves the rest to rounding.
     """
-    predictor, loss = predictor_for(replace(fitted, noise_dof=None)), loss_of(fitted, settings)
+    predictor, loss = (
+        predictor_for(replace(fitted, noise_dof=None, score_variance=None)),
+        loss_of(fitted, settings),
+    )
     assert isinstance(predictor, LinearPredictor)
     means, variances = predictor.training_moments(rows.X)
     scale, center = (like(part, means) for part in fitted.scaling.output_map(fitted.n_outputs))
@@ -41,7 +44,7 @@ def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:
         variance = variances[some, ...] / squares
         at_mean = settings.solver.at_mean
         terms = loss.derivatives(y, mean) if at_mean else loss.expectation(y, mean, variance)
-        weight = batch.weight * fitted.noise_precision / settings.temperature
+        weight = batch.weight * fitted.noise_precision / fitted.loss_divisor
         remove = _remove_separate if variance.ndim == 2 else _remove_joint
         shift, variance, divergence, remainders = remove(variance, terms, weight[:, None])
         is_lost = rows.place.xp.any(remainders <= _LEAST_REMAINDER, axis=1)

@@ -12,7 +12,7 @@ from sklearn_blr.backend import HOST, Array, Place, like, namespace, place_of
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.models.layouts import Layout, layout_of, sparse_sums
 from sklearn_blr.models.span import SpanLayout
-from sklearn_blr.posterior import Posterior
+from sklearn_blr.posterior import NoiseUncertainty, Posterior
 from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
 
 
@@ -25,7 +25,7 @@ class LinearPredictor(Predictor):
     @cached_property
     def _root(self) -> Array:
         """q's root in the units of y, widened by the uncertainty of a learnt noise."""
-        root = self.fitted.root
+        root = self.fitted.posterior_root
         if self.fitted.noise_dof is not None:
             return root * (self._scale / np.sqrt(1 - self._data_shares * (1 - 1 / self._widening)))
         if np.all(self._scale == 1):
@@ -49,6 +49,11 @@ class LinearPredictor(Predictor):
         root, prior = self.fitted.root, self._prior_precisions
         shares = np.clip(1 - (prior * root**2 if root.ndim == 1 else prior @ root[0] ** 2), 0, 1)
         return self._widening * shares / (1 + shares * (self._widening - 1))
+
+    @cached_property
+    def _noise_uncertainty(self) -> NoiseUncertainty | None:
+        dof = self.fitted.noise_dof
+        return None if dof is None else NoiseUncertainty(dof, self._data_shares)
 
     def outputs(self, X: Array) -> Array:
         return self._outputs(X, self._weights, self._center)
@@ -95,8 +100,8 @@ class LinearPredictor(Predictor):
         """A larger noise widens the weights that the data determine."""
         root, n_samples = self._root, growth.size
         noise = rng.standard_normal((root.shape[0], root.shape[-1], n_samples)[root.ndim == 1 :])
-        if self.fitted.noise_dof is not None:
-            noise *= np.sqrt(1 + self._data_shares[:, None] * (growth - 1))
+        if self._noise_uncertainty is not None:
+            noise *= self._noise_uncertainty.std_factors(growth)
         shifts = self._shifts(root[:, None] * noise if root.ndim == 1 else root @ noise, rng)
         weights = self._weights[..., None] + shifts.reshape(*self._weights.shape, n_samples)
         weights, center = weights.mT.reshape(-1, self._design.width), self._center.repeat(n_samples)
@@ -130,4 +135,11 @@ class LinearPredictor(Predictor):
         elif fitted.n_classes > 2:
             mean = mean - mean.mean(axis=0)
         mean = self._in_user_units(mean, to_user_units)
-        return Posterior(mean, root, to_user_units, shared, are_classes=fitted.n_classes > 2)
+        return Posterior(
+            mean,
+            root,
+            to_user_units,
+            shared,
+            are_classes=fitted.n_classes > 2,
+            noise=self._noise_uncertainty,
+        )

@@ -62,7 +62,7 @@ class NetworkPredictor(Predictor):
             return SwitchPosterior(fitted.switches, *self._switch_units())
         if self._network.is_linear:
             return LinearPredictor(fitted).posterior()
-        root = fitted.root[None] if fitted.root.ndim == 1 else fitted.root
+        root = fitted.root[None] if fitted.root.ndim == 1 else fitted.posterior_root
         return Posterior(fitted.mean.copy(), root, sparse.eye_array(fitted.mean.size, format="csr"))
 
     def _switch_units(self) -> tuple[Array, Array, Array]:
@@ -117,7 +117,7 @@ class LinearizedPredictor(NetworkPredictor):
 
     def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
         place, fitted = place_of(X), self.fitted
-        forward, root = self._forward(X), place.move(fitted.root[0])
+        forward, root = self._forward(X), place.move(fitted.posterior_root[0])
 
         def block(features: Array) -> Iterable[Array]:
             trace, outputs = forward(features)
@@ -135,7 +135,9 @@ class LinearizedPredictor(NetworkPredictor):
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         place, fitted = place_of(X), self.fitted
-        shifts = place.move(fitted.root[0] @ rng.standard_normal((fitted.mean.size, growth.size)))
+        shifts = place.move(
+            fitted.posterior_root[0] @ rng.standard_normal((fitted.mean.size, growth.size))
+        )
         forward = self._forward(X)
 
         def block(features: Array) -> tuple[Array]:

@@ -31,5 +31,8 @@ class WidePredictor(LinearPredictor):
         layout = self._layout_of(root, HOST, in_span=noise_dependent)
         to_user_units = self._design.to_user_units()
         return SpanPosterior(
-            self._in_user_units(self._weights, to_user_units)[0], layout, to_user_units
+            self._in_user_units(self._weights, to_user_units)[0],
+            layout,
+            to_user_units,
+            self._noise_uncertainty,
         )

@@ -24,14 +24,15 @@ from sklearn_blr.precisions import HalfCauchy
 
 def fit_diagonal(problem: Problem, settings: Settings, previous: Fitted, *, tunes: bool) -> Fitted:
     """Only the last fit of some rows `tunes`, or they would count more than once."""
-    shrunk = previous.prior_precisions - problem.fixed
-    held = problem.holding(shrunk, previous.prior_center, previous.noise_precision)
+    shrunk = np.maximum(previous.prior_precisions - problem.fixed, 0.0)
+    noise = previous.noise_precision if problem.noise.hyperprior else problem.noise.initial
+    held = problem.holding(shrunk, previous.prior_center, noise)
     plain = replace(settings, prior="gaussian", groups=None)
     fitted = replace(
         driver.fit(held, plain, previous),
         prior_precision=previous.prior_precision,
         prior_strengths=previous.prior_strengths,
-        noise_dof=previous.noise_dof,
+        noise_dof=previous.noise_dof if problem.noise.hyperprior else None,
         elbo=None,
     )
     return _tuned(fitted, problem, settings) if tunes else fitted
@@ -57,7 +58,7 @@ def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
         energy = own + (problem.total_weight - rows.total_weight) / noise / 2
         noise = problem.noise.value(energy / settings.temperature)
     strength, precisions = (
-        noise / settings.temperature,
+        noise / fitted.loss_divisor,
         np.resize(fitted.prior_precisions, mean.shape),
     )
     pull = precisions * (mean if fitted.prior_center is None else mean - fitted.prior_center)

@@ -19,10 +19,11 @@ from sklearn_blr.families import DenseGaussian, DiagonalGaussian, InvalidCandida
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.class_weights import ScoreVariance
 from sklearn_blr.loop import step
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows
-from sklearn_blr.streaming.forgetting import faded, kept_share
+from sklearn_blr.streaming.forgetting import forgetting
 
 _TOLERANCE, _MAX_STEPS = 0.05, 40  # The next refit revises these sites in any case.
 _MAX_OUTPUTS, _MAX_LOADINGS = 32, 2**22
@@ -34,20 +35,27 @@ class Belief:
 
     mean: Array
     precision: Array
+    score_variance: Array | None = None  # as in `Fitted`
 
     @classmethod
     def of(cls, fitted: Fitted) -> Self:
         if fitted.root.ndim == 1:
-            return cls(fitted.mean, fitted.root**-2)
+            return cls(fitted.mean, fitted.root**-2, fitted.score_variance)
         inverse = namespace(fitted.root).linalg.inv(fitted.root)
-        return cls(fitted.mean, inverse.mT @ inverse)
+        return cls(fitted.mean, inverse.mT @ inverse, fitted.score_variance)
 
     def recorded(self, fitted: Fitted) -> Fitted:
         family = DiagonalGaussian if self.precision.ndim == 1 else DenseGaussian
         root = family.from_precision(self.mean, self.precision).root
         tangent = _tangent(fitted)
         return replace(
-            fitted, mean=self.mean, root=root, data_site=None, elbo=None, tangent=tangent
+            fitted,
+            mean=self.mean,
+            root=root,
+            data_site=None,
+            elbo=None,
+            tangent=tangent,
+            score_variance=self.score_variance,
         )
 
     def solve(self, columns: Array) -> Array:
@@ -61,7 +69,7 @@ class Belief:
         return Natural((0.0, self.precision))
 
     def with_natural(self, value: Natural) -> Self:
-        unmoved = type(self)(self.mean, value.parts[1])
+        unmoved = replace(self, precision=value.parts[1])
         return replace(unmoved, mean=self.mean + unmoved.solve(value.parts[0][:, None])[:, 0])
 
     def gram(self, loadings: Array, curvature: Array) -> Array:
@@ -101,13 +109,15 @@ def filtered(
     size = max(min(_MAX_OUTPUTS, _MAX_LOADINGS // belief.mean.size) // n_outputs, 1)
     for start in range(0, rows.n_rows, size):
         batch = rows.batch(slice(start, start + size))
-        if settings.half_life is not None:
-            kept = kept_share(float(batch.weight.sum()), settings.half_life)
+        kept, weight = forgetting(batch, settings)
+        if kept < 1:
             belief = step(belief, _prior_site(belief, fitted), 1 - kept)
-        strength = fitted.noise_precision / settings.temperature
+            if belief.score_variance is not None:
+                belief = replace(belief, score_variance=kept * belief.score_variance)
+        strength = fitted.noise_precision / fitted.loss_divisor
         batch = batch._replace(
             y=(batch.y - scaling.target_center) / scaling.target_scale,
-            weight=strength * faded(batch.weight, settings.half_life),
+            weight=strength * weight,
         )
         belief = _updated(belief, fitted, loss, batch, settings)
     return belief
@@ -156,7 +166,12 @@ def _updated(
         moves = np.abs(q.shift - before.shift) / np.sqrt(variance) + np.abs(variance / was - 1)
         if (change := float(moves.max()) / rate) < _TOLERANCE:
             precision = belief.precision + belief.gram(loadings, q.sites.parts[1])
-            return Belief(belief.mean + gains @ q.dual, precision)
+            if (scores := belief.score_variance) is not None:
+                weights = settings.class_weights
+                own = loss if weights is None else ScoreVariance(loss, weights)
+                variances = _target(q, outputs, own, batch, settings).parts[1]
+                scores = scores + fitted.loss_divisor * belief.gram(loadings, variances)
+            return Belief(belief.mean + gains @ q.dual, precision, scores)
         if not math.isfinite(change):
             break
         rate, last_change = rate / 2 if change > 0.8 * last_change else rate, change

@@ -1,20 +1,31 @@
-"""Evidence halves with every `half_life` of weight that follows it."""
+"""Evidence halves with every `half_life` of sample weight that follows it."""
 
 from __future__ import annotations
 
 import math
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, like, namespace
+from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.sources import Batch
 
 
 def kept_share(weight: float, half_life: float | None) -> float:
     return 1.0 if half_life is None else 0.5 ** (weight / half_life)
 
 
-def faded(weight: Array, half_life: float | None) -> Array:
-    """What consecutive rows weigh after the last. A weight's copies follow each other too."""
-    if half_life is None:
-        return weight
-    xp, rate = namespace(weight), math.log(2) / half_life
-    later = xp.sum(weight) - xp.cumulative_sum(weight)
-    return xp.exp(-rate * xp.maximum(later, 0.0)) * xp.expm1(-rate * weight) / math.expm1(-rate)
+def forgetting(batch: Batch, settings: Settings) -> tuple[float, Array]:
+    """Return the share of earlier evidence that outlasts these rows, and their own faded weights.
+
+    The copies that a sample weight stands for follow each other too. A class weight stands for no
+    copies, so it does not age other rows.
+    """
+    if settings.half_life is None:
+        return 1.0, batch.weight
+    xp, rate, class_weight = namespace(batch.y), math.log(2) / settings.half_life, 1.0
+    if settings.class_weights is not None:
+        positive = like([weight or 1.0 for weight in settings.class_weights], batch.y)
+        class_weight = xp.take(positive, xp.astype(batch.y, xp.int64))
+    copies = batch.weight / class_weight
+    later = xp.maximum(xp.sum(copies) - xp.cumulative_sum(copies), 0.0)
+    faded = xp.exp(-rate * later) * xp.expm1(-rate * copies) / math.expm1(-rate)
+    return kept_share(float(xp.sum(copies)), settings.half_life), class_weight * faded

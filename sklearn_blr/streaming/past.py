@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,28 +16,32 @@ from sklearn_blr.fitting.warm import carried_weights, rescaling
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
+from sklearn_blr.models.span import Span
 
 
 def past_of(fitted: Fitted, settings: Settings) -> Past:
     site = fitted.data_site
     assert site is not None
-    if fitted.narrowed is not None:
-        site = _widened(fitted, site, is_diagonal=settings.covariance_type == "diag")
+    scores = fitted.score_variance
+    if (narrowed := fitted.narrowed) is not None:  # New rows need not lie in the span of the old.
+        span, site = narrowed.span.transposed(), site.at(narrowed.mean)
+        widened = partial(_widened, span, is_diagonal=settings.covariance_type == "diag")
+        linear = span.lift(site.linear[:, None])[:, 0]
+        site = DataSite(fitted.mean, site.loss, linear, widened(site.curvature))
+        scores = None if scores is None else widened(scores)
     if site.curvature.ndim == 1:  # Nothing would ever repair a negative estimate.
         site = replace(site, curvature=np.maximum(site.curvature, 0))
-    return Past(site, fitted.scaling, fitted.total_weight, fitted.likelihood_parameters)
+    parameters = fitted.likelihood_parameters
+    return Past(site, fitted.scaling, fitted.total_weight, parameters, fitted.design_effect, scores)
 
 
-def _widened(fitted: Fitted, site: DataSite, *, is_diagonal: bool) -> DataSite:
-    """Over all weights. New rows need not lie in the span of the old."""
-    assert fitted.narrowed is not None
-    span, site = fitted.narrowed.span.transposed(), site.at(fitted.narrowed.mean)
-    if is_diagonal:
-        curvature = span.prior_std**2 * span.diagonal(site.curvature[0, : span.rank, : span.rank])
-        curvature[span.free] = np.diag(site.curvature[0])[span.rank :]
-    else:
-        curvature = span.lift(span.lift(site.curvature[0]).T)[None]
-    return DataSite(fitted.mean, site.loss, span.lift(site.linear[:, None])[:, 0], curvature)
+def _widened(span: Span, curvature: Array, *, is_diagonal: bool) -> Array:
+    """Carry a curvature from the coordinates of the `span` to all weights."""
+    if not is_diagonal:
+        return span.lift(span.lift(curvature[0]).T)[None]
+    diagonal = span.prior_std**2 * span.diagonal(curvature[0, : span.rank, : span.rank])
+    diagonal[span.free] = np.diag(curvature[0])[span.rank :]
+    return diagonal
 
 
 def carried(past: Past, scaling: Scaling, settings: Settings) -> Past:
@@ -59,4 +64,5 @@ def carried(past: Past, scaling: Scaling, settings: Settings) -> Past:
         site = site.scaled(growth**2)
     elif not settings.likelihood.needs_calibration:
         site = replace(site, loss=site.loss + past.weight * math.log(growth))
-    return replace(past, site=site, scaling=scaling)
+    scores = None if past.score_variance is None else pulled(pulled(past.score_variance).mT)
+    return replace(past, site=site, scaling=scaling, score_variance=scores)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,13 +25,15 @@ from sklearn_blr.models.scaling import scaling_of
 from sklearn_blr.sources import Rows
 from sklearn_blr.streaming.diagonal import fit_diagonal
 from sklearn_blr.streaming.filtering import Belief, filtered
-from sklearn_blr.streaming.forgetting import faded, kept_share
+from sklearn_blr.streaming.forgetting import forgetting, kept_share
 from sklearn_blr.streaming.past import carried, past_of
 
 _LINEAR_ROWS, NETWORK_ROWS = 256, 1024  # the most that are kept
 _GROWTH = 0.5  # of the evidence, after which the hyperparameters are learnt again
 # With more rows, or more entries in their dense form, a linear model is fitted again as quickly.
 _FILTERED_ROWS, _FILTERED_ENTRIES = 128, 2**20
+# The filter inverts a matrix over a row's outputs, which past this size costs more than a refit.
+_FILTERED_OUTPUTS = 256
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,8 @@ class Stream:
         fitted = self.fitted
         if fitted is None or fitted.narrowed is not None or (self.unfitted and not self.belief):
             return False
+        if fitted.n_outputs > _FILTERED_OUTPUTS or _has_other_values(fitted, settings):
+            return False
         is_due = self.unfitted + rows.total_weight >= _GROWTH * fitted.total_weight
         is_small = rows.n_rows <= min(_FILTERED_ROWS, max(_FILTERED_ENTRIES // fitted.mean.size, 1))
         return not is_due and (is_small or _is_network(settings))
@@ -106,9 +111,8 @@ class Stream:
 
     def _refit(self, rows: Rows, settings: Settings, *, is_last: bool = False) -> Fitted:
         past, weight, previous = self.past, rows.total_weight, self.fitted
-        if past is not None:
-            kept = kept_share(weight, settings.half_life)
-            past = replace(past, site=past.site.scaled(kept), weight=past.weight * kept)
+        kept, faded = forgetting(rows.batch(slice(None)), settings)
+        past = past and past.faded(kept)
         # Only a linear model's dense site can follow a change of scale.
         if past is not None and (_is_network(settings) or settings.covariance_type == "diag"):
             scaling = past.scaling
@@ -119,13 +123,28 @@ class Stream:
                 scaling = past.scaling.merged(scaling, share, forgets=forgets)
                 past = carried(past, scaling, settings)
         if settings.half_life is not None:
-            rows = replace(rows, weight=faded(rows.batch(slice(None)).weight, settings.half_life))
+            rows = replace(rows, weight=faded)
         problem = pose(rows, scaling, settings, past)
         if past and previous and past.site.curvature.ndim == 1 and not previous.hidden_layer_sizes:
             return fit_diagonal(problem, settings, previous, tunes=is_last)
         if past is None or (settings.likelihood.is_squared and not _is_network(settings)):
             previous = None  # It then ends exactly where `fit` would.
         return driver.fit(problem, settings, previous)
+
+
+def _has_other_values(fitted: Fitted, settings: Settings) -> bool:
+    """Return whether `set_params` has changed a value that the filter would take from `fitted`."""
+    used, prior = fitted.likelihood_parameters, settings.prior_precision
+    if settings.likelihood.is_squared:
+        used = {"scale": fitted.scaling.target_scale / math.sqrt(fitted.noise_precision)}
+    given = settings.likelihood_values
+    if not all(math.isclose(used[name], given[name]) for name in used.keys() & given.keys()):
+        return True
+    if prior is not None and not (
+        isinstance(fitted.prior_precision, dict) or np.array_equal(prior, fitted.prior_precision)
+    ):
+        return True
+    return fitted.temperature != settings.temperature
 
 
 def _kept(rows: Rows) -> Rows:

@@ -24,12 +24,13 @@ def test_weights_count_as_copies(task, covariance_type):
 
 
 @pytest.mark.parametrize("class_weight", ["balanced", {0: 3.0}])
-def test_class_weights_multiply_sample_weights(class_weight):
+def test_class_weights_multiply_the_loss_as_sample_weights_do(class_weight):
     X, y = make_table("binary")
     weight = np.linspace(0.5, 2, len(y))
     by_class = weight.sum() / (2 * np.bincount(y, weight)) if class_weight == "balanced" else [3, 1]
-    model = BLRClassifier(class_weight=class_weight).fit(X, y, weight)
-    assert posterior_gap(model, BLRClassifier().fit(X, y, weight * np.take(by_class, y))) < 1e-8
+    model = BLRClassifier(class_weight=class_weight, prior_precision=1).fit(X, y, weight)
+    copies = BLRClassifier(prior_precision=1).fit(X, y, weight * np.take(by_class, y))
+    assert_allclose(model.posterior_.mean, copies.posterior_.mean, rtol=1e-9)
 
 
 @each_task

@@ -26,7 +26,7 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.filterwarnings("ignore:Can't check dok sparse matrix")
+@pytest.mark.filterwarnings("ignore:Can't check dok sparse matrix", "ignore:y is overdispersed")
 @parametrize_with_checks(
     [*map(BLRRegressor, ["poisson", "student_t"]), *map(BLRClassifier, ["probit", "hinge"])]
 )

@@ -56,6 +56,7 @@ def test_an_index_is_as_good_as_a_name(column, convert):
     )
 
 
+@pytest.mark.filterwarnings("ignore:y is overdispersed")  # A real effect is held at zero.
 def test_it_is_no_feature():
     model = poisson(prior_precision=[1e12, 0]).fit(X, Y)
     assert model.n_features_in_ == 3
@@ -96,6 +97,7 @@ def test_it_survives_cross_validation():
     assert_allclose(scores, expected, rtol=2e-3)
 
 
+@pytest.mark.filterwarnings("ignore:y is overdispersed")  # One candidate has no effects.
 def test_it_can_bypass_a_scaler_in_a_searched_pipeline():
     scaler = make_column_transformer((StandardScaler(), ["age", "power"]), remainder="passthrough")
     pipeline = make_pipeline(scaler, poisson("remainder__years")).set_output(transform="pandas")

@@ -98,7 +98,8 @@ def test_intervals_cover_overdispersed_counts():
     low, high = dist.interval(0.9)
     assert 0.86 < np.mean((low <= y[800:]) & (y[800:] <= high)) < 0.94
     assert_allclose([low, high], np.round([low, high]), rtol=0)
-    poisson = BLRRegressor("poisson").fit(X[:800], y[:800])
+    with pytest.warns(UserWarning, match="negative_binomial"):
+        poisson = BLRRegressor("poisson").fit(X[:800], y[:800])
     assert interval_coverage(y[800:], poisson.predict_dist(X[800:]), 0.9) < 0.5
 
 

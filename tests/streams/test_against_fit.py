@@ -148,6 +148,7 @@ def test_evidence_decays_towards_the_prior():
     assert_allclose(model.coef_std_, [(1 + 1 / (1 - 0.5 ** (1 / 35))) ** -0.5, 1])
 
 
+@pytest.mark.filterwarnings("ignore:y is overdispersed")  # No one rate fits both sides of it.
 @pytest.mark.parametrize("task", ["regression", "binary", "poisson"])
 def test_half_life_follows_a_change(task):
     X, y = make_table(task, 400, 2, seed=1)

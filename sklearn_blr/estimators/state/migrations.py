@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,8 +48,54 @@ def _from_format_2(state: Plain) -> Plain:
     return state | {"fit": fit, "stream": None}
 
 
+def _from_format_3(state: Plain) -> Plain:
+    """Format 3 keeps neither the temperature nor the class weights of the fit itself.
+
+    The parameters stand in for them. It has no sandwich covariance, so predictions stay the same.
+    """
+    attributes, fit, stream = state["attributes"], state["fit"], state["stream"]
+    unweighted = {"design_effect": 1.0, "score_variance": None}
+
+    def record(old: Plain) -> Plain:
+        temperature = attributes["temperature"]
+        is_valid = isinstance(temperature, Real) and 0 < float(temperature) < math.inf
+        return _with_scale(old) | unweighted | {"temperature": temperature if is_valid else 1.0}
+
+    if "classes_" in attributes:
+        attributes = attributes | {"_class_weight": attributes["class_weight"]}
+    if fit is not None:
+        fit = fit | {"record": record(fit["record"])}
+    if stream is not None:
+        fitted, past, belief = stream["fitted"], stream["past"], stream["belief"]
+        stream = stream | {
+            "fitted": fitted and record(fitted),
+            "past": past and _with_scale(past) | unweighted,
+            "belief": belief and belief | {"score_variance": None},
+        }
+    return state | {"attributes": attributes, "fit": fit, "stream": stream}
+
+
+def _kalman_from_format_3(state: Plain) -> Plain:
+    if "_last" not in (attributes := state["attributes"]):
+        return state
+    return state | {"attributes": attributes | {"_last": _with_scale(attributes["_last"])}}
+
+
+def _with_scale(record: Plain) -> Plain:
+    """Keep the scale of 1 that format 3 gives a constant target. Later it is the target's size."""
+    target = record["scaling"]["target"]
+    if target is None or np.sqrt(target["variance"][0]) > 2 * np.spacing(abs(target["mean"][0])):
+        return record
+    return record | {"scaling": record["scaling"] | {"target": target | {"variance": np.ones(1)}}}
+
+
 # By the format that they start from, and by estimator. One that is not listed did not change.
 MIGRATIONS: dict[int, dict[str, Callable[[Plain], Plain]]] = {
     1: {"BLRRegressor": _from_format_1, "BLRClassifier": _from_format_1},
     2: {"BLRRegressor": _from_format_2, "BLRClassifier": _from_format_2},
+    3: {
+        "BLRRegressor": _from_format_3,
+        "BLRClassifier": _from_format_3,
+        "BLRKalmanRegressor": _kalman_from_format_3,
+    },
 }

@@ -43,7 +43,7 @@ from sklearn_blr.sources import Rows
 from sklearn_blr.streaming import Stream
 from sklearn_blr.streaming.filtering import Belief
 
-FORMAT = 3
+FORMAT = 4
 
 # Values that a fit computes. They must be finite, except those that are only reported.
 
@@ -169,7 +169,7 @@ _UNITS_AND_LIKELIHOOD = (
     # A Student-t has a variance only above 2 degrees of freedom.
     Key("noise_dof", "noise_dof", Nullable(Numbers((0,), least=math.nextafter(2, 3)))),
 )
-_PRIOR_PRECISION = Either(dict, DictOf(LABEL, REPORTED_ARRAY), REPORTED_ARRAY)
+_PRIOR_PRECISION = Either(dict, DictOf(Nullable(LABEL), REPORTED_ARRAY), REPORTED_ARRAY)
 FIT_RECORD = Record(
     Fitted,
     *_UNITS_AND_LIKELIHOOD,
@@ -193,6 +193,9 @@ FIT_RECORD = Record(
     Key("prior_center", "prior_center", Nullable(VECTOR)),
     Key("tangent", "tangent", Nullable(VECTOR)),
     Key("narrowed", "narrowed", Nullable(ROW_SPACE_FIT)),
+    Key("temperature", "temperature", POSITIVE),
+    Key("design_effect", "design_effect", POSITIVE),
+    Key("score_variance", "score_variance", Nullable(BLOCKS)),
 )
 KALMAN_RECORD = Record(
     Drifted,
@@ -223,11 +226,14 @@ ACCUMULATED_SITE = Record(
     Key("scaling", "scaling", SCALING),
     Key("weight", "weight", NOT_NEGATIVE),
     Key("likelihood_parameters", "likelihood_parameters", _LIKELIHOOD_PARAMETERS),
+    Key("design_effect", "design_effect", POSITIVE),
+    Key("score_variance", "score_variance", Nullable(BLOCKS)),
 )
 FILTER_STATE = Record(
     Belief,
     Key("mean", "mean", VECTOR),
     Key("precision", "precision", BLOCKS),
+    Key("score_variance", "score_variance", Nullable(BLOCKS)),
 )
 STREAM_STRUCTURE = Record(
     dict,
@@ -323,7 +329,9 @@ _SUPERVISED = _ITERATION + parameters(
     likelihood=NAME_OR_COMPONENT,
     prior=NAME_OR_COMPONENT,
     solver=NAME_OR_COMPONENT,
-    prior_precision=Either(str, TEXT, ARRAY_LIKE),
+    prior_precision=Either(
+        str, TEXT, Either(dict, DictOf(Nullable(LABEL), ARRAY_LIKE), ARRAY_LIKE)
+    ),
     hidden_layer_sizes=ARRAY_LIKE,
     activation=TEXT,
     covariance_type=TEXT,
@@ -356,9 +364,14 @@ REGRESSOR = Attributes(
     derived=PUBLISHED | {"_stream"},
 )
 
+_CLASS_WEIGHT = Nullable(Either(str, TEXT, DictOf(LABEL, ARRAY_LIKE)))
 CLASSIFIER = Attributes(
-    _SUPERVISED + parameters(class_weight=Nullable(Either(str, TEXT, DictOf(LABEL, ARRAY_LIKE)))),
-    learnt=(*_FEATURES, Key("classes_", "classes_", Labels(LABEL))),
+    _SUPERVISED + parameters(class_weight=_CLASS_WEIGHT),
+    learnt=(
+        *_FEATURES,
+        Key("classes_", "classes_", Labels(LABEL)),
+        Key("_class_weight", "_class_weight", Parameter(_CLASS_WEIGHT)),
+    ),
     fitted_if=("n_features_in_",),
     derived=PUBLISHED | {"_stream"},
 )

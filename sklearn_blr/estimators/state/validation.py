@@ -31,6 +31,10 @@ def _check_blocks(size: int, blocks: Any) -> None:
     require(blocks.shape in ((size,), (size / width, width, width)))
 
 
+def _check_alike(array: Any, other: Any) -> None:
+    require(other is None or other.shape == array.shape)
+
+
 def _check_site(size: int, site: DataSite) -> None:
     _check_vectors(size, site.anchor, site.linear)
     _check_blocks(size, site.curvature)
@@ -71,6 +75,7 @@ def check_shapes(fitted: Fitted, estimator: Any) -> None:
         _check_span(fitted.narrowed.span, width)
         size = fitted.narrowed.mean.size
     _check_blocks(size, fitted.root)
+    _check_alike(fitted.root, fitted.score_variance)
     if fitted.data_site is not None:
         _check_site(size, fitted.data_site)
     require(np.isfinite(fitted.mean).all() and np.isfinite(fitted.root).all())
@@ -83,8 +88,10 @@ def check_stream(stream: Stream, estimator: Any) -> None:
     if (past := stream.past) is not None:
         _check_scaling(past.scaling, estimator._n_features)
         _check_site(past.site.anchor.size, past.site)
+        _check_alike(past.site.curvature, past.score_variance)
     if (fitted := stream.fitted) is not None:
         check_shapes(fitted, estimator)
         if stream.belief is not None:
             _check_vectors(fitted.mean.size, stream.belief.mean)
             _check_blocks(fitted.mean.size, stream.belief.precision)
+            _check_alike(stream.belief.precision, stream.belief.score_variance)

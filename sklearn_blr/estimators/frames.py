@@ -1,0 +1,72 @@
+"""Refuse columns of X that are not numbers, before any conversion could disguise them.
+
+Converted, a date becomes a count of days or of microseconds depending on its type, and the
+categories 10, 20 and 30 become a quantity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from numbers import Complex, Number, Real
+from typing import Any, NoReturn
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.backend.conversion import refuse_masked
+
+_ENCODE = "Encode it, for example with a OneHotEncoder in a ColumnTransformer, or drop it."
+_CONVERT = "Convert dates and times to numbers, such as days since a fixed date."
+
+
+def check_column_types(X: Any) -> None:
+    """Raise unless every column of a frame, list or array on the host is numeric or boolean."""
+    if nw.dependencies.is_into_dataframe(X):
+        _check_frame(nw.from_native(X, eager_only=True))
+    elif not sparse.issparse(X):
+        _check_array(X)
+
+
+def _check_frame(frame: nw.DataFrame[Any]) -> None:
+    for name, dtype in frame.schema.items():
+        if dtype.is_numeric() or dtype == nw.Boolean:
+            continue
+        if dtype.is_temporal():
+            _refuse(name, dtype.base_type().__name__, _CONVERT)
+        if dtype not in (nw.Object, nw.Unknown):
+            _refuse(name, dtype.base_type().__name__, _ENCODE)
+        # The schema says nothing of Python objects or of pandas' sparse columns, so read them.
+        values = frame.get_column(name).drop_nulls().to_numpy()
+        if values.dtype.kind not in "biuf" and (kind := _first_other_type(values)):
+            _refuse(name, kind.__name__, _ENCODE)
+
+
+def _check_array(X: Any) -> None:
+    refuse_masked("X", X)
+    for row in X if isinstance(X, list | tuple) else ():
+        refuse_masked("X", row)
+    array = np.asarray(X)
+    if array.dtype.kind in "mM":
+        raise ValueError(f"X has dtype {array.dtype}. {_CONVERT}")
+    # scikit-learn refuses an array of text, but parses text that it finds among objects.
+    for index, column in enumerate(array.T if array.dtype.hasobject and array.ndim == 2 else ()):
+        for kind in set(map(type, column)):
+            if issubclass(kind, np.datetime64 | np.timedelta64):
+                _refuse(index, kind.__name__, _CONVERT)
+            if issubclass(kind, str | bytes):
+                _refuse(index, kind.__name__, _ENCODE)
+
+
+def _first_other_type(values: Iterable[Any]) -> type | None:
+    """Return the first type among `values` that is not that of a real number or a boolean."""
+    for kind in dict.fromkeys(map(type, values)):
+        is_complex = issubclass(kind, Complex) and not issubclass(kind, Real)
+        # NumPy counts its durations as integers.
+        if is_complex or kind is np.timedelta64 or not issubclass(kind, Number | np.bool_):
+            return kind
+    return None
+
+
+def _refuse(column: Any, kind: str, way_out: str) -> NoReturn:
+    raise ValueError(f"Column {column!r} of X is not numeric: it holds {kind} values. {way_out}")
