@@ -106,13 +106,17 @@ class Place:
     def free_bytes(self) -> float:
         return free_bytes(self.xp, self.device)
 
+    def has_room(self, n_bytes: int) -> bool:
+        """Whether so many more bytes can stay here, and leave enough for the work on blocks."""
+        return n_bytes <= _RESIDENT_SHARE * self.free_bytes()
+
     def hold(self, X: Array) -> Array:
         """As `move`, but the result is on the host if there is no room for X here."""
         if self.is_host or place_of(X) == self:
             return self.move(X)
         X = to_host(X)  # From another GPU it comes by way of the host in any case.
         size = 24 * X.nnz if is_sparse(X) else X.nbytes
-        return self.move(X) if size <= _RESIDENT_SHARE * self.free_bytes() else X
+        return self.move(X) if self.has_room(size) else X
 
     def active(self) -> AbstractContextManager[Any]:
         """CuPy launches kernels on the current device, wherever their operands live."""

@@ -21,7 +21,10 @@ from sklearn_blr.sources.memory import take_columns
 def span_place(problem: Problem) -> Place:
     """Sparse rows stay sparse only on the host, where rows too large for a device also are."""
     rows = problem.rows_in_memory
-    return HOST if rows.is_sparse else place_of(rows.X)
+    place, (n_rows, n_columns) = place_of(rows.X), rows.X.shape
+    # A float64 copy of the rows, and about five square matrices for their eigendecomposition.
+    has_room = place.has_room(8 * n_rows * (n_columns + 5 * n_rows))
+    return place if has_room and not rows.is_sparse else HOST
 
 
 def span_of(problem: Problem) -> Span:
@@ -64,7 +67,7 @@ def narrowed(problem: Problem, span: Span) -> Problem:
 
 def lifted(inner: Fitted, problem: Problem, span: Span) -> Fitted:
     """The record of the whole `problem`. Its root and its site stay in inner coordinates."""
-    mean = to_host(span.lift(span_place(problem).move(inner.mean[:, None]))[:, 0])
+    mean = to_host(span.lift(place_of(span.loadings).move(inner.mean[:, None]))[:, 0])
     return replace(
         inner,
         scaling=problem.scaling,
