@@ -15,9 +15,9 @@ _MAX_PINNED_BYTES = 2**20
 # An array that must be gathered or converted on the host goes in pieces of at most this size, so
 # that one mapped from a file is never in memory whole.
 _PIECE_BYTES = 2**24
-# One block of work plans for this share of the free memory. Estimates of its size leave out some
-# temporary arrays, and the pool cannot join all the gaps between its allocations.
-_WORK_SHARE = 1 / 8
+# One block of work plans for this share of the free memory. Estimates of its size leave out
+# temporary arrays, which take several times as much, and the pool cannot join all its gaps.
+_WORK_SHARE = 1 / 16
 # Smaller blocks would only multiply kernel launches: the pool's gaps are of this order anyway.
 _MIN_WORK_BYTES = 2**20
 

@@ -19,14 +19,17 @@ def strict(monkeypatch):
     return place
 
 
-@pytest.fixture(params=["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if request.param == "strict":
-        return request.getfixturevalue("strict")
+@pytest.fixture
+def gpu():
     place = resolve_device("auto", None)
     if place.is_host:
         pytest.skip("No GPU, or no CuPy.")
     return place
+
+
+@pytest.fixture(params=["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return request.getfixturevalue("strict" if request.param == "strict" else "gpu")
 
 
 @pytest.fixture
