@@ -108,13 +108,13 @@ def test_a_fit_pins_only_small_arrays(pinned, pool, container, limit):
     ids=str,
 )
 def test_a_fit_keeps_to_the_limit_of_the_pool(pool, task, parameters, container):
-    X, y = make_table(task, 6000, 100)
-    X[:, 0] = np.exp(X[:, 0] / 4)
+    X, y = make_table(task, 10_000, 100)
+    X[:, 0] = 1 + X[:, 0] / 100  # It may serve as exposure.
     model, expected = (
         estimator_for(task, max_iter=2, random_state=0, device=device, **parameters)
         for device in ("cuda", "cpu")
     )
-    pool.set_limit(7 * MB)  # X would fit, but not with a scaled copy.
+    pool.set_limit(12 * MB)  # X would fit, but not with a scaled copy.
     assert posterior_gap(model.fit(container(X), y), expected.fit(container(X), y)) < 0.05
 
 

@@ -76,8 +76,9 @@ def test_a_mixture(other, task):
 @pytest.mark.parametrize("method", ["fit", "partial_fit"])
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 def test_exposure_wherever_the_fit_runs(other, container, method, device):
-    X, y = make_table("poisson", 300, 3)
-    X[:, 1] = np.exp(X[:, 1] / 2)
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0.5, 2, (300, 3))
+    y = rng.poisson(X[:, 1] * np.exp(X[:, 0]))
     model, expected = (BLRRegressor("poisson", exposure_col=1, device=d) for d in (device, None))
     for rows in (slice(40), slice(40, 42), slice(42, None)):
         getattr(model, method)(other.move(container(X[rows])), other.move(y[rows]))
