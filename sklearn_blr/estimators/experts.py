@@ -6,11 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, as_float, like, namespace, resolve_device
+from sklearn_blr.backend import Array, as_float, like, namespace, resolve_device, to_host
 from sklearn_blr.estimators import checks
-from sklearn_blr.estimators.inputs import check_real_target, check_target, result_dtype
+from sklearn_blr.estimators.inputs import (
+    check_real_target,
+    check_target,
+    check_weights,
+    result_dtype,
+)
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.latent.experts import LOSSES, Ledger, play
@@ -28,7 +34,8 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
         With "log_loss", X holds probabilities and y is from 0 to 1.
     learning_rate : "auto" or float, default="auto"
         The weights are the softmax of minus this times the experts' total losses. "auto" is
-        AdaHedge's, which needs no horizon and no range of the losses; for "log_loss" it is 1.
+        AdaHedge's, which needs no horizon and no range of the losses, made robust to an absurd
+        expert and to one wild row. For "log_loss" it is 1.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
 
     Attributes
@@ -51,6 +58,7 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
     """
 
     __module__ = "sklearn_blr"
+    _loss_parts: tuple[Array, Array] | None = None  # Each expert's largest loss, and the rest.
 
     def __init__(
         self,
@@ -82,12 +90,15 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
             y = place.move(check_real_target(check_target(self, y, X.shape[0])))
             if loss == "log_loss":
                 _check_probabilities(X=X, y=y)
-            ledger = Ledger(np.zeros(X.shape[1]))
+            zeros = np.zeros(X.shape[1])
+            ledger = Ledger(zeros, zeros)
             if not is_first:
-                ledger = Ledger(self.expert_losses_, *self._totals)
+                largest, rest = self._loss_parts or (zeros, self.expert_losses_)
+                ledger = Ledger(largest, rest, *self._totals)
             ledger = play(ledger, X.T, y, loss, rate)
             self._loss: str = loss
-            self._totals: tuple[float, float, int] = ledger[1:]
+            self._totals: tuple[float, float, int] = ledger[2:]
+            self._loss_parts = ledger[:2]
             self.expert_losses_: Array = ledger.expert_losses
             self.weights_ = ledger.weights(rate)
             self.regret_ = ledger.own_loss - float(ledger.expert_losses.min())
@@ -98,9 +109,17 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
         with self._predicting(X) as X:
             forecasts = as_float(X)
             mixed = forecasts @ like(self.weights_, forecasts)
-            if self._loss == "log_loss":  # The weights' sum may round to above one.
+            if self._loss == "log_loss":
+                _check_probabilities(X=forecasts)
+                # The weights' sum may round to above one.
                 mixed = namespace(mixed).minimum(mixed, namespace(mixed).max(forecasts, axis=1))
             return as_float(mixed, result_dtype(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of `predict`."""
+        mixed = to_host(self.predict(X))
+        y = check_real_target(check_target(self, y, mixed.size))
+        return r2_score(y, mixed, sample_weight=check_weights(sample_weight, mixed.size))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -63,9 +63,51 @@ def test_experts_regret_against_an_adversary(loss, rate, bound):
     assert model.regret_ <= bound
 
 
+def three_experts():
+    rng = np.random.default_rng(0)
+    y = rng.standard_normal(400)
+    return y[:, None] + rng.normal(0, [0.1, 1, 3], (400, 3)), y
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])
+def test_an_absurd_expert_does_not_level_the_others(loss):
+    X, y = three_experts()
+    model = BLRExpertAggregator(loss).fit(np.column_stack([X, np.full(400, 9999)]), y)
+    assert_allclose(model.weights_, [1, 0, 0, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("row", [0, 200, 399])
+@pytest.mark.parametrize("value", [9999, 1e30])
+@pytest.mark.parametrize("where", ["y", "forecast"])
+def test_one_wild_value_does_not_choose_the_expert(where, value, row):
+    X, y = three_experts()
+    (y if where == "y" else X[:, 0])[row] = value
+    stream = BLRExpertAggregator().partial_fit(X[:201], y[:201]).partial_fit(X[201:], y[201:])
+    for model in (BLRExpertAggregator().fit(X, y), stream):
+        assert_allclose(model.weights_, [1, 0, 0], atol=1e-6)
+        assert_allclose(model.expert_losses_, np.sum((X - y[:, None]) ** 2, axis=0))
+
+
+def test_an_expert_that_fails_twice_loses_its_weight():
+    X, y = three_experts()
+    X[[100, 300], 0] = 9999
+    assert_allclose(BLRExpertAggregator().fit(X, y).weights_, [0, 1, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit", "score"])
+def test_experts_refuse_masked_values(method):
+    X, y = three_experts()
+    call = getattr(BLRExpertAggregator().fit(X, y), method)
+    for arguments in ((np.ma.masked_greater(X, 2), y), (X, np.ma.masked_greater(y, 2))):
+        with pytest.raises(ValueError, match="masked"):
+            call(*arguments)
+
+
 def test_experts_refuse_what_is_no_probability():
     with pytest.raises(ValueError, match="every value of X to be from 0 to 1"):
         BLRExpertAggregator("log_loss").fit([[0.5, 2]], [1])
+    with pytest.raises(ValueError, match="every value of X to be from 0 to 1"):
+        BLRExpertAggregator("log_loss").fit([[0.5, 1]], [1]).predict([[2, 2]])
 
 
 def test_ogd_is_the_textbook_s():
