@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, namespace, resolve_device, to_host
+from sklearn_blr.backend.conversion import suits_float32
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.base import requested_quantiles
@@ -33,7 +35,6 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.drift import Drifted, Followed, fit_drift, follow_on, weight_units
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.latent.smoother import Drift
-from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictors.observations import observation_for
 from sklearn_blr.progress import progress_bar
@@ -101,6 +102,7 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         "epistemic": True,
     }
     _first_rows: tuple[Array, Array] | None = None
+    _centering: Array | None = None
 
     def __init__(
         self,
@@ -151,12 +153,12 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
         with all_or_nothing(self), place.active():
             X = self._read_rows(X, reset=is_first)
-            y, dtype = self._read_target(y, X.shape[0]), result_dtype(X)
+            y = self._read_target(y, X.shape[0])
             check_support(np.where(np.isnan(y), 1, y), settings.likelihood)
-            drift, n_rows = self._read_drift(), X.shape[0]
+            drift, n_rows, requested = self._read_drift(), X.shape[0], result_dtype(X)
             _check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
             if not is_first:
-                self._refuse_change(settings, drift)
+                self._refuse_change(likelihood, settings, drift)
                 if self._first_rows is not None:
                     pairs = zip(self._first_rows, (to_host(X), y), strict=True)
                     X, y = map(np.concatenate, pairs)
@@ -167,18 +169,19 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
                 if is_flat:
                     found = fit_drift(place.move(X), y, drift, settings, report)
                 else:
-                    found = follow_on(place.move(X), y, self._record, settings, report)
-            is_short = np.sum(~np.isnan(y)) < _FIRST_ROWS and y.size < _MOST_KEPT
-            keeps = is_flat and is_short and (is_stream or not found.is_determined)
+                    found = follow_on(
+                        place.move(X), y, self._record, self._centering, settings, report
+                    )
+            is_short = np.sum(~np.isnan(y)) < _FIRST_ROWS and (is_stream or not found.is_determined)
+            keeps = is_flat and y.size < _MOST_KEPT and (is_short or found.lacks_counts)
             self._first_rows = (np.array(to_host(X)), y.copy()) if keeps else None
-            self._publish(found, n_rows, dtype)
-            self.likelihood_ = with_learnt_values(likelihood, found.record)
+            self._publish(found, n_rows, requested)
+            if is_flat or settings.custom_likelihood is not None:
+                self.likelihood_ = with_learnt_values(likelihood, found.record)
             if not found.is_determined:
-                _warn_of_offsets(found.record.scaling)
+                _warn_of_offsets(found)
             if not found.converged:
                 advice = "Raise max_iter or tol, or give process_noise."
-                if is_flat and settings.likelihood.link == "log" and not np.nansum(y):
-                    advice = "Every count is 0, which no finite weights explain. Give more rows."
                 warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
         return self
 
@@ -192,6 +195,7 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         return likelihood, settings
 
     def _read_target(self, y: Any, n_rows: int) -> Array:
+        """y in float64, with NaN where it is missing."""
         if isinstance(y, np.ma.MaskedArray):  # Converting it would bring back what is masked.
             y = np.ma.filled(y.astype(np.float64), np.nan)
         y = check_target(self, y, n_rows)
@@ -208,14 +212,15 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         variances = _read_variances(self.process_noise, width + extra)
         return Drift(block_diag(transition, np.eye(extra)), variances)
 
-    def _refuse_change(self, settings: Settings, drift: Drift) -> None:
+    def _refuse_change(self, likelihood: BaseEstimator, settings: Settings, drift: Drift) -> None:
         record = self._record
         last = {"likelihood": record.likelihood, "fit_intercept": record.scaling.intercept}
         if list(last.values()) != [settings.likelihood.name, settings.fit_intercept]:
             raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
         if self._first_rows is not None:  # Those are fitted afresh, with any drift.
             return
-        units, is_given = weight_units(record.scaling), ~np.isnan(drift.variances)
+        self._refuse_other_values(likelihood)
+        units, is_given = weight_units(record.scaling, self._centering), ~np.isnan(drift.variances)
         pairs = {
             "transition": (drift.transition, record.transition * units[:, None] / units),
             "process_noise": (drift.variances[is_given], self.process_noise_[is_given]),
@@ -224,17 +229,46 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             if not np.allclose(given, held, rtol=1e-6, atol=0):
                 raise ValueError(f"partial_fit cannot go on with another {name}. Call fit.")
 
-    def _publish(self, found: Followed, n_rows: int, dtype: str) -> None:
+    def _refuse_other_values(self, likelihood: BaseEstimator) -> None:
+        """The filter holds the likelihood of the fit. A value of None asks for nothing else."""
+        held = self.likelihood_
+        if type(likelihood) is not type(held):
+            raise ValueError(f"partial_fit cannot go on from a fit with {held!r}. Call fit.")
+        values = held.get_params()
+        for name, given in likelihood.get_params().items():
+            # Neither None nor a custom loss's own objects, whose copies may compare unequal.
+            is_comparable = isinstance(given, Real | str | list | tuple | np.ndarray)
+            if is_comparable and not np.array_equal(given, values[name]):
+                raise ValueError(
+                    f"partial_fit cannot go on with likelihood__{name}={given!r}, as the fit had "
+                    f"{values[name]!r}. Call fit."
+                )
+
+    def _publish(self, found: Followed, n_rows: int, requested: str) -> None:
         record, width = found.record, self.n_features_in_
         self._record: Drifted = record
+        self._centering = found.centering
+        dtype = self._result_dtype(requested)
         for suffix, path in (("", found.means[-n_rows:]), ("_std", found.stds[-n_rows:])):
             parts = {"coef": path[:, :width], "intercept": path[:, width:].sum(axis=1)}
             for name, values in parts.items():
                 setattr(self, f"{name}_path{suffix}_", values.astype(dtype))
                 setattr(self, f"{name}{suffix}_", values[-1].astype(dtype))
-        self.process_noise_ = record.variances * weight_units(record.scaling) ** 2
+        self.process_noise_ = record.variances * weight_units(record.scaling, found.centering) ** 2
         self.elbo_, self.converged_ = record.elbo, found.converged
         self.loss_curve_, self.n_iter_ = found.curve, len(found.curve)
+
+    def _result_dtype(self, requested: str) -> str:
+        """X's dtype, unless float32 would round the intervals at typical rows."""
+        if requested != "float32":
+            return requested
+        record, columns = self._record, self._record.scaling.columns
+        rows = np.stack([columns.mean, columns.mean + np.sqrt(columns.variance)])
+        mean, variance = record.outputs(rows, self._centering, in_turn=False)
+        size, std = np.abs(mean).max() + record.scaling.target_scale, np.sqrt(variance.max())
+        if record.link == "log":
+            size, std = np.exp(size), np.exp(size) * std
+        return requested if suits_float32(float(size), float(std)) else "float64"
 
     def predict(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
@@ -270,10 +304,10 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
     def _distribution(
         self, X: Array, *, epistemic: bool = False, in_turn: bool = False
     ) -> RegressionDistribution:
-        record, dtype, xp = self._record, result_dtype(X), namespace(X)
+        record, dtype, xp = self._record, self._result_dtype(result_dtype(X)), namespace(X)
         _check_size(X.shape[0] * in_turn, record.mean.size, "Forecast fewer steps")
         with _bounded():
-            mean, variance = record.outputs(X, in_turn=in_turn)
+            mean, variance = record.outputs(X, self._centering, in_turn=in_turn)
             if not bool(xp.all(xp.isfinite(variance))):
                 raise InvalidCandidate
         if observation := observation_for(record):
@@ -320,12 +354,14 @@ def _read_variances(value: Any, size: int) -> Array:
     return np.full(size, variances)
 
 
-def _warn_of_offsets(scaling: Scaling) -> None:
-    """Columns are not centred, so one that barely moves cannot be told from a constant."""
-    columns = scaling.columns
+def _warn_of_offsets(found: Followed) -> None:
+    """Some columns cannot be centred, and then one that barely moves passes for a constant."""
+    columns = found.record.scaling.columns
     is_faint = (columns.low != columns.high) & (
         np.sqrt(columns.variance) < _LEAST_SPREAD * np.abs(columns.mean)
     )
+    if found.centering is not None:
+        is_faint &= np.count_nonzero(found.centering, axis=0)[: is_faint.size] == 1
     if is_faint.any():
         warn_caller(
             f"Column {int(is_faint.argmax())} of X varies by less than a millionth of its mean, "

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of, read_back, scaled_columns
+from sklearn_blr.backend import (
+    Array,
+    as_float,
+    like,
+    namespace,
+    place_of,
+    read_back,
+    scaled_columns,
+    to_host,
+)
+from sklearn_blr.backend.scan import scan
 from sklearn_blr.fitting.fitted import Learnt
 from sklearn_blr.fitting.losses import loss_of
 from sklearn_blr.fitting.problem import pose
@@ -26,6 +36,12 @@ from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Rows
 
 _TOLERANCE, _MAX_UPDATES = 0.01, 200
+# A column whose mean is this many standard deviations from 0 is centred. The smoother works with
+# squares, so such an offset costs it eight of its sixteen digits.
+_FAR_OFFSET = 1e4
+# Of each first weight's largest effect on the log rate, where counts of zero would send a flat
+# start to minus infinity. Two standard deviations are a factor of 500 in the rate.
+_START_VARIANCE = 10.0
 
 
 @dataclass(frozen=True)
@@ -42,9 +58,9 @@ class Drifted(Learnt):
     def ahead(self) -> Drift:
         return Drift(self.transition, self.variances).after(self.mean, self.covariance)
 
-    def outputs(self, X: Array, *, in_turn: bool) -> tuple[Array, Array]:
+    def outputs(self, X: Array, centering: Array | None, *, in_turn: bool) -> tuple[Array, Array]:
         """Their mean and variance, as columns in the user's units, at the next step or steps."""
-        rows, scaling = _scaled(X, self.scaling), self.scaling
+        rows, scaling = _scaled(X, self.scaling, centering), self.scaling
         if in_turn:
             nothing = Natural((namespace(rows).zeros_like(rows[:, 0]),) * 2)
             mean, variance = Path(self.ahead, rows, nothing).outputs
@@ -63,27 +79,86 @@ class Followed(NamedTuple):
     """A record, with each step's weights in the user's units."""
 
     record: Drifted
+    centering: Array | None
     means: Array
     stds: Array
     curve: list[float]
     converged: bool
     is_determined: bool
+    lacks_counts: bool = False  # Too few counts are positive to learn the noises from.
 
 
-def _sizes(scaling: Scaling) -> Array:
-    """The columns are not centred, as that would mix the weights' drifts."""
-    sizes = np.sqrt(scaling.columns.variance + scaling.columns.mean**2)
+def _centering(scaling: Scaling, transition: Array) -> Array | None:
+    """The change of basis that centres columns such as timestamps, or None if there are none.
+
+    The design becomes ``[X, 1] @ centering``, and the user's weights are `centering` times its own.
+
+    Other columns stay as they are, as centring changes what the intercept's drift means. The
+    intercept, or else a constant column, takes the offsets. That commutes with the transition if
+    the centred column's weight is a random walk, and the constant's weight feeds no other.
+    """
+    columns, identity = scaling.columns, np.eye(len(transition))
+    means = np.append(columns.mean, np.ones(int(scaling.intercept)))
+    is_constant = np.append(columns.low == columns.high, np.ones(int(scaling.intercept), bool))
+    is_far = np.zeros_like(is_constant)
+    is_far[: columns.mean.size] = np.abs(columns.mean) > _FAR_OFFSET * np.sqrt(columns.variance)
+    is_unmoved = transition == identity
+    is_far &= ~is_constant & is_unmoved.all(axis=1)
+    anchors = np.flatnonzero(is_constant & (means != 0) & is_unmoved.all(axis=0))
+    if not (is_far.any() and anchors.size):
+        return None
+    identity[anchors[-1], is_far] = -means[is_far] / means[anchors[-1]]
+    return identity
+
+
+def _sizes(scaling: Scaling, centering: Array | None) -> Array:
+    """The root mean square of each column of the design."""
+    extra = int(scaling.intercept)
+    means = np.append(scaling.columns.mean, np.ones(extra))
+    means = means if centering is None else means @ centering
+    sizes = np.sqrt(np.append(scaling.columns.variance, np.zeros(extra)) + means**2)
     return np.where(sizes > 0, sizes, 1.0)
 
 
-def weight_units(scaling: Scaling) -> Array:
+def weight_units(scaling: Scaling, centering: Array | None) -> Array:
     """What one unit of each scaled weight is in the user's units."""
-    return scaling.target_scale / np.append(_sizes(scaling), np.ones(int(scaling.intercept)))
+    return scaling.target_scale / _sizes(scaling, centering)
 
 
-def _scaled(X: Array, scaling: Scaling) -> Array:
-    sizes = place_of(X).move(_sizes(scaling))
-    return scaled_columns(X, 0 * sizes, sizes, ones=scaling.intercept, dtype="float64")
+def _scaled(X: Array, scaling: Scaling, centering: Array | None) -> Array:
+    place, width = place_of(X), X.shape[1]
+    sizes = place.move(_sizes(scaling, centering))
+    first = sizes[:width] if centering is None else place.xp.ones_like(sizes[:width])
+    design = scaled_columns(X, 0 * first, first, ones=scaling.intercept, dtype="float64")
+    return design if centering is None else design @ place.move(centering) / sizes
+
+
+def _is_held_by_zeros(series: Series) -> bool:
+    """Whether some direction of the weights shows only in rows whose count is zero."""
+    X, counted = series.X, series.seen * as_float(series.y > 0)
+    grams = read_back(((X.T * counted) @ X, (X.T * series.seen) @ X))
+    positive, seen = np.linalg.matrix_rank(np.stack(grams), hermitian=True)
+    return bool(positive < seen)
+
+
+def _largest_effects(series: Series) -> Array:
+    """The square of the most that a unit of each first weight adds to an output, or 1 if less."""
+    X, transition = to_host(series.X), series.drift.transition
+    steps = np.broadcast_to(transition, (len(X) - 1, *transition.shape))
+    later = (X[1:, None, :] @ scan(np.matmul, steps))[:, 0, :]
+    return np.max(np.vstack([X[:1], later]) ** 2, axis=0, initial=1.0)
+
+
+def _fixed(loss: RowLoss) -> RowLoss:
+    return replace(loss, unknown=()) if isinstance(loss, LearningLoss) else loss
+
+
+def _without_learning(series: Series) -> Series:
+    """With every noise fixed. Over the series, unknown drifts add a variance of about 1 at most."""
+    given, n_steps = series.drift.variances, series.y.shape[0]
+    small = 1 / (n_steps * given.size * _largest_effects(series))
+    drift = series.drift._replace(variances=np.where(np.isnan(given), small, given))
+    return replace(series, drift=drift, loss=_fixed(series.loss))
 
 
 def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Report) -> Followed:
@@ -94,9 +169,19 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
     scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
     # A dispersion starts from y's own level even if a column, and no intercept, is to carry that.
     levelled = replace(scaling, intercept=True) if settings.likelihood.link == "log" else scaling
-    problem, units = pose(rows, levelled, settings), weight_units(scaling)
+    problem, centering = pose(rows, levelled, settings), _centering(scaling, drift.transition)
+    units = weight_units(scaling, centering)
     drift = Drift(drift.transition * units / units[:, None], drift.variances / units**2)
-    series = _series(X, y, scaling, drift, problem.loss, problem.noise, settings)
+    design = _scaled(X, scaling, centering)
+    series = _series(design, y, scaling, drift, problem.loss, problem.noise, settings)
+    log_start = float(np.log(units).sum())  # A flat start has a density of one in the user's units.
+    has_zeros = settings.likelihood.link == "log" and bool(np.any(y == 0))
+    if has_zeros and _is_held_by_zeros(series):
+        start = np.zeros(units.size), np.diag(_START_VARIANCE / _largest_effects(series))
+        series, log_start = replace(series, drift=drift._replace(start=start)), 0.0
+    lacks_counts = has_zeros and bool(np.sum(y > 0) <= units.size)
+    if lacks_counts:
+        series = _without_learning(series)
     tracked, dof = track(series, report), None
     if problem.noise.hyperprior:
         q = tracked.settled.q
@@ -110,22 +195,24 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
         noise_dof=dof,
         **problem.record_fields(tracked.loss),
     )
-    # The flat start has a density of one in the user's units.
-    return _followed(learnt, series, tracked, float(np.log(units).sum()))
+    return _followed(learnt, centering, series, tracked, log_start)._replace(
+        lacks_counts=lacks_counts
+    )
 
 
-def follow_on(X: Array, y: Array, last: Drifted, settings: Settings, report: Report) -> Followed:
+def follow_on(
+    X: Array, y: Array, last: Drifted, centering: Array | None, settings: Settings, report: Report
+) -> Followed:
     """Kalman's filter: the `last` step is the start, and nothing else is learnt again."""
-    loss = loss_of(last, settings)
-    loss = replace(loss, unknown=()) if isinstance(loss, LearningLoss) else loss
-    noise = Precision(last.noise_precision)
-    series = _series(X, y, last.scaling, last.ahead, loss, noise, settings)
+    loss, noise = _fixed(loss_of(last, settings)), Precision(last.noise_precision)
+    design = _scaled(X, last.scaling, centering)
+    series = _series(design, y, last.scaling, last.ahead, loss, noise, settings)
     last = replace(last, total_weight=last.total_weight + float(np.sum(~np.isnan(y))))
-    return _followed(last, series, track(series, report), last.elbo)
+    return _followed(last, centering, series, track(series, report), last.elbo)
 
 
 def _series(
-    X: Array,
+    design: Array,
     y: Array,
     scaling: Scaling,
     drift: Drift,
@@ -133,10 +220,10 @@ def _series(
     noise: Precision,
     settings: Settings,
 ) -> Series:
-    place, seen = place_of(X), ~np.isnan(y)
+    place, seen = place_of(design), ~np.isnan(y)
     y = np.where(seen, (y - scaling.target_center) / scaling.target_scale, 1.0)
     return Series(
-        _scaled(X, scaling),
+        design,
         place.move(y),
         as_float(place.move(seen)),
         settings.likelihood.link,
@@ -148,12 +235,18 @@ def _series(
     )
 
 
-def _followed(learnt: Learnt, series: Series, tracked: Tracked, elbo: float) -> Followed:
+def _followed(
+    learnt: Learnt, centering: Array | None, series: Series, tracked: Tracked, elbo: float
+) -> Followed:
     """`elbo` is what comes before these rows' own."""
     q, scaling, xp = tracked.settled.q, learnt.scaling, namespace(series.X)
     mean, covariance, *_ = q.smoothed.marginals
+    units, variances = weight_units(scaling, centering), xp.linalg.diagonal(covariance)
+    if centering is not None:
+        to_user = like(centering * units / units[:, None], covariance)
+        variances = xp.sum(to_user @ covariance * to_user, axis=2)
     means, variances, last, count = read_back(
-        (mean[..., 0], xp.linalg.diagonal(covariance), covariance[-1, ...], xp.sum(series.seen))
+        (mean[..., 0], variances, covariance[-1, ...], xp.sum(series.seen))
     )
     normalizer = math.log(scaling.target_scale) * tracked.loss.is_density
     if learnt.likelihood == "gaussian":
@@ -165,8 +258,8 @@ def _followed(learnt: Learnt, series: Series, tracked: Tracked, elbo: float) -> 
         "covariance": (last + last.T) / 2,
         "elbo": elbo - tracked.settled.free_energy - float(count) * normalizer,
     }
-    units = weight_units(scaling)
     means, stds = means * units, np.sqrt(np.maximum(variances, 0) * learnt.widening) * units
+    means = means if centering is None else means @ centering.T
     means[:, -1] += scaling.target_center
     record, is_determined = Drifted(**(vars(learnt) | own)), not q.smoothed.n_unseen
-    return Followed(record, means, stds, tracked.curve, tracked.converged, is_determined)
+    return Followed(record, centering, means, stds, tracked.curve, tracked.converged, is_determined)

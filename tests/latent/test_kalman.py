@@ -1,5 +1,7 @@
 """Drifting weights, against statsmodels, one dense step of the rule, and BLRRegressor."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.linalg import block_diag
 from scipy.stats import norm
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
@@ -103,6 +106,7 @@ def test_the_nile():
     assert model.process_noise_[0] == pytest.approx(1469, rel=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:y is overdispersed")  # The counts need an intercept.
 @pytest.mark.parametrize("fit_intercept", [True, False])
 @pytest.mark.parametrize(
     "task", ["regression", "poisson", "gamma", "negative_binomial", "student_t"]
@@ -278,6 +282,12 @@ def test_a_masked_y_is_missing():
     assert_allclose(paths(known().fit(X, masked))[0], peer(X, y).smoothed_state.T, 1e-8, 1e-8)
 
 
+def test_a_masked_y_is_left_out_of_the_score():
+    X, y = series()
+    model, masked = known().fit(X, y), np.ma.masked_equal(np.nan_to_num(y, nan=-999), -999)
+    assert model.score(X, masked) == model.score(X, y)
+
+
 def test_noise_that_is_a_millionth_of_the_trend():
     steps = np.arange(200)
     y = 1e5 * steps + np.random.default_rng(0).standard_normal(200)
@@ -300,10 +310,99 @@ def test_large_counts_converge():
     assert model.predict([[1]]) == pytest.approx(y.mean(), rel=1e-5)
 
 
-def test_a_column_that_is_lost_in_its_offset_warns():
+def timestamps():
+    steps = np.arange(400.0)
+    return steps[:, None], 0.05 * steps + np.random.default_rng(0).standard_normal(400)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_a_timestamp_without_drift_gives_least_squares(fit_intercept):
+    steps, y = timestamps()
+    X = np.column_stack([1.7e9 + steps, np.ones(400)])[:, : 2 - fit_intercept]
+    model = BLRKalmanRegressor(Gaussian(scale=1), process_noise=0, fit_intercept=fit_intercept)
+    mean, std = (path[-1, :2] for path in paths(model.fit(X, y)))
+    weights, covariance = np.polyfit(steps[:, 0], y, 1, cov="unscaled")
+    shift = np.array([[1, 0], [-1.7e9, 1]])
+    assert_allclose(mean, shift @ weights)
+    assert_allclose(std**2, np.diag(shift @ covariance @ shift.T))
+
+
+@pytest.mark.parametrize("size", [400, 100])
+def test_a_timestamp_gives_the_slope_and_forecasts_of_a_centred_column(size):
+    steps, y = timestamps()
+    far, centred = BLRKalmanRegressor(), BLRKalmanRegressor()
+    middle = 199.5 if size == 400 else 149.5  # of the rows that the noises are learnt from
+    for rows in np.arange(400).reshape(-1, size):
+        far.partial_fit(1.7e9 + steps[rows], y[rows])
+        centred.partial_fit(steps[rows] - middle, y[rows])
+        far = pickle.loads(pickle.dumps(far))
+    assert far.coef_[0] == pytest.approx(0.05, abs=0.002)
+    assert_allclose(far.coef_path_, centred.coef_path_, rtol=1e-4)
+    expected = centred.forecast([[400 - middle]], return_std=True)
+    assert_allclose(far.forecast([[1.7e9 + 400]], return_std=True), expected, rtol=1e-4)
+
+
+def test_an_offset_that_cannot_be_centred_warns():
     seconds = np.arange(60.0)
+    X = np.column_stack([1.7e9 + seconds, seconds % 2, 1 - seconds % 2])
     with pytest.warns(UserWarning, match="Column 0 .* Subtract"):
-        BLRKalmanRegressor(process_noise=0).fit(1.7e9 + seconds[:, None], seconds)
+        BLRKalmanRegressor(process_noise=0, fit_intercept=False).fit(X, seconds)
+
+
+@pytest.mark.parametrize("n_events", [0, 1])
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_counts_that_are_nearly_all_zero_need_no_search(likelihood, n_events):
+    X, y = np.ones((200, 1)), np.arange(200) < n_events
+    model = BLRKalmanRegressor(likelihood).fit(X, y)
+    assert (model.n_iter_, model.converged_) == (1, True)
+    assert 1e-4 < model.predict(X[:1])[0] < 3 / 200  # the rule of three
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_zeros_with_a_trend_or_a_skewed_column(likelihood):
+    skewed = np.random.default_rng(0).lognormal(0, 2, (200, 1))
+    trend = BLRKalmanRegressor(likelihood, transition=[[1, 1], [0, 1]], fit_intercept=False)
+    for model, X in ((BLRKalmanRegressor(likelihood), skewed), (trend, [[1, 0]] * 200)):
+        assert 1e-4 < model.fit(X, np.zeros(200)).predict(X).mean() < 3 / 200
+
+
+def test_a_stream_that_starts_with_zeros_learns_once_counts_come():
+    X, y = np.ones((400, 1)), np.append(np.zeros(300), np.random.default_rng(0).poisson(20, 100))
+    model = BLRKalmanRegressor("poisson", fit_intercept=False).partial_fit(X[:300], y[:300])
+    assert model.partial_fit(X[300:], y[300:]).predict(X[:1]) == pytest.approx(20, rel=0.4)
+    assert_allclose(model.process_noise_, clone(model).fit(X, y).process_noise_)
+
+
+def test_a_dummy_whose_counts_are_all_zero_has_a_finite_weight():
+    closed = np.arange(100) % 5 == 0
+    y = np.random.default_rng(0).poisson(3, 100) * ~closed
+    model = BLRKalmanRegressor("poisson", process_noise=0).fit(closed[:, None], y)
+    when_open, when_closed = model.predict([[0], [1]])
+    assert when_open == pytest.approx(y[~closed].mean(), rel=0.02)
+    assert 1e-4 < when_closed < 3 / 20
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "name", "value"),
+    [(Gaussian(1.0), "scale", 50), (StudentT(df=4), "df", 30), (Quantile(0.5), "quantile", 0.9)],
+)
+def test_partial_fit_refuses_another_likelihood(likelihood, name, value):
+    model = BLRKalmanRegressor(likelihood, process_noise=0.1).fit(*series())
+    before = model.partial_fit(*series()).likelihood_.get_params()
+    with pytest.raises(ValueError, match=f"likelihood__{name}={value}.*Call fit"):
+        model.set_params(**{f"likelihood__{name}": value}).partial_fit(*series())
+    assert model.likelihood_.get_params() == before
+
+
+def test_float32_rows_do_not_round_a_float64_target():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((400, 1), dtype=np.float32)
+    y = 1e9 + X[:, 0].astype(float) + rng.standard_normal(400)
+    model = BLRKalmanRegressor().fit(X, y)
+    low, high = model.predict(X, quantiles=[0.05, 0.95]).T
+    assert np.mean((low < y) & (y < high)) == pytest.approx(0.9, abs=0.04)
+    assert model.intercept_ == pytest.approx(1e9, abs=0.3)
+    assert model.fit(X, y - 1e9).predict(X).dtype == np.float32
 
 
 @pytest.mark.parametrize("change", [{"transition": None}, {"process_noise": 0}])
