@@ -15,16 +15,15 @@ from sklearn_blr.backend.random import generator
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators import checks
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.latent.normals import COVARIANCE_TYPES, Normals
+from sklearn_blr.latent.normals import COVARIANCE_TYPES
 from sklearn_blr.latent.shapes import Shapes
+from sklearn_blr.latent.spacing import Spacing
 from sklearn_blr.loop import Progress, Report
-from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.progress import progress_bar
 
 S = TypeVar("S")
 
-_AUTO_FLOOR = 1e-9  # of a column's variance
-_SWAMPED = (1e-12, 10.0)  # a variance over the floor. Below these lies the rounding of duplicates.
+_AUTO_FLOOR = 1e-9  # of a column's squared width. It keeps a component on duplicates finite.
 _MAX_UPDATES = 500
 MAX_ENTRIES = 2**27  # components x features^2, of full covariances
 
@@ -41,30 +40,21 @@ class Options(NamedTuple):
     seed: np.random.RandomState  # k-means takes it as scikit-learn's mixtures give it
     verbose: bool
 
-    def floor(self, columns: ColumnStatistics) -> Array:
+    def floor(self, spacing: Spacing) -> Array:
         """What is added to each column's variances."""
         if self.reg_covar is None:
-            return _AUTO_FLOOR * columns.std**2
-        return np.full(columns.mean.size, self.reg_covar)
+            return _AUTO_FLOOR * spacing.width**2
+        return np.full(spacing.width.size, self.reg_covar)
 
-    def check_floor(self, normals: Normals) -> None:
-        """Wild values widen a column, and with it the floor, until that hides real clusters."""
-        if self.reg_covar is not None or self.is_bayesian:
-            return
-        spreads = normals.spreads
-        variances = spreads if spreads.ndim == 2 else np.linalg.diagonal(spreads)
-        least, most = np.multiply.outer(_SWAMPED, normals.floor)
-        is_swamped = (normals.counts > 0.05 * normals.counts.sum()) @ (
-            (least < variances) & (variances < most)
-        )
-        if is_swamped.any():
-            column = int(is_swamped.argmax())
-            warn_caller(
-                f"reg_covar='auto' adds {normals.floor[column]:.2g} to the variances of column "
-                f"{column}, which swamps a component's own. The column has values very far from "
-                "the rest: remove them, or give a smaller reg_covar.",
-                UserWarning,
-            )
+    def least_variances(self, spacing: Spacing) -> Array | None:
+        """Bounds that keep a component from collapsing onto one value of a discrete column.
+
+        A single component needs none. With a component for each distinct row, collapsing is right.
+        """
+        can_mislead = self.n_components > 1 and not spacing.has_few_rows
+        if self.reg_covar is None and can_mislead and spacing.resolution.any():
+            return spacing.least_variances
+        return None
 
     def check_size(self, n_rows: int, n_features: int) -> None:
         if (count := self.n_components) > n_rows:

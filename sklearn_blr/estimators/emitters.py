@@ -15,13 +15,40 @@ from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.components import Options, compact, n_gaussian_parameters, read_shapes
 from sklearn_blr.estimators.inputs import refuse_tiny_columns
 from sklearn_blr.latent.counts import Dirichlet, Rates, Symbols
-from sklearn_blr.latent.emissions import blank_normals, cluster_centers, data_prior
+from sklearn_blr.latent.emissions import blank_normals, cluster_centers, data_prior, subsample
 from sklearn_blr.latent.markov import Markov, Sequences, clustered
 from sklearn_blr.latent.normals import Normals
+from sklearn_blr.latent.spacing import Spacing, sample_stride
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.sources import Rows
 
 MAX_SYMBOLS = 10_000
+# Smaller correlations may be chance. Larger ones would let a smooth trend outweigh the states.
+_CORRELATION_RANGE = (0.1, 0.5)
+_LEAST_VARIANCE = 1e-20  # of a column's squared width. Less is the rounding of a constant.
+_MISSING_SYMBOL = (
+    "The symbols in X must be all finite numbers or all text, and none may be missing (NaN or "
+    "masked). Give missing values a symbol of their own."
+)
+
+
+def _start_scale(rows: Rows, spacing: Spacing) -> Array:
+    """The units in which k-means compares the columns.
+
+    In standard deviations, a column of coin tosses would split better than one that follows the
+    states. Such a column is correlated from row to row, so columns count by that correlation.
+    """
+    stride, last = sample_stride(rows.n_rows), rows.n_rows - 1
+    if not last:
+        return spacing.width
+    pairs = np.stack([to_host(rows.X[:last:stride, :]), to_host(rows.X[1::stride, :])])
+    pairs = spacing.without_outliers(as_float(pairs)) - spacing.median
+    pairs -= pairs.mean(axis=(0, 1))
+    variance = np.mean(pairs**2, axis=(0, 1))
+    variance = np.where(variance > _LEAST_VARIANCE * spacing.width**2, variance, spacing.width**2)
+    correlation = np.abs(np.mean(pairs[0] * pairs[1], axis=0)) / variance
+    relevance = np.clip(correlation, *_CORRELATION_RANGE)
+    return np.sqrt((variance + spacing.least_variances) / relevance)
 
 
 @dataclass(frozen=True)
@@ -34,16 +61,19 @@ class Emitter:
     def read(self, X: Any, as_numbers: Callable[..., Array], *, reset: bool) -> Array:
         return as_numbers(X, reset=reset)
 
-    def prior(self, rows: Rows, columns: ColumnStatistics) -> Any:
-        return data_prior(rows, columns)
+    def prior(self, rows: Rows, columns: ColumnStatistics, spacing: Spacing) -> Any:
+        return data_prior(rows, spacing)
 
-    def start(self, data: Sequences, columns: ColumnStatistics, options: Options) -> Markov:
+    def start(
+        self, data: Sequences, columns: ColumnStatistics, spacing: Spacing, options: Options
+    ) -> Markov:
         refuse_tiny_columns(self.model, columns)
-        centers = cluster_centers(data.rows, options.n_components, options.seed, columns.std)
-        return clustered(self._blank(centers, columns, options), data, centers, columns.std)
+        count, scale = options.n_components, _start_scale(data.rows, spacing)
+        centers = cluster_centers(subsample(data.rows, count), count, options.seed, scale, spacing)
+        return clustered(self._blank(centers, spacing, options), data, centers, scale)
 
-    def _blank(self, centers: Array, columns: ColumnStatistics, options: Options) -> Any:
-        return blank_normals(centers, columns, self.covariance_type, options.floor(columns))
+    def _blank(self, centers: Array, spacing: Spacing, options: Options) -> Any:
+        return blank_normals(centers, spacing, self.covariance_type, options.floor(spacing))
 
     def publish(self, emissions: Any) -> None:
         self.model.means_ = emissions.shapes.means.copy()
@@ -70,24 +100,29 @@ class Emitter:
 class _Poisson(Emitter):
     def read(self, X: Any, as_numbers: Callable[..., Array], *, reset: bool) -> Array:
         X = as_numbers(X, reset=reset)
-        if float(namespace(X).min(as_float(X))) < 0:
+        with place_of(X).active():
+            least = float(namespace(X).min(as_float(X)))
+        if least < 0:
             raise ValueError(
                 "Negative values in data: likelihood='poisson' needs counts in X. For other "
                 "numbers use likelihood='gaussian'."
             )
         return X
 
-    def prior(self, rows: Rows, columns: ColumnStatistics) -> Any:
+    def prior(self, rows: Rows, columns: ColumnStatistics, spacing: Spacing) -> Any:
         """Exponential, with each column's mean."""
         return 1.0, 1 / np.maximum(columns.mean, 1 / rows.n_rows)
 
-    def start(self, data: Sequences, columns: ColumnStatistics, options: Options) -> Markov:
+    def start(
+        self, data: Sequences, columns: ColumnStatistics, spacing: Spacing, options: Options
+    ) -> Markov:
         """A rate of zero could never grow, so each state is also given one average row."""
-        q: Any = super().start(data, columns, options)
-        rates = Rates(q.emissions.totals + columns.mean, q.emissions.counts + 1)
+        q: Any = super().start(data, columns, spacing, options)
+        average = np.minimum(columns.mean, spacing.median + spacing.reach)  # despite outliers
+        rates = Rates(q.emissions.totals + average, q.emissions.counts + 1)
         return Markov(q.start, q.transition, rates)
 
-    def _blank(self, centers: Array, columns: ColumnStatistics, options: Options) -> Any:
+    def _blank(self, centers: Array, spacing: Spacing, options: Options) -> Any:
         return Rates(centers, np.ones((len(centers), 1)))
 
     def publish(self, emissions: Any) -> None:
@@ -109,6 +144,8 @@ class _Poisson(Emitter):
 class _Categorical(Emitter):
     def read(self, X: Any, as_numbers: Callable[..., Array], *, reset: bool) -> Array:
         """The symbols' indices."""
+        if np.ma.is_masked(X):
+            raise ValueError(_MISSING_SYMBOL)
         column = validate_data(
             self.model, to_host(X), reset=reset, dtype=None, ensure_all_finite=False
         )
@@ -122,10 +159,7 @@ class _Categorical(Emitter):
             if any(s is None or s != s or s in (math.inf, -math.inf) for s in found.tolist()):
                 raise TypeError
         except TypeError as error:  # Also from comparing pandas' NA.
-            raise ValueError(
-                "The symbols in X must be all finite numbers or all text, and none may be missing "
-                "(NaN). Give missing values a symbol of their own."
-            ) from error
+            raise ValueError(_MISSING_SYMBOL) from error
         if reset and found.size > MAX_SYMBOLS:
             raise ValueError(
                 f"likelihood='categorical' is limited to {MAX_SYMBOLS:,} symbols, and X has "
@@ -139,12 +173,15 @@ class _Categorical(Emitter):
                 f"X holds the symbol {unseen[0]!r}, which fit did not see. Map rare symbols to one "
                 "that it did."
             )
-        return place_of(X).move(np.array([known[s] for s in found.tolist()])[indices, None])
+        with (place := place_of(X)).active():
+            return place.move(np.array([known[s] for s in found.tolist()])[indices, None])
 
-    def prior(self, rows: Rows, columns: ColumnStatistics) -> Any:
+    def prior(self, rows: Rows, columns: ColumnStatistics, spacing: Spacing) -> Any:
         return 0.5
 
-    def start(self, data: Sequences, columns: ColumnStatistics, options: Options) -> Markov:
+    def start(
+        self, data: Sequences, columns: ColumnStatistics, spacing: Spacing, options: Options
+    ) -> Markov:
         """Each state favours symbols at random, and tends to stay unless the symbols do not.
 
         On letters, say, states that stay would become alike, and EM would stop at that saddle.

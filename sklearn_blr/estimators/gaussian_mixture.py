@@ -60,7 +60,8 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
     tol : "auto" or float, default="auto"
         The change in `lower_bound_` at which to stop. "auto" is 1e-4, or 1e-3 with minibatches.
     reg_covar : "auto" or float, default="auto"
-        Added to every variance. "auto" is 1e-9 of its column's, so units do not matter.
+        Added to every variance. "auto" adds a tiny amount in each column's own units, and keeps
+        the variances of a discrete column from falling below what its resolution can show.
     weights_init, means_init, precisions_init : array or None, default=None
         As in `sklearn.mixture.GaussianMixture`.
     weight_concentration_prior, mean_precision_prior, degrees_of_freedom_prior : float or None
@@ -81,7 +82,9 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
         The log-likelihood, or for "vb" the evidence lower bound, for each unit of weight.
     loss_curve_ : list of float
         Minus that, after each step of `fit`.
-    n_iter_, n_features_in_ : int
+    n_iter_ : int
+        The steps of the last call of `fit` or `partial_fit`.
+    n_features_in_ : int
     converged_ : bool
     feature_names_in_ : ndarray of str
         Only if X had column names.
@@ -96,6 +99,7 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
 
     __module__ = "sklearn_blr"
     _fits_dask = True
+    _least_variances: Array | None = None
 
     def __init__(
         self,
@@ -164,8 +168,6 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
                 1 if is_warm else options.n_init,
             )
             self._publish(best.q, best.bound)
-            if course.batch_size is None and course.rate in (None, 1):  # Else a collapse lingers.
-                options.check_floor(best.q.normals)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -183,7 +185,7 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
             if rows.total_weight:
                 with collapse_explained():
                     self._publish(*absorb(self._mixed, rows, course.rate))
-                self.n_iter_: int = self.n_iter_ + 1
+                self.n_iter_ = 1
         return self
 
     def _read_parameters(self) -> tuple[Options, Course]:
@@ -221,12 +223,15 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
     @property
     def _mixed(self) -> Mixed:
         *parts, prior, weight_prior = self._candidate
-        return Mixed(replace(Normals(*parts), prior=prior and NormalWishart(*prior)), weight_prior)
+        prior, normals = prior and NormalWishart(*prior), Normals(*parts)
+        normals = replace(normals, prior=prior, least_variances=self._least_variances)
+        return Mixed(normals, weight_prior)
 
     def _publish(self, q: Mixed, bound: float) -> None:
         normals, shapes, kind = q.normals, q.normals.shapes, q.normals.covariance_type
         parts = (normals.counts, normals.centers, normals.spreads, kind, normals.floor)
         self._candidate: Any = (*parts, normals.prior and tuple(normals.prior), q.weight_prior)
+        self._least_variances = normals.least_variances
         self.weights_, self.means_, self.lower_bound_ = q.weights.mean, shapes.means.copy(), bound
         self.covariances_ = compact(shapes.covariances, kind)
         self.precisions_ = compact(shapes.inverses, kind)

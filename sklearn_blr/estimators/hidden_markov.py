@@ -6,6 +6,7 @@ import math
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,7 @@ from sklearn_blr.latent.chain import Chain, followed, forward, forward_backward,
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.markov import Markov, Sequences, climb, started
 from sklearn_blr.latent.normals import Normals
+from sklearn_blr.latent.spacing import column_spacing
 from sklearn_blr.models.columns import column_statistics
 from sklearn_blr.predictive.arguments import check_n_samples
 
@@ -56,7 +58,8 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
     tol : "auto" or float, default="auto"
         The change in the objective, for each row, at which to stop. "auto" is 1e-6.
     reg_covar : "auto" or float, default="auto"
-        Added to every variance. "auto" is 1e-9 of its column's, so units do not matter.
+        Added to every variance. "auto" adds a tiny amount in each column's own units, and keeps
+        the variances of a discrete column from falling below what its resolution can show.
     warm_start : bool, default=False
         Start from the attributes.
     random_state : int, RandomState, Generator or None, default=None
@@ -148,14 +151,18 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
 
     def _climb(self, data: Sequences, options: Options, *, is_warm: bool) -> None:
         emitter, columns = self._emitter, column_statistics(data.rows)
-        prior = emitter.prior(data.rows, columns) if options.is_bayesian else None
+        spacing = column_spacing(data.rows, columns, options.n_components)
+        prior = emitter.prior(data.rows, columns, spacing) if options.is_bayesian else None
         weight_prior = 1 / options.n_components if options.is_bayesian else None
 
         def start() -> Markov:
             if is_warm:
-                q = self._markov(options.floor(columns))
+                q = self._markov(options.floor(spacing))
             else:
-                q = emitter.start(data, columns, options)
+                q = emitter.start(data, columns, spacing, options)
+            if isinstance(q.emissions, Normals):
+                least = options.least_variances(spacing)
+                q = replace(q, emissions=replace(q.emissions, least_variances=least))
             return started(q, data, weight_prior, prior)
 
         best = best_climb(
@@ -167,8 +174,6 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
         self.startprob_, self.transmat_ = best.q.start.mean, best.q.transition.mean
         self.lower_bound_ = best.bound
         emitter.publish(best.q.emissions)
-        if isinstance(best.q.emissions, Normals):
-            options.check_floor(best.q.emissions)
 
     @property
     def _emitter(self) -> Emitter:

@@ -8,13 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from sklearn_blr.backend import Array
 from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.components import Options, read_shapes
 from sklearn_blr.latent.counts import TRACE
-from sklearn_blr.latent.emissions import blank_normals, cluster_centers, data_prior, nearest, taught
+from sklearn_blr.latent.emissions import (
+    blank_normals,
+    cluster_centers,
+    data_prior,
+    nearest,
+    subsample,
+    taught,
+)
 from sklearn_blr.latent.mixing import Mixed, expect
 from sklearn_blr.latent.normals import Normals, NormalWishart
 from sklearn_blr.latent.shapes import Shapes
+from sklearn_blr.latent.spacing import Spacing, column_spacing
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.sources import Source
 
@@ -26,23 +35,28 @@ def starter(
 
     A warm start is the `last` fit, with the floor and the priors that are asked for now.
     """
-    given, floor = _given(estimator, options, columns.mean.size), options.floor(columns)
-    kind, scale = options.covariance_type, np.ones_like(floor)
+    given = _given(estimator, options, columns.mean.size)
+    sample = subsample(rows, options.n_components)
+    spacing = column_spacing(sample, columns, options.n_components)
+    floor, least = options.floor(spacing), options.least_variances(spacing)
+    kind, scale = options.covariance_type, _start_scale(spacing)
     prior, weight_prior = None, None
     if options.is_bayesian:
-        prior, weight_prior = _prior(estimator, rows, columns), 1 / options.n_components
+        prior, weight_prior = _prior(estimator, rows, spacing), 1 / options.n_components
         if (value := estimator.weight_concentration_prior) is not None:
             weight_prior = checks.positive("weight_concentration_prior", value, "None or ")
 
     if last is not None:
-        return lambda: Mixed(replace(last.normals, floor=floor, prior=prior), weight_prior)
+        resumed = replace(last.normals, floor=floor, prior=prior, least_variances=least)
+        return lambda: Mixed(resumed, weight_prior)
 
     def clustered() -> Normals:
         centers = given.get("means")
         if centers is None:
-            centers = cluster_centers(rows, options.n_components, options.seed, scale)
+            centers = cluster_centers(sample, options.n_components, options.seed, scale, spacing)
         shares = nearest(centers, scale, rows.place)
-        return taught(blank_normals(centers, columns, kind, floor), rows, lambda b: shares(b.X))
+        normals = taught(blank_normals(centers, spacing, kind, floor), rows, lambda b: shares(b.X))
+        return replace(normals, least_variances=least)
 
     def start() -> Mixed:
         normals, parts = None, given
@@ -55,9 +69,19 @@ def starter(
             q = Mixed(replace(normals, counts=parts["weights"] + TRACE), None)
             # A posterior starts from responsibilities, and not from parameters.
             normals = (q.moved(expect(q, rows)[0], 1.0) if prior else q).normals
-        return Mixed(replace(normals, prior=prior), weight_prior)
+        return Mixed(replace(normals, prior=prior, least_variances=least), weight_prior)
 
     return start
+
+
+def _start_scale(spacing: Spacing) -> Array:
+    """The units in which k-means compares the columns, which are X's own, as in scikit-learn.
+
+    But one step of a discrete column counts at most as half the spread of the widest continuous
+    one. Otherwise k-means would split on a column of coin tosses whenever its units are the larger.
+    """
+    spreads = spacing.spread[(spacing.resolution == 0) & np.isfinite(spacing.spread)]
+    return np.maximum(2 * spacing.resolution / (spreads.max() if spreads.size else np.inf), 1.0)
 
 
 def _given(estimator: Any, options: Options, size: int) -> dict[str, Any]:
@@ -72,8 +96,8 @@ def _given(estimator: Any, options: Options, size: int) -> dict[str, Any]:
     return given
 
 
-def _prior(estimator: Any, rows: Source, columns: ColumnStatistics) -> NormalWishart:
-    given, size = dict[str, Any](), columns.mean.size
+def _prior(estimator: Any, rows: Source, spacing: Spacing) -> NormalWishart:
+    given, size = dict[str, Any](), spacing.median.size
     if (value := estimator.mean_prior) is not None:
         given["mean"] = checks.numbers("mean_prior", value, (size,))
     if (value := estimator.mean_precision_prior) is not None:
@@ -85,4 +109,4 @@ def _prior(estimator: Any, rows: Source, columns: ColumnStatistics) -> NormalWis
     if (value := estimator.covariance_prior) is not None:
         shapes = read_shapes(np.zeros((1, size)), "covariance_prior", value, "tied")
         given["scatter"] = shapes.covariances[0].copy()
-    return data_prior(rows, columns)._replace(**given)
+    return data_prior(rows, spacing)._replace(**given)

@@ -6,6 +6,7 @@ import warnings
 from typing import Any, Protocol
 
 import numpy as np
+from sklearn import config_context
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend import Array, Place, as_float, namespace, to_host
@@ -13,12 +14,14 @@ from sklearn_blr.backend.blocks import steady_blas
 from sklearn_blr.families import Family
 from sklearn_blr.latent.normals import Normals, NormalWishart
 from sklearn_blr.latent.shapes import Shapes
+from sklearn_blr.latent.spacing import Spacing, sample_stride
 from sklearn_blr.loop import step
-from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows, Source, Work
 
 _CLUSTERED_ROWS, _MIN_BLOCK_ROWS = 50_000, 64
+# In widths of a column. k-means expands its squares, so a value further out would round the rest.
+_CLUSTERED_REACH = 1e6
 
 
 class Reader(Protocol):
@@ -47,22 +50,40 @@ def work_of(reader: Reader) -> Work:
     return Work(8 * reader.values_per_row, _MIN_BLOCK_ROWS)
 
 
-def cluster_centers(rows: Source, count: int, seed: np.random.RandomState, scale: Array) -> Array:
-    """By k-means on a bounded subsample, in units of `scale`."""
+def subsample(rows: Source, n_components: int) -> Source:
+    """As many of the rows as k-means needs."""
+    return rows.every(sample_stride(rows.n_rows, max(_CLUSTERED_ROWS, 10 * n_components)))
+
+
+def cluster_centers(
+    sample: Source, count: int, seed: np.random.RandomState, scale: Array, spacing: Spacing
+) -> Array:
+    """By k-means on a `subsample`, in units of `scale`."""
+    reach = _CLUSTERED_REACH * np.max(spacing.width / scale)
+    low, high = spacing.median / scale - reach, spacing.median / scale + reach
 
     def cluster(some: Rows) -> Array:
         from sklearn.cluster import KMeans  # It is slow to import.
 
         X, weight = as_float(to_host(some.X)) / scale, to_host(some.weight)
+        clipped = X if np.all((low <= X) & (high >= X)) else np.clip(X, low, high)
         if weight is not None and not weight.any():  # The subsample missed every row that counts.
             weight = None
         # It warns of duplicate rows, and sets BLAS's limit.
-        with steady_blas(), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            found = KMeans(count, n_init=1, random_state=seed).fit(X, sample_weight=weight)
-        return found.cluster_centers_ * scale
+        with (
+            steady_blas(),
+            warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+            config_context(assume_finite=True, skip_parameter_validation=True),
+        ):
+            found = KMeans(count, n_init=1, random_state=seed).fit(clipped, sample_weight=weight)
+        centers = found.cluster_centers_
+        if clipped is not X:
+            weight = np.ones(len(X)) if weight is None else weight
+            for label in np.unique(found.labels_[weight > 0]):
+                centers[label] = np.average(X, axis=0, weights=weight * (found.labels_ == label))
+        return centers * scale
 
-    stride = -(-rows.n_rows // max(_CLUSTERED_ROWS, 10 * count))
-    return rows.every(stride | 1).gathered(cluster)
+    return sample.gathered(cluster)
 
 
 def nearest(centers: Array, scale: Array, place: Place) -> Any:
@@ -84,21 +105,31 @@ def taught(q: Any, rows: Source, shares: Any) -> Any:
     return step(q, q.site(rows.sum(block, work_of(reader))), 1.0)
 
 
-def blank_normals(
-    centers: Array, columns: ColumnStatistics, covariance_type: str, floor: Array
-) -> Normals:
+def blank_normals(centers: Array, spacing: Spacing, covariance_type: str, floor: Array) -> Normals:
     """Only coordinates, for the first step."""
-    variances = np.broadcast_to(columns.std**2 + floor, centers.shape)
+    variances = np.broadcast_to(spacing.width**2 + floor, centers.shape)
     if covariance_type in ("full", "tied"):
         variances = variances[..., None] * np.eye(centers.shape[1])
     return Normals.at(Shapes(centers, variances), covariance_type, floor)
 
 
-def data_prior(rows: Source, columns: ColumnStatistics) -> NormalWishart:
-    """The rows' own mean and covariance, worth one row and as few as a Wishart allows."""
-    size, total = columns.mean.size, rows.total_weight
-    whole = blank_normals(columns.mean[None], columns, "full", 0 * columns.mean)
-    whole = taught(whole, rows, lambda batch: namespace(batch.y).ones_like(batch.y[None, :]))
+def data_prior(rows: Source, spacing: Spacing) -> NormalWishart:
+    """The rows' own mean and covariance, worth one row and as few as a Wishart allows.
+
+    Outliers are left out, as the prior would pass their variance on to every component.
+    """
+    place, size, total = rows.place, spacing.median.size, rows.total_weight
+    shapes = Shapes(spacing.median[None], np.diag(spacing.width**2)[None])
+    blank = Normals.at(shapes, "full", np.zeros(size))
+    reader = blank.reader(place)
+    there = spacing._replace(median=place.move(spacing.median), spread=place.move(spacing.spread))
+
+    def block(batch: Batch) -> tuple[Array, ...]:
+        X = there.without_outliers(as_float(place.move(batch.X)))
+        return reader.sums(reader.features(X), batch.weight[None, :])
+
+    whole = step(blank, blank.site(rows.sum(block, work_of(reader))), 1.0)
     covariance = whole.spreads[0] * (total / (total - 1) if total > 1 else 1.0)
-    scatter = covariance + np.diag(1e-12 * columns.std**2)  # A column may be constant.
-    return NormalWishart(columns.mean, np.ones(()), np.asarray(float(size)), scatter)
+    # Columns may be constant or collinear.
+    scatter = covariance + np.diag(1e-12 * np.maximum(np.diag(covariance), spacing.width**2))
+    return NormalWishart(whole.centers[0], np.ones(()), np.asarray(float(size)), scatter)

@@ -7,6 +7,7 @@ Bayes. Without one only its mode is used, which is EM.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -15,11 +16,14 @@ import numpy as np
 from scipy.special import digamma, gammaln, multigammaln
 
 from sklearn_blr.backend import Array, Place
+from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.counts import TRACE
 from sklearn_blr.latent.shapes import NormalReader, Shapes
 from sklearn_blr.rule import Natural
 
 COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
+# Shares of a component's second moment, and of its mean, that bound the rounding of its variance.
+_MOMENT_ROUNDING, _MEAN_ROUNDING = 1e-13, 1e-14
 
 
 class NormalWishart(NamedTuple):
@@ -39,9 +43,47 @@ def _each(values: Array, like_spread: Array) -> Array:
     return values.reshape(-1, *(1,) * (like_spread.ndim - 1))
 
 
+def _diagonals(spreads: Array) -> Array:
+    """A view that can be written to."""
+    return spreads if spreads.ndim == 2 else np.einsum("kii->ki", spreads)
+
+
+def _raised(covariances: Array, least: Array | None) -> Array:
+    """The most likely covariances that exceed ``diag(least)`` by a positive semidefinite matrix.
+
+    This is the M step under that constraint, so EM still never lowers the likelihood. It clips the
+    eigenvalues of the bounded columns' covariance given the other columns, in units of the bounds.
+    """
+    if least is None:
+        return covariances
+    if covariances.ndim == 2:
+        return np.maximum(covariances, least)
+    with suppress(np.linalg.LinAlgError):  # Most often the bound holds, which is quick to test.
+        np.linalg.cholesky(covariances - np.diag(least))
+        return covariances
+    bounded, free = np.flatnonzero(least), np.flatnonzero(least == 0)
+    cross = covariances[:, free[:, None], bounded]
+    try:
+        explained = cross.mT @ np.linalg.solve(covariances[:, free[:, None], free], cross)
+        units = np.outer(np.sqrt(least[bounded]), np.sqrt(least[bounded]))
+        values, axes = np.linalg.eigh(
+            (covariances[:, bounded[:, None], bounded] - explained) / units
+        )
+    except np.linalg.LinAlgError as error:
+        raise InvalidCandidate("A covariance is not positive-definite.") from error
+    raised = covariances.copy()
+    raised[:, bounded[:, None], bounded] += units * (
+        axes * np.maximum(1 - values, 0)[:, None] @ axes.mT
+    )
+    return raised
+
+
 @dataclass(frozen=True)
 class Normals:
-    """The weight, mean and covariance of each component's rows. `floor` is added to variances."""
+    """The weight, mean and covariance of each component's rows.
+
+    `floor` is added to the variances. They are then raised to any `least_variances`.
+    """
 
     counts: Array
     centers: Array
@@ -49,6 +91,7 @@ class Normals:
     covariance_type: str
     floor: Array
     prior: NormalWishart | None = None
+    least_variances: Array | None = None  # (d,), and 0 for a column without a bound
 
     @classmethod
     def at(cls, shapes: Shapes, covariance_type: str, floor: Array) -> Self:
@@ -63,8 +106,13 @@ class Normals:
     def with_natural(self, value: Natural) -> Self:
         counts, first, second = value.parts
         shifts = first / (counts[:, None] + TRACE)
-        spreads = second / _each(counts + TRACE, second) - _outer(shifts, second)
-        return replace(self, counts=counts, centers=self.centers + shifts, spreads=spreads)
+        centers, moments = self.centers + shifts, second / _each(counts + TRACE, second)
+        spreads = moments - _outer(shifts, second)
+        # For a component that holds an outlier, rounding exceeds the floor, unless that is off.
+        if self.floor[0]:
+            variances = _diagonals(spreads)
+            variances += _MOMENT_ROUNDING * _diagonals(moments) + (_MEAN_ROUNDING * centers) ** 2
+        return replace(self, counts=counts, centers=centers, spreads=spreads)
 
     def site(self, sums: tuple[Array, ...]) -> Natural:
         """From a reader's whitened sums."""
@@ -87,7 +135,9 @@ class Normals:
         prior, counts = self.prior, self.counts
         gaps, total = self.centers - prior.mean, prior.count + counts
         between = _each(prior.count / total, self.spreads) * _outer(gaps, self.spreads)
-        scatter = prior.scatter + _each(counts, self.spreads) * (self._floored + between)
+        _diagonals(between)[...] *= 1 + _MOMENT_ROUNDING  # An outlier's would round to singular.
+        within = _raised(self._floored, self.least_variances)
+        scatter = prior.scatter + _each(counts, self.spreads) * (within + between)
         mean = self.centers - (prior.count / total)[:, None] * gaps
         return NormalWishart(mean, total, prior.dof + counts, scatter)
 
@@ -96,11 +146,13 @@ class Normals:
         if self.prior is not None:
             mean, _, dof, scatter = self.posterior
             return Shapes(mean, scatter / dof[:, None, None])
-        covariances = self._floored
+        covariances, least = self._floored, self.least_variances
         if self.covariance_type == "tied":
-            covariances = np.average(covariances, axis=0, weights=self.counts)
+            covariances = np.average(covariances, axis=0, weights=self.counts, keepdims=True)
         elif self.covariance_type == "spherical":
             covariances = covariances.mean(axis=1, keepdims=True)
+            least = None if least is None else least.min()
+        covariances = _raised(covariances, least)
         return Shapes(self.centers, np.broadcast_to(covariances, self.spreads.shape))
 
     def reader(self, place: Place) -> NormalReader:

@@ -49,12 +49,16 @@ class Shapes:
 
     def reader(self, place: Place, bonus: Array = 0.0) -> NormalReader:
         """`bonus` is added to each log density."""
-        origin, size = self.means.mean(axis=0), self.means.shape[1]
+        size, is_near = self.means.shape[1], False
+        if self.factors.ndim == 2:
+            origin = self.means.mean(axis=0)
+            is_near = np.abs((self.means - origin) * self.whiteners).max() < _NEAR
+        if not is_near:  # Subtracting the smallest mean costs no component any digits.
+            origin = self.means[np.abs(self.means).argmin(axis=0), np.arange(size)]
         means, maps = (self.means - origin)[..., None], self.whiteners[..., None]
         if self.factors.ndim == 3:
             maps = np.concatenate([self.whiteners.mT, -self.whiteners.mT @ means], axis=2)
         constants = bonus - self.log_volumes - size / 2 * math.log(2 * math.pi)
-        is_near = self.factors.ndim == 2 and np.abs(means * maps).max() < _NEAR
         kind = _ExpandedReader if is_near else NormalReader
         return kind(*map(place.move, (origin, means, maps, constants[:, None])))
 

@@ -182,9 +182,8 @@ def test_a_warm_start_takes_a_new_reg_covar():
     assert_allclose(ours, theirs)
 
 
-def test_a_floor_that_wild_values_raise_warns():
-    X = np.append(np.random.default_rng(0).standard_normal(90), [-999_999] * 10)[:, None]
-    with pytest.warns(UserWarning, match="column 0, which swamps"):
-        BLRGaussianMixture(2, random_state=0).fit(X)
-    model = BLRGaussianMixture(2, reg_covar=1e-6, random_state=0).fit(X)
+@pytest.mark.parametrize("n_codes", [10, 300])
+def test_a_code_for_missing_values_does_not_widen_the_other_component(n_codes):
+    X = np.append(np.random.default_rng(0).standard_normal(90), [-999_999] * n_codes)[:, None]
+    model = BLRGaussianMixture(2, random_state=0).fit(X)
     assert model.covariances_.max() == pytest.approx(X[:90].var(), rel=1e-4)

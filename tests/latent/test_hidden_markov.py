@@ -209,6 +209,11 @@ def test_missing_symbols_are_refused(dtype):
         )
 
 
+def test_masked_symbols_are_refused():
+    with pytest.raises(ValueError, match="none may be missing"):
+        BLRHiddenMarkovModel(likelihood="categorical").fit(np.ma.masked_equal([[1], [-9], [2]], -9))
+
+
 @pytest.mark.parametrize("likelihood", ["gaussian", "categorical"])
 def test_dask_is_refused_and_not_loaded(likelihood):
     with pytest.raises(TypeError, match="does not take a Dask collection"):

@@ -1,0 +1,109 @@
+"""Mixtures and hidden Markov models on discrete columns and outliers."""
+
+import pickle
+
+import dask.array as da
+import numpy as np
+import pytest
+from hmmlearn.hmm import GaussianHMM
+from numpy.testing import assert_allclose
+from scipy.optimize import minimize
+from sklearn.metrics import adjusted_rand_score
+
+from sklearn_blr import BLRGaussianMixture, BLRHiddenMarkovModel
+
+STATES = np.arange(600) // 20 % 2
+SETTINGS = [{}, {"solver": "vb"}, {"covariance_type": "diag"}, {"covariance_type": "tied"}]
+NOISE = {
+    "coin": lambda rng: rng.integers(2, size=600),
+    "coin in other units": lambda rng: 100 * rng.integers(2, size=600),
+    "three coins": lambda rng: rng.integers(2, size=(600, 3)),
+    "rare dummy": lambda rng: rng.random(600) < 0.05,
+    "small counts": lambda rng: rng.poisson(0.5, 600),
+}
+
+
+def beside_noise(distance, noise="coin"):
+    rng = np.random.default_rng(2)
+    return np.column_stack([distance * STATES + rng.standard_normal(600), NOISE[noise](rng)])
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("noise", NOISE)
+@pytest.mark.parametrize(("kind", "distance"), [(BLRHiddenMarkovModel, 2), (BLRGaussianMixture, 6)])
+def test_components_do_not_follow_a_discrete_column_of_noise(kind, distance, noise, settings):
+    X = beside_noise(distance, noise)
+    model = kind(2, random_state=0, **settings).fit(X)
+    assert adjusted_rand_score(STATES, model.predict(X)) > 0.9
+
+
+def test_the_states_beside_a_coin_are_those_that_hmmlearn_finds_without_it():
+    X = beside_noise(2)
+    expected = GaussianHMM(2, n_iter=100, random_state=0).fit(X[:, :1]).predict(X[:, :1])
+    model = BLRHiddenMarkovModel(n_init=5, random_state=0).fit(X)
+    assert adjusted_rand_score(expected, model.predict(X)) > 0.97
+
+
+def test_a_bounded_covariance_is_the_most_likely_one():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(300)
+    rows = np.column_stack([x, x + rng.standard_normal(300) > 1.5, x > 0])
+    model = BLRGaussianMixture(2, random_state=0).fit(np.vstack([rows, rows + np.eye(3)[0] * 50]))
+
+    def covariance(root):
+        return np.diag([0, 1, 1]) / (2 * np.pi) + root.reshape(3, 3) @ root.reshape(3, 3).T
+
+    def loss(root):
+        explained = np.linalg.solve(covariance(root), np.cov(rows.T, bias=True))
+        return np.linalg.slogdet(covariance(root))[1] + np.trace(explained)
+
+    assert_allclose(
+        model.covariances_[0], covariance(minimize(loss, np.eye(3).ravel()).x), atol=1e-4
+    )
+
+
+def test_a_saved_stream_keeps_the_bound():
+    X = np.column_stack([beside_noise(6)[:, 0], STATES])
+    model = pickle.loads(pickle.dumps(BLRGaussianMixture(2, random_state=0).fit(X)))
+    assert_allclose(model.partial_fit(X[:1]).covariances_[:, 1, 1], 1 / (2 * np.pi), rtol=0.01)
+
+
+def test_one_component_or_one_for_each_value_is_not_bounded():
+    X = np.repeat([[0.0], [9.0]], [95, 5], axis=0)
+    assert BLRGaussianMixture().fit(X).covariances_.item() == pytest.approx(X.var())
+    assert_allclose(np.sort(BLRGaussianMixture(2).fit(X).means_[:, 0]), [0, 9], atol=1e-9)
+
+
+def with_outlier(value):
+    X = np.random.default_rng(0).standard_normal((600, 2))
+    X[:, 0] += 6 * STATES
+    X[7] = value
+    return X
+
+
+def assert_clusters_and_outlier(model, X):
+    labels = model.predict(X)
+    assert np.sum(labels == labels[7]) == 1
+    assert_allclose(model.means_[labels[[0, 20]], 0], [0, 6], atol=0.2)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("value", [9_999_999, -1e15])
+@pytest.mark.parametrize("kind", [BLRHiddenMarkovModel, BLRGaussianMixture])
+def test_an_outlier_takes_one_component_and_leaves_the_others(kind, value, settings):
+    X = with_outlier(value)
+    assert_clusters_and_outlier(kind(3, random_state=0, **settings).fit(X), X)
+
+
+@pytest.mark.parametrize("solver", ["em", "vb"])
+def test_an_outlier_on_dask(solver):
+    X = with_outlier(9_999_999)
+    model = BLRGaussianMixture(3, solver=solver, random_state=0)
+    assert_clusters_and_outlier(model.fit(da.from_array(X, chunks=(250, 2))), X)
+
+
+def test_an_outlier_among_counts():
+    X = np.random.default_rng(0).poisson(1 + 9 * STATES)[:, None]
+    X[7] = 9_999_999
+    model = BLRHiddenMarkovModel(3, likelihood="poisson", random_state=0).fit(X)
+    assert_allclose(np.sort(model.means_[:, 0]), [1, 10, 9_999_999], rtol=0.1)
