@@ -70,7 +70,7 @@ class LazyRows:
         replica = self.replica
 
         def partition(parts: tuple[Any, ...]) -> tuple[Any, ...]:
-            (X, y, weight), estimator = parts, replica.restored()
+            (X, y, weight), estimator = map(to_host, parts), replica.restored()
             if not (n_rows := X.shape[0]):
                 return 0, 0.0, 0.0
             weight = check_weights(1.0 if weight is None else weight, n_rows, may_be_zero=True)

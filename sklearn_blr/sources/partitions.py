@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,6 +13,13 @@ from sklearn_blr.backend import HOST, Array, Place
 from sklearn_blr.sources.base import Batch, Combine, Source, T, Work, add
 from sklearn_blr.sources.dask import Blocks
 from sklearn_blr.sources.memory import Rows
+from sklearn_blr.sources.row_order import (
+    Fingerprint,
+    are_same_sums,
+    in_fixed_order,
+    refuse_changed_rows,
+    totals_of,
+)
 
 _SKETCH_SIZE = 4096
 
@@ -46,12 +53,15 @@ class Partitions(Source):
     blocks: Blocks
     read: Callable[..., Rows]
     census: Census
+    # For shuffled rows: the columns' totals in the first pass, once it has been made.
+    _first_totals: list[Array] = field(default_factory=list, init=False)
     is_partitioned: ClassVar[bool] = True
 
     @classmethod
     def without_empty(cls, blocks: Blocks, read: Callable[..., Rows], census: Census) -> Partitions:
         lengths = tuple(filter(None, census.lengths))
-        return cls(blocks.where(census.lengths), read, census._replace(lengths=lengths))
+        in_order = (lambda *parts: in_fixed_order(read(*parts))) if blocks.shuffles else read
+        return cls(blocks.where(census.lengths), in_order, census._replace(lengths=lengths))
 
     @property
     def place(self) -> Place:
@@ -78,29 +88,43 @@ class Partitions(Source):
         return lambda *parts: function(read(*parts))
 
     def reduce(self, function: Callable[[Batch], T], combine: Combine[T], work: Work) -> T:
-        on_rows = self._on_rows(lambda rows: rows.reduce(function, combine, work))
-        return self.blocks.reduce(on_rows, combine)
+        def on_rows(rows: Rows) -> T:
+            return rows.reduce(function, combine, work)
+
+        if not self.blocks.shuffles:
+            return self.blocks.reduce(self._on_rows(on_rows), combine)
+        # A step after a shuffle, such as sample, may choose other rows in each pass.
+        result, totals = self.blocks.reduce(
+            self._on_rows(lambda rows: (on_rows(rows), totals_of(rows))),
+            lambda first, second: (combine(first[0], second[0]), first[1] + second[1]),
+        )
+        if not self._first_totals:
+            self._first_totals.append(totals)
+        if not are_same_sums(totals, self._first_totals[0]):
+            refuse_changed_rows()
+        return result
 
     def noting(
         self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], work: Work
     ) -> tuple[T, Partitions]:
+        is_shuffled = bool(self.blocks.shuffles)
+
         def note(rows: Rows) -> tuple[T, Any]:
             total, notes = rows.noting(function, combine, work)
-            return total, _stored(notes)
+            return total, (_stored(notes), Fingerprint.of(rows, is_shuffled=is_shuffled))
 
         total, kept = self.blocks.keep(self._on_rows(note), combine)
-        return total, Partitions(kept, _restored, self.census._replace(n_entries=None))
+        census = self.census._replace(n_entries=None)
+        return total, Partitions(kept, lambda noted: _restored(noted[0]), census)
 
     def beside(self, notes: Partitions) -> Partitions:
-        read = self.read
+        read, is_shuffled = self.read, bool(self.blocks.shuffles)
 
         def with_notes(*parts: Any) -> Rows:
-            rows, own = read(*parts[:-1]), _restored(parts[-1])
-            if not np.array_equal(rows.y, own.y):
-                raise ValueError(
-                    "The rows have changed, or changed their order, since the last pass. After a "
-                    "shuffle or a join, persist X and y or write them to files."
-                )
+            rows, (stored, expected) = read(*parts[:-1]), parts[-1]
+            own, found = _restored(stored), Fingerprint.of(rows, is_shuffled=is_shuffled)
+            if not (found.matches(expected) and np.array_equal(rows.y, own.y)):
+                refuse_changed_rows()
             return rows.beside(own)
 
         return Partitions(self.blocks.beside(notes.blocks.last), with_notes, self.census)

@@ -6,12 +6,14 @@ import tracemalloc
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, wait
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sklearn_blr import BLRClassifier, BLRRegressor
+from tests.partitions import test_row_order as order
 from tests.partitions.pieces import AWKWARD, assert_same_posterior, cut, fit_both, of_unknown_length
 from tests.tables import make_table
 
@@ -46,6 +48,13 @@ def check_notes_that_stay_on_the_workers():
     fit_both(BLRRegressor("gamma"), *make_table("gamma"), lengths=(50, 0, 70))
     X, y = make_table("regression", n_features=1)
     fit_both(BLRRegressor(hidden_layer_sizes=1, random_state=0), X, y + np.tanh(2 * X[:, 0]))
+
+
+def check_row_order():
+    frame = dd.from_pandas(order.TABLE, 6)
+    model = BLRRegressor().fit(frame[["x"]], frame["y"])
+    order.check_a_shuffled_frame(order.SHUFFLES["merge"](frame), model)
+    assert_allclose(model.predict(frame.loc[150:][["x"]]).compute(), order.TABLE["y"][150:], 1e-6)
 
 
 def check_nan():
@@ -95,6 +104,7 @@ def check_a_lost_worker(client, marker):
 def test_on_two_processes(client, tmp_path):
     check_awkward_partitions()
     check_notes_that_stay_on_the_workers()
+    check_row_order()
     check_nan()
     check_that_no_rows_come_to_the_client()
     check_a_lost_worker(client, tmp_path / "readings")

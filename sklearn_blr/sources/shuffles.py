@@ -1,0 +1,119 @@
+"""Find the shuffles, sorts and joins in a Dask graph, and refuse rows that they may mismatch.
+
+All three are called shuffles here. The order in which they leave the rows is not fixed. It depends
+on which task finishes first, and on how Dask's optimiser merges the partitions, which it does
+differently for each choice of columns. Two collections therefore have their rows in the same order
+only if they are computed together from the very same shuffles.
+
+Tasks are recognised by name, because an array that was made from a frame has nothing but its tasks.
+A persisted collection has none left, so its order counts as fixed.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+_SHUFFLE_KEY = re.compile(
+    r"""(
+        shuffle-partition                                # The shuffle on disk.
+        | shuffle-transfer | hash-join-transfer          # The peer-to-peer shuffle and join.
+        | group-(stage-\d+-)?(task|simple)shuffle        # The shuffles by tasks.
+        | inter-broadcastjoin | blockwisemerge | sort_index
+    )-[0-9a-f]{32}""",
+    re.VERBOSE,
+)
+# These steps have keys that many others share, so their functions are matched: a sort within each
+# partition, and the aggregations of groupby, which sort the groups of each partition.
+_SHUFFLE_FUNCTION = re.compile(r"dask\..*(groupby:.*|:SortValuesBlockwise\.operation)")
+_SPLIT_KEY = re.compile(r"pd_split-[0-9a-f]{32}")
+
+_CAUSE = (
+    "comes from a Dask shuffle, sort or join (as in sort_values, set_index, merge, drop_duplicates "
+    "or groupby), or from a random_split without a random_state. Dask may order such rows "
+    "differently each time that it computes them"
+)
+_FIX_THE_ORDER = "Call frame = frame.persist() after that step, or write the frame to files"
+
+
+def shuffles_in(graph: Mapping[Any, Any]) -> frozenset[str]:
+    """Return the names of the graph's shuffles. Equal names stand for the same tasks."""
+    return frozenset(name for name, function, _ in _steps(graph) if _is_shuffle(name, function))
+
+
+def _is_shuffle(name: str, function: Any) -> bool:
+    path = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
+    return bool(_SHUFFLE_KEY.fullmatch(name) or _SHUFFLE_FUNCTION.fullmatch(path))
+
+
+def _steps(graph: Mapping[Any, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name, the function and one task of each step that is still to be computed."""
+    seen = set()  # The tasks of one step differ only in their partition, so one is enough.
+    for key, task in graph.items():
+        if (name := key[0] if isinstance(key, tuple) else key) in seen:
+            continue
+        function, arguments = _function_and_arguments(task)
+        if callable(function):
+            seen.add(name)
+            yield str(name), function, task
+            if arguments and isinstance(arguments[0], dict):  # Fused steps are a graph too.
+                yield from _steps(arguments[0])
+
+
+def _function_and_arguments(task: Any) -> tuple[Any, tuple[Any, ...]]:
+    if isinstance(task, tuple) and task:
+        return task[0], task[1:]
+    if type(task).__module__.startswith("dask."):
+        return getattr(task, "func", None), getattr(task, "args", ())
+    return None, ()
+
+
+def check_same_shuffles(name: str, of_column: frozenset[str], of_X: frozenset[str]) -> None:
+    """Refuse a column, such as y, whose rows may be in another order than those of X."""
+    if of_column != of_X:
+        raise ValueError(
+            f"The rows of X and {name} may not match. {'X' if of_X - of_column else name} "
+            f"{_CAUSE}. Pass X and {name} as columns of the same Dask frame, without .values or "
+            f"to_dask_array(). Or {_FIX_THE_ORDER.lower()}, and take both from it."
+        )
+
+
+def check_same_splits(name: str, of_column: Mapping[Any, Any], of_X: Mapping[Any, Any]) -> None:
+    """Refuse two graphs that hold the same `random_split`, each with its own random numbers."""
+    if not (seeds := _split_seeds(of_column)):
+        return
+    for step, seed in _split_seeds(of_X).items():
+        if not np.array_equal(seeds.get(step, seed), seed):
+            raise ValueError(
+                f"The rows of X and {name} may not match, because Dask has drawn their "
+                "random_split twice. Give random_split an integer random_state."
+            )
+
+
+def _split_seeds(graph: Mapping[Any, Any]) -> dict[str, Any]:
+    splits = ((name, task) for name, _, task in _steps(graph) if _SPLIT_KEY.fullmatch(name))
+    return {name: task.kwargs.get("random_state") for name, task in splits}
+
+
+def check_same_index_order(name: str, column: Any, X: Any) -> None:
+    """Refuse pandas partitions whose indexes hold the same labels in different orders."""
+    index = getattr(column, "index", X.index)  # A column that had to be cut again has none.
+    if not index.equals(X.index) and index.isin(X.index).all() and X.index.isin(index).all():
+        raise ValueError(
+            f"The rows of X and {name} may not match: they were persisted separately, and have the "
+            f"same index in different orders. Call frame = frame.persist(), and take both from it. "
+            f"To pair them as they stand, pass {name}.to_dask_array()."
+        )
+
+
+def check_fixed_order(of_X: frozenset[str]) -> None:
+    """Refuse to return one result for each row of X, if nothing could be paired with them."""
+    if of_X:
+        raise ValueError(
+            f"Lazy predictions may not match the rows of X. X {_CAUSE}. {_FIX_THE_ORDER}, and "
+            "take X from it. Or predict inside frame.map_partitions, which keeps each row with "
+            "its prediction."
+        )
