@@ -130,7 +130,7 @@ class Objective:
         """The move from a full pass, at the given strengths or else at learnt ones."""
         q, evidence = point.q, point.evidence
         move = self.move(q, evidence.site, strengths or point.strengths)
-        step = descent = q.standardize(move.target - q.natural())
+        step = descent = q.whiten(move.target - q.natural())
         if strengths is None:
             move, step = self._look_ahead(point, move, descent)
         if evidence.curvature_product is not None:
@@ -159,7 +159,7 @@ class Objective:
             learnt["noise"] = (site, self.noise_stiffness(point))
         target, step, strengths = move.target, descent, point.strengths._asdict()
         for name, (site, stiffness) in learnt.items():
-            direction = q.standardize(site)
+            direction = q.whiten(site)
             pull = float(direction @ descent) / stiffness
             factor = min(1 + abs(pull), _MAX_LOOKAHEAD) ** math.copysign(1, pull)
             target, step = target + (factor - 1) * site, step + (factor - 1) * direction
@@ -182,10 +182,10 @@ class Objective:
         data = move.strengths.noise / self.temperature
         shift = conjugate_gradients(
             lambda vector: data * product(vector) + prior * vector,
-            q.solve,
+            q.covariance.solve,
             linear,
             tolerance=self.solve_tolerance,
             max_steps=_MAX_SOLVE_STEPS,
         )
-        step = namespace(step).concat([q.standardize_shift(shift), step[shift.shape[0] :]])
+        step = namespace(step).concat([q.covariance.whiten_shift(shift), step[shift.shape[0] :]])
         return Move(Natural((shift, *rest)), move.strengths, solved=True), step

@@ -2,37 +2,151 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Protocol, Self
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.families.covariance import DiagonalCovariance, StoredCovariance
 from sklearn_blr.fitting.fitted import Switches
-from sklearn_blr.models.span import SpanLayout
-from sklearn_blr.predictive.mixed import average
 
 __all__ = ["Posterior"]
-
-
-class NoiseUncertainty(NamedTuple):
-    """A learnt noise variance is uncertain, which gives the weights a Student-t's tails."""
-
-    dof: float
-    shares: Array  # For each column of the root, the share of its variance that the noise scales.
-
-    def std_factors(self, variance_ratios: Array) -> Array:
-        """Return ``(columns, draws)``, given each draw's noise variance over the mean one."""
-        return np.sqrt(1 + self.shares[:, None] * (variance_ratios - 1))
 
 
 def noise_variance_ratios(dof: float | None, n_samples: int, rng: np.random.Generator) -> Array:
     """Draw the noise variance as a multiple of its mean. Without `dof` it is known."""
     return np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
+
+
+@dataclass(frozen=True)
+class WeightSpread:
+    """The covariance of a component's weights, including the uncertainty of a learnt noise.
+
+    Where the rows determine a direction, its variance is proportional to the noise variance. That
+    is uncertain too, which gives the weights the tails of a Student-t.
+    """
+
+    covariance: StoredCovariance
+    noise_dof: float | None = None
+    noise_shares: Array = None  # of each direction's variance
+
+    @classmethod
+    def with_learnt_noise(
+        cls, covariance: StoredCovariance, prior_precisions: Array, scales: Array, dof: float
+    ) -> Self:
+        """Widen q's `covariance` for the noise, and multiply each output by its scale."""
+        inflation = 1 + 2 / (dof - 2)  # the mean of the noise variance, over its point estimate
+        data_shares = np.clip(1 - covariance.prior_shares(prior_precisions), 0, 1)
+        shares = inflation * data_shares / (1 + data_shares * (inflation - 1))
+        factors = 1 / np.sqrt(1 - shares * (1 - 1 / inflation))
+        return cls(covariance.scaled(scales).scale_directions(factors), dof, shares)
+
+    @property
+    def noise_dependent(self) -> StoredCovariance:
+        """The part of the covariance that is proportional to the noise variance."""
+        return self.covariance.seen_by_rows().scale_directions(np.sqrt(self.noise_shares))
+
+    def sample(self, rng: np.random.Generator, noise_ratios: Array) -> Array:
+        """Draw ``(weights, draws)`` around zero, given each draw's `noise_variance_ratios`."""
+        factors = None
+        if self.noise_dof is not None:
+            factors = np.sqrt(1 + self.noise_shares[:, None] * (noise_ratios - 1))
+        return self.covariance.sample(rng, noise_ratios.size, factors)
+
+
+class Part(Protocol):
+    """One component's weights, in the units that `Posterior` reports."""
+
+    @property
+    def mean(self) -> Array: ...
+
+    def variance(self) -> Array: ...
+
+    def centered_variance(self) -> Array:
+        """Return the variances of the weights less their mean over the classes."""
+
+    def covariance(self) -> Array: ...
+
+    def sample(self, n_samples: int, rng: np.random.Generator) -> Array: ...
+
+
+@dataclass(frozen=True)
+class GaussianPart:
+    """Gaussian weights. The sparse matrix `units` converts each output's from the fit's units."""
+
+    mean: Array
+    spread: WeightSpread
+    units: Array
+    n_classes: int = 0  # 0 unless each of three or more classes has its own weights
+    # Softmax cannot see a shift that is common to all classes. A fit of the contrasts leaves that
+    # shift out, and it then has this covariance, which is its prior's.
+    common_shift: DiagonalCovariance | None = None
+
+    @cached_property
+    def _own_variance(self) -> Array:
+        return self.spread.covariance.variances_after(self.units)
+
+    def variance(self) -> Array:
+        if self.common_shift is None:
+            return self._own_variance
+        shift = self.common_shift.variances_after(self.units)
+        return self._own_variance + np.tile(shift, self.n_classes)
+
+    def centered_variance(self) -> Array:
+        if not (count := self.n_classes) or self.common_shift is not None:
+            return self._own_variance
+        variance = self._own_variance.reshape(count, -1)  # The classes are independent.
+        return ((1 - 2 / count) * variance + variance.sum(axis=0) / count**2).ravel()
+
+    def covariance(self) -> Array:
+        own = self.spread.covariance.dense_after(self.units)
+        if self.common_shift is None:
+            return own
+        return own + np.tile(self.common_shift.dense_after(self.units), (self.n_classes,) * 2)
+
+    def sample(self, n_samples: int, rng: np.random.Generator) -> Array:
+        ratios = noise_variance_ratios(self.spread.noise_dof, n_samples, rng)
+        draws = self.spread.sample(rng, ratios).reshape(-1, self.units.shape[1], n_samples)
+        if self.common_shift is not None:
+            draws += self.common_shift.sample(rng, n_samples)
+        return self.mean + np.concatenate([self.units @ block for block in draws]).T
+
+
+@dataclass(frozen=True)
+class BernoulliPart:
+    """Weights that take one of two values. They are reported as ``matrix @ weights + offset``."""
+
+    weights: Switches
+    matrix: Array
+    offset: Array
+
+    @cached_property
+    def mean(self) -> Array:
+        return self.matrix @ self.weights.moments()[0] + self.offset
+
+    @cached_property
+    def _loadings(self) -> Array:
+        std = self.weights.moments()[1]
+        entries = (np.sign(self.weights.on) * std, (np.arange(std.size), self.weights.index))
+        return self.matrix @ sparse.csr_array(entries)
+
+    def variance(self) -> Array:
+        return self._loadings.power(2).sum(axis=1)
+
+    def centered_variance(self) -> Array:
+        return self.variance()
+
+    def covariance(self) -> Array:
+        return (self._loadings @ self._loadings.T).toarray()
+
+    def sample(self, n_samples: int, rng: np.random.Generator) -> Array:
+        uniform = rng.random((n_samples, self.weights.probability.size))
+        return self.weights.weights(uniform) @ self.matrix.T + self.offset
 
 
 class Posterior:
@@ -50,162 +164,40 @@ class Posterior:
     mean, std : ndarray of shape (d,)
     """
 
-    def __init__(
-        self,
-        mean: Array,
-        root: Array,
-        to_user_units: Array,
-        shared: Array | None = None,
-        *,
-        are_classes: bool = True,
-        noise: NoiseUncertainty | None = None,
-    ) -> None:
-        """`mean` is ``(classes, width)`` in the user's units; the rest is in a fit's.
-
-        `root` is ``(classes, width)`` for independent weights and ``(classes, width, n)`` for one
-        block a class. With `shared`, the standard deviations of a shift common to all classes, the
-        n columns of `root` are common to all classes too.
-        """
-        self.mean = mean.ravel()
-        self._root, self._to_user_units, self._shared = root, to_user_units, shared
-        self._are_classes, self._noise = are_classes, noise
-
-    def _standard_draws(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
-        """Draw ``(..., columns of the root, draws)`` with unit variances."""
-        draws = rng.standard_normal(shape)
-        if self._noise is None:
-            return draws
-        ratios = noise_variance_ratios(self._noise.dof, shape[-1], rng)
-        return draws * self._noise.std_factors(ratios)
-
-    def _by_class(self, function: Callable[[Array], Array]) -> Array:
-        return np.stack([function(block) for block in self._root])
-
-    def _variance(self, root: Array) -> Array:
-        if root.ndim == 1:
-            return self._to_user_units.power(2) @ root**2
-        return np.sum((self._to_user_units @ root) ** 2, axis=1)
-
-    def _factor(self, root: Array) -> Array:
-        return self._to_user_units @ (np.diag(root) if root.ndim == 1 else root)
-
-    @cached_property
-    def std(self) -> Array:
-        variance = self._by_class(self._variance)
-        if self._shared is not None:
-            variance += self._variance(self._shared)
-        return np.sqrt(variance).ravel()
-
-    @cached_property
-    def centered_std(self) -> Array:
-        """``(classes, width)``: the sds of the weights less their mean over several classes."""
-        variance = self._by_class(self._variance)
-        n_classes = len(variance)
-        if self._shared is None and n_classes > 1 and self._are_classes:
-            variance = (1 - 2 / n_classes) * variance + variance.sum(axis=0) / n_classes**2
-        return np.sqrt(variance)
-
-    def covariance(self) -> Array:
-        """The dense covariance matrix, of shape (d, d)."""
-        factors = self._by_class(self._factor)
-        if self._shared is None:
-            return linalg.block_diag(*(factors @ factors.mT))
-        shift = np.tile(self._factor(self._shared), (len(factors), 1))
-        factor = np.hstack([np.concatenate(factors), shift])
-        return factor @ factor.T
-
-    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        """Draws of shape (n_samples, d). With a learnt noise they have a Student-t's tails."""
-        rng, root = generator(random_state), self._root
-        n_blocks = len(root) if self._shared is None else 1
-        noise = self._standard_draws((n_blocks, root.shape[-1], n_samples), rng)
-        draws = root[..., None] * noise if root.ndim == 2 else root @ noise
-        if self._shared is not None:
-            draws += self._shared[:, None] * rng.standard_normal(draws.shape[1:])
-        return self.mean + np.concatenate([self._to_user_units @ block for block in draws]).T
-
-    def __repr__(self) -> str:
-        return f"Posterior({self.mean.size} weights)"
-
-
-class SpanPosterior(Posterior):
-    """The same attributes and methods, for a covariance that is kept in the span of the rows."""
-
-    def __init__(
-        self, mean: Array, layout: SpanLayout, to_user_units: Array, noise: NoiseUncertainty | None
-    ) -> None:
-        self._noise = noise
-        self.mean, self._layout, self._to_user_units = mean, layout, to_user_units
-        variance = to_user_units.diagonal() ** 2 * layout.weight_variances()
-        variance[-1] = layout.variance(to_user_units[[-1]].toarray())[
-            0, 0
-        ]  # It may be an intercept.
-        self.std = np.sqrt(variance)
-        self.centered_std = self.std[None, :]
-
-    def covariance(self) -> Array:
-        span, layout = self._layout.span, self._layout
-        outside = layout.outside_std * span.outside(np.eye(self.mean.size))
-        factor = self._to_user_units @ np.hstack([span.lift(layout.root), outside])
-        return factor @ factor.T
-
-    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        rng, root = generator(random_state), self._layout.root
-        shifts = self._layout.shifts(root @ self._standard_draws((len(root), n_samples), rng), rng)
-        return self.mean + (self._to_user_units @ shifts).T
-
-
-class SwitchPosterior(Posterior):
-    """The same attributes and methods, for weights that take one of two values."""
-
-    def __init__(self, switches: Switches, divisor: Array, matrix: Array, offset: Array) -> None:
-        """Its weights are ``matrix @ (weights / divisor) + offset``."""
-        self._switches = replace(switches, on=switches.on / divisor, off=switches.off / divisor)
-        self._matrix, self._offset = matrix, offset
-        mean, std = self._switches.moments()
-        loadings = (np.sign(switches.on) * std, (np.arange(std.size), switches.index))
-        self._loadings = matrix @ sparse.csr_array(loadings)
-        self.mean = matrix @ mean + offset
-        self.std = self.centered_std = np.sqrt(self._loadings.power(2).sum(axis=1))
-
-    def covariance(self) -> Array:
-        return (self._loadings @ self._loadings.T).toarray()
-
-    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        uniform = generator(random_state).random((n_samples, self._switches.probability.size))
-        return self._switches.weights(uniform) @ self._matrix.T + self._offset
-
-
-class MixedPosterior(Posterior):
-    """The same attributes and methods, for a weighted mixture."""
-
-    def __init__(self, parts: Sequence[Posterior], weights: Array) -> None:
+    def __init__(self, parts: Sequence[Part], weights: Array) -> None:
         self._parts, self._weights = parts, weights
         means = np.stack([part.mean for part in parts])
         self.mean = weights @ means
         self._gaps = means - self.mean
 
-    def _mixed_std(self, stds: Iterable[Array]) -> Array:
-        within = np.stack([std.ravel() for std in stds])
-        return np.sqrt(self._weights @ (within**2 + self._gaps**2))
+    def _mixed_std(self, variances: Iterable[Array]) -> Array:
+        return np.sqrt(self._weights @ (np.stack(list(variances)) + self._gaps**2))
 
     @cached_property
     def std(self) -> Array:
-        return self._mixed_std(part.std for part in self._parts)
+        return self._mixed_std(part.variance() for part in self._parts)
 
     @cached_property
     def centered_std(self) -> Array:
-        stds = [part.centered_std for part in self._parts]
-        return self._mixed_std(stds).reshape(stds[0].shape)
+        """The sds of the weights less their mean over the classes, if there are three or more."""
+        return self._mixed_std(part.centered_variance() for part in self._parts)
 
     def covariance(self) -> Array:
-        within = average(self._weights, (part.covariance() for part in self._parts))
+        """The dense covariance matrix, of shape (d, d)."""
+        pairs = zip(self._weights, self._parts, strict=True)
+        within = sum(weight * part.covariance() for weight, part in pairs)
         return within + (self._gaps.T * self._weights) @ self._gaps
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
+        """Draws of shape (n_samples, d). With a learnt noise they have a Student-t's tails."""
         rng = generator(random_state)
+        if len(self._parts) == 1:
+            return self._parts[0].sample(n_samples, rng)
         chosen = rng.choice(len(self._parts), size=n_samples, p=self._weights)
         draws = np.empty((n_samples, self.mean.size))
         for index in np.unique(chosen):
             draws[chosen == index] = self._parts[index].sample(np.sum(chosen == index), rng)
         return draws
+
+    def __repr__(self) -> str:
+        return f"Posterior({self.mean.size} weights)"

@@ -90,6 +90,6 @@ class Course:
         if (past := self.past) is None:
             return prior.precisions, None
         xp, strength = namespace(past.linear), noise / self.temperature
-        precisions = prior.precisions + strength * past.curvature
-        pull = strength * (past.linear + past.curvature * past.anchor)
+        precisions = prior.precisions + strength * past.curvature.diagonal()
+        pull = strength * (past.linear + past.curvature @ past.anchor)
         return precisions, pull / xp.where(precisions > 0, precisions, 1.0)

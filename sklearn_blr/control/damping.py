@@ -13,11 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from numpy.linalg import LinAlgError
-
 from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.linalg import cholesky, identity
-from sklearn_blr.families import DenseGaussian, FixedGaussian, InvalidCandidate
+from sklearn_blr.families import Gaussian, InvalidCandidate, MeanOnlyGaussian
 from sklearn_blr.likelihoods.base import log_misfit
 from sklearn_blr.likelihoods.learning import LearningLoss, RowFits, learnt_loss
 from sklearn_blr.loop import Progress, Report, run, step
@@ -57,7 +54,7 @@ class State:
 
     model: Perceptron
     mean: Array
-    shape: DenseGaussian  # supplies q's precision
+    shape: Gaussian  # supplies q's precision
     loss: float
     site: Natural
     prior: GroupedPrior
@@ -135,8 +132,8 @@ def _target(terrain: Terrain, state: State) -> Natural:
 def _reshaped(terrain: Terrain, state: State, rate: float) -> State:
     """The precision's half of a step."""
 
-    def read(value: Natural) -> DenseGaussian:
-        return DenseGaussian.from_precision(state.mean, value.parts[1])
+    def read(value: Natural) -> Gaussian:
+        return Gaussian(state.mean, value.parts[1].factorize())
 
     return replace(state, shape=step(state.shape, _target(terrain, state), rate, read))
 
@@ -151,12 +148,10 @@ def _merit(terrain: Terrain, state: State) -> float:
     value = state.noise * state.loss / terrain.temperature + state.prior.loss(state.mean**2)
     if not state.counts_spread:
         return value
-    xp = namespace(state.mean)
     try:
-        factor = cholesky(_target(terrain, state).parts[1])
-    except LinAlgError:
+        return value + _target(terrain, state).parts[1].log_det() / 2
+    except InvalidCandidate:
         return math.inf
-    return value + float(xp.sum(xp.log(xp.linalg.diagonal(factor))))
 
 
 def _descent(terrain: Terrain, state: State) -> Array:
@@ -165,17 +160,18 @@ def _descent(terrain: Terrain, state: State) -> Array:
     descent = strength * state.site.parts[0] - state.prior.precisions * state.mean
     if not state.counts_spread:
         return descent
-    root = _refreshed(terrain, state).shape.root[0, ...]
-    return descent - strength * state.model.spread_gradient(state.mean, root @ root.T, terrain.rows)
+    covariance = _refreshed(terrain, state).shape.covariance.dense()
+    return descent - strength * state.model.spread_gradient(state.mean, covariance, terrain.rows)
 
 
-def _damped_step(q: FixedGaussian, descent: Array, rate: float, damping: float) -> Array:
+def _damped_step(q: MeanOnlyGaussian, descent: Array, rate: float, damping: float) -> Array:
     """The departure: the mean moves as if the precision were larger in every direction."""
-    precision = q.shape.precision[0, ...]
-    damped = precision + damping * identity(precision.shape[0], precision)
+    damped = q.precision + q.covariance.structure.embed(
+        namespace(descent).full_like(descent, damping)
+    )
 
-    def read(value: Natural) -> FixedGaussian:
-        return q.with_shift(Natural((namespace(damped).linalg.solve(damped, value.parts[0]),)))
+    def read(value: Natural) -> MeanOnlyGaussian:
+        return q.with_shift(Natural((damped.solve(value.parts[0][:, None])[:, 0],)))
 
     return step(q, Natural((descent,)), rate, read).mean
 
@@ -183,7 +179,7 @@ def _damped_step(q: FixedGaussian, descent: Array, rate: float, damping: float) 
 def _moved(terrain: Terrain, state: State) -> State:
     """The mean's half of a step, damped until it helps. If none does, the mean has arrived."""
     model, rows, xp = state.model, terrain.rows, namespace(state.mean)
-    q, descent = FixedGaussian(state.mean, state.shape), _descent(terrain, state)
+    q, descent = MeanOnlyGaussian(state.mean, state.shape.covariance), _descent(terrain, state)
     before, damping = _merit(terrain, state), state.damping
     moved, length, n_rejected = state, 0.0, 0
     while n_rejected < _MAX_TRIALS:
@@ -195,7 +191,7 @@ def _moved(terrain: Terrain, state: State) -> State:
         trial = replace(state, mean=mean, loss=loss, site=site)
         if (fall := before - _merit(terrain, trial)) > 0:
             site = site if state.counts_spread else model.linearized(mean, rows)[1]
-            standard = q.standardize_shift(mean - state.mean)
+            standard = q.covariance.whiten_shift(mean - state.mean)
             promised = float((mean - state.mean) @ descent - standard @ standard / 2)
             gain = min(fall / promised, 1.0) if promised > 0 else 1.0
             # Nielsen's rule: less damping where the quadratic model was right, more where not.

@@ -68,7 +68,7 @@ def _check_model(predictor: Predictor) -> None:
             f"The {fitted.likelihood} loss is no likelihood, so it cannot give the log density "
             f"that leave_one_out reports. {instead}."
         )
-    if fitted.root.ndim == 1:
+    if not fitted.covariance.keeps_correlations:
         raise ValueError(
             "leave_one_out needs the correlations between weights, to tell how they would move. "
             f"{instead}, or covariance_type='full' with solver='auto'."

@@ -50,7 +50,7 @@ def _structure(model: Fitted | Settings, likelihood: BaseEstimator) -> dict[str,
         covariance_type = model.covariance_type
     else:
         names = (model.likelihood, model.solver, model.scaling.intercept)
-        covariance_type = None if model.narrowed else model.covariance_type
+        covariance_type = model.covariance_type if model.inner_mean is None else None
     return dict(zip(("likelihood", "solver", "fit_intercept"), names, strict=True)) | {
         "likelihood__quantile": getattr(likelihood, "quantile", None),
         "hidden_layer_sizes": model.hidden_layer_sizes,

@@ -1,16 +1,10 @@
-"""Candidate distributions q over the weights.
+"""Approximate posteriors q over the weights.
 
-A family changes coordinates and refuses invalid values. It never sees a learning rate.
+A family converts to and from natural parameters, and refuses invalid ones. It never sees a learning
+rate.
 """
 
 from sklearn_blr.families.base import Family, InvalidCandidate
-from sklearn_blr.families.gaussian import DenseGaussian, DiagonalGaussian, FixedGaussian, Gaussian
+from sklearn_blr.families.gaussian import Gaussian, MeanOnlyGaussian
 
-__all__ = [
-    "DenseGaussian",
-    "DiagonalGaussian",
-    "Family",
-    "FixedGaussian",
-    "Gaussian",
-    "InvalidCandidate",
-]
+__all__ = ["Family", "Gaussian", "InvalidCandidate", "MeanOnlyGaussian"]

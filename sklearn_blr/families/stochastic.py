@@ -15,8 +15,9 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.random import normal_like, uniform_like
+from sklearn_blr.families import Gaussian
 from sklearn_blr.families.base import Family
-from sklearn_blr.families.gaussian import DiagonalGaussian
+from sklearn_blr.families.covariance import DiagonalCovariance, DiagonalMatrix
 from sklearn_blr.rule import Natural
 
 
@@ -98,7 +99,10 @@ class MeanField:
         return Draw(self.mean + noise / inverse_std, score=noise * inverse_std)
 
     def dispersion(self, n_rows: float) -> tuple[Array, float]:
-        q = DiagonalGaussian(as_float(self.mean), n_rows * as_float(self.precision))
+        precision = DiagonalMatrix(n_rows * as_float(self.precision))
+        # A precision that has diverged must give NaN here, so it is not checked by `factorize`.
+        stds = namespace(self.mean).sqrt(1 / precision.entries)
+        q = Gaussian(self.mean, DiagonalCovariance(stds, precision))
         return q.variance, q.entropy()
 
     def since(self, earlier: Self) -> Natural:

@@ -18,14 +18,13 @@ from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.control.trust import reweighted
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.mixture import Categorical
-from sklearn_blr.fitting import starts
-from sklearn_blr.fitting.by_passes import data_site_at, n_blocks_for, pass_objective
+from sklearn_blr.fitting.by_passes import data_site_at, pass_objective, structure_for
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.solution import Task
 from sklearn_blr.fitting.warm import warm_candidate
 from sklearn_blr.loop import Progress, run
 from sklearn_blr.models.linear import LinearModel
-from sklearn_blr.models.overlap import overlap, overlap_points, precision_times
+from sklearn_blr.models.overlap import overlap, overlap_points
 from sklearn_blr.objective import Aim, Objective, Point
 from sklearn_blr.rule import Natural
 
@@ -93,7 +92,7 @@ class _Stepper:
         def product(vector: Array) -> Array:
             """Where the rows hardly hold a mean, its neighbours do."""
             assert rows_product is not None
-            return rows_product(vector) + unit * _CROWDING * precision_times(point.q, vector)
+            return rows_product(vector) + unit * _CROWDING * (point.q.precision @ vector)
 
         joint = replace(
             evidence, site=evidence.site + unit * site, curvature_product=rows_product and product
@@ -138,8 +137,7 @@ def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Compo
     automatic = max(_TOLERANCE, _TOLERANCE_PER_WEIGHT * math.sqrt(single.mean.size))
     tolerance = automatic if settings.tol is None else settings.tol
     objective = pass_objective(replace(task, problem=held), tolerance)
-    n_blocks = n_blocks_for(settings, single.n_outputs)
-    unit = starts.unit_gaussian(np.zeros(single.mean.size), n_blocks)
+    unit = Gaussian.unit(np.zeros(single.mean.size), structure_for(settings, single.n_outputs))
     rate = settings.learning_rate or _RATE
     stepper = _Stepper(
         objective, overlap_points(single.mean.size), learn_weights, tolerance, rate, rate
@@ -161,7 +159,7 @@ def _split(q: Gaussian, count: int) -> list[Gaussian]:
     """Copies along the line through the origin, the one along which a posterior is most skewed."""
     xp = namespace(q.mean)
     direction = q.mean if bool(xp.any(q.mean != 0)) else xp.ones_like(q.mean)
-    direction = direction / xp.linalg.vector_norm(q.standardize_shift(direction))
+    direction = direction / xp.linalg.vector_norm(q.covariance.whiten_shift(direction))
     offsets = _FIRST_SPREAD * ndtri((np.arange(count) + 0.5) / count)
     precision = q.natural().parts[1]
     return [q.with_shift(Natural((float(offset) * direction, precision))) for offset in offsets]
@@ -171,7 +169,7 @@ def _record(single: Fitted, point: Point, curve: list[float], progress: Progress
     return replace(
         single,
         mean=point.q.mean,
-        root=point.q.root,
+        covariance=point.q.covariance.compact(),
         data_site=data_site_at(point),
         elbo=-point.value,
         loss_curve=np.asarray(curve),

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from sklearn_blr.backend import HOST, Array
 from sklearn_blr.control.damping import State, Terrain, free_energy, settle, unexplained_rows
-from sklearn_blr.families import DenseGaussian, InvalidCandidate
+from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.families.covariance import Dense, SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 from sklearn_blr.fitting.warm import with_revived_units
@@ -41,7 +42,7 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
             "sample_weight."
         ) from error
 
-    def curvature(loss: RowLoss) -> Array:
+    def curvature(loss: RowLoss) -> SymmetricMatrix:
         model = replace(state.model, row_loss=loss, past=None)
         return model.linearized(state.mean, problem.rows)[1].parts[1]
 
@@ -49,7 +50,7 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
         loss=state.model.row_loss,
         family="gaussian",
         mean=state.mean,
-        root=state.shape.root,
+        covariance=state.shape.covariance,
         switches=None,
         data_site=DataSite(state.mean, state.loss, *state.site.parts),
         prior=state.prior,
@@ -79,7 +80,7 @@ def _start(task: NetworkTask) -> State:
     return State(
         model,
         weights,
-        DenseGaussian.unit(weights, 1),
+        Gaussian.unit(weights, Dense()),
         *model.linearized(weights, problem.rows),
         task.first_prior(HOST),
         task.first_noise,

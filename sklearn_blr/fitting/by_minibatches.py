@@ -14,6 +14,7 @@ from sklearn_blr.backend import Array, as_float, like, namespace, to_host
 from sklearn_blr.control.cooling import LEAST_SPREAD, hold_out
 from sklearn_blr.control.course import Course, Method
 from sklearn_blr.control.schedule import Diverged, State, follow
+from sklearn_blr.families.covariance import DiagonalCovariance, DiagonalMatrix
 from sklearn_blr.families.stochastic import (
     Bernoulli,
     FixedCovariance,
@@ -21,7 +22,7 @@ from sklearn_blr.families.stochastic import (
     SpikeAndSlab,
     Stochastic,
 )
-from sklearn_blr.fitting.fitted import Switches
+from sklearn_blr.fitting.fitted import Fitted, Switches
 from sklearn_blr.fitting.layers import fan_in_strength
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 from sklearn_blr.likelihoods.base import log_misfit
@@ -148,10 +149,15 @@ def _start(task: NetworkTask, weights: Array, prior_precision: Array, unit: floa
         keep = 1 - options.dropout_rate * droppable
         mean = mean if previous is None else mean / like(keep[units], mean)
         return SpikeAndSlab(mean, precision, place.move(units), like(keep, mean))
-    if previous and previous.data_site and previous.root.shape == weights.shape:
-        curvature = np.maximum(previous.data_site.curvature, 0) / (previous.total_weight * unit)
+    if previous and previous.data_site and _has_diagonal(previous, weights):
+        curvature = previous.data_site.curvature.without_negatives().diagonal()
+        curvature = curvature / (previous.total_weight * unit)
         precision = as_float(prior_precision, dtype) + like(curvature, mean)
     return MeanField(mean, precision)
+
+
+def _has_diagonal(previous: Fitted, weights: Array) -> bool:
+    return not previous.covariance.keeps_correlations and previous.mean.shape == weights.shape
 
 
 def _preconditioner(given: Any, size: int) -> Array | None:
@@ -223,7 +229,7 @@ def _solution(
 ) -> NetworkSolution:
     q, solver = state.q, task.settings.solver
     mean = to_host(as_float(q.mean))
-    family, root, switches, site = "point", np.zeros_like(mean), None, None
+    family, stds, switches, site = "point", np.zeros_like(mean), None, None
     if isinstance(q, SpikeAndSlab):
         switches = Switches(mean, 0 * mean, to_host(q.unit), to_host(as_float(q.keep)))
     elif isinstance(q, Bernoulli):
@@ -232,20 +238,20 @@ def _solution(
     elif solver.has_posterior:
         assert isinstance(q, MeanField) and state.energy is not None
         precision = course.effective_rows(state.noise, state.unit) * to_host(as_float(q.precision))
-        family, root = "gaussian", np.sqrt(state.spread / precision)
+        family, stds = "gaussian", np.sqrt(state.spread / precision)
         prior, strength = to_host(state.prior.precisions), state.noise / course.temperature
         curvature = (precision - prior) / strength
-        at_mean = max(state.energy * course.temperature - float(curvature @ root**2) / 2, 0.0)
-        site = DataSite(mean, at_mean, prior * mean / strength, curvature)
+        at_mean = max(state.energy * course.temperature - float(curvature @ stds**2) / 2, 0.0)
+        site = DataSite(mean, at_mean, prior * mean / strength, DiagonalMatrix(curvature))
     if switches is not None:
-        family, (mean, root) = "switches", switches.moments()
+        family, (mean, stds) = "switches", switches.moments()
     has_bound = family == "gaussian" or isinstance(q, Bernoulli)
     noise_rows = course.trial.held.total_weight if course.trial else course.noise.count - 1
     return NetworkSolution(
         loss=state.model.row_loss,
         family=family,
         mean=mean,
-        root=root,
+        covariance=DiagonalCovariance(stds),
         switches=switches,
         data_site=site,
         prior=state.prior,

@@ -8,12 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import namespace
 from sklearn_blr.backend.blocks import borrow_blas_threads
 from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.families.covariance import Dense, Diagonal, Structure, SymmetricMatrix
 from sklearn_blr.fitting import starts
 from sklearn_blr.fitting.alternation import run_in_rounds
-from sklearn_blr.fitting.calibration import calibrated_root
+from sklearn_blr.fitting.calibration import sandwich_covariance
 from sklearn_blr.fitting.settings import LARGE_WORK, Settings
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_candidate
@@ -33,9 +34,10 @@ _MANY_ENTRIES, _ROUGH_SOLVE = 5e5, 0.2
 _ONE_THREAD_WEIGHTS = 1024
 
 
-def n_blocks_for(settings: Settings, n_outputs: int) -> int | None:
-    """None is a diagonal covariance."""
-    return {"full": 1, "block": n_outputs}.get(str(settings.covariance_type))
+def structure_for(settings: Settings, n_outputs: int) -> Structure:
+    if settings.covariance_type == "diag":
+        return Diagonal()
+    return Dense(n_outputs if settings.covariance_type == "block" else 1)
 
 
 def _work(task: Task) -> tuple[float, int]:
@@ -43,7 +45,7 @@ def _work(task: Task) -> tuple[float, int]:
     rows, loss = task.problem.rows, task.problem.loss
     n_logits = task.problem.n_classes * getattr(loss, "n_points", 0)
     n_weights = loss.n_outputs * task.problem.scaling.design.width
-    block_size = n_weights // (n_blocks_for(task.settings, loss.n_outputs) or n_weights)
+    block_size = structure_for(task.settings, loss.n_outputs).block_size(n_weights)
     return min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits), block_size
 
 
@@ -71,7 +73,7 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
 def solve_by_passes(task: Task) -> Solution:
     problem, settings = task.problem, task.settings
     rows, loss, (work, block_size) = problem.rows, problem.loss, _work(task)
-    n_blocks = n_blocks_for(settings, loss.n_outputs)
+    structure = structure_for(settings, loss.n_outputs)
     large = work > LARGE_WORK or rows.is_partitioned  # A pass then has a price of its own.
     plan = settings.plan(rows.n_rows, settings.ordinary_tolerance, large=large)
     # A squared loss has the same site at the mean as in expectation.
@@ -82,32 +84,42 @@ def solve_by_passes(task: Task) -> Solution:
     with borrow_blas_threads() if borrows else nullcontext():
         mean = np.zeros(loss.n_outputs * problem.scaling.design.width)
         mean[-1] = problem.first_output
-        q = starts.unit_gaussian(mean, n_blocks)
-        hurry = large and n_blocks == 1 and settings.learning_rate is None and not plan.batch_size
+        q = Gaussian.unit(mean, structure)
+        hurry = (
+            large
+            and structure == Dense(1)
+            and settings.learning_rate is None
+            and not plan.batch_size
+        )
         q, first = _start(task, objective, q, hurry=hurry and problem.past is None)
         _digits(q)  # Refuse a singular problem before the long work.
         objective, result = run_in_rounds(task, objective, q, plan, first)
-        q, root, free_energy, model = result.q, result.q.root, result.value, objective.model
+        q, covariance, free_energy, model = (
+            result.q,
+            result.q.covariance,
+            result.value,
+            objective.model,
+        )
         assert isinstance(model, LinearModel)
         if at_mean:
             exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)
             free_energy = exact.evaluate(q).value
         if problem.likelihood.needs_calibration and problem.past is None:
-            root, scores = calibrated_root(objective, result, problem), None
+            covariance, scores = sandwich_covariance(objective, result, problem), None
         else:
             scores = problem.score_variance(partial(_curvature, model, q, rows))
     site = data_site_at(result.point)
     if problem.likelihood.has_wild_curvature:  # The site must also hold away from this q.
         typical = replace(model, row_variance=0.0).site(result.point.q, rows).site.parts[1]
         if problem.n_classes:  # At the mean, separable rows may all be far from the kink.
-            typical = (typical + site.curvature) / 2
+            typical = 0.5 * (typical + site.curvature)
         site = replace(site, curvature=typical)
     return Solution(
-        objective, model.loss, result, q.mean, root, site, free_energy, _digits(q), scores
+        objective, model.loss, result, q.mean, covariance, site, free_energy, _digits(q), scores
     )
 
 
-def _curvature(model: LinearModel, q: Gaussian, rows: Source, loss: RowLoss) -> Array:
+def _curvature(model: LinearModel, q: Gaussian, rows: Source, loss: RowLoss) -> SymmetricMatrix:
     """Return the curvature of another `loss`, summed over the rows."""
     return replace(model, loss=loss, past=None, allow_float32=False).site(q, rows).site.parts[1]
 

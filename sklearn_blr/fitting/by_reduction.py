@@ -9,12 +9,19 @@ from dataclasses import replace
 import numpy as np
 
 from sklearn_blr.backend import Array, namespace
-from sklearn_blr.families import DiagonalGaussian, Gaussian, InvalidCandidate
+from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.families.covariance import (
+    Dense,
+    DenseMatrix,
+    Diagonal,
+    DiagonalCovariance,
+    DiagonalMatrix,
+)
 from sklearn_blr.fitting import starts
 from sklearn_blr.fitting.second_optimum import run_to_best_optimum
 from sklearn_blr.fitting.settings import LARGE_WORK
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
-from sklearn_blr.fitting.warm import warm_mean, warm_root
+from sklearn_blr.fitting.warm import has_same_covariance, warm_covariance, warm_mean
 from sklearn_blr.models.least_squares import diagonalize, root_by_gram, root_by_qr, root_of_site
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Strengths
@@ -43,7 +50,7 @@ def _gram_amplification(solution: Solution, root: Array) -> float:
     xp = namespace(root)
     squares = xp.sum(root**2, axis=0)
     data_strength = solution.result.strengths.noise / solution.objective.temperature
-    inflation = data_strength * xp.max(squares[:-1] * xp.sum(solution.root[0, ...] ** 2, axis=1))
+    inflation = data_strength * xp.max(squares[:-1] * solution.covariance.diagonal())
     return max(float(inflation), float(squares[-1]) / max(2 * solution.data_site.loss, 1e-300))
 
 
@@ -52,12 +59,12 @@ def _start(task: Task, objective: Objective, inverse: Array) -> tuple[Gaussian, 
     problem, previous = task.problem, task.previous
     mean = np.zeros(inverse.shape[0]) if previous is None else warm_mean(previous, problem, 1)
     mean = mean if problem.center is None else mean - problem.center
-    q = starts.unit_gaussian(inverse @ mean, None)
-    if previous is None or previous.root.shape != (1, *inverse.shape):
+    q = Gaussian.unit(inverse @ mean, Diagonal())
+    if previous is None or not has_same_covariance(previous, Dense(), mean.size):
         first = task.cold_strengths if previous is None else None
         return starts.curvature_start(objective, q, task.first_strengths), first
-    root = inverse @ warm_root(previous, problem)[0]
-    return DiagonalGaussian.from_precision(q.mean, 1 / np.sum(root**2, axis=1)), None
+    variances = warm_covariance(previous, problem).variances_after(inverse)
+    return Gaussian(q.mean, DiagonalMatrix(1 / variances).factorize()), None
 
 
 def _solve(task: Task, root: Array) -> Solution:
@@ -86,9 +93,11 @@ def _solve(task: Task, root: Array) -> Solution:
     mean = center + reduced.basis @ result.q.mean
     error = root[:, -1] - design @ mean
     site = DataSite(
-        mean, 0.5 * float(error @ error), error @ design, (design.T @ design)[None, ...]
+        mean,
+        0.5 * float(error @ error),
+        error @ design,
+        DenseMatrix((design.T @ design)[None, ...]),
     )
-    covariance_root = (reduced.basis * result.q.root)[None, ...]
-    return Solution(
-        objective, problem.loss, result, mean, covariance_root, site, result.value, digits
-    )
+    assert isinstance(result.q.covariance, DiagonalCovariance)
+    covariance = result.q.covariance.in_basis(reduced.basis)
+    return Solution(objective, problem.loss, result, mean, covariance, site, result.value, digits)

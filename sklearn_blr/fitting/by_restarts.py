@@ -81,8 +81,7 @@ def _distinct(X: Array, y: Array, weight: Array) -> tuple[Array, Array, Array]:
 
 
 def _distance(first: Fitted, second: Fitted) -> float:
-    gap, root = first.mean - second.mean, first.root
-    return float(np.linalg.norm(gap / root if root.ndim == 1 else np.linalg.solve(root[0], gap)))
+    return float(np.linalg.norm(first.q.covariance.whiten_shift(first.mean - second.mean)))
 
 
 def _lines(

@@ -7,6 +7,7 @@ from functools import partial
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.control.descent import Result
 from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.families.covariance import Covariance, SymmetricMatrix
 from sklearn_blr.fitting.alternation import row_fits
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.likelihoods.base import RowLoss
@@ -22,8 +23,8 @@ from sklearn_blr.sources import Batch
 _MOST_LEVERAGE = 0.9
 
 
-def calibrated_root(objective: Objective, result: Result, problem: Problem) -> Array:
-    """A root of ``H^-1 J H^-1``: H is the curvature, and J the variance of the gradient.
+def sandwich_covariance(objective: Objective, result: Result, problem: Problem) -> Covariance:
+    """Return ``H^-1 J H^-1``: H is the curvature, and J the variance of the gradient.
 
     The prior adds its precision to both, so a weight that the rows cannot see keeps its prior.
     """
@@ -36,18 +37,15 @@ def calibrated_root(objective: Objective, result: Result, problem: Problem) -> A
     temperature = objective.temperature / problem.design_effect
     terms = partial(_row_terms, model.loss, smoothing, temperature, weights)
 
-    def with_precision(gram: Array) -> Array:
-        precision = objective.move(q, Natural((0 * q.mean, gram)), result.strengths).target.parts[1]
-        return q.with_shift(Natural((0 * q.mean, precision)))
+    def with_prior(gram: SymmetricMatrix) -> SymmetricMatrix:
+        return objective.move(q, Natural((0 * q.mean, gram)), result.strengths).target.parts[1]
 
+    grams = model.grams(q, objective.rows.beside(fits.notes), terms)
+    curvature, score_variance = map(with_prior, grams)
     try:
-        grams = model.grams(q, objective.rows.beside(fits.notes), terms)
-        bread, filling = map(with_precision, grams)
+        return curvature.factorize().between(score_variance)
     except InvalidCandidate:  # An exact fit, or a loss that is not convex: q is all there is.
-        return q.root
-    if q.root.ndim == 1:
-        return bread.variance / filling.root
-    return bread.root @ (bread.root.mT @ filling.factor)
+        return q.covariance
 
 
 def _row_terms(

@@ -9,20 +9,16 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.backend.linalg import rounded_cholesky
+from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import (
+    DenseCovariance,
+    DiagonalCovariance,
+    StoredCovariance,
+    SymmetricMatrix,
+)
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.models.span import Span
-
-
-@dataclass(frozen=True)
-class Narrowed:
-    """Of a model that was fitted in the `span` of its rows: what it had in inner coordinates."""
-
-    span: Span
-    mean: Array
-    prior_precisions: Array
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,7 @@ class Fitted(Learnt):
     activation: str
     family: str  # "gaussian", "switches", or "point" if there is no posterior
     mean: Array  # in the order of `Network`
-    root: Array  # of the covariance: (blocks, n, n), or standard deviations
+    covariance: StoredCovariance
     switches: Switches | None
     data_site: DataSite | None  # only for a Gaussian
     prior_precisions: Array  # of one output's weights in a linear model, else of all
@@ -88,34 +84,31 @@ class Fitted(Learnt):
     n_rejected: int
     prior_center: Array | None = None  # of all weights, if it is not zero
     tangent: Array | None = None  # where a network is linearised, if not at the mean
-    narrowed: Narrowed | None = None  # `root` and `data_site` are then in its inner coordinates
+    inner_mean: Array | None = None  # of a fit in the row space, where its `data_site` is too
     temperature: float = 1.0
     design_effect: float = (
         1.0  # of the class weights. It divides the loss, as the temperature does.
     )
     # With class weights: the variance of the rows' gradient, shaped like the site's curvature.
-    score_variance: Array | None = None
+    score_variance: SymmetricMatrix | None = None
 
     @property
     def loss_divisor(self) -> float:
         return self.temperature * self.design_effect
 
     @cached_property
-    def posterior_root(self) -> Array:
-        """A root of the covariance that is reported: q's, or with class weights a sandwich.
-
-        The sandwich is ``covariance @ (prior precision + score variance) @ covariance``.
-        """
+    def posterior_covariance(self) -> StoredCovariance:
+        """The covariance that is reported: q's, or with class weights a sandwich estimate."""
         if self.score_variance is None:
-            return self.root
-        root, prior = self.root, (self.narrowed or self).prior_precisions
-        scores = self.score_variance / (self.loss_divisor * self.design_effect)
-        if root.ndim == 1:
-            return root**2 * np.sqrt(np.resize(prior, root.shape) + np.maximum(scores, 0))
-        prior = np.resize(prior, root.shape[:2])[..., None]
-        whitened = root.mT @ (prior * root + scores @ root)
-        # An upper factor keeps the root triangular, which a network's predictions rely on.
-        return root @ rounded_cholesky(whitened[:, ::-1, ::-1])[:, ::-1, ::-1]
+            return self.covariance
+        scores = 1 / (self.loss_divisor * self.design_effect) * self.score_variance
+        return self.covariance.sandwich(self.prior_precisions, scores)
+
+    @property
+    def q(self) -> Gaussian:
+        """The Gaussian over all weights, of a fit that did not run in the row space."""
+        assert isinstance(self.covariance, DenseCovariance | DiagonalCovariance)
+        return Gaussian(self.mean, self.covariance)
 
     @property
     def network(self) -> Network:

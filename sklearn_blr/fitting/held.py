@@ -12,13 +12,12 @@ from sklearn_blr.backend import Array, Place, read_back
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.backend.sparse import inner_products
 from sklearn_blr.families import Gaussian
-from sklearn_blr.fitting import starts
+from sklearn_blr.families.covariance import RowSpace, RowSpaceCovariance
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.narrowing import span_place
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.loop import step
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.models.span import Span
 from sklearn_blr.rule import Natural
 
 
@@ -37,11 +36,10 @@ Response: TypeAlias = Callable[[Array, Array, float], Marginals]
 def response_of(fitted: Fitted, problem: Problem) -> Response:
     site = fitted.data_site
     assert site is not None
-    if fitted.narrowed is not None:
+    if isinstance(fitted.covariance, RowSpaceCovariance):
         place = span_place(problem)
-        return partial(_in_span, place, site, fitted.narrowed.span.to(place), fitted)
-    n_blocks = None if site.curvature.ndim == 1 else site.curvature.shape[0]
-    return partial(_by_a_step, site, starts.unit_gaussian(site.anchor, n_blocks))
+        return partial(_in_span, place, site, fitted.covariance.space.to(place), fitted)
+    return partial(_by_a_step, site, Gaussian.unit(site.anchor, site.curvature.structure))
 
 
 def _by_a_step(
@@ -55,23 +53,23 @@ def _by_a_step(
 def _in_span(
     place: Place,
     site: DataSite,
-    span: Span,
+    span: RowSpace,
     fitted: Fitted,
     precisions: Array,
     center: Array,
     strength: float,
 ) -> Marginals:
     """By Woodbury's identity, after the unshrunk weights are integrated out of the site."""
-    assert fitted.narrowed is not None
-    xp, rank, std = place.xp, span.rank, fitted.narrowed.span.prior_std
+    assert isinstance(fitted.covariance, RowSpaceCovariance)
+    xp, rank, std = place.xp, span.rank, fitted.covariance.space.prior_std
     origin = 0.0 if fitted.prior_center is None else fitted.prior_center
     ratio = place.move(np.where(std > 0, 1 / (precisions * std**2), 0.0))
     start = place.move(np.where(std > 0, (center - origin) / std, 0.0))[:, None]
 
-    curvature = place.move(strength * site.curvature[0])
+    curvature = place.move(strength * site.curvature.dense())
     pull = place.move(strength * site.at(0 * site.anchor).linear[:, None])
     cross = curvature[:rank, rank:]
-    own = xp.linalg.inv(curvature[rank:, rank:] + place.move(np.diag(precisions[span.free])))
+    own = xp.linalg.inv(curvature[rank:, rank:] + place.move(np.diag(precisions[span.unshrunk])))
     stiffness = curvature[:rank, :rank] - cross @ own @ cross.T
     inside = span.project(start)
     force = pull[:rank, :] - cross @ own @ pull[rank:, :] - stiffness @ inside
@@ -87,5 +85,5 @@ def _in_span(
     share = ratio * xp.maximum(1 - ratio * span.diagonal(gain), 1e-14)
     shift, share, inner, own = read_back((shift, share, xp.concat([inside, free])[:, 0], own))
     mean, variance = center + std * shift, std**2 * share
-    mean[span.free], variance[span.free] = inner[rank:], np.diagonal(own)
+    mean[span.unshrunk], variance[span.unshrunk] = inner[rank:], np.diagonal(own)
     return Marginals(mean, variance, site.at(inner).loss)

@@ -155,7 +155,7 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
     state = hierarchy.start()
     outcome = fit(hierarchy.task_at(state, task.previous))
     # A diagonal site cannot tell how the other weights would answer, so it is never held for long.
-    is_whole = outcome.fitted.root.ndim > 1
+    is_whole = outcome.fitted.covariance.keeps_correlations
     is_exact = is_whole and task.problem.likelihood.is_squared
     tolerance = _TOLERANCE if settings.tol is None else settings.tol
     curve, change, converged = [outcome.fitted.loss_curve], math.inf, False

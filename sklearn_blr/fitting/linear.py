@@ -73,7 +73,7 @@ def _record(solution: Solution, task: Task) -> Fitted:
         activation=settings.activation,
         family="gaussian",
         mean=solution.mean,
-        root=solution.root,
+        covariance=solution.covariance.compact(),
         switches=None,
         data_site=site,
         prior_precisions=problem.fixed + strength * problem.shrunk,

@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend import Array
 from sklearn_blr.caller import warn_caller
+from sklearn_blr.families.covariance import RowSpaceCovariance
 from sklearn_blr.families.mixture import Categorical
 from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.fitting import driver
@@ -21,7 +22,7 @@ from sklearn_blr.fitting.narrowing import lifted, lowered, narrowed, span_place
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.fitting.solution import Task
-from sklearn_blr.fitting.symmetries import gaussian_of, images, n_symmetries
+from sklearn_blr.fitting.symmetries import images, n_symmetries
 from sklearn_blr.loop import step
 from sklearn_blr.models.overlap import log_densities, log_responsibilities, overlap_points
 from sklearn_blr.progress import progress_bar
@@ -89,11 +90,11 @@ def _refined(task: Task, count: int, *, learn_weights: bool) -> Components:
     single = task.previous
     assert single is not None
     problem = replace(task.problem, center=single.prior_center)
-    if single.narrowed is None:
+    if not isinstance(single.covariance, RowSpaceCovariance):
         return solve_by_components(
             replace(task, problem=problem), count, learn_weights=learn_weights
         )
-    span = single.narrowed.span.to(span_place(problem))
+    span = single.covariance.space.to(span_place(problem))
     inner = replace(task, problem=narrowed(problem, span), previous=lowered(single))
     result = solve_by_components(inner, count, learn_weights=learn_weights)
     records = (lifted(record, problem, span) for record in result.records)
@@ -148,8 +149,10 @@ def _with_images(records: list[Fitted]) -> list[Fitted]:
     """As many records: all the images of the best distinct ones, then repeats of those."""
     chosen: list[Fitted] = []
     for record in records:
-        q = gaussian_of(record)
-        distances = (np.linalg.norm(q.standardize_shift(known.mean - q.mean)) for known in chosen)
+        q = record.q
+        distances = (
+            np.linalg.norm(q.covariance.whiten_shift(known.mean - q.mean)) for known in chosen
+        )
         has_room = len(chosen) + n_symmetries(record.network) <= len(records)
         if has_room and all(distance > _SAME_MODE for distance in distances):
             chosen += images(record)
@@ -158,7 +161,7 @@ def _with_images(records: list[Fitted]) -> list[Fitted]:
 
 def _weigh(records: list[Fitted]) -> tuple[Array, float]:
     """The weights and the ELBO, by the rule on the weights alone."""
-    components, z = list(map(gaussian_of, records)), overlap_points(records[0].mean.size)
+    components, z = [record.q for record in records], overlap_points(records[0].mean.size)
     densities = [log_densities(components, own, z)[0] for own in components]
     elbos = np.array([record.elbo for record in records])
 

@@ -9,12 +9,12 @@ import numpy as np
 from sklearn_blr.backend import HOST, Place, place_of, to_host
 from sklearn_blr.backend.sparse import dense
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.fitting.fitted import Fitted, Narrowed
+from sklearn_blr.families.covariance import DenseCovariance, RowSpace, RowSpaceCovariance
+from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.models.span import Span
 from sklearn_blr.sources.memory import take_columns
 
 
@@ -27,24 +27,27 @@ def span_place(problem: Problem) -> Place:
     return place if has_room and not rows.is_sparse else HOST
 
 
-def span_of(problem: Problem) -> Span:
+def span_of(problem: Problem) -> RowSpace:
     place, shrunk = span_place(problem), problem.shrunk
     if np.count_nonzero(shrunk == 0) > problem.rows.n_rows:
         raise InvalidCandidate("There are more flat weights than rows.")
     prior_std = place.move(np.where(shrunk > 0, shrunk**-0.5, 0.0))
     X = place.move(problem.rows_in_memory.X)
-    return Span.of(problem.scaling.design.to(place).rows(X), prior_std)
+    return RowSpace.of(problem.scaling.design.to(place).rows(X), prior_std)
 
 
-def _inner_scaling(scaling: Scaling, span: Span) -> Scaling:
+def _inner_scaling(scaling: Scaling, span: RowSpace) -> Scaling:
     """Inner features are taken as they are."""
-    ones = np.ones(span.rank + span.free.size - scaling.intercept)
+    ones = np.ones(span.rank + span.unshrunk.size - scaling.intercept)
     return replace(scaling, columns=ColumnStatistics(0 * ones, ones, np.nan * ones, np.nan * ones))
 
 
-def narrowed(problem: Problem, span: Span) -> Problem:
+def narrowed(problem: Problem, span: RowSpace) -> Problem:
     rows, design, place = problem.rows_in_memory, problem.scaling.design, problem.rows.place
-    features, flat = [place.move(span.own_features())], span.free[span.free < design.scale.size]
+    features, flat = (
+        [place.move(span.own_features())],
+        span.unshrunk[span.unshrunk < design.scale.size],
+    )
     if flat.size:
         own = Design(design.center[flat], design.scale[flat], intercept=False).to(place)
         features.append(dense(own.features(take_columns(rows.X, flat))))
@@ -59,33 +62,37 @@ def narrowed(problem: Problem, span: Span) -> Problem:
         problem,
         rows=rows,
         scaling=_inner_scaling(problem.scaling, span),
-        fixed=np.append(np.zeros(span.rank), problem.fixed[span.free]),
-        shrunk=np.append(np.ones(span.rank), np.zeros(span.free.size)),
+        fixed=np.append(np.zeros(span.rank), problem.fixed[span.unshrunk]),
+        shrunk=np.append(np.ones(span.rank), np.zeros(span.unshrunk.size)),
         center=None,
     )
 
 
-def lifted(inner: Fitted, problem: Problem, span: Span) -> Fitted:
+def lifted(inner: Fitted, problem: Problem, span: RowSpace) -> Fitted:
     """The record of the whole `problem`. Its root and its site stay in inner coordinates."""
-    mean = to_host(span.lift(place_of(span.loadings).move(inner.mean[:, None]))[:, 0])
+    assert isinstance(inner.covariance, DenseCovariance)
+    mean = to_host(span.to_weights(place_of(span.loadings).move(inner.mean[:, None]))[:, 0])
     return replace(
         inner,
         scaling=problem.scaling,
         mean=mean if problem.center is None else mean + problem.center,
         prior_precisions=problem.fixed + inner.prior_precisions[0] * problem.shrunk,
         prior_center=problem.center,
-        narrowed=Narrowed(span.to(HOST), inner.mean, inner.prior_precisions),
+        covariance=RowSpaceCovariance(span.to(HOST), inner.covariance, inner.prior_precisions[0]),
+        inner_mean=inner.mean,
     )
 
 
 def lowered(fitted: Fitted) -> Fitted:
     """The inverse of `lifted`."""
-    assert fitted.narrowed is not None
+    covariance = fitted.covariance
+    assert isinstance(covariance, RowSpaceCovariance)
     return replace(
         fitted,
-        scaling=_inner_scaling(fitted.scaling, fitted.narrowed.span),
-        mean=fitted.narrowed.mean,
-        prior_precisions=fitted.narrowed.prior_precisions,
+        scaling=_inner_scaling(fitted.scaling, covariance.space),
+        mean=fitted.inner_mean,
+        prior_precisions=covariance.inner_prior(fitted.prior_precisions),
         prior_center=None,
-        narrowed=None,
+        covariance=covariance.inner,
+        inner_mean=None,
     )

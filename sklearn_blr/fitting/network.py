@@ -30,7 +30,7 @@ def fit_network(task: NetworkTask) -> Outcome:
         activation=settings.activation,
         family=solution.family,
         mean=solution.mean,
-        root=solution.root,
+        covariance=solution.covariance.compact(),
         switches=solution.switches,
         data_site=solution.data_site,
         prior_precisions=network.layers(precisions)[0][0] if network.is_linear else precisions,

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from sklearn_blr.backend import Array, Place
+from sklearn_blr.families.covariance import Covariance, SymmetricMatrix
 from sklearn_blr.fitting.choice import network_for
 from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.fitting.layers import Layering, layering_for, typical_sizes
@@ -78,7 +79,7 @@ class NetworkSolution:
     loss: RowLoss
     family: str
     mean: Array
-    root: Array
+    covariance: Covariance
     switches: Switches | None
     data_site: DataSite | None
     prior: GroupedPrior
@@ -89,4 +90,4 @@ class NetworkSolution:
     converged: bool
     change: float
     n_rejected: int
-    score_variance: Array | None = None
+    score_variance: SymmetricMatrix | None = None

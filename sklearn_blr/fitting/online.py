@@ -16,6 +16,12 @@ from scipy.optimize import brentq
 from sklearn_blr.backend import HOST, Array, to_host
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.sparse import dense
+from sklearn_blr.families.covariance import (
+    DenseMatrix,
+    DiagonalCovariance,
+    DiagonalMatrix,
+    SymmetricMatrix,
+)
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.fitting.solution import Outcome, Task
@@ -56,8 +62,8 @@ class _Isotropic:
         return step(self, Natural((descent, self.squares + growth)), 1.0)
 
     @property
-    def precision(self) -> Array:
-        return np.full(self.mean.size, math.sqrt(self.squares))
+    def precision(self) -> SymmetricMatrix:
+        return DiagonalMatrix(np.full(self.mean.size, math.sqrt(self.squares)))
 
 
 @dataclass(frozen=True)
@@ -84,8 +90,8 @@ class _Full:
         return step(q, Natural((-slope, curvature)), 1.0)
 
     @property
-    def precision(self) -> Array:
-        return np.linalg.inv(self.covariance)[None]
+    def precision(self) -> SymmetricMatrix:
+        return DenseMatrix(np.linalg.inv(self.covariance)[None])
 
 
 def _projected(mean: Array, covariance: Array, radius: float) -> Array:
@@ -123,10 +129,12 @@ def _candidate(task: Task, site: DataSite | None) -> _Isotropic | _Full:
     mean, radius = np.zeros(size) if site is None else site.anchor, settings.options.radius
     if settings.solver.curvature is Online.RATE:
         radius = (5.0 if settings.n_classes else 2.0) if radius == "auto" else radius
-        squares = 0.0 if site is None else float(site.curvature[0]) ** 2
+        squares = 0.0 if site is None else float(site.curvature.diagonal()[0]) ** 2
         return _Isotropic(mean, squares, radius, settings.learning_rate)
     precision = (
-        settings.options.initial_precision * np.eye(size) if site is None else site.curvature[0]
+        settings.options.initial_precision * np.eye(size)
+        if site is None
+        else site.curvature.dense()
     )
     return _Full(mean, np.linalg.inv(precision), 30.0 if radius == "auto" else radius)
 
@@ -178,7 +186,7 @@ def fit_online(task: Task) -> Outcome:
         activation=settings.activation,
         family="point",
         mean=q.mean,
-        root=np.zeros_like(q.mean),
+        covariance=DiagonalCovariance(np.zeros_like(q.mean)),
         switches=None,
         data_site=DataSite(q.mean, total, np.zeros_like(q.mean), q.precision),
         prior_precisions=np.zeros_like(problem.shrunk),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array
+from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.losses import loss_for
 from sklearn_blr.fitting.settings import Settings
@@ -44,7 +45,7 @@ class Past:
     weight: float  # that they still have
     likelihood_parameters: dict[str, float]
     design_effect: float = 1.0
-    score_variance: Array | None = None  # as in `Fitted`
+    score_variance: SymmetricMatrix | None = None  # as in `Fitted`
 
     def faded(self, kept: float) -> Past:
         """Return these rows with only the share `kept` of their weight."""
@@ -102,11 +103,13 @@ class Problem:
         if learning is None or self.likelihood.support == "counts":
             return site
         ratio = learning.noise_over(learning.logs_in(self.past.likelihood_parameters))
-        if site.curvature.ndim == 1:  # As for its prior, the mean must stay where it is.
-            return replace(site, curvature=site.curvature / ratio)
+        if not site.curvature.keeps_correlations:  # As for its prior, the mean must not move.
+            return replace(site, curvature=1 / ratio * site.curvature)
         return replace(site.scaled(1 / ratio), loss=site.loss)
 
-    def score_variance(self, of_rows: Callable[[RowLoss], Array]) -> Array | None:
+    def score_variance(
+        self, of_rows: Callable[[RowLoss], SymmetricMatrix]
+    ) -> SymmetricMatrix | None:
         """Return the variance of the gradient if there are class weights, and otherwise None.
 
         `of_rows` sums the curvature of the loss that it is given over this problem's rows.

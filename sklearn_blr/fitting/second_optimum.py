@@ -11,8 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.linalg import matvec
+from sklearn_blr.backend import namespace
 from sklearn_blr.control.descent import Plan, Result, descend
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.fitting.solution import Task
@@ -57,7 +56,7 @@ def _promising_weakening(objective: Objective, result: Result, tolerance: float)
     xp, precisions = namespace(q.mean), strength * objective.prior.shrunk
     if float(xp.max(precisions * q.variance)) < _HIDDEN_SHARE:
         return None
-    prior_shares, means = _prior_spectrum(q, xp.sqrt(precisions))
+    prior_shares, means = q.covariance.spectrum(xp.sqrt(precisions), q.mean)
     prior_shares = np.clip(prior_shares, 0, 1)
     # Where the data say nothing, what is left of the fit's own error would pass for a signal.
     means = np.maximum(np.abs(means) - tolerance * np.sqrt(prior_shares), 0)
@@ -69,13 +68,3 @@ def _promising_weakening(objective: Objective, result: Result, tolerance: float)
 
     best = float(min(_WEAKENINGS, key=loss))
     return best if loss(best) < loss(1.0) - _WORTHWHILE_NATS else None
-
-
-def _prior_spectrum(q: Gaussian, inverse_sds: Array) -> tuple[Array, Array]:
-    """q's variances and means along its principal axes, in units of the prior's."""
-    xp = namespace(q.mean)
-    if q.root.ndim == 1:
-        return inverse_sds**2 * q.variance, inverse_sds * q.mean
-    root = xp.reshape(inverse_sds, (*q.root.shape[:2], 1)) * q.root
-    variances, axes = xp.linalg.eigh(root @ root.mT)
-    return xp.reshape(variances, (-1,)), matvec(axes.mT, inverse_sds * q.mean)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sklearn_blr.backend import Array
 from sklearn_blr.control.descent import Result
 from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.families.covariance import Covariance, SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
@@ -71,11 +72,11 @@ class Solution:
     loss: RowLoss
     result: Result
     mean: Array
-    root: Array
+    covariance: Covariance
     data_site: DataSite
     free_energy: float
     digits: float  # about how many survive rounding
-    score_variance: Array | None = None
+    score_variance: SymmetricMatrix | None = None
 
 
 def surviving_digits(amplification: float) -> float:

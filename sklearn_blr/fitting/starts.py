@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.linalg import identity
 from sklearn_blr.control.descent import Plan, descend
-from sklearn_blr.families import DenseGaussian, DiagonalGaussian, FixedGaussian, Gaussian
+from sklearn_blr.families import Gaussian, MeanOnlyGaussian
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 from sklearn_blr.rule import Natural
@@ -21,14 +20,6 @@ _VARIANCE_ROWS = 2000
 _NEGLIGIBLE_VARIANCE = 0.005
 _SUBSAMPLE_PLAN = Plan(rate=1.0, max_updates=10, tolerance=3.0)
 _MEAN_PLAN = Plan(rate=1.0, max_updates=12, tolerance=0.5, accelerate=True)
-
-
-def unit_gaussian(mean: Array, n_blocks: int | None) -> Gaussian:
-    """Unit precision in so many dense blocks, or diagonal if `n_blocks` is None."""
-    xp = namespace(mean)
-    if n_blocks is None:
-        return DiagonalGaussian(mean, xp.ones_like(mean))
-    return DenseGaussian.unit(mean, n_blocks)
 
 
 def curvature_start(objective: Objective, q: Gaussian, strengths: Strengths) -> Gaussian:
@@ -70,11 +61,11 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
     share = rows.total_weight / max(sample.rows.total_weight, 1e-300)
     site = Natural((q.natural().parts[0], rough.point.evidence.site.parts[1]))
     target = objective.move(q, share * _cover_rare_columns(site), rough.strengths).target
-    shape = DenseGaussian.from_precision(rough.q.mean, target.parts[1])
+    q = Gaussian(rough.q.mean, target.parts[1].factorize())
     if rows.is_partitioned:
-        return shape
+        return q
     cheap = replace(objective, model=at_mean, at_mean=False)
-    q = replace(shape, mean=descend(cheap, FixedGaussian(shape.mean, shape), _MEAN_PLAN).q.mean)
+    q = replace(q, mean=descend(cheap, MeanOnlyGaussian(q.mean, q.covariance), _MEAN_PLAN).q.mean)
     typical = (
         0.0 if objective.at_mean else objective.temperature * _typical_variance(model, rows, q)
     )
@@ -88,11 +79,10 @@ def tall_start(objective: Objective, q: Gaussian, strengths: Strengths, stride: 
 def _cover_rare_columns(site: Natural) -> Natural:
     """A column that the subsample missed would get wild steps: give it a typical curvature."""
     linear, curvature = site.parts
-    xp = namespace(curvature)
-    diagonal = xp.linalg.diagonal(curvature)
-    typical = xp.sort(diagonal, axis=-1)[:, diagonal.shape[1] // 2, None]
+    xp, diagonal = namespace(linear), curvature.diagonal()
+    typical = xp.sort(diagonal)[diagonal.shape[0] // 2]
     missing = xp.where(diagonal < 1e-3 * typical, typical, 0.0)
-    return Natural((linear, curvature + missing[..., None] * identity(linear.shape[0], linear)))
+    return Natural((linear, curvature + curvature.structure.embed(missing)))
 
 
 def _typical_variance(model: LinearModel, rows: Source, q: Gaussian) -> float:

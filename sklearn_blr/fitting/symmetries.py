@@ -10,7 +10,7 @@ from itertools import permutations, product
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.families import DenseGaussian
+from sklearn_blr.families.covariance import DenseMatrix, SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.quadratic import DataSite
@@ -41,29 +41,24 @@ def _symmetries(network: Network) -> Iterator[tuple[Array, Array]]:
         yield np.abs(labels) - 1, np.sign(labels)
 
 
-def gaussian_of(fitted: Fitted) -> DenseGaussian:
-    factor = np.linalg.inv(fitted.root).mT
-    return DenseGaussian(fitted.mean, factor @ factor.mT, factor, fitted.root)
-
-
 def images(fitted: Fitted) -> list[Fitted]:
     """All of a fit with a full covariance, itself first."""
-    site, precision = fitted.data_site, gaussian_of(fitted).precision
+    site, precision, scores = fitted.data_site, fitted.q.precision, fitted.score_variance
     assert site is not None
 
     def image(order: Array, signs: Array) -> Fitted:
         mean, anchor, linear = (signs * v[order] for v in (fitted.mean, site.anchor, site.linear))
 
-        def permuted(matrix: Array) -> Array:
-            return np.outer(signs, signs) * matrix[..., order[:, None], order]
+        def permuted(matrix: SymmetricMatrix) -> DenseMatrix:
+            assert isinstance(matrix, DenseMatrix)
+            return matrix.permuted(order, signs)
 
-        scores = fitted.score_variance
         return replace(
             fitted,
             mean=mean,
-            root=DenseGaussian.from_precision(mean, permuted(precision)).root,
+            covariance=permuted(precision).factorize().compact(),
             data_site=DataSite(anchor, site.loss, linear, permuted(site.curvature)),
-            score_variance=None if scores is None else permuted(scores),
+            score_variance=scores and permuted(scores),
             prior_precisions=fitted.prior_precisions[order],
         )
 

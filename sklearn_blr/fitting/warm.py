@@ -8,6 +8,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import Covariance, Structure
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.likelihoods.softmax import contrasts
@@ -63,30 +64,22 @@ def with_revived_units(network: Network, weights: Array, fresh: Array, sizes: Ar
     return weights
 
 
-def warm_root(previous: Fitted, problem: Problem) -> Array:
-    """The previous root, for a problem with as many weights."""
-    matrix, root = rescaling(previous.scaling, problem.scaling), previous.root
-    if root.ndim == 1:
-        return np.tile(matrix.diagonal(), previous.n_outputs) * root
-    by_output = root.reshape(previous.n_outputs, problem.shrunk.size, -1)
-    return np.stack([matrix @ block for block in by_output]).reshape(root.shape)
+def has_same_covariance(previous: Fitted, structure: Structure, n_weights: int) -> bool:
+    """Return whether the `previous` fit's covariance has this structure and size."""
+    if previous.inner_mean is not None or previous.mean.size != n_weights:
+        return False
+    return previous.q.covariance.structure == structure
+
+
+def warm_covariance(previous: Fitted, problem: Problem) -> Covariance:
+    """Return the previous covariance in the coordinates of a problem with as many weights."""
+    return previous.q.covariance.rescaled(rescaling(previous.scaling, problem.scaling))
 
 
 def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:
     """A candidate shaped like `q`, and whether the covariance could be carried over too."""
-    root = previous.root
-    n_outputs = q.mean.shape[0] // problem.shrunk.size
-    shift = warm_mean(previous, problem, n_outputs) - q.mean
-    if (
-        previous.family != "gaussian"
-        or root.shape != q.root.shape
-        or n_outputs != previous.n_outputs
-    ):
-        return q.with_shift(Natural((shift, q.natural().parts[1]))), False
-    root = warm_root(previous, problem)
-    if root.ndim == 1:
-        precision = root**-2
-    else:
-        inverse = np.linalg.inv(root)
-        precision = inverse.mT @ inverse
-    return q.with_shift(Natural((shift, precision))), True
+    shift = warm_mean(previous, problem, q.mean.size // problem.shrunk.size) - q.mean
+    is_alike = has_same_covariance(previous, q.covariance.structure, q.mean.size)
+    if previous.family != "gaussian" or not is_alike:
+        return q.with_shift(Natural((shift, q.precision))), False
+    return q.with_shift(Natural((shift, warm_covariance(previous, problem).precision))), True

@@ -17,7 +17,6 @@ from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows, Source, Work
 
 
@@ -40,7 +39,7 @@ def root_by_gram(design: Design, rows: Source) -> Array:
 
 def root_of_site(site: DataSite) -> Array:
     """The same, for rows that are gone."""
-    root = _root(site.curvature[0, ...], site.linear, 2 * site.loss)
+    root = _root(site.curvature.dense(), site.linear, 2 * site.loss)
     y = root[:, -1] + root[:, :-1] @ site.anchor
     return namespace(root).concat([root[:, :-1], y[:, None]], axis=1)
 
@@ -83,7 +82,7 @@ class DiagonalLeastSquares:
         loss = self.remainder + 0.5 * float(error @ error) + spread_loss
         xp = namespace(error)
         rounding = 1e-15 * (loss + float(xp.abs(error) @ xp.abs(rows.y)))
-        return Evidence(Natural((-slope * error, curvature)), loss, spread_loss, rounding)
+        return Evidence(q.diagonal_site(slope * error, curvature), loss, spread_loss, rounding)
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend import HOST, Array, as_float, namespace
 from sklearn_blr.backend.sparse import times_rows
-from sklearn_blr.families import FixedGaussian, Gaussian
-from sklearn_blr.families.gaussian import FLOAT32_INFLATION
+from sklearn_blr.families import Gaussian, MeanOnlyGaussian
+from sklearn_blr.families.covariance import RowForms, SymmetricMatrix
+from sklearn_blr.families.covariance.dense import FLOAT32_INFLATION
+from sklearn_blr.families.covariance.row_forms import MIN_BLOCK_ROWS
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
 from sklearn_blr.likelihoods.learning import RowFits
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
-from sklearn_blr.models.layouts import DiagonalLayout, JointLayout, Layout, layout_of, sparse_sums
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Source, Work
-
-# Adding a block's sums to the total must stay cheap beside computing them.
-_MIN_BLOCK_ROWS = 32
-_MIN_DENSE_BLOCK_ROWS = 256
 
 
 class _Sums(NamedTuple):
@@ -67,7 +64,7 @@ class LinearModel:
 
     def sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[Evidence]:
         """Of candidates of one family and shape, from one pass over the rows."""
-        if isinstance(candidates[0], FixedGaussian):
+        if isinstance(candidates[0], MeanOnlyGaussian):
             found = [self._gradient_site(q, rows) for q in candidates]
         else:
             found = self._full_sites(candidates, rows)
@@ -89,16 +86,20 @@ class LinearModel:
         views = [
             (
                 as_float(self._by_output(q.mean, rows), dtype),
-                layout_of(rows.place.move(q.root), n_outputs, dtype, upper=True),
+                q.covariance.row_forms(n_outputs, rows.place, dtype),
             )
             for q in candidates
         ]
-        layout, block = layout_of(candidates[0].root, n_outputs), partial(self._block, views, dtype)
-        work, notes = self._work(layout, rows, dtype), None
-        if self._is_partial(layout):
+        forms, block = (
+            candidates[0].covariance.row_forms(n_outputs, HOST),
+            partial(self._block, views, dtype),
+        )
+        work, notes = self._work(forms, rows, dtype), None
+        if forms.is_partial:
             totals, notes = rows.noting(block, _combine, work)
         else:
             totals = rows.reduce(lambda batch: block(batch)[0], _combine, work)
+        structure = candidates[0].covariance.structure
         exact_step = notes is None and self.row_variance is None and self.loss.width > 0
 
         def evidence(index: int, sums: _Sums) -> Evidence:
@@ -107,7 +108,9 @@ class LinearModel:
             largest_std = math.sqrt(max(float(sums.largest_variance), 0.0))
             product = None if notes is None else partial(self._product, rows.beside(notes), own)
             return Evidence(
-                site=Natural((-sums.gradient.ravel(), layout.assemble(sums.curvature))),
+                site=Natural(
+                    (-sums.gradient.ravel(), structure.matrix(forms.assemble(sums.curvature)))
+                ),
                 loss=loss,
                 spread_loss=float(sums.spread_loss),
                 rounding=_rounding(loss, rows, candidates[index], dtype) + self.loss.slack,
@@ -119,47 +122,40 @@ class LinearModel:
 
     def row_fits(self, q: Gaussian, rows: Source, temperature: float) -> RowFits:
         """For a model with one output."""
-        weights, layout = self._by_output(q.mean, rows), layout_of(rows.place.move(q.root), 1)
+        weights, forms = self._by_output(q.mean, rows), q.covariance.row_forms(1, rows.place)
 
         def block(batch: Batch) -> Array:
             scaled = self.design.rows(batch.X)
-            moments = [batch.shifted(scaled @ weights.T), layout.variance(scaled)]
+            moments = [batch.shifted(scaled @ weights.T), forms.variance(scaled)]
             return namespace(weights).concat(moments, axis=1)
 
-        return RowFits(rows.noted(block, self._work(layout, rows)), temperature)
+        return RowFits(rows.noted(block, self._work(forms, rows)), temperature)
 
     def grams(
         self, q: Gaussian, rows: Source, curvatures: Callable[[Batch], tuple[Array, ...]]
-    ) -> list[Array]:
+    ) -> list[SymmetricMatrix]:
         """Weighted sums of several curvatures of each row, shaped like q's precision."""
-        layout = layout_of(rows.place.move(q.root), 1)
+        forms = q.covariance.row_forms(1, rows.place)
 
         def block(batch: Batch) -> tuple[Array, ...]:
             scaled = self.design.rows(batch.X)
-            return tuple(layout.curvature(scaled, _weighted(c, batch)) for c in curvatures(batch))
+            return tuple(forms.curvature(scaled, _weighted(c, batch)) for c in curvatures(batch))
 
-        return list(map(layout.assemble, rows.sum(block, self._work(layout, rows))))
+        totals = rows.sum(block, self._work(forms, rows))
+        return [q.covariance.structure.matrix(forms.assemble(total)) for total in totals]
 
     def _by_output(self, weights: Array, rows: Source) -> Array:
         return rows.place.move(weights.reshape(self.loss.n_outputs, -1))
 
-    def _work(self, layout: Layout, rows: Source, dtype: str = "float64") -> Work:
-        row_bytes, width = np.dtype(dtype).itemsize * layout.values_per_row, self.design.width
-        is_diagonal = isinstance(layout, DiagonalLayout)
-        min_rows = _MIN_BLOCK_ROWS if is_diagonal else min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
-        return Work(row_bytes, min_rows, sparse_sums(layout, width, rows.place))
+    def _work(self, forms: RowForms, rows: Source, dtype: str = "float64") -> Work:
+        row_bytes, width = np.dtype(dtype).itemsize * forms.values_per_row, self.design.width
+        return Work(row_bytes, forms.min_rows(width), forms.sparse_sums(width, rows.place))
 
     @property
     def _light_work(self) -> Work:
         """That is linear in a row's width."""
         width = self.design.width
-        return Work(8 * width + 64 * self.loss.n_outputs, _MIN_BLOCK_ROWS, width)
-
-    def _is_partial(self, layout: Layout) -> bool:
-        """Whether the layout leaves out part of the curvature."""
-        if isinstance(layout, JointLayout):
-            return False
-        return isinstance(layout, DiagonalLayout) or self.loss.n_outputs > 1
+        return Work(8 * width + 64 * self.loss.n_outputs, MIN_BLOCK_ROWS, width)
 
     def _suits_float32(self, q: Gaussian) -> bool:
         if not (self.allow_float32 and self.design.fits_float32):
@@ -179,23 +175,23 @@ class LinearModel:
         return batch.weight @ terms.loss, gradient
 
     def _block(
-        self, views: list[tuple[Array, Layout]], dtype: str, batch: Batch
+        self, views: list[tuple[Array, RowForms]], dtype: str, batch: Batch
     ) -> tuple[tuple[_Sums, ...], Array | None]:
         """Each candidate's sums, and side by side the rows' couplings that those leave out."""
         rows = self.design.rows(batch.X, dtype)
         sums, terms = zip(*(self._sums(*view, dtype, rows, batch) for view in views), strict=True)
-        if not self._is_partial(views[0][1]):
+        if not views[0][1].is_partial:
             return sums, None
         couplings = [each.curvature if each.coupling is None else each.coupling for each in terms]
         return sums, _weighted(namespace(batch.y).concat(couplings, axis=1), batch)
 
     def _sums(
-        self, weights: Array, layout: Layout, dtype: str, rows: Array, batch: Batch
+        self, weights: Array, forms: RowForms, dtype: str, rows: Array, batch: Batch
     ) -> tuple[_Sums, RowTerms]:
         xp = namespace(weights)
         outputs = batch.shifted(as_float(rows @ weights.T))
         if self.row_variance is None:
-            variance = layout.variance(rows)
+            variance = forms.variance(rows)
             terms = self.loss.expectation(batch.y, outputs, variance)
         else:
             terms = self._shortcut_terms(batch.y, outputs)
@@ -205,7 +201,7 @@ class LinearModel:
             loss=batch.weight @ terms.loss,
             spread_loss=0.5 * xp.sum(curvature * variance),
             gradient=as_float(times_rows(as_float(gradient, dtype).T, rows)),
-            curvature=as_float(layout.curvature(rows, as_float(curvature, dtype))),
+            curvature=as_float(forms.curvature(rows, as_float(curvature, dtype))),
             largest_variance=xp.max(xp.where(curvature != 0, variance, 0.0)),
         )
         return sums, terms

@@ -28,38 +28,16 @@ def overlap_points(n_weights: int) -> Array:
     return np.concatenate([half, -half])
 
 
-def _by_block(rows: Array, n_blocks: int) -> Array:
-    """``(n, d)`` as ``(blocks, n, d / blocks)``."""
-    xp = namespace(rows)
-    return xp.permute_dims(xp.reshape(rows, (rows.shape[0], n_blocks, -1)), (1, 0, 2))
-
-
-def _times(matrix: Array, rows: Array) -> Array:
-    """A diagonal or block-diagonal matrix times each row."""
-    if matrix.ndim == 1:
-        return rows * matrix
-    xp, products = namespace(rows), _by_block(rows, matrix.shape[0]) @ matrix.mT
-    return xp.reshape(xp.permute_dims(products, (1, 0, 2)), rows.shape)
-
-
-def _precision(q: Gaussian) -> Array:
-    return q.natural().parts[1]
-
-
-def precision_times(q: Gaussian, vector: Array) -> Array:
-    return _times(_precision(q), vector[None, :])[0, :]
-
-
 def log_densities(components: Sequence[Gaussian], own: Gaussian, z: Array) -> tuple[Array, Array]:
     """At the points of `own`, each component's log density ``(K, n)`` and its gradient.
 
     The densities lack one constant, which is the same for all.
     """
-    xp, points = namespace(z), own.mean + _times(own.root, z)
+    xp, points = namespace(z), own.mean + own.covariance.unwhiten_shifts(z)
     values, gradients = [], []
     for q in components:
         gaps = q.mean - points
-        gradients.append(_times(_precision(q), gaps))
+        gradients.append(q.precision.times_rows(gaps))
         values.append(-xp.vecdot(gaps, gradients[-1]) / 2 - q.entropy())
     return xp.stack(values), xp.stack(gradients)
 
@@ -80,13 +58,8 @@ def overlap(
     shares, n_points = xp.exp(log_shares)[..., None], z.shape[0]
     score = xp.sum(shares * gradients, axis=0)
     deviations = xp.reshape(xp.sqrt(shares / n_points) * (gradients - score), (-1, z.shape[1]))
-    if own.root.ndim == 1:
-        curvature = xp.sum(deviations**2, axis=0)
-    else:
-        blocks = _by_block(deviations, own.root.shape[0])
-        curvature = blocks.mT @ blocks
-    curvature += _precision(own)
+    curvature = own.covariance.structure.gram(deviations, deviations) + own.precision
     for other, q in enumerate(components):
-        curvature -= xp.mean(shares[other, ...]) * _precision(q)
+        curvature -= float(xp.mean(shares[other, ...])) * q.precision
     slope = xp.mean(score - gradients[index, ...], axis=0)
     return Natural((-slope, curvature)), -float(xp.mean(log_shares[index, :]))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend.linalg import rounded_cholesky
+from sklearn_blr.families.covariance import DenseMatrix
 from sklearn_blr.likelihoods.base import RowLoss, RowTerms
 from sklearn_blr.likelihoods.learning import RowFits
 from sklearn_blr.models.design import Design
@@ -116,7 +117,7 @@ class Perceptron:
             )
 
         loss, descent, curvature = rows.sum(block, Work(8 * network.n_weights, _MIN_JACOBIAN_ROWS))
-        loss, site = float(loss), Natural((descent, curvature[None, ...]))
+        loss, site = float(loss), Natural((descent, DenseMatrix(curvature[None, ...])))
         if self.past is None:
             return loss, site
         past = self.past.at(weights)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from sklearn_blr.backend import Array, Place, namespace
-from sklearn_blr.backend.linalg import matvec
+from sklearn_blr.backend import Array, Place
 from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.rule import Natural
 
@@ -22,39 +22,31 @@ class DataSite:
     anchor: Array
     loss: float
     linear: Array
-    curvature: Array  # (blocks, n, n), or a diagonal
+    curvature: SymmetricMatrix
 
     def to(self, place: Place) -> DataSite:
-        anchor, linear, curvature = map(place.move, (self.anchor, self.linear, self.curvature))
-        return DataSite(anchor, self.loss, linear, curvature)
+        anchor, linear = place.move(self.anchor), place.move(self.linear)
+        return DataSite(anchor, self.loss, linear, self.curvature.to(place))
 
     def scaled(self, factor: float) -> DataSite:
-        loss, linear, curvature = (factor * v for v in (self.loss, self.linear, self.curvature))
-        return DataSite(self.anchor, loss, linear, curvature)
-
-    def product(self, vector: Array) -> Array:
-        return (
-            self.curvature * vector if self.curvature.ndim == 1 else matvec(self.curvature, vector)
-        )
+        loss, linear = factor * self.loss, factor * self.linear
+        return DataSite(self.anchor, loss, linear, factor * self.curvature)
 
     def at(self, weights: Array) -> DataSite:
         """The same loss, anchored there."""
         shift = weights - self.anchor
-        change = self.product(shift)
+        change = self.curvature @ shift
         loss = self.loss + float(shift @ (change / 2 - self.linear))
         return DataSite(weights, loss, self.linear - change, self.curvature)
 
     def added_to(self, evidence: Evidence, q: Gaussian, *, at_mean: bool) -> Evidence:
-        xp, here, other = namespace(q.mean), self.at(q.mean), evidence.curvature_product
-        spread_loss = 0.0
-        if not at_mean:
-            spread = q.variance if q.root.ndim == 1 else q.root @ q.root.mT
-            spread_loss = float(xp.sum(self.curvature * spread)) / 2
+        here, other = self.at(q.mean), evidence.curvature_product
+        spread_loss = 0.0 if at_mean else q.covariance.trace_with(self.curvature) / 2
         return replace(
             evidence,
             site=evidence.site + Natural((here.linear, self.curvature)),
             loss=evidence.loss + here.loss + spread_loss,
             spread_loss=evidence.spread_loss + spread_loss,
             rounding=evidence.rounding + 1e-14 * abs(self.loss),
-            curvature_product=other and (lambda vector: other(vector) + self.product(vector)),
+            curvature_product=other and (lambda vector: other(vector) + self.curvature @ vector),
         )

@@ -4,15 +4,13 @@ from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.predictors.base import NonFiniteOutput, Predictor
 from sklearn_blr.predictors.linear import LinearPredictor
 from sklearn_blr.predictors.network import LinearizedPredictor, SampledPredictor
-from sklearn_blr.predictors.wide import WidePredictor
 
 __all__ = ["NonFiniteOutput", "Predictor", "predictor_for"]
 
 
 def predictor_for(fitted: Fitted) -> Predictor:
     """Predict under the expectation that the fit took."""
-    if fitted.narrowed is not None:
-        return WidePredictor(fitted)
     if fitted.family == "gaussian" and not fitted.hidden_layer_sizes:
         return LinearPredictor(fitted)
-    return SampledPredictor(fitted) if fitted.root.ndim == 1 else LinearizedPredictor(fitted)
+    is_full = fitted.covariance.keeps_correlations
+    return LinearizedPredictor(fitted) if is_full else SampledPredictor(fitted)

@@ -17,7 +17,7 @@ from sklearn_blr.backend.sparse import blocks_of, row_slice
 from sklearn_blr.backend.special import normal_log_cdf
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.likelihoods.softmax import contrasts
-from sklearn_blr.posterior import Posterior, noise_variance_ratios
+from sklearn_blr.posterior import Part, Posterior, noise_variance_ratios
 from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal, SoftmaxNormal
 from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
@@ -86,7 +86,10 @@ class Predictor(ABC):
         """``(n, outputs, draws)`` under one draw of the weights for each noise `growth`."""
 
     @abstractmethod
-    def posterior(self) -> Posterior: ...
+    def part(self) -> Part: ...
+
+    def posterior(self) -> Posterior:
+        return Posterior([self.part()], np.ones(1))
 
     @property
     def link(self) -> Callable[..., Probabilities]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, place_of
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.posterior import MixedPosterior, Posterior
+from sklearn_blr.posterior import Part, Posterior
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.mixed import (
@@ -100,4 +100,7 @@ class MixedPredictor(Predictor):
         return place.xp.take(place.xp.concat(draws, axis=-1), place.move(order), axis=-1)
 
     def posterior(self) -> Posterior:
-        return MixedPosterior([part.posterior() for part in self._parts], self._weights)
+        return Posterior([part.part() for part in self._parts], self._weights)
+
+    def part(self) -> Part:
+        raise NotImplementedError

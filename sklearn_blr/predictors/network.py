@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,11 +11,11 @@ from scipy import sparse
 
 from sklearn_blr.backend import Array, is_sparse, like, namespace, place_of
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.linalg import times_upper
 from sklearn_blr.backend.sparse import squared
+from sklearn_blr.families.covariance import DenseCovariance
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.models.network import Trace
-from sklearn_blr.posterior import Posterior, SwitchPosterior
+from sklearn_blr.posterior import BernoulliPart, GaussianPart, Part, WeightSpread
 from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.links import SoftmaxDraws
 from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
@@ -56,14 +57,16 @@ class NetworkPredictor(Predictor):
         layers[-1] = layers[-1] if self.basis is None else self.basis.T @ layers[-1]
         return layers
 
-    def posterior(self) -> Posterior:
+    def part(self) -> Part:
         fitted = self.fitted
-        if fitted.switches is not None:
-            return SwitchPosterior(fitted.switches, *self._switch_units())
+        if (weights := fitted.switches) is not None:
+            divisor, matrix, offset = self._switch_units()
+            weights = replace(weights, on=weights.on / divisor, off=weights.off / divisor)
+            return BernoulliPart(weights, matrix, offset)
         if self._network.is_linear:
-            return LinearPredictor(fitted).posterior()
-        root = fitted.root[None] if fitted.root.ndim == 1 else fitted.posterior_root
-        return Posterior(fitted.mean.copy(), root, sparse.eye_array(fitted.mean.size, format="csr"))
+            return LinearPredictor(fitted).part()
+        units = sparse.eye_array(fitted.mean.size, format="csr")
+        return GaussianPart(fitted.mean, WeightSpread(fitted.posterior_covariance), units)
 
     def _switch_units(self) -> tuple[Array, Array, Array]:
         """A divisor, a matrix and an offset that take the weights to the posterior's units."""
@@ -117,27 +120,19 @@ class LinearizedPredictor(NetworkPredictor):
 
     def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
         place, fitted = place_of(X), self.fitted
-        forward, root = self._forward(X), place.move(fitted.posterior_root[0])
+        assert isinstance(fitted.posterior_covariance, DenseCovariance)
+        forward, covariance = self._forward(X), fitted.posterior_covariance.to(place)
 
         def block(features: Array) -> Iterable[Array]:
             trace, outputs = forward(features)
-            loadings = place.xp.stack(
-                [times_upper(j, root) for j in self._jacobians(trace)], axis=1
-            )
-            variance = (
-                place.xp.vecdot(loadings, loadings)
-                if fitted.n_outputs == 1
-                else loadings @ loadings.mT
-            )
+            variance = covariance.linearized_variance(self._jacobians(trace))
             return function(outputs, finite(variance))
 
         return self._map_features(X, 2 * fitted.mean.size * fitted.n_outputs, block)
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         place, fitted = place_of(X), self.fitted
-        shifts = place.move(
-            fitted.posterior_root[0] @ rng.standard_normal((fitted.mean.size, growth.size))
-        )
+        shifts = place.move(fitted.posterior_covariance.sample(rng, growth.size))
         forward = self._forward(X)
 
         def block(features: Array) -> tuple[Array]:
@@ -160,7 +155,7 @@ class SampledPredictor(NetworkPredictor):
         draws = np.empty((_N_DRAWS, fitted.mean.size), dtype=np.float32)
         for pair in draws.reshape(-1, 2, fitted.mean.size):
             if fitted.switches is None:
-                shift = fitted.root * rng.standard_normal(fitted.mean.size)
+                shift = fitted.q.covariance.unwhiten_shifts(rng.standard_normal(fitted.mean.size))
                 pair[:] = fitted.mean + shift, fitted.mean - shift
             else:
                 uniform = rng.random(fitted.switches.probability.size)
@@ -204,7 +199,8 @@ class SampledPredictor(NetworkPredictor):
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         fitted, switches = self.fitted, self.fitted.switches
         if switches is None:
-            draws = fitted.mean + fitted.root * rng.standard_normal((growth.size, fitted.mean.size))
+            whitened = rng.standard_normal((growth.size, fitted.mean.size))
+            draws = fitted.mean + fitted.q.covariance.unwhiten_shifts(whitened)
         else:
             draws = switches.weights(rng.random((growth.size, switches.probability.size)))
         return self._map_draws(X, draws, unchanged)[0]

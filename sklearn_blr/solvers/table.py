@@ -23,7 +23,7 @@ from sklearn_blr.departures import (
     squared_total_gradient,
     stein,
 )
-from sklearn_blr.families import DenseGaussian
+from sklearn_blr.families import Gaussian
 from sklearn_blr.families.stochastic import Bernoulli, FixedCovariance, MeanField, SpikeAndSlab
 from sklearn_blr.solvers import parameters as p
 
@@ -82,9 +82,9 @@ EXACT, LINEARIZED, AT_MEAN, SAMPLED = Expectation
 
 # fmt: off
 RECIPES = {recipe.name: recipe for recipe in (
-    Recipe("von", p.VON, DenseGaussian, EXACT, Exact.HESSIAN),
-    Recipe("newton", p.Newton, DenseGaussian, AT_MEAN, Exact.HESSIAN),
-    Recipe("gauss_newton", p.GaussNewton, DenseGaussian, LINEARIZED, Exact.GAUSS_NEWTON),
+    Recipe("von", p.VON, Gaussian, EXACT, Exact.HESSIAN),
+    Recipe("newton", p.Newton, Gaussian, AT_MEAN, Exact.HESSIAN),
+    Recipe("gauss_newton", p.GaussNewton, Gaussian, LINEARIZED, Exact.GAUSS_NEWTON),
     Recipe("sgd", p.SGD, FixedCovariance, AT_MEAN, None, lambda s: (
         NaturalMomentum(s.momentum),
     ), rate=None),
@@ -119,6 +119,6 @@ RECIPES = {recipe.name: recipe for recipe in (
     ), rate=0.03),
     Recipe("bayesbinn", p.BayesBiNN, Bernoulli, SAMPLED, None, rate=0.003),
     Recipe("ogd", p.OGD, FixedCovariance, AT_MEAN, Online.RATE, rate=None),
-    Recipe("ons", p.ONS, DenseGaussian, AT_MEAN, Online.OUTER_PRODUCT, rate=None),
+    Recipe("ons", p.ONS, Gaussian, AT_MEAN, Online.OUTER_PRODUCT, rate=None),
 )}
 # fmt: on

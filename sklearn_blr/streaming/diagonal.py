@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sklearn_blr.families import DiagonalGaussian
+from sklearn_blr.families.covariance import DiagonalCovariance
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
@@ -44,7 +44,9 @@ def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
     assert site is not None
     if problem.learns_prior and not settings.has_hierarchy:
         shrunk, old = np.resize(problem.shrunk, mean.shape), fitted.prior_strengths["layer_1"]
-        determined = np.maximum(1 - old * shrunk * fitted.root**2, 0)[shrunk > 0].sum()
+        determined = np.maximum(1 - old * shrunk * fitted.covariance.diagonal(), 0)[
+            shrunk > 0
+        ].sum()
         new = math.sqrt(old * HalfCauchy().best(float(shrunk @ mean**2) / 2 + 1e-100, determined))
         fitted = replace(
             fitted,
@@ -53,8 +55,11 @@ def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
             prior_precision=np.asarray(new * problem.prior_unit),
         )
     if problem.noise.hyperprior:
-        q = DiagonalGaussian(mean, fitted.root**-2)
-        own = LinearModel(problem.scaling.design.to(rows.place), problem.loss).site(q, rows).loss
+        own = (
+            LinearModel(problem.scaling.design.to(rows.place), problem.loss)
+            .site(fitted.q, rows)
+            .loss
+        )
         energy = own + (problem.total_weight - rows.total_weight) / noise / 2
         noise = problem.noise.value(energy / settings.temperature)
     strength, precisions = (
@@ -62,10 +67,10 @@ def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
         np.resize(fitted.prior_precisions, mean.shape),
     )
     pull = precisions * (mean if fitted.prior_center is None else mean - fitted.prior_center)
-    curvature = np.maximum(site.curvature, 0)
+    curvature = site.curvature.without_negatives()
     return replace(
         fitted,
-        root=(precisions + strength * curvature) ** -0.5,
+        covariance=DiagonalCovariance((precisions + strength * curvature.diagonal()) ** -0.5),
         data_site=DataSite(mean, site.loss, pull / strength, curvature),
         noise_precision=noise,
         noise_dof=fitted.noise_dof and max(fitted.noise_dof, problem.noise.count / 2),

@@ -15,7 +15,8 @@ import numpy as np
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.backend.sparse import dense
-from sklearn_blr.families import DenseGaussian, DiagonalGaussian, InvalidCandidate
+from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowLoss
@@ -31,55 +32,38 @@ _MAX_OUTPUTS, _MAX_LOADINGS = 32, 2**22
 
 @dataclass(frozen=True)
 class Belief:
-    """A Gaussian over the weights that is never factorised. `precision` is shaped like a root."""
+    """A Gaussian over the weights whose precision is never factorised."""
 
     mean: Array
-    precision: Array
-    score_variance: Array | None = None  # as in `Fitted`
+    precision: SymmetricMatrix
+    score_variance: SymmetricMatrix | None = None  # as in `Fitted`
 
     @classmethod
     def of(cls, fitted: Fitted) -> Self:
-        if fitted.root.ndim == 1:
-            return cls(fitted.mean, fitted.root**-2, fitted.score_variance)
-        inverse = namespace(fitted.root).linalg.inv(fitted.root)
-        return cls(fitted.mean, inverse.mT @ inverse, fitted.score_variance)
+        return cls(fitted.mean, fitted.q.precision, fitted.score_variance)
 
     def recorded(self, fitted: Fitted) -> Fitted:
-        family = DiagonalGaussian if self.precision.ndim == 1 else DenseGaussian
-        root = family.from_precision(self.mean, self.precision).root
-        tangent = _tangent(fitted)
         return replace(
             fitted,
             mean=self.mean,
-            root=root,
+            covariance=self.precision.factorize().compact(),
             data_site=None,
             elbo=None,
-            tangent=tangent,
+            tangent=_tangent(fitted),
             score_variance=self.score_variance,
         )
-
-    def solve(self, columns: Array) -> Array:
-        if self.precision.ndim == 1:
-            return columns / self.precision[:, None]
-        xp = namespace(columns)
-        by_block = xp.reshape(columns, (*self.precision.shape[:2], -1))
-        return xp.reshape(xp.linalg.solve(self.precision, by_block), columns.shape)
 
     def natural(self) -> Natural:
         return Natural((0.0, self.precision))
 
     def with_natural(self, value: Natural) -> Self:
-        unmoved = replace(self, precision=value.parts[1])
-        return replace(unmoved, mean=self.mean + unmoved.solve(value.parts[0][:, None])[:, 0])
+        linear, precision = value.parts
+        mean = self.mean + precision.solve(linear[:, None])[:, 0]
+        return replace(self, mean=mean, precision=precision)
 
-    def gram(self, loadings: Array, curvature: Array) -> Array:
-        """``loadings.T @ curvature @ loadings``, as far as the precision holds it."""
-        xp, weighted = namespace(loadings), curvature @ loadings
-        if self.precision.ndim == 1:
-            return xp.sum(loadings * weighted, axis=0)
-        shape = (-1, *self.precision.shape[:2])
-        left, right = xp.reshape(loadings, shape), xp.reshape(weighted, shape)
-        return xp.permute_dims(left, (1, 2, 0)) @ xp.permute_dims(right, (1, 0, 2))
+    def gram(self, loadings: Array, curvature: Array) -> SymmetricMatrix:
+        """Return ``loadings.T @ curvature @ loadings``, in the structure of the precision."""
+        return self.precision.structure.gram(loadings, curvature @ loadings)
 
 
 class _Outputs(NamedTuple):
@@ -128,14 +112,13 @@ def _prior_site(belief: Belief, fitted: Fitted) -> Natural:
     pull = precisions * (
         (0.0 if fitted.prior_center is None else fitted.prior_center) - belief.mean
     )
-    if belief.precision.ndim == 1:
-        return Natural((pull, precisions))
-    n_blocks, size, _ = belief.precision.shape
-    return Natural((pull, precisions.reshape(n_blocks, size, 1) * np.eye(size)))
+    return Natural((pull, belief.precision.structure.embed(precisions)))
 
 
 def _tangent(fitted: Fitted) -> Array | None:
-    return fitted.mean if fitted.hidden_layer_sizes and fitted.root.ndim > 1 else None
+    return (
+        fitted.mean if fitted.hidden_layer_sizes and fitted.covariance.keeps_correlations else None
+    )
 
 
 def _linearized(fitted: Fitted, mean: Array, X: Array) -> tuple[Array, Array]:
@@ -156,7 +139,7 @@ def _updated(
     belief: Belief, fitted: Fitted, loss: RowLoss, batch: Batch, settings: Settings
 ) -> Belief:
     outputs, loadings = _linearized(fitted, belief.mean, batch.X)
-    outputs, gains = batch.shifted(outputs), belief.solve(loadings.T)
+    outputs, gains = batch.shifted(outputs), belief.precision.solve(loadings.T)
     covariance, zeros = loadings @ gains, np.zeros(loadings.shape[0])
     q = _Outputs(covariance, Natural((zeros, 0 * covariance)), zeros, zeros, covariance)
     rate, last_change = 1.0, math.inf

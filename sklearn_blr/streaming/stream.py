@@ -92,7 +92,7 @@ class Stream:
 
     def _can_filter(self, rows: Rows, settings: Settings) -> bool:
         fitted = self.fitted
-        if fitted is None or fitted.narrowed is not None or (self.unfitted and not self.belief):
+        if fitted is None or fitted.inner_mean is not None or (self.unfitted and not self.belief):
             return False
         if fitted.n_outputs > _FILTERED_OUTPUTS or _has_other_values(fitted, settings):
             return False
@@ -125,7 +125,11 @@ class Stream:
         if settings.half_life is not None:
             rows = replace(rows, weight=faded)
         problem = pose(rows, scaling, settings, past)
-        if past and previous and past.site.curvature.ndim == 1 and not previous.hidden_layer_sizes:
+        if (
+            past
+            and previous
+            and not (past.site.curvature.keeps_correlations or previous.hidden_layer_sizes)
+        ):
             return fit_diagonal(problem, settings, previous, tunes=is_last)
         if past is None or (settings.likelihood.is_squared and not _is_network(settings)):
             previous = None  # It then ends exactly where `fit` would.

@@ -18,8 +18,15 @@ from sklearn.utils.estimator_checks import (
     parametrize_with_checks,
 )
 
-from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor, predict_dist, rule
-from sklearn_blr.families import DenseGaussian, DiagonalGaussian
+from sklearn_blr import (
+    BLRClassifier,
+    BLRMixtureOptimizer,
+    BLRRegressor,
+    families,
+    predict_dist,
+    rule,
+)
+from sklearn_blr.families.covariance import DenseMatrix, DiagonalMatrix
 from sklearn_blr.metrics import log_density_scorer, neg_crps_scorer
 from sklearn_blr.models.overlap import log_densities, log_responsibilities, overlap, overlap_points
 from tests.tables import SPLIT_X, SPLIT_Y, TASKS, estimator_for, make_table, unit_classifier
@@ -81,10 +88,12 @@ def test_the_overlaps_site_against_finite_differences(n_blocks):
     for _ in range(3):
         mean = rng.standard_normal(4) / 2
         if n_blocks is None:
-            components.append(DiagonalGaussian(mean, rng.uniform(1, 2, 4)))
+            components.append(
+                families.Gaussian(mean, DiagonalMatrix(rng.uniform(1, 2, 4)).factorize())
+            )
         else:
             factor = rng.standard_normal((n_blocks, 4 // n_blocks, 12)) / 3
-            components.append(DenseGaussian.from_precision(mean, factor @ factor.mT))
+            components.append(families.Gaussian(mean, DenseMatrix(factor @ factor.mT).factorize()))
     log_weights, z, own = np.log([0.2, 0.3, 0.5]), overlap_points(4), components[1]
 
     def cost(shift):
@@ -99,7 +108,7 @@ def test_the_overlaps_site_against_finite_differences(n_blocks):
     expected = {1: bend[None], 2: np.stack([bend[:2, :2], bend[2:, 2:]]), None: np.diag(bend)}
     linear, curvature = overlap(components, log_weights, 1, z)[0].parts
     assert_allclose(-linear, slope, atol=1e-6)
-    assert_allclose(curvature, expected[n_blocks] / 4e-8, atol=1e-5)
+    assert_allclose(curvature.entries, expected[n_blocks] / 4e-8, atol=1e-5)
 
 
 @pytest.mark.parametrize("covariance_type", ["block", "diag"])

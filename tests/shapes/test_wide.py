@@ -16,7 +16,7 @@ UNEVEN = np.linspace(0.5, 20, N_FEATURES)
 
 
 def is_narrowed(model):
-    return model._predictor.fitted.narrowed is not None
+    return model._predictor.fitted.inner_mean is not None
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])

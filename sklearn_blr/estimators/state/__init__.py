@@ -13,8 +13,8 @@ from sklearn_blr.estimators.state.conversion import (
 )
 from sklearn_blr.estimators.state.parameters import export_component, restore_component
 from sklearn_blr.estimators.state.rollback import all_or_nothing
+from sklearn_blr.estimators.state.saved_types import require
 from sklearn_blr.estimators.state.schema import FORMAT, PUBLISHED
-from sklearn_blr.estimators.state.validation import require
 
 __all__ = [
     "FORMAT",

@@ -341,3 +341,26 @@ class Attributes(SavedType):
         at.expect(isinstance(plain, dict), "a dict", plain)
         for key in (*self.parameters, *(self.learnt if self.is_fitted(plain) else ())):
             key.check(plain, at)
+
+
+@dataclass(frozen=True)
+class Converted(SavedType):
+    """An object that is saved as the `inner` type, which has another form than the code's."""
+
+    inner: SavedType
+    to_saved: Callable[[Any], Any]
+    from_saved: Callable[[Any], Any]
+
+    def write(self, value: Any) -> Any:
+        return self.inner.write(self.to_saved(value))
+
+    def read(self, plain: Any) -> Any:
+        return self.from_saved(self.inner.read(plain))
+
+    def check(self, plain: Any, at: Location) -> None:
+        self.inner.check(plain, at)
+
+
+def require(is_consistent: Any) -> None:
+    if not is_consistent:
+        raise InvalidState("The saved arrays do not describe one model.")

@@ -13,10 +13,12 @@ from numbers import Integral, Real
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from sklearn_blr.estimators.state.records import fit_from_saved, fit_to_saved, matrix_from_saved
 from sklearn_blr.estimators.state.saved_types import (
     ArrayLike,
     Attributes,
     Component,
+    Converted,
     DenseOrSparse,
     DictOf,
     Either,
@@ -32,13 +34,13 @@ from sklearn_blr.estimators.state.saved_types import (
     SavedType,
     SequenceOf,
 )
+from sklearn_blr.families.covariance import RowSpace
 from sklearn_blr.fitting.drift import Drifted
-from sklearn_blr.fitting.fitted import Fitted, Narrowed, Switches
+from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.fitting.problem import Past
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.models.span import Span
 from sklearn_blr.sources import Rows
 from sklearn_blr.streaming import Stream
 from sklearn_blr.streaming.filtering import Belief
@@ -59,6 +61,7 @@ NOT_NEGATIVE_VECTOR = Numbers((1,), least=0.0)
 INDICES = Numbers((1,), "iu", least=0)
 MATRIX = Numbers((2,))
 BLOCKS = Numbers((1, 3))  # square blocks along a diagonal, (blocks, n, n), or the diagonal alone
+SYMMETRIC = Converted(BLOCKS, lambda matrix: matrix.entries, matrix_from_saved)
 REPORTED = Numbers((0,), finite=False)
 REPORTED_VECTOR = Numbers((1,), finite=False)
 REPORTED_ARRAY = Numbers((0, 1, 2, 3), finite=False)
@@ -132,7 +135,7 @@ DATA_SITE = Record(
     Key("anchor", "anchor", VECTOR),
     Key("loss", "loss", NUMBER),
     Key("linear", "linear", VECTOR),
-    Key("curvature", "curvature", BLOCKS),
+    Key("curvature", "curvature", SYMMETRIC),
 )
 BERNOULLI_WEIGHTS = Record(
     Switches,
@@ -146,16 +149,16 @@ _SPARSE_WHITENED_ROWS = Positional(
     data=_ENTRIES, indices=INDICES, indptr=INDICES, factor=VECTOR, offset=VECTOR
 )
 ROW_SPACE = Record(
-    Span,
+    RowSpace,
     Key("stored", "stored", Either(tuple, _SPARSE_WHITENED_ROWS, MATRIX)),
     Key("loadings", "loadings", MATRIX),
     Key("prior_std", "prior_std", VECTOR),
 )
 ROW_SPACE_FIT = Record(
-    Narrowed,
-    Key("span", "span", ROW_SPACE),
+    dict,
+    Key("span", "space", ROW_SPACE),
     Key("mean", "mean", VECTOR),
-    Key("prior_precisions", "prior_precisions", NOT_NEGATIVE_VECTOR),
+    Key("prior_precisions", "prior", NOT_NEGATIVE_VECTOR),
 )
 _LIKELIHOOD_PARAMETERS = DictOf(TEXT, POSITIVE)
 _UNITS_AND_LIKELIHOOD = (
@@ -170,8 +173,8 @@ _UNITS_AND_LIKELIHOOD = (
     Key("noise_dof", "noise_dof", Nullable(Numbers((0,), least=math.nextafter(2, 3)))),
 )
 _PRIOR_PRECISION = Either(dict, DictOf(Nullable(LABEL), REPORTED_ARRAY), REPORTED_ARRAY)
-FIT_RECORD = Record(
-    Fitted,
+_FIT_FIELDS = Record(
+    dict,
     *_UNITS_AND_LIKELIHOOD,
     Key("n_outputs", "n_outputs", COUNT),
     Key("hidden_layer_sizes", "hidden_layer_sizes", SequenceOf(tuple, COUNT)),
@@ -192,11 +195,12 @@ FIT_RECORD = Record(
     Key("n_rejected", "n_rejected", COUNT),
     Key("prior_center", "prior_center", Nullable(VECTOR)),
     Key("tangent", "tangent", Nullable(VECTOR)),
-    Key("narrowed", "narrowed", Nullable(ROW_SPACE_FIT)),
+    Key("narrowed", "row_space", Nullable(ROW_SPACE_FIT)),
     Key("temperature", "temperature", POSITIVE),
     Key("design_effect", "design_effect", POSITIVE),
-    Key("score_variance", "score_variance", Nullable(BLOCKS)),
+    Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
 )
+FIT_RECORD = Converted(_FIT_FIELDS, fit_to_saved, fit_from_saved)
 KALMAN_RECORD = Record(
     Drifted,
     *_UNITS_AND_LIKELIHOOD,
@@ -227,13 +231,13 @@ ACCUMULATED_SITE = Record(
     Key("weight", "weight", NOT_NEGATIVE),
     Key("likelihood_parameters", "likelihood_parameters", _LIKELIHOOD_PARAMETERS),
     Key("design_effect", "design_effect", POSITIVE),
-    Key("score_variance", "score_variance", Nullable(BLOCKS)),
+    Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
 )
 FILTER_STATE = Record(
     Belief,
     Key("mean", "mean", VECTOR),
-    Key("precision", "precision", BLOCKS),
-    Key("score_variance", "score_variance", Nullable(BLOCKS)),
+    Key("precision", "precision", SYMMETRIC),
+    Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
 )
 STREAM_STRUCTURE = Record(
     dict,

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import HOST, Array
-from sklearn_blr.estimators.state.saved_types import InvalidState
-from sklearn_blr.estimators.state.validation import require
+from sklearn_blr.estimators.state.saved_types import InvalidState, require
 
 
 def trial_prediction(model: Any) -> None:

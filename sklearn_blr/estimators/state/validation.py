@@ -6,19 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.estimators.state.saved_types import InvalidState, csr_matrix
+from sklearn_blr.estimators.state.records import fit_to_saved
+from sklearn_blr.estimators.state.saved_types import csr_matrix, require
 from sklearn_blr.estimators.state.schema import COLUMN_STATISTICS
+from sklearn_blr.families.covariance import RowSpace, SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.models.activations import ACTIVATIONS
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.models.span import Span
 from sklearn_blr.streaming import Stream
-
-
-def require(is_consistent: Any) -> None:
-    if not is_consistent:
-        raise InvalidState("The saved arrays do not describe one model.")
 
 
 def _check_vectors(size: int, *vectors: Any) -> None:
@@ -31,13 +27,13 @@ def _check_blocks(size: int, blocks: Any) -> None:
     require(blocks.shape in ((size,), (size / width, width, width)))
 
 
-def _check_alike(array: Any, other: Any) -> None:
-    require(other is None or other.shape == array.shape)
+def _check_alike(array: Any, matrix: SymmetricMatrix | None) -> None:
+    require(matrix is None or matrix.entries.shape == array.shape)
 
 
 def _check_site(size: int, site: DataSite) -> None:
     _check_vectors(size, site.anchor, site.linear)
-    _check_blocks(size, site.curvature)
+    _check_blocks(size, site.curvature.entries)
 
 
 def _check_scaling(scaling: Scaling, n_features: int) -> None:
@@ -46,7 +42,7 @@ def _check_scaling(scaling: Scaling, n_features: int) -> None:
         _check_vectors(1, *COLUMN_STATISTICS.write(scaling.target).values())
 
 
-def _check_span(span: Span, width: int) -> None:
+def _check_span(span: RowSpace, width: int) -> None:
     n_rows, _ = span.loadings.shape
     _check_vectors(width, span.prior_std)
     if isinstance(span.stored, tuple):
@@ -71,14 +67,15 @@ def check_shapes(fitted: Fitted, estimator: Any) -> None:
     _check_vectors(size if fitted.hidden_layer_sizes else width, fitted.prior_precisions)
     if (switches := fitted.switches) is not None:
         _check_vectors(size, switches.on, switches.off, switches.index)
-    if fitted.narrowed is not None:
-        _check_span(fitted.narrowed.span, width)
-        size = fitted.narrowed.mean.size
-    _check_blocks(size, fitted.root)
-    _check_alike(fitted.root, fitted.score_variance)
+    saved = fit_to_saved(fitted)
+    if (row_space := saved["row_space"]) is not None:
+        _check_span(row_space["space"], width)
+        size = row_space["mean"].size
+    _check_blocks(size, saved["root"])
+    _check_alike(saved["root"], fitted.score_variance)
     if fitted.data_site is not None:
         _check_site(size, fitted.data_site)
-    require(np.isfinite(fitted.mean).all() and np.isfinite(fitted.root).all())
+    require(np.isfinite(fitted.mean).all() and np.isfinite(saved["root"]).all())
 
 
 def check_stream(stream: Stream, estimator: Any) -> None:
@@ -88,10 +85,10 @@ def check_stream(stream: Stream, estimator: Any) -> None:
     if (past := stream.past) is not None:
         _check_scaling(past.scaling, estimator._n_features)
         _check_site(past.site.anchor.size, past.site)
-        _check_alike(past.site.curvature, past.score_variance)
+        _check_alike(past.site.curvature.entries, past.score_variance)
     if (fitted := stream.fitted) is not None:
         check_shapes(fitted, estimator)
         if stream.belief is not None:
             _check_vectors(fitted.mean.size, stream.belief.mean)
-            _check_blocks(fitted.mean.size, stream.belief.precision)
-            _check_alike(stream.belief.precision, stream.belief.score_variance)
+            _check_blocks(fitted.mean.size, stream.belief.precision.entries)
+            _check_alike(stream.belief.precision.entries, stream.belief.score_variance)

@@ -1,14 +1,14 @@
-"""The two quadratic forms of a linear model, for each shape of covariance.
+"""The two quadratic forms that connect a linear model's rows to its weights.
 
-`variance` carries q's covariance to each row's outputs. `curvature` carries the rows' curvature
-back, as a sum that `assemble` shapes like q's precision. Weights are ordered output by output.
+`variance` carries the weights' covariance to each row's outputs. `curvature` carries the rows'
+curvature back, as a sum over rows. These classes implement `RowForms`, and live where the rows do.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,12 +17,24 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
 from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared, times_rows
 
+# Adding a block's sums to the total must stay cheap beside computing them. That takes these many
+# rows for a diagonal sum, and for a dense one four rows a column, up to the second number.
+MIN_BLOCK_ROWS = 32
+_MIN_DENSE_BLOCK_ROWS = 256
+
 
 @dataclass(frozen=True)
-class DiagonalLayout:
-    """Independent weights."""
+class DiagonalForms:
+    """The forms of independent weights."""
 
     variances: Array  # (outputs, width)
+    is_partial: ClassVar[bool] = True
+
+    def min_rows(self, width: int) -> int:
+        return MIN_BLOCK_ROWS
+
+    def sparse_sums(self, width: int, place: Place) -> int | None:
+        return width
 
     @property
     def values_per_row(self) -> int:
@@ -39,11 +51,21 @@ class DiagonalLayout:
 
 
 @dataclass(frozen=True)
-class BlockLayout:
-    """One dense covariance for each output."""
+class BlockForms:
+    """The forms of one dense covariance for each output."""
 
     root: Array  # (outputs, width, width)
-    upper: bool
+    upper: bool  # Whether the roots are upper-triangular.
+
+    @property
+    def is_partial(self) -> bool:
+        return self.root.shape[0] > 1
+
+    def min_rows(self, width: int) -> int:
+        return min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
+
+    def sparse_sums(self, width: int, place: Place) -> int | None:
+        return width**2 if place.is_host else None
 
     @property
     def values_per_row(self) -> int:
@@ -71,12 +93,19 @@ class BlockLayout:
 
 
 @dataclass(frozen=True)
-class JointLayout:
-    """One covariance over all outputs. By symmetry, each pair of outputs is computed once."""
+class JointForms:
+    """The forms of one covariance over all outputs. Each pair of outputs is computed once."""
 
     root: Array  # (1, outputs * width, outputs * width), in float64
     n_outputs: int
     dtype: str
+    is_partial: ClassVar[bool] = False
+
+    def min_rows(self, width: int) -> int:
+        return min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
+
+    def sparse_sums(self, width: int, place: Place) -> int | None:
+        return None
 
     @property
     def width(self) -> int:
@@ -123,22 +152,3 @@ class JointLayout:
         blocks = xp.take(xp.reshape(total, (-1, self.width**2)), self._indices[1], axis=0)
         blocks = xp.reshape(blocks, (self.n_outputs, self.n_outputs, self.width, self.width))
         return xp.reshape(xp.permute_dims(blocks, (0, 2, 1, 3)), self.root.shape)
-
-
-Layout: TypeAlias = DiagonalLayout | BlockLayout | JointLayout
-
-
-def sparse_sums(layout: object, width: int, place: Place) -> int | None:
-    """The size of a block's sums if the layout's work leaves sparse rows sparse, else None."""
-    if isinstance(layout, DiagonalLayout):
-        return width
-    return width**2 if place.is_host and not isinstance(layout, JointLayout) else None
-
-
-def layout_of(root: Array, n_outputs: int, dtype: str = "float64", upper: bool = False) -> Layout:
-    """The layout for a Gaussian's `root`, which may be known to be `upper` triangular."""
-    if root.ndim == 1:
-        return DiagonalLayout(as_float(namespace(root).reshape(root**2, (n_outputs, -1)), dtype))
-    if root.shape[0] == n_outputs:
-        return BlockLayout(as_float(root, dtype), upper)
-    return JointLayout(root, n_outputs, dtype)

@@ -1,0 +1,30 @@
+"""How a Gaussian's covariance is stored. No code outside this package reads a square root."""
+
+from sklearn_blr.families.covariance.base import (
+    Covariance,
+    RowForms,
+    RowVariance,
+    StoredCovariance,
+    Structure,
+    SymmetricMatrix,
+)
+from sklearn_blr.families.covariance.dense import Dense, DenseCovariance, DenseMatrix
+from sklearn_blr.families.covariance.diagonal import Diagonal, DiagonalCovariance, DiagonalMatrix
+from sklearn_blr.families.covariance.row_space import RowSpace, RowSpaceCovariance
+
+__all__ = [
+    "Covariance",
+    "Dense",
+    "DenseCovariance",
+    "DenseMatrix",
+    "Diagonal",
+    "DiagonalCovariance",
+    "DiagonalMatrix",
+    "RowForms",
+    "RowSpace",
+    "RowSpaceCovariance",
+    "RowVariance",
+    "StoredCovariance",
+    "Structure",
+    "SymmetricMatrix",
+]

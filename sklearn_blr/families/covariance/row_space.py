@@ -1,0 +1,219 @@
+"""With fewer rows than weights, the data see the weights only in the span of the rows.
+
+Scale the weights so that their prior is the same in every direction. Outside the span the exact
+posterior is then that prior, and inside it the model is an ordinary one with a feature for each
+row. Weights that are not shrunk, such as the intercept, keep a coordinate of their own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.backend import HOST, Array, Place, like, namespace, place_of
+from sklearn_blr.backend.sparse import (
+    SparseRows,
+    column_forms,
+    dense,
+    inner_products,
+    scaled_by,
+    squared,
+)
+from sklearn_blr.families.covariance.base import Structure, SymmetricMatrix
+from sklearn_blr.families.covariance.dense import DenseCovariance
+from sklearn_blr.families.covariance.diagonal import Diagonal
+
+# Of the largest eigenvalue of the rows' inner products. Below it lies rounding.
+_LEAST_EIGENVALUE = 1e-13
+
+
+@dataclass(frozen=True)
+class RowSpace:
+    """Its *inner* coordinates are an orthonormal basis of the span, then the unshrunk weights."""
+
+    stored: Array  # the whitened rows, or if they are sparse a tuple of their arrays
+    loadings: Array  # (rows, rank): the basis is ``rows.T @ loadings``
+    prior_std: Array  # of each weight at strength 1, and 0 if it is not shrunk
+
+    @classmethod
+    def of(cls, rows: Array, prior_std: Array) -> RowSpace:
+        """From a design's `rows`, which it takes over if they are dense."""
+        rows = scaled_by(rows, prior_std, in_place=True)
+        xp = namespace(prior_std)
+        values, vectors = xp.linalg.eigh(inner_products(rows, rows))
+        rank = max(int(xp.count_nonzero(values > _LEAST_EIGENVALUE * values[-1])), 1)
+        values = xp.where(values > 0, values, xp.inf)
+        if isinstance(rows, SparseRows):
+            matrix = rows.stored.copy()
+            rows = (matrix.data, matrix.indices, matrix.indptr, rows.factor, rows.offset)
+        return cls(rows, vectors[:, -rank:] / xp.sqrt(values[-rank:]), prior_std)
+
+    @cached_property
+    def rows(self) -> Array:
+        if not isinstance(self.stored, tuple):
+            return self.stored
+        *entries, factor, offset = self.stored
+        matrix = sparse.csr_array(tuple(entries), (self.loadings.shape[0], factor.size))
+        matrix.check_format()
+        return SparseRows(matrix, factor, offset)
+
+    @property
+    def rank(self) -> int:
+        return self.loadings.shape[1]
+
+    @cached_property
+    def unshrunk(self) -> Array:
+        """The indices of the weights that are not shrunk, on the host."""
+        return np.flatnonzero(HOST.move(self.prior_std) == 0)
+
+    @cached_property
+    def _selector(self) -> Array:
+        return like(np.arange(self.prior_std.shape[0])[:, None] == self.unshrunk, self.loadings)
+
+    def to(self, place: Place) -> RowSpace:
+        if place == place_of(self.loadings):
+            return self
+        return RowSpace(*map(place.move, (dense(self.rows), self.loadings, self.prior_std)))
+
+    def features(self, rows: Array) -> tuple[Array, Array]:
+        """A design's rows in inner coordinates, and the squared length of what that leaves out."""
+        xp, white = namespace(self.loadings), scaled_by(rows, self.prior_std)
+        inside = inner_products(white, self.rows) @ self.loadings
+        total = (squared(white) @ xp.ones_like(self.prior_std)[:, None])[:, 0]
+        outside = xp.maximum(total - xp.vecdot(inside, inside), 0.0)
+        return xp.concat([inside, rows @ self._selector], axis=1), outside
+
+    def own_features(self) -> Array:
+        """The rows in the basis. The loadings are eigenvectors, over their eigenvalues' roots."""
+        xp = namespace(self.loadings)
+        return self.loadings / xp.maximum(xp.sum(self.loadings**2, axis=0), 1e-300)
+
+    def project(self, white: Array) -> Array:
+        """From columns of whitened weights to the basis."""
+        return self.loadings.T @ (self.rows @ white)
+
+    def combine(self, inside: Array) -> Array:
+        """From columns in the basis to whitened weights."""
+        return ((self.loadings @ inside).T @ self.rows).T
+
+    def to_weights(self, inner: Array) -> Array:
+        """From columns in inner coordinates to weights."""
+        shrunk = self.prior_std[:, None] * self.combine(inner[: self.rank, :])
+        return shrunk + self._selector @ inner[self.rank :, :]
+
+    def outside(self, white: Array) -> Array:
+        """As weights, what the span leaves of columns of whitened ones."""
+        return self.prior_std[:, None] * (white - self.combine(self.project(white)))
+
+    def diagonal(self, matrix: Array) -> Array:
+        """Of a symmetric matrix over the basis, carried to the whitened weights."""
+        return column_forms(self.rows, self.loadings @ matrix @ self.loadings.T)
+
+    def transposed(self) -> RowSpace:
+        """Return the row space whose `to_weights` carries a gradient, not a displacement."""
+        std = self.prior_std
+        return replace(self, prior_std=namespace(std).where(std > 0, 1 / std, 0.0))
+
+    def widened(self, curvature: SymmetricMatrix, structure: Structure) -> SymmetricMatrix:
+        """Carry a curvature from inner coordinates to all weights, in this `structure`."""
+        space, inner, rank = self.transposed(), curvature.dense(), self.rank
+        if structure != Diagonal():
+            return structure.matrix(space.to_weights(space.to_weights(inner).T)[None])
+        diagonal = space.prior_std**2 * space.diagonal(inner[:rank, :rank])
+        diagonal[space.unshrunk] = np.diag(inner)[rank:]
+        return structure.embed(diagonal)
+
+
+@dataclass(frozen=True)
+class RowSpaceCovariance:
+    """A `StoredCovariance` that is `inner` within the row space, and the prior's outside it.
+
+    Its directions are those of `inner`. It is on the host, and has one output.
+    """
+
+    space: RowSpace
+    inner: DenseCovariance
+    prior_scale: float  # the prior's precision for whitened weights
+    outside_factor: float = 1.0  # multiplies the prior's standard deviation outside the row space
+    keeps_correlations: ClassVar[bool] = True
+
+    @property
+    def _outside_std(self) -> float:
+        return self.outside_factor / self.prior_scale**0.5
+
+    def inner_prior(self, prior_precisions: Array) -> Array:
+        """Return the prior's precisions in inner coordinates, given those of all weights."""
+        inside = np.full(self.space.rank, self.prior_scale)
+        return np.append(inside, prior_precisions[self.space.unshrunk])
+
+    def diagonal(self) -> Array:
+        space, covariance, outside = self.space, self.inner.dense(), self._outside_std**2
+        inside = covariance[: space.rank, : space.rank] - outside * np.eye(space.rank)
+        variances = space.prior_std**2 * np.maximum(space.diagonal(inside) + outside, 0)
+        variances[space.unshrunk] = np.diag(covariance)[space.rank :]
+        return variances
+
+    def output_variance(self, n_outputs: int, place: Place) -> _RowSpaceVariance:
+        root = place.move(self.inner.root[0])
+        return _RowSpaceVariance(self.space.to(place), root, self._outside_std)
+
+    def sample(
+        self, rng: np.random.Generator, n_samples: int, std_factors: Array | None = None
+    ) -> Array:
+        inside = self.space.to_weights(self.inner.sample(rng, n_samples, std_factors))
+        return inside + self._outside_std * self.space.outside(rng.standard_normal(inside.shape))
+
+    def variances_after(self, units: Array) -> Array:
+        """Here `units` must be diagonal, except for its last row, which may be an intercept's."""
+        variances = units.diagonal() ** 2 * self.diagonal()
+        variances[-1] = self.output_variance(1, HOST).variance(units[[-1]].toarray())[0, 0]
+        return variances
+
+    def dense_after(self, units: Array) -> Array:
+        outside = self._outside_std * self.space.outside(np.eye(units.shape[1]))
+        factor = units @ np.hstack([self.space.to_weights(self.inner.root[0]), outside])
+        return factor @ factor.T
+
+    def scaled(self, output_scales: Array) -> Self:
+        factor = self.outside_factor * float(output_scales[0])
+        return replace(self, inner=self.inner.scaled(output_scales), outside_factor=factor)
+
+    def prior_shares(self, prior_precisions: Array) -> Array:
+        return self.inner.prior_shares(self.inner_prior(prior_precisions))
+
+    def scale_directions(self, std_factors: Array) -> Self:
+        return replace(self, inner=self.inner.scale_directions(std_factors))
+
+    def seen_by_rows(self) -> Self:
+        return replace(self, outside_factor=0.0)
+
+    def sandwich(self, prior_precisions: Array, score_variance: SymmetricMatrix) -> Self:
+        """Here `score_variance` is in inner coordinates."""
+        inner = self.inner.sandwich(self.inner_prior(prior_precisions), score_variance)
+        return replace(self, inner=inner)
+
+
+@dataclass(frozen=True)
+class _RowSpaceVariance:
+    """The `RowVariance` of a `RowSpaceCovariance`."""
+
+    space: RowSpace
+    root: Array
+    outside_std: float
+
+    @property
+    def values_per_row(self) -> int:
+        return 4 * self.space.prior_std.shape[0]
+
+    def sparse_sums(self, width: int, place: Place) -> int | None:
+        return width**2 if place.is_host else None
+
+    def variance(self, rows: Array) -> Array:
+        inner, outside = self.space.features(rows)
+        loadings = inner @ self.root
+        variance = namespace(inner).vecdot(loadings, loadings) + self.outside_std**2 * outside
+        return variance[:, None]
