@@ -11,8 +11,8 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import conjugate_gradients
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.models.base import Evidence, Model
-from sklearn_blr.precisions import Precision
-from sklearn_blr.priors import WeightPrior
+from sklearn_blr.priors.gaussian import WeightPrior
+from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Source
 
@@ -83,7 +83,7 @@ class Objective:
         if not math.isfinite(energy):
             raise InvalidCandidate("The loss is not finite.")
         strengths = Strengths(
-            self.prior.strength.value(self.prior.energy(squares)), self.noise.value(energy)
+            self.prior.strength.best(self.prior.energy(squares)), self.noise.best(energy)
         )
         value = self.offset + self.noise.loss(strengths.noise, energy)
         if self.at_mean:
@@ -147,7 +147,7 @@ class Objective:
         prior, noise = point.strengths
         learnt = {}
         if self.prior.strength.hyperprior:
-            stiffness = self.prior.strength.stiffness(
+            stiffness = self.prior.strength.evidence_curvature(
                 prior, self.prior.energy(self.prior.squares(q))
             )
             learnt["prior"] = (
@@ -168,7 +168,7 @@ class Objective:
 
     def noise_stiffness(self, point: Point) -> float:
         at_mean = max(point.evidence.loss - point.evidence.spread_loss, 0.0) / self.temperature
-        return self.noise.stiffness(point.strengths.noise, at_mean)
+        return self.noise.evidence_curvature(point.strengths.noise, at_mean)
 
     def _couple_mean(self, point: Point, move: Move, step: Array) -> tuple[Move, Array]:
         """Move the mean by the whole curvature, where q holds only its diagonal blocks.

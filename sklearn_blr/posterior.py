@@ -14,6 +14,7 @@ from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.families.covariance import DiagonalCovariance, StoredCovariance
 from sklearn_blr.fitting.fitted import Switches
+from sklearn_blr.likelihoods.gaussian import variance_inflation
 
 __all__ = ["Posterior"]
 
@@ -40,7 +41,7 @@ class WeightSpread:
         cls, covariance: StoredCovariance, prior_precisions: Array, scales: Array, dof: float
     ) -> Self:
         """Widen q's `covariance` for the noise, and multiply each output by its scale."""
-        inflation = 1 + 2 / (dof - 2)  # the mean of the noise variance, over its point estimate
+        inflation = variance_inflation(dof)
         data_shares = np.clip(1 - covariance.prior_shares(prior_precisions), 0, 1)
         shares = inflation * data_shares / (1 + data_shares * (inflation - 1))
         factors = 1 / np.sqrt(1 - shares * (1 - 1 / inflation))

@@ -16,7 +16,7 @@ import numpy as np
 from sklearn_blr.backend import HOST, Array
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.special import softmax
-from sklearn_blr.precisions import Vague
+from sklearn_blr.priors.hyperpriors import GammaPrior
 
 _VAGUENESS = 1e-6
 _LEAST_LOGIT_PRECISION = 1e-3  # It keeps the weights of separable classes finite.
@@ -66,7 +66,7 @@ class ByGroup:
             spent = 1 + 2 * energies[self.index] * old.precisions
             best = old.precisions * (counts[self.index] + 2 / (1 + old.precisions)) / spent
         else:
-            vague = Vague(_VAGUENESS, _VAGUENESS / noise)
+            vague = GammaPrior(_VAGUENESS, _VAGUENESS / noise)
             best = np.array(list(map(vague.best, energies + 1e-100, counts)))[self.index]
         errors = np.abs(np.log(best / old.precisions)) * np.sqrt(counts / 2)[self.index]
         return replace(old, precisions=best, center=0 * mean), 10 * float(errors.max())
@@ -82,7 +82,7 @@ class ByFeature:
         self, old: Sites, mean: Array, variance: Array, noise: float
     ) -> tuple[Sites, float]:
         counts, energies = _determined(old, variance), np.sum(mean**2, axis=0) / 2
-        best = Vague(_VAGUENESS, _VAGUENESS / noise).best(energies, counts)
+        best = GammaPrior(_VAGUENESS, _VAGUENESS / noise).best(energies, counts)
         best = np.maximum(best, 0.0 if self.has_identity_link else _LEAST_LOGIT_PRECISION)
         change = float(np.max(np.abs(np.log(best / old.precisions)) * counts))
         return replace(old, precisions=best, center=0 * mean), change

@@ -5,7 +5,7 @@ from scipy import integrate, stats
 from scipy.special import expit
 
 from sklearn_blr.expectations import logistic_normal, normal_points
-from sklearn_blr.likelihoods.logistic import LogisticLoss
+from sklearn_blr.likelihoods.logistic import LogisticModel
 
 FUNCTIONS = (lambda f: np.logaddexp(0, f), expit, lambda f: expit(f) * expit(-f))
 
@@ -27,7 +27,7 @@ def test_logistic_expectations_hold_at_any_variance(mean, variance):
     # Beside rows of little variance, which choose the cheapest quadrature.
     variances = np.array([[variance]] + [[1e-3]] * 999)
     for rows in (1, 1000):
-        terms = LogisticLoss().expectation(
+        terms = LogisticModel().expected_terms(
             np.zeros(rows), np.full((rows, 1), mean), variances[:rows]
         )
         assert_allclose([term.flat[0] for term in terms[:3]], expected, rtol=0, atol=1e-6)

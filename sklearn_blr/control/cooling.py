@@ -16,7 +16,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.models.perceptron import Perceptron
-from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.priors.gaussian import GroupedPrior
 from sklearn_blr.sources import Rows
 
 LEAST_SPREAD = 0.02

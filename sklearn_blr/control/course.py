@@ -10,8 +10,8 @@ from sklearn_blr.control.cooling import Trial
 from sklearn_blr.departures import Curvature, Departure
 from sklearn_blr.models.perceptron import Perceptron
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.precisions import Precision
-from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.priors.gaussian import GroupedPrior
+from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.sources import Rows
 
 # So many steps average out the noise of their draws.

@@ -15,12 +15,12 @@ from dataclasses import dataclass, replace
 
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.families import Gaussian, InvalidCandidate, MeanOnlyGaussian
-from sklearn_blr.likelihoods.base import log_misfit
-from sklearn_blr.likelihoods.learning import LearningLoss, RowFits, learnt_loss
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.models.perceptron import Perceptron
-from sklearn_blr.precisions import Precision
-from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.priors.gaussian import GroupedPrior
+from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Source
 
@@ -36,7 +36,7 @@ class Terrain:
 
     rows: Source
     total_weight: float  # with that of rows that are gone
-    relearn: Callable[[LearningLoss, RowFits], tuple[LearningLoss, float]]
+    relearn: Callable[[ObservationModel, RowFits], tuple[ObservationModel, float]]
     noise: Precision
     temperature: float
     offset: float
@@ -108,9 +108,9 @@ def _update(terrain: Terrain, state: State) -> State | None:
 def _misfit(terrain: Terrain, state: State, moved: State) -> float:
     """A predicted noise can lower the loss at the mean for ever, so there q's spread counts too."""
     loss = moved.model.row_loss
-    predicts_noise = loss.is_density and loss.n_outputs > 1
+    predicts_noise = loss.traits.includes_normalizer and loss.n_outputs > 1
     total = terrain.temperature * free_energy(terrain, state) if predicts_noise else moved.loss
-    return log_misfit(loss, total / terrain.total_weight)
+    return loss.log_misfit(total / terrain.total_weight)
 
 
 def _has_stalled(terrain: Terrain, state: State) -> bool:
@@ -213,17 +213,16 @@ def unexplained_rows(terrain: Terrain, state: State) -> float:
 def _relearnt(terrain: Terrain, state: State) -> State:
     """Half of MacKay's update, on a log scale: the whole of it oscillates."""
     rate, determined = min(terrain.rate, 1.0) / 2, state.prior.determined(state.shape.variance)
-    noise = replace(terrain.noise, count=unexplained_rows(terrain, state))
-    best = noise.value(state.loss / terrain.temperature)
+    best = terrain.noise.best(state.loss / terrain.temperature, unexplained_rows(terrain, state))
     prior = state.prior.relearnt(state.mean**2, determined, rate)
     state = replace(state, prior=prior, noise=state.noise * (best / state.noise) ** rate)
-    if (loss := learnt_loss(state.model.row_loss)) is None:
+    if (loss := state.model.row_loss).learnt is None:
         return state
     # Weighted by their curvatures, the rows' variances sum to the number of determined weights.
     fits, curvature = state.model.row_fits(state.mean, terrain.rows, terrain.temperature)
     total = max(curvature * terrain.total_weight / terrain.temperature, 1e-300)
     variance = float(namespace(determined).sum(determined)) / total
-    logs = terrain.relearn(loss, replace(fits, added_variance=variance))[0].logs
-    model = replace(state.model, row_loss=loss.at(loss.logs + rate * (logs - loss.logs)))
+    updated = terrain.relearn(loss, replace(fits, added_variance=variance))[0]
+    model = replace(state.model, row_loss=loss.moved_towards(updated, rate))
     value, site = model.linearized(state.mean, terrain.rows)
     return replace(state, model=model, loss=value, site=site)

@@ -17,11 +17,9 @@ from sklearn_blr.control.course import SMOOTHING_STEPS, Course
 from sklearn_blr.control.pull import Pull
 from sklearn_blr.departures import Glimpse, Update, squared_row_gradients
 from sklearn_blr.families.stochastic import Bernoulli, Draw, Stochastic
-from sklearn_blr.likelihoods.base import log_misfit
-from sklearn_blr.likelihoods.learning import learnt_loss
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.models.perceptron import Perceptron
-from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.priors.gaussian import GroupedPrior
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Batch, Rows
 
@@ -84,7 +82,7 @@ def follow(
 
 def _misfit(course: Course, state: State, weights: Array) -> float:
     rows = course.checked_rows
-    return log_misfit(state.model.row_loss, state.model.loss(weights, rows) / rows.total_weight)
+    return state.model.row_loss.log_misfit(state.model.loss(weights, rows) / rows.total_weight)
 
 
 def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
@@ -179,27 +177,27 @@ def _relearnt(course: Course, state: State, energy: float) -> State:
     if course.trial is None:
         if not state.n_epochs % course.window:
             state = _with_learnt_loss(course, state, course.checked_rows)
-        return replace(state, noise=course.noise.value(energy))
+        return replace(state, noise=course.noise.best(energy))
     if not course.trial.is_due(state.n_epochs, course.n_epochs, course.window):
         return state
     state = _with_learnt_loss(course, state, course.trial.held)
     # A density is judged at its best parameters, and any other loss at the same ones throughout.
-    model = state.model if state.model.row_loss.is_density else course.model
+    model = state.model if state.model.row_loss.traits.includes_normalizer else course.model
     held_loss = course.trial.loss(model, as_float(q.mean))
-    noise = course.noise.value(held_loss * course.rows.total_weight / course.temperature)
+    noise = course.noise.best(held_loss * course.rows.total_weight / course.temperature)
     # Half of the way, on a log scale: a few rows measure both roughly.
-    spread = math.sqrt(state.spread * course.trial.spread(log_misfit(model.row_loss, held_loss)))
+    spread = math.sqrt(state.spread * course.trial.spread(model.row_loss.log_misfit(held_loss)))
     prior = course.trial.prior(prior, spread)
     return replace(state, noise=math.sqrt(state.noise * noise), spread=spread, prior=prior)
 
 
 def _with_learnt_loss(course: Course, state: State, rows: Rows) -> State:
     """Half of the way to the loss's best parameters on these rows."""
-    if (loss := learnt_loss(state.model.row_loss)) is None:
+    if (loss := state.model.row_loss).learnt is None:
         return state
     mean = as_float(state.q.mean)
-    best = loss.relearnt(state.model.row_fits(mean, rows, course.temperature)[0])[0]
-    model = replace(state.model, row_loss=loss.at((loss.logs + best.logs) / 2))
+    best = loss.updated(state.model.row_fits(mean, rows, course.temperature)[0])[0]
+    model = replace(state.model, row_loss=loss.moved_towards(best, 0.5))
     return replace(state, model=model, unit=course.unit_of(model, mean))
 
 

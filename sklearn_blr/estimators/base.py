@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from sklearn_blr.backend import HOST, Array, Place, resolve_device
+from sklearn_blr.backend import HOST, Array, Place, checks, resolve_device
 from sklearn_blr.estimators.exposure import exposure_index, split_exposure
 from sklearn_blr.estimators.groups import read_groups, with_groups
 from sklearn_blr.estimators.inputs import (
@@ -23,15 +22,8 @@ from sklearn_blr.estimators.inputs import (
     refuse_values,
     result_dtype,
 )
-from sklearn_blr.estimators.parameters import (
-    PRIORS,
-    SOLVERS,
-    check_prior_columns,
-    component,
-    read_likelihood,
-    read_settings,
-)
-from sklearn_blr.estimators.published import FittedEstimator, with_learnt_values
+from sklearn_blr.estimators.parameters import PRIORS, SOLVERS, check_prior_columns, read_settings
+from sklearn_blr.estimators.published import FittedEstimator
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.survey import survey
 from sklearn_blr.fitting import driver
@@ -40,7 +32,14 @@ from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.online import online_scaling
 from sklearn_blr.fitting.problem import Problem, pose
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.likelihoods.table import Kind, kind_of
+from sklearn_blr.likelihoods import Likelihood
+from sklearn_blr.likelihoods.registry import (
+    built_in,
+    read_likelihood,
+    traits_of,
+    with_learnt_values,
+)
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.scaling import Scaling, scaling_of
 from sklearn_blr.predictive.arguments import check_levels
 from sklearn_blr.sources import Rows, Source
@@ -57,56 +56,54 @@ class Posed(NamedTuple):
     problem: Problem
     settings: Settings
     previous: Fitted | None
-    likelihood: BaseEstimator
+    likelihood: Likelihood
     dtype: str
 
 
 class BLREstimator(FittedEstimator):
     """Subclasses list their parameters, encode the target and predict."""
 
-    _likelihoods: ClassVar[tuple[Kind, ...]]
+    _for_classes: ClassVar[bool]
     half_life: float | None = None  # for a subclass whose constructor is older than this parameter
 
     def _learn_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
-        """Find a classifier's classes in `fit`, and return the settings `_with_classes`."""
+        """Find a classifier's classes, and return the settings with their number and weights."""
         return settings
 
-    def _with_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
-        """Return the settings with the number and the weights of the fitted classes."""
-        return settings
+    def _class_weights(self, y: Array, weight: Array | None) -> Array | None:
+        """Return the weight of each fitted class, if a classifier has any."""
+        return None
 
     def _encode_target(
-        self, y: Array, weight: Array | None, settings: Settings
+        self, y: Array, weight: Array | None, traits: Traits, class_weights: Array | None
     ) -> tuple[Array, Array | None]:
         """y as float64, and the rows' final weights."""
         raise NotImplementedError
 
     @property
-    def _kind(self) -> Kind | None:
-        """None if the likelihood is invalid, which only `fit` may complain of."""
-        with suppress(ValueError):
-            return kind_of(read_likelihood(self.likelihood, self._likelihoods), self._likelihoods)
-        return None
+    def _traits(self) -> Traits | None:
+        """Those of the `likelihood` parameter, or None if it is invalid, as only `fit` may say."""
+        return traits_of(self.likelihood, for_classes=self._for_classes)
 
     @property
     def _link(self) -> str | None:
         """The link of the fitted model or, before a fit, that of the `likelihood` parameter."""
         if "_pending" in vars(self):
-            return self._pending.settings.likelihood.link
+            return self._pending.settings.traits.link
         if self._is_fitted:
-            return self._predictor.fitted.link
-        return kind.link if (kind := self._kind) else None
+            return self._predictor.fitted.traits.link
+        return kind.link if (kind := self._traits) else None
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A part that is given by name takes nested parameters too."""
         parts: dict[str, Any] = {
-            "likelihood": {kind.name: kind.parameters for kind in self._likelihoods},
+            "likelihood": built_in(for_classes=self._for_classes),
             "prior": PRIORS,
             "solver": SOLVERS,
         }
         for name in {key.partition("__")[0] for key in params if "__" in key} & parts.keys():
             if isinstance(value := params.get(name, getattr(self, name)), str):
-                params[name] = component(name, value, parts[name])
+                params[name] = checks.component(name, value, parts[name])
         return super().set_params(**params)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -124,15 +121,15 @@ class BLREstimator(FittedEstimator):
             self._adopt(driver.fit(posed.problem, posed.settings, posed.previous), posed)
         return self
 
-    def _read_parameters(self) -> tuple[BaseEstimator, Settings]:
-        likelihood = read_likelihood(self.likelihood, self._likelihoods)
-        return likelihood, read_settings(self, likelihood, self._likelihoods)
+    def _read_parameters(self) -> tuple[Likelihood, Settings]:
+        likelihood = read_likelihood(self.likelihood, for_classes=self._for_classes)
+        return likelihood, read_settings(self, likelihood, for_classes=self._for_classes)
 
     def _read_columns(self, X: Any, settings: Settings, *, reset: bool) -> tuple[Array, Settings]:
         """X, and the settings with what depends on its columns."""
         X = check_features(self, X, reset=reset)
         if hasattr(self, "exposure_col"):
-            self._exposure_index = exposure_index(self, settings.likelihood.link)
+            self._exposure_index = exposure_index(self, settings.traits.link)
         check_prior_columns(self, settings.prior_precision)
         return X, with_groups(settings, read_groups(self))
 
@@ -152,7 +149,7 @@ class BLREstimator(FittedEstimator):
         X, settings = self._read_columns(X, settings, reset=previous is None)
         if previous is not None:
             _check_warm_start(previous, settings)
-            is_same = previous.likelihood == settings.likelihood.name
+            is_same = settings.likelihood.is_like(previous.likelihood)
             previous = previous if is_same and old_exposure == self._exposure_index else None
         with place.active():
             if lazy is None:
@@ -172,10 +169,10 @@ class BLREstimator(FittedEstimator):
     ) -> tuple[Source, Scaling, Settings]:
         y, weight = check_target(self, y, X.shape[0]), check_weights(weight, X.shape[0])
         settings = self._learn_classes(y, weight, settings)
-        y, weight = self._encode_target(y, weight, settings)
+        y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
         settings = choose(settings, X.shape[0], self._n_features, settings.n_classes)
         rows = self._rows(X, y, weight, place)
-        scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+        scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
         if not np.isfinite(scaling.columns.variance).all():
             refuse_values(self, X)
         return rows, scaling, settings
@@ -190,7 +187,7 @@ class BLREstimator(FittedEstimator):
 
     def _adopt(self, fitted: Fitted, posed: Posed) -> None:
         self.__dict__.pop("_stream", None)
-        self._publish(fitted, with_learnt_values(posed.likelihood, fitted), posed.dtype)
+        self._publish(fitted, with_learnt_values(posed.likelihood, fitted.likelihood), posed.dtype)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -12,20 +12,25 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, as_float, like, namespace, place_of, to_host
+from sklearn_blr.backend import Array, as_float, namespace, place_of, to_host
 from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.inputs import check_weights, result_dtype
-from sklearn_blr.estimators.labels import check_labels, class_weights, known_labels, stream_classes
+from sklearn_blr.estimators.labels import (
+    check_labels,
+    known_labels,
+    stream_classes,
+    weights_of_classes,
+)
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.likelihoods.table import CLASSIFICATION
+from sklearn_blr.likelihoods.probabilities import Probabilities
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive.arguments import check_n_samples
-from sklearn_blr.predictive.classes import ClassDistribution, Probabilities
-from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
+from sklearn_blr.predictive.classes import ClassDistribution
 from sklearn_blr.sources.dask import is_dask
 
 _NO_PROBABILITIES = (
@@ -146,7 +151,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
     # Pickles record this path, which outlives any move of the file.
     __module__ = "sklearn_blr"
     __metadata_request__predict_proba: ClassVar = {"return_std": True, "quantiles": True}
-    _likelihoods: ClassVar = CLASSIFICATION
+    _for_classes: ClassVar = True
     _class_weight: Mapping[Any, float] | str | None = None  # as it was in the last fit
 
     def __init__(
@@ -205,7 +210,9 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         self._class_weight = copy(self.class_weight)
         present, settings = classes, self._with_classes(y, weight, settings)
         if weight is not None or self.class_weight is not None:
-            indices, weight = self._encode_target(y, weight, settings)
+            indices, weight = self._encode_target(
+                y, weight, settings.traits, settings.class_weights
+            )
             present = classes[np.bincount(indices.astype(np.intp), weight) > 0]
         if len(present) < 2:
             raise ValueError(
@@ -222,18 +229,21 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         return self._with_classes(y, None, settings)
 
     def _with_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
-        classes, weights = self.classes_, None
-        if self._class_weight is not None:
-            totals = np.bincount(known_labels(y, classes), weight, len(classes))
-            weights = class_weights(self._class_weight, classes, totals)
-        return replace(settings, n_classes=len(classes), class_weights=weights)
+        weights = self._class_weights(y, weight)
+        return replace(settings, n_classes=len(self.classes_), class_weights=weights)
+
+    def _class_weights(self, y: Array, weight: Array | None) -> Array | None:
+        if self._class_weight is None:
+            return None
+        totals = np.bincount(known_labels(y, self.classes_), weight, len(self.classes_))
+        return weights_of_classes(self._class_weight, self.classes_, totals)
 
     def _encode_target(
-        self, y: Array, weight: Array | None, settings: Settings
+        self, y: Array, weight: Array | None, traits: Traits, class_weights: Array | None
     ) -> tuple[Array, Array | None]:
         indices = known_labels(y, self.classes_)
-        if settings.class_weights is not None:
-            weight = settings.class_weights[indices] * (1.0 if weight is None else weight)
+        if class_weights is not None:
+            weight = class_weights[indices] * (1.0 if weight is None else weight)
         return indices.astype(np.float64), weight
 
     @only_if(can_stream)
@@ -289,7 +299,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
         For a loss that gives no probabilities, it is the mean margin.
         """
-        if self._is_fitted and self._predictor.fitted.link == "margin":
+        if self._is_fitted and self._predictor.fitted.traits.link == "margin":
             with self._predicting(X) as X:
                 return as_float(self._predictor.outputs(X)[:, 0], result_dtype(X))
         scores = self._summarize(X, lambda p: p.log_mean())[0]
@@ -300,9 +310,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
     def predict(self, X: Any) -> Array:
         """The class with the highest predictive probability. Text labels are always NumPy's."""
         predictor = self._predictor if self._is_fitted else None
-        if predictor and (
-            predictor.link in (LogisticNormal, ProbitNormal) or predictor.fitted.link == "margin"
-        ):
+        if predictor and (predictor.is_symmetric or predictor.fitted.traits.link == "margin"):
             with self._predicting(X) as X:  # The variance cannot change which side a row is on.
                 xp = namespace(X)
                 indices = xp.astype(self._predictor.outputs(X)[:, 0] > 0, xp.int64)
@@ -324,7 +332,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             return self._distribution(X)
 
     def _distribution(self, X: Array) -> ClassDistribution:
-        if self._predictor.fitted.link == "margin":
+        if self._predictor.fitted.traits.link == "margin":
             raise ValueError(_NO_PROBABILITIES)
         logits = self._predictor.map_logits(X)
         return ClassDistribution(self._predictor.link, logits, self.classes_, result_dtype(X))
@@ -340,12 +348,11 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             return LazyRows(self, X).draws(lambda e, X, r, _: e.sample_proba(X, n_samples, r), rng)
         with self._predicting(X, spread=True) as X:
             logits = self._predictor.sample_outputs(X, np.ones(n_samples), rng)
+            logits = self._predictor.likelihood.to_logits(logits)
             if len(self.classes_) == 2:
-                logits = self._predictor.as_logits(logits)
                 proba = expit(namespace(X).concat([-logits, logits], axis=1))
             else:
-                basis = self._predictor.basis
-                proba = softmax(logits if basis is None else like(basis.T, logits) @ logits, axis=1)
+                proba = softmax(logits, axis=1)
             return as_float(proba, result_dtype(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -357,6 +364,6 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         return accuracy_score(as_numpy("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
-        tags, kind = super().__sklearn_tags__(), self._kind
-        tags.classifier_tags.multi_class = kind is None or kind.link == "logit"
+        tags, kind = super().__sklearn_tags__(), self._traits
+        tags.classifier_tags.multi_class = kind is None or kind.multiclass
         return tags

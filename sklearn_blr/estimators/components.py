@@ -10,10 +10,9 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, checks
 from sklearn_blr.backend.random import generator
 from sklearn_blr.caller import warn_caller
-from sklearn_blr.estimators import checks
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.normals import COVARIANCE_TYPES
 from sklearn_blr.latent.shapes import Shapes

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import validate_data
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of, to_host
-from sklearn_blr.estimators import checks
+from sklearn_blr.backend import Array, as_float, checks, namespace, place_of, to_host
 from sklearn_blr.estimators.components import Options, compact, n_gaussian_parameters, read_shapes
 from sklearn_blr.estimators.inputs import refuse_tiny_columns
 from sklearn_blr.latent.counts import Dirichlet, Rates, Symbols

@@ -9,8 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, as_float, like, namespace, resolve_device, to_host
-from sklearn_blr.estimators import checks
+from sklearn_blr.backend import Array, as_float, checks, like, namespace, resolve_device, to_host
 from sklearn_blr.estimators.inputs import (
     check_real_target,
     check_target,

@@ -11,10 +11,9 @@ import numpy as np
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of, to_host
+from sklearn_blr.backend import Array, as_float, checks, namespace, place_of, to_host
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.base import place_for
 from sklearn_blr.estimators.components import (
     Options,

@@ -14,9 +14,8 @@ from sklearn.base import DensityMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, Place, as_float, place_of, resolve_device, to_host
+from sklearn_blr.backend import Array, Place, as_float, checks, place_of, resolve_device, to_host
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.components import Options, best_climb, read_options
 from sklearn_blr.estimators.emitters import EMITTERS, Emitter
 from sklearn_blr.estimators.inputs import result_dtype

@@ -28,7 +28,7 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.estimators.frames import check_column_types
-from sklearn_blr.likelihoods.table import Kind
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.columns import ColumnStatistics
 from sklearn_blr.sources.dask import is_dask
 
@@ -153,7 +153,7 @@ def check_real_target(y: Array) -> Array:
     return y
 
 
-def check_support(y: Array, kind: Kind) -> None:
+def check_support(y: Array, kind: Traits) -> None:
     row = int(y.argmin())
     if kind.support == "counts" and y[row] < 0:
         raise ValueError(

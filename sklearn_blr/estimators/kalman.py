@@ -10,15 +10,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.linalg import block_diag
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, namespace, resolve_device, to_host
+from sklearn_blr.backend import Array, checks, namespace, resolve_device, to_host
 from sklearn_blr.backend.conversion import suits_float32
 from sklearn_blr.caller import warn_caller
-from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.base import requested_quantiles
 from sklearn_blr.estimators.inputs import (
     check_real_target,
@@ -28,15 +27,16 @@ from sklearn_blr.estimators.inputs import (
     result_dtype,
 )
 from sklearn_blr.estimators.plain import PlainEstimator
-from sklearn_blr.estimators.published import with_learnt_values
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting.drift import Drifted, Followed, fit_drift, follow_on, weight_units
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.latent.smoother import Drift
+from sklearn_blr.likelihoods import Likelihood
+from sklearn_blr.likelihoods.registry import with_learnt_values
 from sklearn_blr.predictive import RegressionDistribution
-from sklearn_blr.predictors.observations import observation_for
+from sklearn_blr.predictive.compound import distribution_of_y
 from sklearn_blr.progress import progress_bar
 
 MAX_ENTRIES = 40_000_000  # steps x weights^2. Each takes about 130 bytes.
@@ -106,7 +106,7 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
 
     def __init__(
         self,
-        likelihood: str | BaseEstimator = "gaussian",
+        likelihood: str | Likelihood = "gaussian",
         *,
         transition: Any = None,
         process_noise: Any = "auto",
@@ -154,7 +154,7 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         with all_or_nothing(self), place.active():
             X = self._read_rows(X, reset=is_first)
             y = self._read_target(y, X.shape[0])
-            check_support(np.where(np.isnan(y), 1, y), settings.likelihood)
+            check_support(np.where(np.isnan(y), 1, y), settings.traits)
             drift, n_rows, requested = self._read_drift(), X.shape[0], result_dtype(X)
             _check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
             if not is_first:
@@ -176,8 +176,8 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             keeps = is_flat and y.size < _MOST_KEPT and (is_short or found.lacks_counts)
             self._first_rows = (np.array(to_host(X)), y.copy()) if keeps else None
             self._publish(found, n_rows, requested)
-            if is_flat or settings.custom_likelihood is not None:
-                self.likelihood_ = with_learnt_values(likelihood, found.record)
+            if is_flat or hasattr(likelihood, "loss"):
+                self.likelihood_ = with_learnt_values(likelihood, found.record.likelihood)
             if not found.is_determined:
                 _warn_of_offsets(found)
             if not found.converged:
@@ -185,12 +185,13 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
                 warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
         return self
 
-    def _read_parameters(self) -> tuple[BaseEstimator, Settings]:
+    def _read_parameters(self) -> tuple[Likelihood, Settings]:
         likelihood, settings = self._still._read_parameters()
-        if settings.likelihood.n_outputs > 1:
+        if settings.traits.n_outputs > 1:
             raise ValueError(
-                "BLRKalmanRegressor needs a likelihood with one output, and 'heteroscedastic' has "
-                "two. Use likelihood='student_t' for noise with heavy tails."
+                "BLRKalmanRegressor needs a likelihood with one output, and "
+                f"{settings.traits.name!r} has two. Use likelihood='student_t' for noise with "
+                "heavy tails."
             )
         return likelihood, settings
 
@@ -212,10 +213,10 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         variances = _read_variances(self.process_noise, width + extra)
         return Drift(block_diag(transition, np.eye(extra)), variances)
 
-    def _refuse_change(self, likelihood: BaseEstimator, settings: Settings, drift: Drift) -> None:
+    def _refuse_change(self, likelihood: Likelihood, settings: Settings, drift: Drift) -> None:
         record = self._record
-        last = {"likelihood": record.likelihood, "fit_intercept": record.scaling.intercept}
-        if list(last.values()) != [settings.likelihood.name, settings.fit_intercept]:
+        last = {"likelihood": record.traits.name, "fit_intercept": record.scaling.intercept}
+        if list(last.values()) != [settings.traits.name, settings.fit_intercept]:
             raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
         if self._first_rows is not None:  # Those are fitted afresh, with any drift.
             return
@@ -229,7 +230,7 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             if not np.allclose(given, held, rtol=1e-6, atol=0):
                 raise ValueError(f"partial_fit cannot go on with another {name}. Call fit.")
 
-    def _refuse_other_values(self, likelihood: BaseEstimator) -> None:
+    def _refuse_other_values(self, likelihood: Likelihood) -> None:
         """The filter holds the likelihood of the fit. A value of None asks for nothing else."""
         held = self.likelihood_
         if type(likelihood) is not type(held):
@@ -266,7 +267,7 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         rows = np.stack([columns.mean, columns.mean + np.sqrt(columns.variance)])
         mean, variance = record.outputs(rows, self._centering, in_turn=False)
         size, std = np.abs(mean).max() + record.scaling.target_scale, np.sqrt(variance.max())
-        if record.link == "log":
+        if record.traits.link == "log":
             size, std = np.exp(size), np.exp(size) * std
         return requested if suits_float32(float(size), float(std)) else "float64"
 
@@ -310,11 +311,7 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             mean, variance = record.outputs(X, self._centering, in_turn=in_turn)
             if not bool(xp.all(xp.isfinite(variance))):
                 raise InvalidCandidate
-        if observation := observation_for(record):
-            return observation.distribution(mean, variance, dtype, epistemic=epistemic)
-        dof = record.noise_dof and xp.full_like(mean[:, 0], record.noise_dof)
-        noise = 0.0 if epistemic else record.noise_variance
-        return RegressionDistribution(mean[:, 0], variance[:, 0], noise, dof, dtype)
+        return distribution_of_y(record.likelihood, mean, variance, dtype, epistemic=epistemic)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of `forecast`, as test rows follow the fitted ones in time. Missing y are left out."""

@@ -81,13 +81,11 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
     return known
 
 
-def class_weights(class_weight: Any, classes: Array, totals: Array) -> Array | None:
+def weights_of_classes(class_weight: Any, classes: Array, totals: Array) -> Array:
     """Return each class's weight, given the parameter and the total weight of each class's rows.
 
     A class without any rows is not balanced, as its weight would be infinite.
     """
-    if class_weight is None:
-        return None
     weights = compute_class_weight(class_weight, classes=classes, y=classes, sample_weight=totals)
     if not isinstance(class_weight, Mapping):
         return np.where(totals > 0, weights, 0.0)

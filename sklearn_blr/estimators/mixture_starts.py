@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array
-from sklearn_blr.estimators import checks
+from sklearn_blr.backend import Array, checks
 from sklearn_blr.estimators.components import Options, read_shapes
 from sklearn_blr.latent.counts import TRACE
 from sklearn_blr.latent.emissions import (

@@ -7,18 +7,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
 
 from sklearn_blr import priors
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, checks
 from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.backend.random import generator
 from sklearn_blr.control.schedule import SCHEDULES
-from sklearn_blr.estimators import checks
 from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.likelihoods import Likelihood, Quantile
-from sklearn_blr.likelihoods.table import CLASSIFICATION, REGRESSION, Kind, kind_of
+from sklearn_blr.likelihoods import Likelihood
+from sklearn_blr.likelihoods.registry import observation_model
 from sklearn_blr.models.activations import ACTIVATIONS
 from sklearn_blr.search.request import Options
 from sklearn_blr.solvers import VON
@@ -30,55 +28,17 @@ _COVARIANCE_TYPES = ("auto", "full", "block", "diag")
 _MAX_POINTS = 2**16
 
 
-def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]) -> Any:
-    """A fresh likelihood, prior or solver object, from one of those or from its name."""
-    if isinstance(value, str) and value in kinds:
-        return kinds[value]()
-    if isinstance(value, tuple(kinds.values())):
-        return clone(value)
-    classes = dict.fromkeys(kind.__name__ for kind in kinds.values())
-    raise ValueError(
-        f"{name} must be {' or '.join(map(repr, kinds))}, or a {' or '.join(classes)} object from "
-        f"sklearn_blr.{name}s; got {value!r}."
-    )
-
-
-def read_likelihood(value: object, kinds: tuple[Kind, ...]) -> BaseEstimator:
-    if isinstance(value, Likelihood) and hasattr(value, "loss"):
-        return clone(value)
-    ours = tuple(kind.parameters for kind in (*REGRESSION, *CLASSIFICATION))
-    if isinstance(value, Likelihood) and not isinstance(value, ours):
-        raise ValueError(f"likelihood={value!r} must define the method loss(self, y, f).")
-    return component("likelihood", value, {kind.name: kind.parameters for kind in kinds})
-
-
 def recipe_of(solver: type | None) -> Recipe | None:
     return next((r for r in RECIPES.values() if solver and issubclass(solver, r.parameters)), None)
 
 
-def _likelihood_values(likelihood: BaseEstimator) -> dict[str, float]:
-    """Those that are given, and so not learnt."""
-    values = {
-        name: checks.positive(f"likelihood__{name}", value, "None or ")
-        for name in ("df", "scale", "dispersion", "shape")
-        if (value := getattr(likelihood, name, None)) is not None
-    }
-    if isinstance(likelihood, Quantile):
-        if not (checks.is_number(quantile := likelihood.quantile) and 0 < quantile < 1):
-            raise ValueError(
-                f"likelihood__quantile must be between 0 and 1, such as 0.9; got {quantile!r}."
-            )
-        values["quantile"] = float(quantile)
-    return values
-
-
-def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, ...]) -> Settings:
+def read_settings(estimator: Any, likelihood: Likelihood, *, for_classes: bool) -> Settings:
     """Without the prior's groups, which depend on X."""
     prior = estimator.prior
     if not isinstance(prior, tuple(PRIORS.values())):  # Its groups may be slow to copy.
-        prior = component("prior", prior, PRIORS)
-    kind, half_life = kind_of(likelihood, kinds), estimator.half_life
-    solver = component("solver", estimator.solver, SOLVERS)
+        prior = checks.component("prior", prior, PRIORS)
+    half_life = estimator.half_life
+    solver = checks.component("solver", estimator.solver, SOLVERS)
     covariance_type = checks.one_of(_COVARIANCE_TYPES, "covariance_type", estimator.covariance_type)
     for name, check in _SOLVER_CHECKS.items():
         if hasattr(solver, name):
@@ -88,7 +48,7 @@ def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, 
     prior_precision, named_precisions = estimator.prior_precision, None
     if is_named := isinstance(prior_precision, Mapping):
         named_precisions = {key: _precisions(value) for key, value in prior_precision.items()}
-    recipe, is_custom = recipe_of(type(solver)), kind.name == "custom"
+    recipe = recipe_of(type(solver))
     assert recipe is not None
     return Settings(
         solver=recipe,
@@ -96,9 +56,8 @@ def read_settings(estimator: Any, likelihood: BaseEstimator, kinds: tuple[Kind, 
         options=solver,
         hidden_layer_sizes=_layer_sizes(estimator.hidden_layer_sizes),
         activation=checks.one_of(ACTIVATIONS, "activation", estimator.activation),
-        likelihood=kind,
-        likelihood_values={} if is_custom else _likelihood_values(likelihood),
-        custom_likelihood=likelihood if is_custom else None,
+        likelihood=observation_model(likelihood, for_classes=for_classes),
+        likelihood_class=type(likelihood).__name__,
         prior=next(name for name, parameters in PRIORS.items() if isinstance(prior, parameters)),
         groups=None,
         prior_precision=None

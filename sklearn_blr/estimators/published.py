@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array, place_of
@@ -18,7 +18,7 @@ from sklearn_blr.estimators.inputs import (
     refuse_values,
     result_dtype,
 )
-from sklearn_blr.fitting.fitted import Fitted, Learnt
+from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
 from sklearn_blr.predictors.network import NetworkPredictor
 
@@ -107,16 +107,6 @@ class FittedEstimator(BaseEstimator):
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         state.restore(self, stored)
-
-
-def with_learnt_values(likelihood: BaseEstimator, fitted: Learnt) -> BaseEstimator:
-    learnt = fitted.likelihood_parameters if fitted.likelihood != "custom" else {}
-    if fitted.likelihood == "gaussian":
-        learnt = {"scale": fitted.scaling.target_scale / float(np.sqrt(fitted.noise_precision))}
-    unset = [name for name in learnt if getattr(likelihood, name, 0) is None]
-    likelihood = clone(likelihood)
-    vars(likelihood).update({name: learnt[name] for name in unset})
-    return likelihood
 
 
 def _plain(precision: Array | dict[str, Array]) -> Any:

@@ -22,8 +22,7 @@ from sklearn_blr.estimators.inputs import (
 )
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
-from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.likelihoods.table import REGRESSION
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.sources.dask import is_dask
@@ -135,7 +134,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         "quantiles": True,
         "epistemic": True,
     }
-    _likelihoods: ClassVar = REGRESSION
+    _for_classes: ClassVar = False
 
     def __init__(
         self,
@@ -183,10 +182,10 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         self.device = device
 
     def _encode_target(
-        self, y: Array, weight: Array | None, settings: Settings
+        self, y: Array, weight: Array | None, traits: Traits, class_weights: Array | None
     ) -> tuple[Array, Array | None]:
         y = check_real_target(y)
-        check_support(y, settings.likelihood)
+        check_support(y, traits)
         return y, weight
 
     @only_if(can_stream)
@@ -267,7 +266,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         return r2_score(as_numpy("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
-        tags, kind = super().__sklearn_tags__(), self._kind
+        tags, kind = super().__sklearn_tags__(), self._traits
         tags.target_tags.positive_only = kind is not None and kind.link == "log"
         return tags
 

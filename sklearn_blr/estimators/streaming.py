@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
 
 from sklearn_blr.backend import HOST, Array, Place, resolve_device
 from sklearn_blr.estimators import state
@@ -16,11 +15,12 @@ from sklearn_blr.estimators.base import BLREstimator
 from sklearn_blr.estimators.groups import read_groups, with_groups
 from sklearn_blr.estimators.inputs import check_target, check_values, check_weights, result_dtype
 from sklearn_blr.estimators.parameters import SOLVERS, recipe_of
-from sklearn_blr.estimators.published import with_learnt_values
 from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.fitting.choice import choose, with_solver
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.likelihoods import Likelihood
+from sklearn_blr.likelihoods.registry import with_learnt_values
 from sklearn_blr.solvers.table import RECIPES, Recipe
 from sklearn_blr.sources import Rows
 from sklearn_blr.streaming import Stream
@@ -43,13 +43,13 @@ def can_stream(estimator: Any) -> bool:
     return True
 
 
-def _structure(model: Fitted | Settings, likelihood: BaseEstimator) -> dict[str, Any]:
+def _structure(model: Fitted | Settings, likelihood: Likelihood) -> dict[str, Any]:
     """The parameters that a stream cannot change, and its solver. None is not decided yet."""
     if isinstance(model, Settings):
-        names = (model.likelihood.name, model.solver.name, model.fit_intercept)
+        names = (model.traits.name, model.solver.name, model.fit_intercept)
         covariance_type = model.covariance_type
     else:
-        names = (model.likelihood, model.solver, model.scaling.intercept)
+        names = (model.traits.name, model.solver, model.scaling.intercept)
         covariance_type = model.covariance_type if model.inner_mean is None else None
     return dict(zip(("likelihood", "solver", "fit_intercept"), names, strict=True)) | {
         "likelihood__quantile": getattr(likelihood, "quantile", None),
@@ -90,10 +90,10 @@ def _refuse_change(last: dict[str, Any], new: dict[str, Any]) -> None:
 class Pending:
     """The posterior of a stream, which is only worked out if it is asked for."""
 
-    publish: Callable[[Fitted, BaseEstimator, str], Any]
+    publish: Callable[[Fitted, Likelihood, str], Any]
     stream: Stream
     settings: Settings
-    likelihood: BaseEstimator
+    likelihood: Likelihood
     dtype: str
     place: Place
 
@@ -123,7 +123,7 @@ class StreamingEstimator(BLREstimator):
             y = check_target(self, y, X.shape[0])
             weight = check_weights(sample_weight, X.shape[0], may_be_zero=not is_first)
             settings = self._stream_classes(y, classes, settings, is_first=is_first)
-            y, weight = self._encode_target(y, weight, settings)
+            y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
             with place.active():
                 rows = self._rows(X, y, weight, place)
                 stream, settings = self._continued(likelihood, settings, rows)
@@ -135,7 +135,7 @@ class StreamingEstimator(BLREstimator):
         return self
 
     def _continued(
-        self, likelihood: BaseEstimator, settings: Settings, rows: Rows
+        self, likelihood: Likelihood, settings: Settings, rows: Rows
     ) -> tuple[Stream, Settings]:
         """The stream so far, or one that starts from the last `fit` or from nothing."""
         stream, fitted, last = vars(self).get("_stream"), None, dict[str, Any]()
@@ -150,18 +150,16 @@ class StreamingEstimator(BLREstimator):
         _refuse_change(last, structure := _structure(settings, likelihood))
         return stream or Stream.after(fitted, structure, settings), settings
 
-    def _defer(
-        self, settings: Settings, likelihood: BaseEstimator, dtype: str, place: Place
-    ) -> None:
+    def _defer(self, settings: Settings, likelihood: Likelihood, dtype: str, place: Place) -> None:
         for name in state.PUBLISHED:
             self.__dict__.pop(name, None)
         self._pending = Pending(self._published, self._stream, settings, likelihood, dtype, place)
 
     @classmethod
-    def _published(cls, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> Self:
+    def _published(cls, fitted: Fitted, likelihood: Likelihood, dtype: str) -> Self:
         """An object with the fitted attributes, and no others."""
         model = cls.__new__(cls)
-        model._publish(fitted, with_learnt_values(likelihood, fitted), dtype)
+        model._publish(fitted, with_learnt_values(likelihood, fitted.likelihood), dtype)
         return model
 
     def __getattr__(self, name: str) -> Any:

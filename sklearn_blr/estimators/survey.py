@@ -63,7 +63,11 @@ class _Reader:
     def read(self, parts: tuple[Any, ...]) -> Rows:
         estimator = self.replica.restored()
         X, y, weight = self._checked(estimator, parts)
-        return estimator._rows(X, *estimator._encode_target(y, weight, self.settings), HOST)
+        return estimator._rows(
+            X,
+            *estimator._encode_target(y, weight, self.settings.traits, self.settings.class_weights),
+            HOST,
+        )
 
     def survey(self, parts: tuple[Any, ...], *, finds_labels: bool) -> _Findings:
         estimator, settings = self.replica.restored(), self.settings
@@ -77,12 +81,12 @@ class _Reader:
             by_label = dict(zip(labels.tolist(), totals, strict=True))
             found = found._replace(label_weights=by_label, label_dtypes=frozenset([labels.dtype]))
         else:
-            y, weight = estimator._encode_target(y, weight, settings)
+            y, weight = estimator._encode_target(y, weight, settings.traits, settings.class_weights)
         rows = estimator._rows(X, y, weight, HOST)
         if not rows.total_weight:
             check_values(estimator, X)
             return found._replace(census=Census.of(rows))
-        scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+        scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
         if not np.isfinite(scaling.columns.variance).all():
             refuse_values(estimator, X)
         return found._replace(census=Census.of(rows), scaling=scaling)

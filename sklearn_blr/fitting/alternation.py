@@ -13,7 +13,7 @@ from sklearn_blr.control.descent import Plan, Result, descend
 from sklearn_blr.families import Gaussian
 from sklearn_blr.fitting.second_optimum import run_to_best_optimum
 from sklearn_blr.fitting.solution import Task
-from sklearn_blr.likelihoods.learning import RowFits, learnt_loss
+from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective, Strengths
 
@@ -31,7 +31,7 @@ def run_in_rounds(
     task: Task, objective: Objective, q: Gaussian, plan: Plan, first: Strengths | None
 ) -> tuple[Objective, Result]:
     """The objective has the learnt loss. A round is only as exact as its parameters are."""
-    if (loss := learnt_loss(task.problem.loss)) is None:
+    if (loss := task.problem.likelihood).learnt is None:
         return objective, run_to_best_optimum(task, objective, q, plan, first)
     curve, n_rejected, tolerance = list[float](), 0, max(plan.tolerance, _ROUGHEST_TOLERANCE)
     enough, last_step = max(10 * plan.tolerance, _LEAST_TOLERANCE), None
@@ -51,12 +51,16 @@ def run_in_rounds(
             return objective, replace(
                 result, loss_curve=curve, converged=converged, change=change, n_rejected=n_rejected
             )
-        step = best.logs - loss.logs
+        assert best.learnt is not None and loss.learnt is not None
+        step = best.learnt.point - loss.learnt.point
         if leapt is not None and step @ leapt < 0:  # Leaping as far again could cycle for ever.
             longest = max(longest / 2, 1.0)
         leap = min(_leap(step, last_step), longest)
         leapt = step if leap > 1 else None
-        loss, last_step = loss.at(loss.logs + leap * step), None if leap > 1 else leap * step
+        loss, last_step = (
+            loss.moved_to(loss.learnt.point + leap * step),
+            None if leap > 1 else leap * step,
+        )
         model: Any = objective.model
         past = task.problem.past_site(loss)
         objective = replace(objective, model=replace(model, loss=loss, past=past))

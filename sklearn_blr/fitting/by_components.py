@@ -132,7 +132,9 @@ def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Compo
     """`task.previous` is the single Gaussian's fit."""
     single, problem, settings = task.previous, task.problem, task.settings
     assert single is not None
-    held = problem.holding(np.zeros_like(problem.shrunk), problem.center, single.noise_precision)
+    held = problem.holding(
+        np.zeros_like(problem.shrunk), problem.center, single.likelihood.noise.value
+    )
     held = replace(held, fixed=single.prior_precisions)
     automatic = max(_TOLERANCE, _TOLERANCE_PER_WEIGHT * math.sqrt(single.mean.size))
     tolerance = automatic if settings.tol is None else settings.tol

@@ -12,7 +12,7 @@ from sklearn_blr.families.covariance import Dense, SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
 from sklearn_blr.fitting.warm import with_revived_units
-from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.models.quadratic import DataSite
 
 _TOLERANCE = 0.1
@@ -42,7 +42,7 @@ def solve_by_linearization(task: NetworkTask) -> NetworkSolution:
             "sample_weight."
         ) from error
 
-    def curvature(loss: RowLoss) -> SymmetricMatrix:
+    def curvature(loss: ObservationModel) -> SymmetricMatrix:
         model = replace(state.model, row_loss=loss, past=None)
         return model.linearized(state.mean, problem.rows)[1].parts[1]
 
@@ -76,7 +76,7 @@ def _start(task: NetworkTask) -> State:
         # What the old rows pruned, and the priors that pruned it, new rows could never bring back.
         task, previous = replace(task, previous=None), None
         weights = with_revived_units(task.network, weights, task.first_weights(), task.sizes)
-    model = replace(task.model, past=problem.past_site(problem.loss))
+    model = replace(task.model, past=problem.past_site(problem.likelihood))
     return State(
         model,
         weights,

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import xlogy
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
 from sklearn_blr.control.cooling import LEAST_SPREAD, hold_out
@@ -25,7 +24,6 @@ from sklearn_blr.families.stochastic import (
 from sklearn_blr.fitting.fitted import Fitted, Switches
 from sklearn_blr.fitting.layers import fan_in_strength
 from sklearn_blr.fitting.network_task import NetworkSolution, NetworkTask
-from sklearn_blr.likelihoods.base import log_misfit
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.solvers.table import Exact, Online
@@ -40,7 +38,7 @@ _POWER_STEPS = 8
 
 def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     settings, problem = task.settings, task.problem
-    rows, past = problem.rows_in_memory, problem.past_site(problem.loss)
+    rows, past = problem.rows_in_memory, problem.past_site(problem.likelihood)
     n_rows = rows.n_rows
     batch_size = settings.batch_size or min(
         max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
@@ -52,10 +50,10 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
     n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
     cools = getattr(settings.options, "spread", None) == "auto" and not task.network.is_linear
     # A cold mean leaves small residuals, which a predicted noise would take at face value.
-    cools = cools and problem.likelihood.n_outputs == 1
+    cools = cools and problem.traits.n_outputs == 1
     warmest = fan_in_strength(task.network)
     trial = hold_out(rows, _constant_misfit(task), warmest, settings.rng) if cools else None
-    own_share, kind = problem.rows.total_weight / problem.total_weight, problem.likelihood
+    own_share, kind = problem.rows.total_weight / problem.total_weight, problem.traits
     course = Course(
         task.model,
         rows,
@@ -68,7 +66,7 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
         _TOLERANCE if settings.tol is None else settings.tol,
         stops_early=bool(settings.tol),
         trial=trial,
-        needs_unit=not (problem.n_classes or kind.is_squared or kind.n_outputs > 1),
+        needs_unit=not (problem.n_classes or kind.conjugate or kind.n_outputs > 1),
         past=past and past.to(rows.place),
     )
     prior, noise = task.first_prior(rows.place), task.first_noise
@@ -96,17 +94,10 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
 
 def _constant_misfit(task: NetworkTask) -> float:
     """Of the best prediction that ignores X."""
-    problem, rows = task.problem, task.problem.rows_in_memory.batch(slice(None))
-    if problem.likelihood.link in ("logit", "probit"):
-        totals = np.bincount(to_host(rows.y).astype(np.intp), to_host(rows.weight))
-        shares = totals / problem.rows.total_weight
-        return log_misfit(problem.loss, -float(xlogy(shares, shares).sum()))
-    if problem.likelihood.is_squared:
-        return math.log(0.5)  # y is scaled
-    loss = problem.loss if problem.loss.is_density else task.model.row_loss
-    first = np.full((problem.rows.n_rows, loss.n_outputs), problem.first_output)
-    total = rows.weight @ loss.derivatives(rows.y, rows.shifted(like(first, rows.y))).loss
-    return log_misfit(loss, float(total) / problem.rows.total_weight)
+    problem = task.problem
+    # A loss that is no density is compared at the parameters that the fit starts with.
+    likelihood = problem.likelihood if problem.traits.includes_normalizer else task.model.row_loss
+    return likelihood.baseline_misfit(problem.rows_in_memory, problem.first_output)
 
 
 def _method(task: NetworkTask, n_steps: int, auto_spread: float) -> Method:

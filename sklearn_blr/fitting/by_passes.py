@@ -18,8 +18,7 @@ from sklearn_blr.fitting.calibration import sandwich_covariance
 from sklearn_blr.fitting.settings import LARGE_WORK, Settings
 from sklearn_blr.fitting.solution import Solution, Task, surviving_digits
 from sklearn_blr.fitting.warm import warm_candidate
-from sklearn_blr.likelihoods.base import RowLoss
-from sklearn_blr.likelihoods.softmax import SeparateSoftmaxLoss
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Point, Strengths
@@ -42,17 +41,17 @@ def structure_for(settings: Settings, n_outputs: int) -> Structure:
 
 def _work(task: Task) -> tuple[float, int]:
     """The multiplications in a pass, and the weights in a block of the covariance."""
-    rows, loss = task.problem.rows, task.problem.loss
-    n_logits = task.problem.n_classes * getattr(loss, "n_points", 0)
+    rows, loss = task.problem.rows, task.problem.likelihood
+    n_logits = loss.n_logits
     n_weights = loss.n_outputs * task.problem.scaling.design.width
     block_size = structure_for(task.settings, loss.n_outputs).block_size(n_weights)
     return min(rows.n_rows, rows.total_weight) * (n_weights * block_size + n_logits), block_size
 
 
 def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Objective:
-    problem, place, loss = task.problem, task.problem.rows.place, task.problem.loss
+    problem, place, loss = task.problem, task.problem.rows.place, task.problem.likelihood
     # A residual can be far smaller than float32 resolves.
-    is_coarse = tolerance >= _FLOAT32_TOLERANCE and problem.likelihood.link != "identity"
+    is_coarse = tolerance >= _FLOAT32_TOLERANCE and problem.traits.link != "identity"
     float32 = is_coarse and _work(task)[0] > _FLOAT32_WORK
     design = problem.scaling.design.to(place)
     objective = Objective(
@@ -63,7 +62,7 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
         task.settings.temperature,
         at_mean,
         problem.offset,
-        n_shiftable=loss.n_outputs if isinstance(loss, SeparateSoftmaxLoss) else 0,
+        n_shiftable=loss.n_outputs if loss.ignores_common_shift else 0,
     )
     if (problem.rows.n_entries or 0) > _MANY_ENTRIES:
         return replace(objective, solve_tolerance=_ROUGH_SOLVE)
@@ -72,12 +71,12 @@ def pass_objective(task: Task, tolerance: float, *, at_mean: bool = False) -> Ob
 
 def solve_by_passes(task: Task) -> Solution:
     problem, settings = task.problem, task.settings
-    rows, loss, (work, block_size) = problem.rows, problem.loss, _work(task)
+    rows, loss, (work, block_size) = problem.rows, problem.likelihood, _work(task)
     structure = structure_for(settings, loss.n_outputs)
     large = work > LARGE_WORK or rows.is_partitioned  # A pass then has a price of its own.
     plan = settings.plan(rows.n_rows, settings.ordinary_tolerance, large=large)
     # A squared loss has the same site at the mean as in expectation.
-    at_mean = settings.solver.at_mean and not problem.likelihood.is_squared
+    at_mean = settings.solver.at_mean and not problem.traits.conjugate
     objective = pass_objective(task, plan.tolerance, at_mean=at_mean)
 
     borrows = large and block_size <= _ONE_THREAD_WEIGHTS and rows.place.is_host
@@ -104,12 +103,12 @@ def solve_by_passes(task: Task) -> Solution:
         if at_mean:
             exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)
             free_energy = exact.evaluate(q).value
-        if problem.likelihood.needs_calibration and problem.past is None:
+        if problem.traits.needs_sandwich and problem.past is None:
             covariance, scores = sandwich_covariance(objective, result, problem), None
         else:
             scores = problem.score_variance(partial(_curvature, model, q, rows))
     site = data_site_at(result.point)
-    if problem.likelihood.has_wild_curvature:  # The site must also hold away from this q.
+    if problem.traits.has_unreliable_curvature:  # The site must also hold away from this q.
         typical = replace(model, row_variance=0.0).site(result.point.q, rows).site.parts[1]
         if problem.n_classes:  # At the mean, separable rows may all be far from the kink.
             typical = 0.5 * (typical + site.curvature)
@@ -119,7 +118,9 @@ def solve_by_passes(task: Task) -> Solution:
     )
 
 
-def _curvature(model: LinearModel, q: Gaussian, rows: Source, loss: RowLoss) -> SymmetricMatrix:
+def _curvature(
+    model: LinearModel, q: Gaussian, rows: Source, loss: ObservationModel
+) -> SymmetricMatrix:
     """Return the curvature of another `loss`, summed over the rows."""
     return replace(model, loss=loss, past=None, allow_float32=False).site(q, rows).site.parts[1]
 

@@ -71,7 +71,7 @@ def _solve(task: Task, root: Array) -> Solution:
     problem, settings, strengths = task.problem, task.settings, task.first_strengths
     prior = problem.prior(1)
     ratio = 1.0 if problem.noise.hyperprior else settings.temperature / strengths.noise
-    if (past := problem.past_site(problem.loss)) is not None:
+    if (past := problem.past_site(problem.likelihood)) is not None:
         root = np.concat([root_of_site(past), root])
     design, center = root[:, :-1], prior.center + np.zeros_like(prior.shrunk)
     centered = np.concat([design, (root[:, -1] - design @ center)[:, None]], axis=1)
@@ -100,4 +100,6 @@ def _solve(task: Task, root: Array) -> Solution:
     )
     assert isinstance(result.q.covariance, DiagonalCovariance)
     covariance = result.q.covariance.in_basis(reduced.basis)
-    return Solution(objective, problem.loss, result, mean, covariance, site, result.value, digits)
+    return Solution(
+        objective, problem.likelihood, result, mean, covariance, site, result.value, digits
+    )

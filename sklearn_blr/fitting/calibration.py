@@ -10,10 +10,8 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.families.covariance import Covariance, SymmetricMatrix
 from sklearn_blr.fitting.alternation import row_fits
 from sklearn_blr.fitting.problem import Problem
-from sklearn_blr.likelihoods.base import RowLoss
-from sklearn_blr.likelihoods.custom import smoothing_variance
-from sklearn_blr.likelihoods.kinked import PinballLoss
-from sklearn_blr.likelihoods.learning import LearningLoss, RowFit
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_fits import RowFit, smoothing_variance
 from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.objective import Objective
@@ -31,7 +29,7 @@ def sandwich_covariance(objective: Objective, result: Result, problem: Problem) 
     model, q = objective.model, result.q
     assert isinstance(model, LinearModel)
     fits = row_fits(objective, q)
-    smoothing = smoothing_variance(problem.likelihood.link, fits)
+    smoothing = smoothing_variance(problem.traits.link, fits)
     weights = problem.class_weights
     weights = None if weights is None else weights / problem.design_effect
     temperature = objective.temperature / problem.design_effect
@@ -49,19 +47,23 @@ def sandwich_covariance(objective: Objective, result: Result, problem: Problem) 
 
 
 def _row_terms(
-    loss: RowLoss, smoothing: float, temperature: float, class_weights: Array | None, batch: Batch
+    loss: ObservationModel,
+    smoothing: float,
+    temperature: float,
+    class_weights: Array | None,
+    batch: Batch,
 ) -> tuple[Array, Array]:
     """Each row's part of H and of J."""
     xp, fit = namespace(batch.y), RowFit.of(batch)
-    least = loss.least_noise**2 if isinstance(loss, LearningLoss) else 0.0
-    curvature = loss.expectation(fit.y, fit.mean, fit.variance + max(smoothing, least)).curvature
-    if isinstance(loss, PinballLoss):
-        return curvature, xp.full_like(curvature, loss.information)
+    least = loss.least_noise**2
+    curvature = loss.expected_terms(fit.y, fit.mean, fit.variance + max(smoothing, least)).curvature
+    if loss.score_variance is not None:
+        return curvature, xp.full_like(curvature, loss.score_variance)
     # A sample weight counts copies of a row, and enters J once. A class weight enters it squared.
     class_weight = 1.0
     if class_weights is not None:
         class_weight = one_hot(fit.y, 2) @ like(class_weights[:, None], fit.y)
     # Each gradient as it would be, had its row not pulled the fit towards itself.
     leverage = xp.clip(class_weight * curvature * fit.variance / temperature, 0.0, _MOST_LEVERAGE)
-    gradient = loss.expectation(fit.y, fit.mean, fit.variance).gradient
+    gradient = loss.expected_terms(fit.y, fit.mean, fit.variance).gradient
     return curvature, class_weight * (gradient / (1 - leverage)) ** 2 + least * curvature**2

@@ -19,13 +19,12 @@ MANY_CLASSES = 1000
 # Up to these, a Gauss-Newton step takes about a second on a laptop.
 _AUTO_FULL_WEIGHTS = 2000
 _AUTO_FULL_WORK = 2e10  # rows x outputs x weights^2
-_CONVEX = ("gaussian", "quantile", "logistic", "probit", "hinge")
 
 
 def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
     """A full covariance sees three or more classes through their contrasts."""
     n_outputs = n_classes - (not settings.solver.is_stochastic) if n_classes > 2 else 0
-    sizes = (n_features, *settings.hidden_layer_sizes, n_outputs or settings.likelihood.n_outputs)
+    sizes = (n_features, *settings.hidden_layer_sizes, n_outputs or settings.traits.n_outputs)
     return Network(sizes, settings.activation, settings.fit_intercept)
 
 
@@ -95,7 +94,7 @@ def _check_partitioned(settings: Settings, n_features: int) -> None:
 
 def _check_online(settings: Settings, n_features: int) -> None:
     """Regret bounds need a convex loss whose gradient is bounded within the ball."""
-    name, kind = settings.solver.name, settings.likelihood
+    name, kind = settings.solver.name, settings.traits
     is_full = settings.solver.curvature is Online.OUTER_PRODUCT
     unsuited = {
         "hidden_layer_sizes": settings.hidden_layer_sizes,
@@ -110,10 +109,10 @@ def _check_online(settings: Settings, n_features: int) -> None:
             f"solver={name!r} steps a linear model row by row within solver__radius, and takes no "
             f"{parameter}. Leave that at its default, or use solver='auto'."
         )
-    if kind.name not in _CONVEX or (is_full and not kind.is_smooth):
+    if not kind.convex or (is_full and not kind.smooth):
         raise ValueError(
-            f"solver={name!r} has no regret bound with likelihood={kind.parameters.__name__}(). "
-            f"Use solver={'ogd' if kind.name in _CONVEX else 'auto'!r}, which has partial_fit too."
+            f"solver={name!r} has no regret bound with likelihood={settings.likelihood_class}(). "
+            f"Use solver={'ogd' if kind.convex else 'auto'!r}, which has partial_fit too."
         )
     size = network_for(settings, n_features, settings.n_classes).n_weights
     if is_full and size > _AUTO_FULL_WEIGHTS:
@@ -124,16 +123,16 @@ def _check_online(settings: Settings, n_features: int) -> None:
 
 
 def _check_likelihood(settings: Settings, n_classes: int) -> None:
-    kind, solver = settings.likelihood, settings.solver
-    if n_classes > 2 and kind.link != "logit":
+    kind, solver = settings.traits, settings.solver
+    if n_classes > 2 and not kind.multiclass:
         raise ValueError(
-            f"Only binary classification is supported by likelihood={kind.parameters.__name__}(), "
+            f"Only binary classification is supported by likelihood={settings.likelihood_class}(), "
             f"and y has {n_classes} classes. Use likelihood='logistic', or a OneVsRestClassifier."
         )
-    if solver.at_mean and not solver.is_stochastic and not kind.is_smooth:
+    if solver.at_mean and not solver.is_stochastic and not kind.smooth:
         raise ValueError(
             f"solver={solver.name!r} needs a second derivative, which likelihood="
-            f"{kind.parameters.__name__}() does not have. Use solver='auto'."
+            f"{settings.likelihood_class}() does not have. Use solver='auto'."
         )
 
 
@@ -216,9 +215,10 @@ def _check_stochastic(settings: Settings) -> None:
             f"Leave that at 'auto', or use solver={other!r}."
         )
     is_linear = not settings.hidden_layer_sizes
-    if solver.family is Bernoulli and is_linear and settings.likelihood.n_outputs > 1:
+    if solver.family is Bernoulli and is_linear and settings.traits.n_outputs > 1:
         raise ValueError(
-            f"solver={solver.name!r} cannot fit a linear model with likelihood='heteroscedastic': "
+            f"solver={solver.name!r} cannot fit a linear model with "
+            f"likelihood={settings.traits.name!r}: "
             "weights of one fixed size cannot follow the log of the noise. Use solver='auto', or "
             "give hidden_layer_sizes."
         )

@@ -8,7 +8,6 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.caller import warn_caller
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
-from sklearn_blr.likelihoods.base import RowLoss
 from sklearn_blr.models.perceptron import Perceptron
 from sklearn_blr.sources import Batch
 
@@ -20,7 +19,7 @@ _SIGNIFICANT = 4.0
 _CHECKED_ROWS = 20_000
 
 
-def warn_of_overdispersion(problem: Problem, fitted: Fitted, loss: RowLoss) -> None:
+def warn_of_overdispersion(problem: Problem, fitted: Fitted) -> None:
     """Compare the variance of the rows' gradients with their curvature.
 
     The two are equal if the likelihood is right. Their ratio is the factor by which the posterior
@@ -29,7 +28,7 @@ def warn_of_overdispersion(problem: Problem, fitted: Fitted, loss: RowLoss) -> N
     rows = problem.rows
     if not rows.is_partitioned:
         rows = rows.every(math.ceil(rows.n_rows / _CHECKED_ROWS) | 1)
-    model = Perceptron(fitted.scaling.design.to(rows.place), fitted.network, loss)
+    model = Perceptron(fitted.scaling.design.to(rows.place), fitted.network, fitted.likelihood)
     weights = rows.place.move(fitted.mean)
 
     def sums(batch: Batch) -> tuple[Array, Array, Array]:
@@ -45,7 +44,7 @@ def warn_of_overdispersion(problem: Problem, fitted: Fitted, loss: RowLoss) -> N
     if observed > max(_HARMFUL_RATIO * expected, expected + _SIGNIFICANT * math.sqrt(variance)):
         warn_caller(
             f"y is overdispersed: its variance is about {observed / expected:.2g} times what "
-            f"likelihood={fitted.likelihood!r} assumes, so the intervals are too narrow. "
-            f"{problem.likelihood.overdispersion_advice}",
+            f"likelihood={fitted.traits.name!r} assumes, so the intervals are too narrow. "
+            f"{problem.traits.overdispersion_advice}",
             UserWarning,
         )

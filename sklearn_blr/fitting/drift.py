@@ -20,18 +20,16 @@ from sklearn_blr.backend import (
 )
 from sklearn_blr.backend.scan import scan
 from sklearn_blr.fitting.fitted import Learnt
-from sklearn_blr.fitting.losses import loss_of
 from sklearn_blr.fitting.problem import pose
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.fitting.solution import LEAST_DOF
 from sklearn_blr.latent.drifting import Series, Tracked, track
 from sklearn_blr.latent.paths import Path
 from sklearn_blr.latent.smoother import Drift
-from sklearn_blr.likelihoods.base import RowLoss
-from sklearn_blr.likelihoods.learning import LearningLoss
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.gaussian import variance_inflation
 from sklearn_blr.loop import Report
 from sklearn_blr.models.scaling import Scaling, scaling_of
-from sklearn_blr.precisions import Precision
+from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Rows
 
@@ -68,7 +66,9 @@ class Drifted(Learnt):
             weights, covariance = map(place_of(rows).move, self.ahead.start or ())
             mean = rows @ weights[:, None]
             variance = namespace(rows).sum(rows @ covariance * rows, axis=1, keepdims=True)
-        variance = namespace(rows).maximum(variance, 0.0) * self.widening
+        variance = namespace(rows).maximum(variance, 0.0) * variance_inflation(
+            self.likelihood.noise_dof
+        )
         return (
             scaling.target_center + scaling.target_scale * mean,
             scaling.target_scale**2 * variance,
@@ -149,8 +149,8 @@ def _largest_effects(series: Series) -> Array:
     return np.max(np.vstack([X[:1], later]) ** 2, axis=0, initial=1.0)
 
 
-def _fixed(loss: RowLoss) -> RowLoss:
-    return replace(loss, unknown=()) if isinstance(loss, LearningLoss) else loss
+def _fixed(loss: ObservationModel) -> ObservationModel:
+    return loss.fixed_at(loss.values)
 
 
 def _without_learning(series: Series) -> Series:
@@ -166,16 +166,16 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
     place, seen = place_of(X), np.flatnonzero(~np.isnan(y))
     rows = Rows(X, place.move(y))
     rows = rows if seen.size == y.size else rows.take(seen)
-    scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+    scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
     # A dispersion starts from y's own level even if a column, and no intercept, is to carry that.
-    levelled = replace(scaling, intercept=True) if settings.likelihood.link == "log" else scaling
+    levelled = replace(scaling, intercept=True) if settings.traits.link == "log" else scaling
     problem, centering = pose(rows, levelled, settings), _centering(scaling, drift.transition)
     units = weight_units(scaling, centering)
     drift = Drift(drift.transition * units / units[:, None], drift.variances / units**2)
     design = _scaled(X, scaling, centering)
-    series = _series(design, y, scaling, drift, problem.loss, problem.noise, settings)
+    series = _series(design, y, scaling, drift, problem.likelihood, problem.noise, settings)
     log_start = float(np.log(units).sum())  # A flat start has a density of one in the user's units.
-    has_zeros = settings.likelihood.link == "log" and bool(np.any(y == 0))
+    has_zeros = settings.traits.link == "log" and bool(np.any(y == 0))
     if has_zeros and _is_held_by_zeros(series):
         start = np.zeros(units.size), np.diag(_START_VARIANCE / _largest_effects(series))
         series, log_start = replace(series, drift=drift._replace(start=start)), 0.0
@@ -187,13 +187,12 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
         q = tracked.settled.q
         errors = series.seen * (series.y - q.outputs[0][:, 0])
         energy = float(errors @ errors / 2 + q.drift_energy() / tracked.noise)
-        dof = max(2 * problem.noise.stiffness(tracked.noise, energy), LEAST_DOF)
+        dof = 2 * problem.noise.evidence_curvature(tracked.noise, energy)
     learnt = Learnt(
         scaling=scaling,
         total_weight=float(seen.size),
-        noise_precision=tracked.noise,
-        noise_dof=dof,
-        **problem.record_fields(tracked.loss),
+        n_classes=0,
+        likelihood=tracked.loss.with_noise(tracked.noise, dof),
     )
     return _followed(learnt, centering, series, tracked, log_start)._replace(
         lacks_counts=lacks_counts
@@ -204,9 +203,11 @@ def follow_on(
     X: Array, y: Array, last: Drifted, centering: Array | None, settings: Settings, report: Report
 ) -> Followed:
     """Kalman's filter: the `last` step is the start, and nothing else is learnt again."""
-    loss, noise = _fixed(loss_of(last, settings)), Precision(last.noise_precision)
+    loss = settings.likelihood_for(last.scaling, last.total_weight).fixed_at(last.likelihood.values)
     design = _scaled(X, last.scaling, centering)
-    series = _series(design, y, last.scaling, last.ahead, loss, noise, settings)
+    series = _series(
+        design, y, last.scaling, last.ahead, loss, replace(loss.noise, count=0.0), settings
+    )
     last = replace(last, total_weight=last.total_weight + float(np.sum(~np.isnan(y))))
     return _followed(last, centering, series, track(series, report), last.elbo)
 
@@ -216,7 +217,7 @@ def _series(
     y: Array,
     scaling: Scaling,
     drift: Drift,
-    loss: RowLoss,
+    loss: ObservationModel,
     noise: Precision,
     settings: Settings,
 ) -> Series:
@@ -226,7 +227,7 @@ def _series(
         design,
         place.move(y),
         as_float(place.move(seen)),
-        settings.likelihood.link,
+        settings.traits.link,
         drift,
         loss,
         noise,
@@ -248,9 +249,7 @@ def _followed(
     means, variances, last, count = read_back(
         (mean[..., 0], variances, covariance[-1, ...], xp.sum(series.seen))
     )
-    normalizer = math.log(scaling.target_scale) * tracked.loss.is_density
-    if learnt.likelihood == "gaussian":
-        normalizer = math.log(scaling.target_scale * math.sqrt(2 * math.pi / tracked.noise))
+    normalizer = tracked.loss.constant(1.0) - math.log(tracked.noise) / 2
     own: dict[str, Any] = {
         "transition": q.drift.transition,
         "variances": q.drift.variances,
@@ -258,7 +257,10 @@ def _followed(
         "covariance": (last + last.T) / 2,
         "elbo": elbo - tracked.settled.free_energy - float(count) * normalizer,
     }
-    means, stds = means * units, np.sqrt(np.maximum(variances, 0) * learnt.widening) * units
+    means, stds = (
+        means * units,
+        np.sqrt(np.maximum(variances, 0) * variance_inflation(learnt.likelihood.noise_dof)) * units,
+    )
     means = means if centering is None else means @ centering.T
     means[:, -1] += scaling.target_center
     record, is_determined = Drifted(**(vars(learnt) | own)), not q.smoothed.n_unseen

@@ -11,7 +11,6 @@ from sklearn_blr.caller import warn_caller
 from sklearn_blr.fitting.dispersion import warn_of_overdispersion
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.linear import fit_linear
-from sklearn_blr.fitting.losses import loss_of
 from sklearn_blr.fitting.network import fit_network
 from sklearn_blr.fitting.network_task import NetworkTask
 from sklearn_blr.fitting.online import fit_online
@@ -56,8 +55,8 @@ def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted
             "orthogonalise such columns.",
             RuntimeWarning,
         )
-    if fitted.converged and problem.likelihood.overdispersion_advice:
-        warn_of_overdispersion(problem, fitted, loss_of(fitted, settings))
+    if fitted.converged and problem.traits.overdispersion_advice:
+        warn_of_overdispersion(problem, fitted)
     return fitted
 
 

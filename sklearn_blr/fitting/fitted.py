@@ -16,6 +16,8 @@ from sklearn_blr.families.covariance import (
     StoredCovariance,
     SymmetricMatrix,
 )
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.models.scaling import Scaling
@@ -47,20 +49,11 @@ class Learnt:
     scaling: Scaling
     total_weight: float
     n_classes: int  # 0 for regression
-    likelihood: str  # its name, or "custom"
-    link: str
-    likelihood_parameters: dict[str, float]  # in the user's units; a Gaussian's is the noise
-    noise_precision: float
-    noise_dof: float | None  # None if the noise is taken as known
+    likelihood: ObservationModel
 
     @property
-    def widening(self) -> float:
-        """The mean of a learnt noise variance, over the square of its Student-t's scale."""
-        return 1.0 if self.noise_dof is None else 1 + 2 / (self.noise_dof - 2)
-
-    @property
-    def noise_variance(self) -> float:
-        return self.widening * self.scaling.target_scale**2 / self.noise_precision
+    def traits(self) -> Traits:
+        return self.likelihood.traits
 
 
 @dataclass(frozen=True)
@@ -116,5 +109,5 @@ class Fitted(Learnt):
         return Network(sizes, self.activation, self.scaling.intercept)
 
     @property
-    def has_contrasts(self) -> bool:
-        return self.n_classes > 2 and self.n_outputs < self.n_classes
+    def context(self) -> FitContext:
+        return FitContext(self.scaling, self.total_weight, self.n_classes, self.likelihood.is_joint)

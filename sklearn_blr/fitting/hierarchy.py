@@ -60,23 +60,25 @@ class _Hierarchy:
         if settings.prior == "horseshoe":
             return ByMoments(problem.learns_prior)
         if settings.groups is None:
-            return ByFeature(problem.likelihood.link == "identity")
-        return ByGroup(settings.groups.index[self.members], not problem.likelihood.is_squared)
+            return ByFeature(problem.traits.link == "identity")
+        return ByGroup(settings.groups.index[self.members], not problem.traits.conjugate)
 
     def _by_output(self, values: Array) -> Array:
-        return values.reshape(self.task.problem.loss.n_outputs, -1)[:, self.members]
+        return values.reshape(self.task.problem.likelihood.n_outputs, -1)[:, self.members]
 
     def start(self) -> _State:
         problem, previous, count = self.task.problem, self.task.previous, self.members.size
         is_sparse = self.task.settings.prior == "horseshoe" and problem.learns_prior
         overall = float(count) if is_sparse else 1.0
-        sites = Sites(np.full(count, overall), np.zeros((problem.loss.n_outputs, count)), overall)
+        sites = Sites(
+            np.full(count, overall), np.zeros((problem.likelihood.n_outputs, count)), overall
+        )
         noise = self.task.first_strengths.noise
         if previous is None or previous.prior_precisions.shape != problem.shrunk.shape:
             return _State(sites, noise / (_FIRST_NOISE_SHARE if problem.noise.hyperprior else 1))
         precisions = previous.prior_precisions[self.members] * self.unit**2
         sites = replace(sites, precisions=np.where(precisions > 0, precisions, overall))
-        if previous.prior_center is not None and previous.n_outputs == problem.loss.n_outputs:
+        if previous.prior_center is not None and previous.n_outputs == problem.likelihood.n_outputs:
             sites = replace(sites, center=self._by_output(previous.prior_center) / self.unit)
         if is_sparse:
             sites = replace(sites, overall=previous.prior_strengths["layer_1"])
@@ -103,15 +105,17 @@ class _Hierarchy:
     def update(self, respond: Response, state: _State) -> _State:
         problem, temperature = self.task.problem, self.task.settings.temperature
         shrunk, center = self._prior(state.sites)
-        precisions = np.tile(problem.fixed + shrunk, problem.loss.n_outputs)
+        precisions = np.tile(problem.fixed + shrunk, problem.likelihood.n_outputs)
         marginals = respond(precisions, center, state.noise / temperature)
         mean, variance = self._by_output(marginals.mean), self._by_output(marginals.variance)
         sites, change = self.shrinkage.updated(
             state.sites, mean / self.unit, variance / self.unit**2, state.noise
         )
         determined = float(np.sum(np.maximum(1 - precisions * marginals.variance, 0)))
-        unexplained = replace(problem.noise, count=problem.noise.count - determined)
-        growth = math.sqrt(unexplained.value(max(marginals.loss, 0) / temperature) / state.noise)
+        best = problem.noise.best(
+            max(marginals.loss, 0) / temperature, problem.noise.count - determined
+        )
+        growth = math.sqrt(best / state.noise)
         change = max(change, abs(math.log(growth)), _distance(state.marginals, marginals))
         # The noise swings with a horseshoe's global scale, so it keeps the same pace.
         noise = state.noise * growth ** min(2 * abs(sites.pace), 1.0)
@@ -128,11 +132,13 @@ class _Hierarchy:
             stated = settings.groups.by_label(stated)
         assert fitted.data_site is not None
         energy = max(fitted.data_site.loss, 0.0) / settings.temperature
+        likelihood = problem.likelihood.with_values(fitted.likelihood.values)
+        dof = 2 * problem.noise.evidence_curvature(state.noise, energy)
         return replace(
             fitted,
             prior_precision=stated,
             prior_strengths={"layer_1": sites.overall},
-            noise_dof=self.task.noise_dof(2 * problem.noise.stiffness(state.noise, energy)),
+            likelihood=likelihood.with_noise(likelihood.noise.value, dof),
             elbo=None if settings.prior == "horseshoe" else fitted.elbo,
         )
 
@@ -147,16 +153,14 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
     """`fit` takes a task whose prior and noise are fixed."""
     hierarchy, settings = _Hierarchy(task), task.settings
     is_wide = hierarchy.members.size >= task.problem.total_weight and not settings.is_stream
-    learns_noise = (
-        settings.likelihood.link == "identity" and "scale" not in settings.likelihood_values
-    )
+    learns_noise = settings.traits.link == "identity" and "scale" not in settings.likelihood.fixed
     if settings.prior == "ard" and is_wide and learns_noise:
         warn_caller(_INTERPOLATES, UserWarning)
     state = hierarchy.start()
     outcome = fit(hierarchy.task_at(state, task.previous))
     # A diagonal site cannot tell how the other weights would answer, so it is never held for long.
     is_whole = outcome.fitted.covariance.keeps_correlations
-    is_exact = is_whole and task.problem.likelihood.is_squared
+    is_exact = is_whole and task.problem.traits.conjugate
     tolerance = _TOLERANCE if settings.tol is None else settings.tol
     curve, change, converged = [outcome.fitted.loss_curve], math.inf, False
     n_updates = 0

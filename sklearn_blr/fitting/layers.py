@@ -14,15 +14,15 @@ from sklearn_blr.fitting.choice import learns_prior
 from sklearn_blr.fitting.problem import WEAK_PRECISION, Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.network import Network
-from sklearn_blr.precisions import HalfCauchy, Hyperprior, OneWeight, Vague
-from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.priors.gaussian import GroupedPrior
+from sklearn_blr.priors.hyperpriors import GammaPrior, HalfCauchy, PrecisionPrior
 
 # Of a first-layer unit's sum, and of a hidden bias. At 1, tanh units stay too smooth to bend.
 _FIRST_VARIANCE = 4.0
 # Of the weights into the logits, for a minibatch solver. By fan-in no class could be sure.
 _LOGIT_WEIGHT_VARIANCE = 3.0
 # An input or a unit that explains nothing ends at 100 times its usual precision.
-_RELEVANCE = Vague(0.05, 0.0005)
+_RELEVANCE = GammaPrior(0.05, 0.0005)
 
 
 class Group(NamedTuple):
@@ -41,7 +41,7 @@ class Layering:
 
     precisions: Array
     groups: list[Group]
-    hyperprior: Hyperprior
+    hyperprior: PrecisionPrior
     flat_normalizer: float
 
     def prior(self, place: Place, strengths: dict[str, float]) -> GroupedPrior:
@@ -140,11 +140,11 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
             f"Its parts are {[group.name for group in groups]}."
         )
     flat_normalizer = 0.0
-    if network.biases and not problem.likelihood.flat_intercept and precisions.any():
+    if network.biases and not problem.traits.flat_intercept and precisions.any():
         network.layers(precisions)[-1][:, -1] = WEAK_PRECISION
     elif network.biases and not settings.standardize:
         flat_normalizer = -math.log(scaling.target_scale)
-    hyperprior = _RELEVANCE if settings.prior == "ard" else OneWeight()
+    hyperprior = _RELEVANCE if settings.prior == "ard" else GammaPrior(0.5, 0.5)
     return Layering(precisions, groups, hyperprior, flat_normalizer)
 
 

@@ -50,7 +50,7 @@ def _fit_directly(task: Task) -> Outcome:
     is_whole = (
         not settings.minibatch_for(problem.rows.n_rows) and settings.covariance_type != "diag"
     )
-    reducible = problem.likelihood.is_squared and is_whole
+    reducible = problem.traits.conjugate and is_whole
     solution = solve_by_reduction(task) if reducible else solve_by_passes(task)
     return Outcome(_record(solution, task), solution.result.change, solution.digits)
 
@@ -79,8 +79,6 @@ def _record(solution: Solution, task: Task) -> Fitted:
         prior_precisions=problem.fixed + strength * problem.shrunk,
         prior_strengths={"layer_1": strength},
         prior_precision=stated,
-        noise_precision=noise,
-        noise_dof=task.noise_dof(2 * objective.noise_stiffness(result.point)),
         solver=settings.solver.name,
         covariance_type=settings.covariance_type,
         elbo=hyperpriors - solution.free_energy,
@@ -89,5 +87,6 @@ def _record(solution: Solution, task: Task) -> Fitted:
         n_rejected=result.n_rejected,
         prior_center=problem.center,
         score_variance=solution.score_variance,
-        **problem.record_fields(solution.loss),
+        n_classes=problem.n_classes,
+        likelihood=solution.loss.with_noise(noise, 2 * objective.noise_stiffness(result.point)),
     )

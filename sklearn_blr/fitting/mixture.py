@@ -61,15 +61,16 @@ def _fit_linear(
             f"A linear model's mixture starts from a Gaussian posterior, which solver="
             f"{solver.name!r} does not learn. Use estimator__solver='auto'."
         )
-    if settings.is_partitioned and problem.likelihood.name == "student_t":
+    if settings.is_partitioned and problem.traits.multimodal:
         raise ValueError(
             "A Student-t mixture looks for its lines in rows held in memory, so it cannot run on "
-            "Dask. Use BLRRegressor('student_t'), or call X.compute() if it fits in memory."
+            f"Dask. Use BLRRegressor({problem.traits.name!r}), or call X.compute() if it fits in "
+            "memory."
         )
     single = driver.fit(problem, settings, None)
-    is_exact = problem.likelihood.is_squared and settings.covariance_type != "diag"
+    is_exact = problem.traits.conjugate and settings.covariance_type != "diag"
     # A sandwich covariance is no posterior that more components could refine.
-    if is_exact or problem.likelihood.needs_calibration or problem.class_weights is not None:
+    if is_exact or problem.traits.needs_sandwich or problem.class_weights is not None:
         return _copies(single, count or 1)
     if found := separate_modes(problem, settings, single, count or _N_LINEAR):
         return _of_modes(*found, count, learn_weights)

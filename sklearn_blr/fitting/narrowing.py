@@ -56,7 +56,7 @@ def narrowed(problem: Problem, span: RowSpace) -> Problem:
         known = design.to(place).outputs(rows.X, place.move(problem.center[None, :]))
         offset = rows.batch(slice(None)).shifted(known)[:, 0]
     rows = replace(rows, X=place.xp.concat(features, axis=1), offset=offset)
-    if offset is not None and problem.likelihood.is_squared:
+    if offset is not None and problem.traits.conjugate:
         rows = replace(rows, y=rows.y - offset, offset=None)
     return replace(
         problem,
@@ -78,7 +78,9 @@ def lifted(inner: Fitted, problem: Problem, span: RowSpace) -> Fitted:
         mean=mean if problem.center is None else mean + problem.center,
         prior_precisions=problem.fixed + inner.prior_precisions[0] * problem.shrunk,
         prior_center=problem.center,
-        covariance=RowSpaceCovariance(span.to(HOST), inner.covariance, inner.prior_precisions[0]),
+        covariance=RowSpaceCovariance(
+            span.to(HOST), inner.covariance, float(inner.prior_precisions[0])
+        ),
         inner_mean=inner.mean,
     )
 

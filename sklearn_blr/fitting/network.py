@@ -36,8 +36,6 @@ def fit_network(task: NetworkTask) -> Outcome:
         prior_precisions=network.layers(precisions)[0][0] if network.is_linear else precisions,
         prior_strengths=strengths,
         prior_precision=next(iter(stated.values())) if is_single else stated,
-        noise_precision=solution.noise,
-        noise_dof=task.noise_dof(solution.noise_dof),
         solver=settings.solver.name,
         covariance_type=settings.covariance_type,
         elbo=None
@@ -47,6 +45,7 @@ def fit_network(task: NetworkTask) -> Outcome:
         converged=solution.converged,
         n_rejected=solution.n_rejected,
         score_variance=solution.score_variance,
-        **problem.record_fields(solution.loss),
+        n_classes=problem.n_classes,
+        likelihood=solution.loss.with_noise(solution.noise, solution.noise_dof),
     )
     return Outcome(fitted, solution.change, math.inf)

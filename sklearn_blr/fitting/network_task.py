@@ -14,12 +14,11 @@ from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.fitting.layers import Layering, layering_for, typical_sizes
 from sklearn_blr.fitting.solution import Task
 from sklearn_blr.fitting.warm import warm_mean
-from sklearn_blr.likelihoods.base import RowLoss
-from sklearn_blr.likelihoods.learning import learnt_loss
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.models.network import Network
 from sklearn_blr.models.perceptron import Perceptron
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.priors import GroupedPrior
+from sklearn_blr.priors.gaussian import GroupedPrior
 
 # A start that calls all of y noise would shrink the weights before they explain any of it.
 _FIRST_NOISE_SHARE = 0.1
@@ -34,9 +33,9 @@ class NetworkTask(Task):
 
     @cached_property
     def model(self) -> Perceptron:
-        loss, learning = self.problem.loss, learnt_loss(self.problem.loss)
-        if learning is not None and self._starts_hopeful:
-            loss = learning.with_noise_times(_FIRST_NOISE_SHARE)
+        loss = self.problem.likelihood
+        if loss.learnt is not None and self._starts_hopeful:
+            loss = loss.moved_to(loss.learnt.with_noise_times(_FIRST_NOISE_SHARE))
         design = self.problem.scaling.design.to(self.problem.rows.place)
         return Perceptron(design, self.network, loss)
 
@@ -76,7 +75,7 @@ class NetworkTask(Task):
 class NetworkSolution:
     """On the host, but for `prior`. The fields are those of `Fitted`."""
 
-    loss: RowLoss
+    loss: ObservationModel
     family: str
     mean: Array
     covariance: Covariance

@@ -125,7 +125,7 @@ def online_scaling(scaling: Scaling, settings: Settings, previous: Fitted | None
 
 
 def _candidate(task: Task, site: DataSite | None) -> _Isotropic | _Full:
-    settings, size = task.settings, task.problem.loss.n_outputs * task.problem.shrunk.size
+    settings, size = task.settings, task.problem.likelihood.n_outputs * task.problem.shrunk.size
     mean, radius = np.zeros(size) if site is None else site.anchor, settings.options.radius
     if settings.solver.curvature is Online.RATE:
         radius = (5.0 if settings.n_classes else 2.0) if radius == "auto" else radius
@@ -148,7 +148,7 @@ def _sweep(task: Task, q: Any) -> tuple[Any, float]:
         for x, y, weight in zip(dense(design.rows(X)), ys[:, None], weights.tolist(), strict=True):
             if not weight:
                 continue
-            terms = task.problem.loss.derivatives(y, (q.mean.reshape(-1, x.size) @ x)[None])
+            terms = task.problem.likelihood.terms(y, (q.mean.reshape(-1, x.size) @ x)[None])
             total += weight * float(terms.loss[0])
             if rate or is_outer:
                 gradient = (terms.gradient.T * x).ravel()
@@ -174,14 +174,14 @@ def fit_online(task: Task) -> Outcome:
             f"solver={settings.solver.name!r} overflowed. Lower solver__radius or learning_rate, "
             "or set standardize=True."
         )
-    noise = problem.noise.initial
+    noise = problem.noise.value
     if problem.noise.hyperprior:  # The errors of forecasts made before each row was seen
         least = max(problem.scaling.least_noise(seen + weight) ** 2, _LEAST_NOISE)
         noise = 1 / max(2 * total / (seen + weight), least)
     fitted = Fitted(
         scaling=problem.scaling,
         total_weight=seen + weight,
-        n_outputs=problem.loss.n_outputs,
+        n_outputs=problem.likelihood.n_outputs,
         hidden_layer_sizes=(),
         activation=settings.activation,
         family="point",
@@ -192,14 +192,13 @@ def fit_online(task: Task) -> Outcome:
         prior_precisions=np.zeros_like(problem.shrunk),
         prior_strengths={"layer_1": 1.0},
         prior_precision=np.zeros(()),
-        noise_precision=noise,
-        noise_dof=None,
         solver=settings.solver.name,
         covariance_type=None,
         elbo=None,
         loss_curve=np.array(curve),
         converged=True,
         n_rejected=0,
-        **problem.record_fields(problem.loss),
+        n_classes=problem.n_classes,
+        likelihood=problem.likelihood.with_noise(noise, None),
     )
     return Outcome(fitted, 0.0, math.inf)

@@ -5,33 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.losses import loss_for
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.base import ERRORS_PER_LOG, ObservationModel
 from sklearn_blr.likelihoods.class_weights import ScoreVariance, design_effect
-from sklearn_blr.likelihoods.learning import LearningLoss, RowFits, learnt_loss
+from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.likelihoods.softmax import one_hot
-from sklearn_blr.likelihoods.table import Kind
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.precisions import GammaVariance, HalfCauchy, Precision
-from sklearn_blr.priors import WeightPrior
+from sklearn_blr.models.scaling import Scaling, scaled_target
+from sklearn_blr.priors.gaussian import WeightPrior
+from sklearn_blr.priors.hyperparameters import Precision
+from sklearn_blr.priors.hyperpriors import HalfCauchy
 from sklearn_blr.sources import Rows, Source, Work
 
 # Of an intercept or an unshrunk weight that acts on a logit or a log, for a scaled column. An sd of
 # 10 leaves any finite effect alone, but keeps that of an empty cell or a separating dummy finite.
 WEAK_PRECISION = 0.01
-# The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
-# stays finite, and its posterior stays wider than the rounding of its mean.
-_NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
-_GRAM_NOISE_FLOOR = 1e-4  # where the precision is only known as a Gram matrix, with half the digits
 _LARGEST_RATIO = 1e50
 _CLOSE_ENOUGH = 0.005  # for the log of a parameter that is only an average over parts of a stream
 
@@ -43,7 +38,7 @@ class Past:
     site: DataSite
     scaling: Scaling
     weight: float  # that they still have
-    likelihood_parameters: dict[str, float]
+    likelihood_values: dict[str, float]
     design_effect: float = 1.0
     score_variance: SymmetricMatrix | None = None  # as in `Fitted`
 
@@ -66,10 +61,8 @@ class Problem:
     learns_prior: bool
     prior_unit: float  # turns a learnt strength into the units of `prior_precision`
     flat_normalizer: float
-    noise: Precision
+    likelihood: ObservationModel
     offset: float
-    likelihood: Kind
-    loss: RowLoss
     first_output: float
     past: Past | None
     class_weights: Array | None
@@ -86,29 +79,28 @@ class Problem:
     def total_weight(self) -> float:
         return self.rows.total_weight + (self.past.weight if self.past else 0.0)
 
-    def record_fields(self, loss: RowLoss) -> dict[str, Any]:
-        """What every record says of its problem, given the loss as the fit left it."""
-        return {
-            "n_classes": self.n_classes,
-            "likelihood": self.likelihood.name,
-            "link": self.likelihood.link,
-            "likelihood_parameters": loss.parameters if isinstance(loss, LearningLoss) else {},
-        }
+    @property
+    def traits(self) -> Traits:
+        return self.likelihood.traits
 
-    def past_site(self, loss: RowLoss) -> DataSite | None:
+    @property
+    def noise(self) -> Precision:
+        return self.likelihood.noise
+
+    def past_site(self, likelihood: ObservationModel) -> DataSite | None:
         """Where a learnt noise divides the loss, the site follows it as a Gaussian's does."""
         if self.past is None:
             return None
-        site, learning = self.past.site, learnt_loss(loss)
-        if learning is None or self.likelihood.support == "counts":
+        site, learnt = self.past.site, likelihood.learnt
+        if learnt is None or self.traits.support == "counts":
             return site
-        ratio = learning.noise_over(learning.logs_in(self.past.likelihood_parameters))
+        ratio = learnt.noise_ratio(self.past.likelihood_values)
         if not site.curvature.keeps_correlations:  # As for its prior, the mean must not move.
             return replace(site, curvature=1 / ratio * site.curvature)
         return replace(site.scaled(1 / ratio), loss=site.loss)
 
     def score_variance(
-        self, of_rows: Callable[[RowLoss], SymmetricMatrix]
+        self, of_rows: Callable[[ObservationModel], SymmetricMatrix]
     ) -> SymmetricMatrix | None:
         """Return the variance of the gradient if there are class weights, and otherwise None.
 
@@ -116,7 +108,7 @@ class Problem:
         """
         if self.class_weights is None:
             return None
-        own, past = of_rows(ScoreVariance(self.loss, self.class_weights)), self.past
+        own, past = of_rows(ScoreVariance(self.likelihood, self.class_weights)), self.past
         if past is None:
             return own
         if past.score_variance is None:
@@ -125,25 +117,33 @@ class Problem:
 
     def resumed_from(self, previous: Fitted | None) -> Problem:
         """With the loss's unknown parameters starting where a `previous` fit left them."""
-        loss = learnt_loss(self.loss)
-        if loss is None or previous is None or previous.likelihood != self.likelihood.name:
+        likelihood, learnt = self.likelihood, self.likelihood.learnt
+        if learnt is None or previous is None or not likelihood.is_like(previous.likelihood):
             return self
-        return replace(self, loss=loss.at(loss.logs_in(previous.likelihood_parameters)))
+        return replace(
+            self, likelihood=likelihood.moved_to(learnt.point_of(previous.likelihood.values))
+        )
 
     def holding(self, shrunk: Array, center: Array | None, noise: float) -> Problem:
         """With this prior and this precision of the noise, and neither to be learnt."""
-        held = Precision(noise, self.noise.count)
-        return replace(self, shrunk=shrunk, center=center, learns_prior=False, noise=held)
+        likelihood = self.likelihood.fixed_at({"noise_precision": noise})
+        return replace(
+            self, shrunk=shrunk, center=center, learns_prior=False, likelihood=likelihood
+        )
 
-    def relearnt(self, loss: LearningLoss, fits: RowFits) -> tuple[LearningLoss, float]:
-        """As the loss's own method. Rows that are gone hold its parameters by their weight."""
-        best, change = loss.relearnt(fits)
+    def relearnt(
+        self, likelihood: ObservationModel, fits: RowFits
+    ) -> tuple[ObservationModel, float]:
+        """As the likelihood's `updated`. Rows that are gone hold its parameters by their weight."""
+        best, change = likelihood.updated(fits)
         if self.past is None:
             return best, change
+        assert best.learnt is not None and likelihood.learnt is not None
         share = self.rows.total_weight / self.total_weight
-        best = best.averaged(loss.logs_in(self.past.likelihood_parameters), share)
-        gap = float(np.abs(best.logs - loss.logs).max())
-        return best, 10 * gap * (gap > _CLOSE_ENOUGH)
+        best = best.moved_to(best.learnt.averaged(self.past.likelihood_values, share))
+        assert best.learnt is not None
+        gap = float(np.abs(best.learnt.point - likelihood.learnt.point).max())
+        return best, ERRORS_PER_LOG * gap * (gap > _CLOSE_ENOUGH)
 
     @property
     def learns(self) -> bool:
@@ -158,7 +158,9 @@ class Problem:
         return WeightPrior(
             fixed=np.tile(self.fixed, n_outputs),
             shrunk=np.tile(self.shrunk, n_outputs),
-            strength=Precision(1.0, n_outputs * int(np.count_nonzero(self.shrunk)), hyperprior),
+            strength=Precision(
+                "prior_scale", 1.0, hyperprior, n_outputs * int(np.count_nonzero(self.shrunk))
+            ),
             normalizer=n_outputs * normalizer,
             center=0.0 if self.center is None else self.center,
         )
@@ -181,7 +183,7 @@ def pose(rows: Source, scaling: Scaling, settings: Settings, past: Past | None =
     # The hyperprior refers to a feature of typical scale, whatever the units.
     prior_unit = math.exp(-2 * np.mean(np.log(units[:n_features]))) / scaling.target_mean_square
     shrunk[:n_features] = units[:n_features] ** 2 * (prior_unit if given is None else given)
-    kind = settings.likelihood
+    kind = settings.traits
     is_flat = not shrunk.any()
     if settings.groups is not None:
         shrunk[:n_features] *= settings.groups.index >= 0
@@ -190,16 +192,10 @@ def pose(rows: Source, scaling: Scaling, settings: Settings, past: Past | None =
     if not (is_flat or (kind.link == "identity" and kind.flat_intercept)):
         fixed[:n_features] = WEAK_PRECISION * (shrunk[:n_features] == 0)
 
-    noise, offset = Precision(), 0.0
-    if scaling.target is not None:
-        center = scaling.target_center
-        rows = rows.altered(lambda some: replace(some, y=(some.y - center) / target_scale))
-        _refuse_disproportion(settings.likelihood_values.get("scale"), target_scale)
-    loss, first_output = loss_for(rows, scaling, settings, count)
-    if kind.is_squared:
-        noise, offset = _noise(scaling, settings, count), count * 0.5 * math.log(2 * math.pi)
-    if kind.is_squared or loss.is_density:
-        offset += count * math.log(target_scale)
+    rows = scaled_target(rows, scaling)
+    likelihood = settings.likelihood_for(scaling, count * settings.temperature)
+    first_output = likelihood.initial_output(rows) if scaling.intercept else 0.0
+    likelihood = likelihood.initialized(rows, first_output, settings.temperature)
     flat_normalizer = -float(np.sum(np.log(units[fixed + shrunk == 0])))
     class_weights = settings.class_weights
     if class_weights is None and past is not None and past.score_variance is not None:
@@ -213,10 +209,8 @@ def pose(rows: Source, scaling: Scaling, settings: Settings, past: Past | None =
         learns_prior=given is None and bool(shrunk.any()),
         prior_unit=prior_unit,
         flat_normalizer=flat_normalizer,
-        noise=noise,
-        offset=offset,
-        likelihood=kind,
-        loss=loss,
+        likelihood=likelihood,
+        offset=likelihood.constant(count),
         first_output=first_output,
         past=past,
         class_weights=class_weights,
@@ -239,30 +233,3 @@ def _design_effect(rows: Source, settings: Settings) -> float:
     work = Work(16 * n_classes, n_sums=n_classes)
     (totals,) = rows.sum(lambda batch: (batch.weight @ one_hot(batch.y, n_classes),), work)
     return design_effect(weights, totals)
-
-
-def _refuse_disproportion(scale: float | None, target_scale: float) -> None:
-    if scale is not None and not 1 / _LARGEST_RATIO < scale / target_scale < _LARGEST_RATIO:
-        raise ValueError(
-            f"likelihood__scale={scale:g} is out of all proportion to y, whose scale is "
-            f"{target_scale:g}. Give it in the units of y, or None to learn it."
-        )
-
-
-def _noise(scaling: Scaling, settings: Settings, count: float) -> Precision:
-    """A learnt noise's variance has a gamma prior on the scale of y.
-
-    It is close to Jeffreys' prior, under which intervals cover exactly, but proper: the estimate is
-    about rss / (residual degrees of freedom - 1/2), and stays finite with no rows to spare.
-    """
-    if (scale := settings.likelihood_values.get("scale")) is not None:
-        return Precision((scaling.target_scale / scale) ** 2, count)
-    mean_square = scaling.target_mean_square
-    by_gram = settings.hidden_layer_sizes or settings.has_hierarchy
-    least = _GRAM_NOISE_FLOOR if by_gram else _NOISE_FLOOR
-    floor = 0.5 * count * (least**2 + mean_square * _ROUNDING_FLOOR**2)
-    shape = 0.25 if settings.groups is None else 0.01  # Variance components are to be REML's.
-    hyperprior = GammaVariance(shape, 8 * mean_square, floor)
-    least_std = scaling.least_noise(count * settings.temperature)
-    largest = 1 / least_std**2 if least_std else math.inf
-    return Precision(1 / mean_square, count, hyperprior, largest)

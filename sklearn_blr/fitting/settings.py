@@ -10,7 +10,9 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.control.descent import Plan
-from sklearn_blr.likelihoods.table import Kind
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.traits import FitContext, Traits
+from sklearn_blr.models.scaling import Scaling
 from sklearn_blr.solvers.table import Recipe
 
 MAX_FULL_WEIGHTS = 5000
@@ -27,7 +29,6 @@ _LARGE_TOLERANCE = 0.01
 _PARTITIONED_TOLERANCE = 0.003  # Such a fit counts as large, and must agree with a small one.
 _MINIBATCH_TOLERANCE = 0.03
 _PLAIN_TOLERANCE = 1e-3
-_POINT_BUDGET = 4e7  # logits in a pass
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,8 @@ class Settings:
     solver: Recipe
     solver_is_auto: bool
     options: Any  # the solver's object, with checked parameters
-    likelihood: Kind
-    likelihood_values: dict[str, float]  # those that are given
-    custom_likelihood: Any  # the object, if it brings its own loss
+    likelihood: ObservationModel  # with the values that are given
+    likelihood_class: str  # the name of the public class, for messages
     prior: str
     groups: Groups | None
     prior_precision: Array | None
@@ -80,6 +80,10 @@ class Settings:
     is_partitioned: bool = False  # The rows are Dask's, and are never in one place.
 
     @property
+    def traits(self) -> Traits:
+        return self.likelihood.traits
+
+    @property
     def has_given_prior(self) -> bool:
         return self.prior_precision is not None or self.named_precisions is not None
 
@@ -91,7 +95,7 @@ class Settings:
 
     @property
     def n_outputs(self) -> int:
-        return self.n_classes if self.n_classes > 2 else self.likelihood.n_outputs
+        return self.n_classes if self.n_classes > 2 else self.traits.n_outputs
 
     def narrows(self, n_rows: int, n_features: int) -> bool:
         """Whether a full covariance is to be kept in the span of the rows."""
@@ -124,13 +128,20 @@ class Settings:
             )
         return self.covariance_type
 
-    def points_for(self, n_classes: int, total_weight: float) -> int:
-        """More rows leave smaller variances, which need fewer points."""
-        if (n_points := getattr(self.options, "n_points", "auto")) != "auto":
-            return int(n_points)
-        affordable = _POINT_BUDGET / (n_classes * total_weight)
-        wanted = max(min(affordable, 256 * (n_classes - 1), 1024), min(8 * n_classes, 256), 64)
-        return 2 ** int(math.log2(wanted))
+    def likelihood_for(self, scaling: Scaling, total_weight: float) -> ObservationModel:
+        """Return the likelihood, configured for a fit of rows with this scaling and weight."""
+        n_points = getattr(self.options, "n_points", "auto")
+        context = FitContext(
+            scaling,
+            total_weight,
+            self.n_classes,
+            joint=self.covariance_type == "full",
+            n_points=None if n_points == "auto" else int(n_points),
+            temperature=self.temperature,
+            from_gram=bool(self.hidden_layer_sizes) or self.has_hierarchy,
+            has_groups=self.groups is not None,
+        )
+        return self.likelihood.configured(context)
 
     @property
     def ordinary_tolerance(self) -> float:

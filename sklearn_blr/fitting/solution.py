@@ -13,14 +13,13 @@ from sklearn_blr.families.covariance import Covariance, SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.loop import Report
 from sklearn_blr.models.quadratic import DataSite
 from sklearn_blr.objective import Objective, Strengths
 
 _FLOAT64_DIGITS = 16
 _FEWEST_DIGITS = 2
-LEAST_DOF = 3.0  # A Student-t needs more than 2 to have a variance.
 
 
 @dataclass(frozen=True)
@@ -34,26 +33,17 @@ class Task:
 
     @property
     def first_strengths(self) -> Strengths:
-        prior, noise = 1.0, self.problem.noise.initial
+        prior, noise = 1.0, self.problem.noise.value
         if self.previous is not None and self.problem.learns_prior:
             prior = self.previous.prior_strengths["layer_1"]
-        if (
-            self.previous
-            and self.previous.likelihood == "gaussian"
-            and self.problem.noise.hyperprior
-        ):
-            noise = self.previous.noise_precision
+        if self.previous and self.problem.noise.is_learnt and self.previous.traits.conjugate:
+            noise = self.previous.likelihood.noise.value
         return Strengths(prior, noise)
 
     @property
     def cold_strengths(self) -> Strengths | None:
         """A mean of zero says nothing about learnt strengths, so its first step is given them."""
         return self.first_strengths if self.problem.learns else None
-
-    def noise_dof(self, estimate: float | None) -> float | None:
-        if estimate is None or self.problem.noise.hyperprior is None:
-            return None
-        return max(estimate, LEAST_DOF)
 
 
 class Outcome(NamedTuple):
@@ -69,7 +59,7 @@ class Solution:
     """A result in the scaled coordinates of the design, whichever the rule ran in."""
 
     objective: Objective
-    loss: RowLoss
+    loss: ObservationModel
     result: Result
     mean: Array
     covariance: Covariance

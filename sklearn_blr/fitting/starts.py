@@ -93,7 +93,7 @@ def _typical_variance(model: LinearModel, rows: Source, q: Gaussian) -> float:
 
     def total(batch: Batch) -> tuple[Array]:
         outputs = batch.shifted(model.design.outputs(batch.X, weights[None, :]))
-        return (batch.weight @ model.loss.derivatives(batch.y, outputs).curvature[:, 0],)
+        return (batch.weight @ model.loss.terms(batch.y, outputs).curvature[:, 0],)
 
     curvature = float(few.sum(total, Work(8 * q.mean.size))[0]) * rows.n_rows / few.n_rows
     return min(q.mean.shape[0] / curvature, 1.0) if curvature > 0 else 0.0

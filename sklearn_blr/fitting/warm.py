@@ -44,7 +44,7 @@ def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
     layers = carried_weights(previous.network, mean, previous.scaling, problem.scaling)
     if n_outputs != previous.n_outputs:
         basis = contrasts(previous.n_classes)
-        layers[-1] = (basis.T if previous.has_contrasts else basis) @ layers[-1]
+        layers[-1] = (basis if previous.likelihood.class_basis is None else basis.T) @ layers[-1]
     return np.concatenate([layer.ravel() for layer in layers])
 
 

@@ -14,10 +14,12 @@ from sklearn_blr.backend import Array, clip, namespace, read_back, to_host
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.paths import Observed, Path, Settled, settle
 from sklearn_blr.latent.smoother import Drift
-from sklearn_blr.likelihoods.base import RowLoss, robust_spread
-from sklearn_blr.likelihoods.learning import LearningLoss, RowFits, learnt_loss
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.learning import Coordinates
+from sklearn_blr.likelihoods.robust import robust_spread
+from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.loop import Progress, Report
-from sklearn_blr.precisions import Precision
+from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 from sklearn_blr.sources import Rows
 
@@ -35,7 +37,7 @@ class Series:
     seen: Array  # ones and zeros
     link: str
     drift: Drift
-    loss: RowLoss
+    loss: ObservationModel
     noise: Precision  # that multiplies the loss
     tolerance: float
     max_updates: int
@@ -43,7 +45,7 @@ class Series:
 
 class Tracked(NamedTuple):
     settled: Settled
-    loss: RowLoss
+    loss: ObservationModel
     noise: float
     free_energy: float
     curve: list[float]
@@ -55,8 +57,8 @@ def _first_sites(series: Series) -> tuple[Natural, float]:
     xp, values = namespace(series.y), to_host(series.y)[to_host(series.seen) > 0]
     if series.drift.start is not None and series.y.shape[0] <= _FEW_STEPS:
         # The past is a better guide than so few rows, which may all be wild.
-        return Natural((xp.zeros_like(series.y),) * 2), series.noise.initial
-    values, noise = values if values.size else np.ones(1), series.noise.initial
+        return Natural((xp.zeros_like(series.y),) * 2), series.noise.value
+    values, noise = values if values.size else np.ones(1), series.noise.value
     if series.link == "log":
         outputs = xp.log(xp.maximum(series.y, 0.1 * float(np.median(np.abs(values))) or 0.1))
     else:
@@ -65,7 +67,7 @@ def _first_sites(series: Series) -> tuple[Natural, float]:
         outputs = clip(series.y, middle - reach, middle + reach)
     if series.noise.hyperprior and values.size > 2:
         noise = 2 / max(float(np.mean(np.diff(values) ** 2)), 1e-6)
-    typical = series.loss.derivatives(series.y, outputs[:, None]).curvature[:, 0]
+    typical = series.loss.terms(series.y, outputs[:, None]).curvature[:, 0]
     curvature = noise * series.seen * typical
     return Natural((curvature * outputs, curvature)), noise
 
@@ -86,9 +88,9 @@ class _Search:
         return np.isnan(self.series.drift.variances)
 
     @property
-    def _density(self) -> LearningLoss | None:
-        loss = learnt_loss(self.series.loss)
-        return loss if loss and loss.is_density else None
+    def _density(self) -> Coordinates | None:
+        loss = self.series.loss
+        return loss.learnt if loss.traits.includes_normalizer else None
 
     def start(self) -> tuple[Array, Array]:
         """The logs, and their bounds."""
@@ -96,7 +98,7 @@ class _Search:
         if self.series.noise.hyperprior:
             values, ranges = [*values, self.noise], [*ranges, _PRECISIONS]
         if loss := self._density:
-            values += list(np.exp(loss.logs))
+            values += list(np.exp(loss.point))
             ranges += list(np.exp(np.transpose(loss.bounds())))
         bounds = np.log(np.reshape(ranges, (-1, 2)))
         return np.clip(np.log(values), *bounds.T), bounds
@@ -108,12 +110,12 @@ class _Search:
     def _observed(self, logs: Array) -> tuple[Observed, float, float]:
         """With the noise's precision, and the part of the free energy that q does not change."""
         series, own = self.series, np.exp(logs[self._n_drifts :]).tolist()
-        noise = own.pop(0) if series.noise.hyperprior else series.noise.initial
+        noise = own.pop(0) if series.noise.hyperprior else series.noise.value
         loss, constant = series.loss, series.noise.loss(noise, 0.0)
         if density := self._density:
-            values: Any = dict(zip(density.unknown, own, strict=True))
-            loss = replace(density, **values)
-            constant += sum(density.ranges[name].prior(value) for name, value in values.items())
+            values = density.values_at(logs[-len(own) :])
+            loss = loss.with_values(values)
+            constant += density.hyperprior_loss(values)
         return Observed(series.y, noise * series.seen, loss), noise, constant
 
     def evaluate(self, logs: Array) -> Tracked:
@@ -202,11 +204,11 @@ def track(series: Series, report: Report) -> Tracked:
     drift = series.drift._replace(variances=np.where(np.isnan(variances), first, variances))
     search = _Search(series, Path(drift, series.X, sites), noise, report)
     for _ in range(_MAX_ROUNDS):
-        tracked, loss = search.run(), learnt_loss(search.series.loss)
-        if loss is None or loss.is_density:
+        tracked, loss = search.run(), search.series.loss
+        if loss.learnt is None or loss.traits.includes_normalizer:
             return tracked
         notes = Rows(xp.concat(tracked.settled.q.outputs, axis=1), series.y, series.seen)
-        loss, change = loss.relearnt(RowFits(notes.take(np.flatnonzero(to_host(series.seen))), 1.0))
+        loss, change = loss.updated(RowFits(notes.take(np.flatnonzero(to_host(series.seen))), 1.0))
         if not change or len(search.curve) >= series.max_updates:
             return tracked._replace(converged=tracked.converged and not change)
         search.series = replace(series, loss=loss)

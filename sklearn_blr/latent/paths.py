@@ -14,8 +14,7 @@ from typing import NamedTuple, Self
 from sklearn_blr.backend import Array, like, namespace, read_back
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.smoother import Drift, Smoothed, smooth
-from sklearn_blr.likelihoods.base import RowLoss, RowTerms
-from sklearn_blr.likelihoods.gaussian import SquaredLoss
+from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.loop import Progress, run, silent, step
 from sklearn_blr.rule import Natural
 
@@ -79,13 +78,13 @@ class Observed:
 
     y: Array
     weight: Array
-    loss: RowLoss
+    loss: ObservationModel
 
     def terms(self, mean: Array, variance: Array) -> RowTerms:
         """Weighted, with one number for each step. A gap's output may be too wide to integrate."""
         xp = namespace(mean)
         mean, variance = (xp.where(self.weight[:, None] > 0, v, 0.0) for v in (mean, variance))
-        loss, gradient, curvature, _ = self.loss.expectation(self.y, mean, variance)
+        loss, gradient, curvature, _ = self.loss.expected_terms(self.y, mean, variance)
         return RowTerms(*(self.weight * v for v in (loss, gradient[:, 0], curvature[:, 0])))
 
 
@@ -114,7 +113,7 @@ def _evaluated(q: Path, observed: Observed, before: Path | None = None) -> Settl
 
 def settle(q: Path, observed: Observed, tolerance: float) -> Settled:
     """Step until the outputs stop moving, more gently after a step that does harm."""
-    if isinstance(observed.loss, SquaredLoss):  # Its sites do not depend on q: one step is exact.
+    if observed.loss.traits.conjugate:  # Its sites do not depend on q: one step is exact.
         sites = Natural((observed.weight * observed.y, observed.weight))
         return _evaluated(step(q, sites, 1.0), observed)
 

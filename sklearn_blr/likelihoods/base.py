@@ -1,20 +1,385 @@
-"""What a model needs of a likelihood."""
+"""What a likelihood consists of.
+
+The public class, such as `Poisson`, holds the user's parameters and validates them. It builds an
+`ObservationModel`, which has the loss, the hyperparameters and the predictive distribution.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of
-from sklearn_blr.expectations import hermite_rule
-from sklearn_blr.sources import Source
+from sklearn_blr.backend import Array, checks, like, namespace
+from sklearn_blr.likelihoods.integration import by_nodes
+from sklearn_blr.likelihoods.learning import Coordinates, minimize_cost
+from sklearn_blr.likelihoods.probabilities import Probabilities
+from sklearn_blr.likelihoods.regression_mixture import Modes
+from sklearn_blr.likelihoods.robust import target_quantile
+from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
+from sklearn_blr.likelihoods.traits import FitContext, Traits
+from sklearn_blr.models.scaling import scaling_of
+from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
+from sklearn_blr.sources import Batch, Rows, Source, Work
 
-_NODES_UP_TO_VARIANCE = ((1e-10, 2), (1e-3, 4), (0.03, 8), (0.3, 16), (math.inf, 40))
-_NORMAL_IQR = 1.349
+# The `slack` of a loss that Gauss-Hermite nodes integrate, whose number changes with the variance.
+QUADRATURE_SLACK = 1e-4
+# A learnt scale stays within this factor of y's own, so that its square keeps a digit beside y's.
+SCALE_RANGE = 1e8
+_LARGEST_RATIO = 1e50  # A precision is its square, and is squared again, within float64's range.
+# A learnt scale that only tempers a loss has converged when its log moves by less than this.
+_CLOSE_ENOUGH = 0.02
+# To stop the outer iterations, such a move counts as this many standard errors for each unit.
+ERRORS_PER_LOG = 10.0
+# For a likelihood whose loss no precision multiplies.
+_NO_NOISE = Precision("noise_precision", 1.0)
+
+
+class RowTerms(NamedTuple):
+    """Each row's loss ``(n,)``, and its gradient ``(n, outputs)`` and curvature in the outputs.
+
+    The curvature is ``(n, outputs, outputs)`` for a loss that is `joint`, else ``(n, outputs)``.
+    Where that leaves out how the outputs interact, `coupling` holds what `RowLoss.product` needs.
+    """
+
+    loss: Array
+    gradient: Array
+    curvature: Array
+    coupling: Array | None = None
+
+
+def one_output(loss: Array, gradient: Array, curvature: Array) -> RowTerms:
+    """Return the terms of a model with one output, from three arrays of shape (n,)."""
+    return RowTerms(loss, gradient[:, None], curvature[:, None])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObservationModel:
+    """The distribution of y given a row's outputs f. It sees neither X nor the sample weights.
+
+    Hyperparameters are fields of a subclass, in the user's units. The loss takes y and f in the
+    scaled units of the fit, and the predictive distribution takes them in the user's units.
+
+    A subclass with one output and a smooth loss defines `traits` and `pointwise`. A regressor adds
+    `draw`, `noise_std`, `cdf`, `logpdf` and `rough_quantiles`, and a classifier `probabilities`.
+    """
+
+    target_scale: float = field(
+        default=1.0, repr=False
+    )  # one scaled unit of y, in the user's units
+    least_noise: float = field(default=0.0, repr=False)  # a lower bound on its sd, in scaled units
+    fixed: frozenset[str] = field(default=frozenset(), repr=False)  # names that are not learnt
+    first_point: Array = field(default=None, repr=False)  # as in `Coordinates`
+
+    # The nats by which quadrature may make a sum of expected losses disagree with its derivatives.
+    slack: ClassVar[float] = 0.0
+    # Where they are constant: the slopes of each output's log curvature (rows) in the outputs.
+    curvature_slopes: ClassVar[tuple[tuple[float, ...], ...]] = ()
+
+    @property
+    def traits(self) -> Traits:
+        raise NotImplementedError
+
+    def is_like(self, other: ObservationModel) -> bool:
+        """Return whether both are the same likelihood, perhaps with other values."""
+        return self.traits.name == other.traits.name
+
+    def configured(self, context: FitContext) -> ObservationModel:
+        """Return the model for the fit that `context` describes."""
+        return self.in_units_of(context)
+
+    def in_units_of(self, context: FitContext) -> Self:
+        if (scale := self.given_values.get("scale")) is not None:
+            _refuse_disproportion(scale, context.scaling.target_scale)
+        least_noise = context.scaling.least_noise(context.total_weight)
+        return replace(self, target_scale=context.scaling.target_scale, least_noise=least_noise)
+
+    # The outputs
+
+    @property
+    def n_outputs(self) -> int:
+        return 1
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether a row's variance and curvature are matrices over the outputs, not diagonals."""
+        return False
+
+    @property
+    def class_basis(self) -> Array | None:
+        """A matrix ``(outputs, K)`` that turns the outputs into logits, if they are contrasts."""
+        return None
+
+    @property
+    def ignores_common_shift(self) -> bool:
+        """Whether adding one number to all outputs leaves the loss as it is."""
+        return False
+
+    def initial_output(self, rows: Source) -> float:
+        """Return a constant output that roughly fits y, at which a fit starts."""
+        if self.traits.link == "identity":
+            return target_quantile(rows, 0.5)
+        return _log_rate(rows) if self.traits.link == "log" else 0.0
+
+    # The loss, which is minus the log-likelihood
+
+    @property
+    def width(self) -> float:
+        """The distance in the output over which the curvature changes. It is 0 if not `smooth`."""
+        return 1.0
+
+    @property
+    def n_logits(self) -> int:
+        """The logits that one row's expectation evaluates, where they dominate its cost."""
+        return 0
+
+    def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
+        """Return the loss and its first two derivatives in f, element by element.
+
+        Where the second derivative could be negative or zero, a typical one stands in.
+        """
+        raise NotImplementedError
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
+        """Return each row's terms at the given outputs, of shape (n, outputs)."""
+        return one_output(*self.pointwise(y, outputs[:, 0]))
+
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        """Return the terms averaged over Gaussian outputs; `variance` is shaped like the curvature.
+
+        The curvature is twice the derivative of the expected loss in the variance. A float32
+        `variance` allows the costly work to be float32 too; the terms are float64.
+        """
+        return one_output(*by_nodes(partial(self.pointwise, y), mean, variance, self.width))
+
+    def product(self, coupling: Array, direction: Array) -> Array:
+        """Multiply each row's curvature matrix by a direction, of shape (n, outputs)."""
+        return coupling * direction
+
+    @property
+    def score_variance(self) -> float | None:
+        """The variance of a row's gradient, if a sandwich estimate need not measure it."""
+        return None
+
+    def constant(self, count: float) -> float:
+        """Return what turns the loss of `count` rows into minus a log density in y's own units."""
+        return count * math.log(self.target_scale) if self.traits.includes_normalizer else 0.0
+
+    def log_misfit(self, mean_loss: float) -> float:
+        """Return the log of something like a residual variance, by which to compare two fits."""
+        if self.traits.includes_normalizer:
+            return 2 * mean_loss
+        return math.log(max(mean_loss, 1e-300))
+
+    def baseline_misfit(self, rows: Rows, output: float) -> float:
+        """Return the `log_misfit` of a model that ignores X, given its `initial_output`."""
+        batch = rows.batch(slice(None))
+        outputs = like(np.full((rows.n_rows, self.n_outputs), output), batch.y)
+        total = batch.weight @ self.terms(batch.y, batch.shifted(outputs)).loss
+        return self.log_misfit(float(total) / rows.total_weight)
+
+    # The hyperparameters
+
+    def declared(self) -> tuple[Hyperparameter, ...]:
+        """Return the hyperparameters, each with the hyperprior that it has if it is learnt."""
+        return ()
+
+    @cached_property
+    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
+        return tuple(p.fixed_at(p.value) if p.name in self.fixed else p for p in self.declared())
+
+    @property
+    def values(self) -> dict[str, float]:
+        return {p.name: p.value for p in self.hyperparameters}
+
+    @property
+    def reported_values(self) -> dict[str, float]:
+        """The values under the names of the public class's parameters, for `likelihood_`."""
+        return self.values
+
+    @property
+    def given_values(self) -> dict[str, float]:
+        """The `reported_values` that the user fixed."""
+        return {name: value for name, value in self.values.items() if name in self.fixed}
+
+    def with_values(self, values: Mapping[str, float]) -> Self:
+        """Return the model at these values. Names that are not its own are ignored."""
+        own: Any = {name: values[name] for name in self.values if name in values}
+        return replace(self, **own) if own else self
+
+    def fixed_at(self, values: Mapping[str, float]) -> Self:
+        """Return the model with these values, none of which is learnt."""
+        return replace(self.with_values(values), fixed=self.fixed | (values.keys() & self.values))
+
+    @property
+    def noise(self) -> Precision:
+        """The precision that multiplies the loss. It is 1 unless the likelihood is `conjugate`."""
+        return _NO_NOISE
+
+    @property
+    def noise_dof(self) -> float | None:
+        """The degrees of freedom of a learnt `noise`, or None if it is taken as known."""
+        return None
+
+    def with_noise(self, precision: float, dof: float | None) -> Self:
+        """Return the model with the `noise` that a fit ended at, and with its `noise_dof`."""
+        return self
+
+    @property
+    def noise_variance(self) -> float:
+        """The mean variance that `noise` stands for, in the units of y."""
+        raise NotImplementedError
+
+    @cached_property
+    def learnt(self) -> Coordinates | None:
+        """The hyperparameters that `updated` learns, if any. Solvers learn `noise` themselves."""
+        parameters = tuple(p for p in self.hyperparameters if p.is_learnt and p is not self.noise)
+        return Coordinates(parameters, self.first_point) if parameters else None
+
+    def moved_to(self, point: Array) -> Self:
+        """Return the model at this point of `learnt`, or at the nearest one within the bounds."""
+        assert self.learnt is not None
+        return self.with_values(self.learnt.values_at(np.clip(point, *self.learnt.bounds())))
+
+    def moved_towards(self, other: ObservationModel, share: float) -> Self:
+        """Return the model this `share` of the way to the `other`, in unconstrained coordinates."""
+        assert self.learnt is not None
+        point = self.learnt.point
+        return self.moved_to(point + share * (self.learnt.point_of(other.values) - point))
+
+    def initialized(self, rows: Source, output: float, temperature: float) -> Self:
+        """Return the model with the values that suit a constant `output`, where a fit starts."""
+        if self.learnt is None:
+            return self
+        return self.initialized_from(RowFits.of_constant(rows, output, temperature), output)
+
+    def initialized_from(self, fits: RowFits, output: float) -> Self:
+        """Act as `initialized`, given the fits of that constant output."""
+        if self.learnt is None:
+            return self
+        model = self
+        y, weight = fits.distribution(lambda fit: fit.y)
+        if self.traits.link == "log":
+            model = replace(self, least_noise=_least_relative_noise(y, weight))
+        model = model.at_start(fits, y, weight, output)
+        assert model.learnt is not None
+        return replace(model, first_point=model.learnt.point)
+
+    def at_start(self, fits: RowFits, y: Array, weight: Array, output: float) -> Self:
+        """Return the first values, given the distribution of y on the host."""
+        # Under a log link, a constant y would start at a bound.
+        can_learn = y.max() > y.min() or self.traits.link == "identity"
+        return self.updated(fits)[0] if can_learn else self
+
+    def updated(self, fits: RowFits) -> tuple[Self, float]:
+        """Return the model of least expected loss, and how many standard errors it is away."""
+        learnt = self.learnt
+        assert learnt is not None
+
+        def costs(points: Array) -> Array:
+            values = [learnt.values_at(point) for point in points]
+            models = [self.with_values(each) for each in values]
+
+            def block(fit: RowFit) -> tuple[Array, ...]:
+                terms = (model.expected_terms(fit.y, fit.mean, fit.variance) for model in models)
+                return tuple(fit.weight @ each.loss for each in terms)
+
+            return np.add(fits.sum(block), list(map(learnt.hyperprior_loss, values)))
+
+        point, distance = minimize_cost(costs, learnt)
+        return self.moved_to(point), distance
+
+    def updated_to(self, value: float, fits: RowFits) -> tuple[Self, float]:
+        """Act as `updated`, for a single scale that has a formula, which gave this `value`.
+
+        The first value counts as one more row, because with few rows nothing else would hold it.
+        """
+        if not 0 < value < math.inf:
+            return self, 0.0
+        point = np.log([value])
+        if self.first_point is not None:
+            point += (self.first_point - point) / (1 + fits.total_weight)
+        best = self.moved_to(point)
+        assert self.learnt is not None and best.learnt is not None
+        gap = float(np.abs(best.learnt.point - self.learnt.point).max())
+        return best, ERRORS_PER_LOG * gap * (gap > _CLOSE_ENOUGH)
+
+    def separate_modes(self, X: Array, y: Array, weight: Array, most: int) -> Modes | None:
+        """Propose several starts for a linear model, if the likelihood is `multimodal`."""
+        return None
+
+    # A regressor's predictive distribution, for Gaussian outputs. `moments` are what
+    # `output_moments` returns, and they and y are columns of shape (n, 1).
+
+    @property
+    def n_crps_knots(self) -> int:
+        """How many quantiles split the integral of the CRPS. Heavier tails need more."""
+        return 13
+
+    @property
+    def has_crps(self) -> bool:
+        """Whether the tails are light enough for the CRPS to be finite."""
+        return True
+
+    def output_moments(self, mean: Array, variance: Array) -> tuple[Array, ...]:
+        """Return the first output's mean and sd, and then whatever describes the others."""
+        xp = namespace(mean)
+        first = variance[:, 0, :1] if self.is_joint else variance[:, :1]
+        return mean[:, :1], xp.sqrt(xp.maximum(first, 0.0))
+
+    def draw_outputs(self, z: Array, *moments: Array) -> Array:
+        """Turn standard normal draws ``(n, outputs, draws)`` into outputs, on the host."""
+        return moments[0][..., None] + moments[1][..., None] * z
+
+    def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
+        """Draw one y, ``(n, draws)``, for each draw of the outputs, on the host."""
+        self._refuse_distribution()
+
+    def noise_std(self, *moments: Array) -> Array:
+        """Return the root of the mean of Var(y | f)."""
+        self._refuse_distribution()
+
+    def cdf(self, y: Array, *moments: Array) -> Array:
+        """Return the cdf at finite y. That of counts must be smooth between whole numbers."""
+        self._refuse_distribution()
+
+    def logpdf(self, y: Array, *moments: Array) -> Array:
+        """Return the log density, or the log probability of a count, at finite y."""
+        self._refuse_distribution()
+
+    def rough_quantiles(self, levels: Array, *moments: Array) -> Array:
+        """Return ``(n, levels)``, for levels on the host. They only start searches and rules."""
+        self._refuse_distribution()
+
+    @property
+    def description(self) -> str:
+        """How a message refers to this likelihood."""
+        return f"likelihood={self.traits.name!r}"
+
+    def _refuse_distribution(self) -> NoReturn:
+        raise ValueError(
+            f"{self.description} defines only a loss, so it cannot give the distribution of a new "
+            "y. For the uncertainty of the prediction itself use predict(..., epistemic=True) or "
+            "epistemic_std(); or fit a likelihood such as 'student_t' or 'heteroscedastic'."
+        )
+
+    # A classifier's predictive distribution
+
+    def probabilities(self, mean: Array, variance: Array) -> Probabilities:
+        """Return the class probabilities of rows whose outputs are Gaussian."""
+        raise NotImplementedError
+
+    def to_logits(self, outputs: Array) -> Array:
+        """Turn draws of the outputs, ``(n, outputs, draws)``, into logits.
+
+        Two classes have one logit, which is that of the second class.
+        """
+        return outputs
 
 
 class Likelihood(BaseEstimator):
@@ -34,101 +399,44 @@ class Likelihood(BaseEstimator):
 
     link: ClassVar[str] = "identity"
     calibrate: ClassVar[bool] = True
+    _model: ClassVar[type[ObservationModel]]  # of a built-in likelihood
+
+    def _given_values(self) -> dict[str, Any]:
+        """Return the parameters that are not left to be learnt, after checking them."""
+        names = (each.name for each in fields(self._model) if not each.kw_only)
+        return {
+            name: checks.positive(f"likelihood__{name}", value, "None or ")
+            for name in names
+            if (value := getattr(self, name, None)) is not None
+        }
+
+    def _observation_model(self) -> ObservationModel:
+        values = self._given_values()
+        return self._model(**values, fixed=frozenset(values))
 
 
-class RowTerms(NamedTuple):
-    """Each row's loss ``(n,)``, and its gradient ``(n, outputs)`` and curvature in the outputs.
-
-    The curvature is ``(n, outputs, outputs)`` for a loss that is `joint`, else ``(n, outputs)``.
-    Where that leaves out how the outputs interact, `coupling` holds what `RowLoss.product` needs.
-    """
-
-    loss: Array
-    gradient: Array
-    curvature: Array
-    coupling: Array | None = None
+def _refuse_disproportion(scale: float, target_scale: float) -> None:
+    """Raise if a given noise `scale` is so far from y's that the fit would overflow."""
+    if not 1 / _LARGEST_RATIO < scale / target_scale < _LARGEST_RATIO:
+        raise ValueError(
+            f"likelihood__scale={scale:g} is out of all proportion to y, whose scale is "
+            f"{target_scale:g}. Give it in the units of y, or None to learn it."
+        )
 
 
-class RowLoss(Protocol):
-    """Minus the log-likelihood of a row as a function of its outputs. It sees no X."""
+def _log_rate(rows: Source) -> float:
+    """The constant output that matches y's total, or half a count if that is zero."""
 
-    # By how many nats a sum of expected losses may disagree with its own derivatives.
-    slack: ClassVar[float] = 0.0
-    # Whether the loss is a log density, and so has no zero that a perfect fit would reach.
-    is_density: ClassVar[bool] = False
-    # Where they are constant: the slopes of each output's log curvature (rows) in the outputs.
-    curvature_slopes: ClassVar[tuple[tuple[float, ...], ...]] = ()
+    def sums(batch: Batch) -> tuple[Array, Array]:
+        xp, weight, offset = namespace(batch.y), batch.weight, batch.offset
+        return weight @ batch.y, xp.sum(weight) if offset is None else weight @ xp.exp(offset)
 
-    @property
-    def n_outputs(self) -> int:
-        return 1
-
-    @property
-    def width(self) -> float:
-        """The distance in the output over which the curvature changes: 0 at a kink."""
-        return 1.0
-
-    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
-        """The terms at the given outputs: the delta method.
-
-        Where the loss's own curvature could be negative or zero, a typical one stands in.
-        """
-
-    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        """The terms averaged over Gaussian outputs; `variance` is shaped like the curvature.
-
-        The curvature is twice the derivative of the expected loss in the variance. A float32
-        `variance` allows the costly work to be float32 too; the terms are float64.
-        """
-
-    def product(self, coupling: Array, direction: Array) -> Array:
-        """Each row's curvature matrix times a direction ``(n, outputs)``."""
-        return coupling * direction
-
-    def first_output(self, rows: Source) -> float:
-        """Where every output starts."""
-        return 0.0
+    total, exposure = rows.sum(sums, Work(32, n_sums=2))
+    return math.log(total if total > 0 else 0.5) - math.log(float(exposure))
 
 
-def log_misfit(loss: RowLoss, mean_loss: float) -> float:
-    """The log of something like a residual variance, to compare two fits by."""
-    return 2 * mean_loss if loss.is_density else math.log(max(mean_loss, 1e-300))
-
-
-def one_output(loss: Array, gradient: Array, curvature: Array) -> RowTerms:
-    return RowTerms(loss, gradient[:, None], curvature[:, None])
-
-
-def by_nodes(
-    function: Callable[[Array], Sequence[Array]], mean: Array, variance: Array, width: float
-) -> RowTerms:
-    """The expected terms of a smooth loss. `function` gives it and its slope at ``(nodes, n)``.
-
-    The curvature is the exact derivative of the sum over nodes, so that steps descend that sum.
-    """
-    xp = namespace(mean)
-    std = xp.sqrt(xp.maximum(as_float(variance[:, 0]), (1e-6 * width) ** 2))
-    # A device takes the most nodes sooner than it is asked how many it needs.
-    widest = (float(xp.max(std)) / width) ** 2 if place_of(std).is_host else math.inf
-    n_nodes = next((count for limit, count in _NODES_UP_TO_VARIANCE if widest <= limit), 2)
-    nodes, weights = hermite_rule(n_nodes, mean)
-    loss, slope, *_ = function(mean[:, 0] + nodes[:, None] * std)
-    return one_output(weights @ loss, weights @ slope, (weights * nodes) @ slope / std)
-
-
-def weighted_quantiles(values: Array, weight: Array, levels: Sequence[float]) -> list[float]:
-    return np.quantile(values, levels, weights=weight, method="inverted_cdf").tolist()
-
-
-def target_quantile(rows: Source, level: float) -> float:
-    return weighted_quantiles(*rows.distribution(lambda batch: batch.y), [level])[0]
-
-
-def robust_spread(values: Array, weight: Array) -> float:
-    """A normal's sd from the quartiles or, where those are tied, from the mean deviation."""
-    low, middle, high = weighted_quantiles(values, weight, (0.25, 0.5, 0.75))
-    deviations = np.abs(values - middle)
-    tied = np.average(deviations <= 1e-3 * (high - low), weights=weight)
-    if high > low and tied < 0.5:
-        return (high - low) / _NORMAL_IQR
-    return math.sqrt(math.pi / 2) * float(np.average(deviations, weights=weight))
+def _least_relative_noise(y: Array, weight: Array) -> float:
+    """Return `Scaling.least_noise` as a share of y's mean, for a y that is not scaled."""
+    values = scaling_of(Rows(y[:, None], y, weight), "identity", intercept=True)
+    level = values.target_center / values.target_scale
+    return values.least_noise(float(weight.sum())) / max(level, 1.0)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sklearn_blr.backend import Array, clip, like, namespace
-from sklearn_blr.likelihoods.base import RowLoss, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.likelihoods.softmax import contrasts, one_hot
 
 _TINY = 1e-300  # It keeps 0 / 0 out of a row whose class is certain.
@@ -32,32 +32,36 @@ def design_effect(class_weights: Array, totals: Array) -> float:
 
 
 @dataclass(frozen=True)
-class ScoreVariance(RowLoss):
+class ScoreVariance(ObservationModel):
     """A classifier's `loss`, with each row's curvature replaced by the variance of its gradient.
 
     A model that sums this curvature over rows, with their weights, gives J in the shape of H. The
     variance is that over the model's own class probabilities, so equal class weights of 1 give H.
     """
 
-    loss: RowLoss
+    loss: ObservationModel
     class_weights: Array  # on the host, of shape (K,)
 
     @property
     def n_outputs(self) -> int:
         return self.loss.n_outputs
 
-    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
-        return self._terms(lambda labels: self.loss.derivatives(labels, outputs), y)
+    @property
+    def is_joint(self) -> bool:
+        return self.loss.is_joint
 
-    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        return self._terms(lambda labels: self.loss.expectation(labels, mean, variance), y)
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
+        return self._terms(lambda labels: self.loss.terms(labels, outputs), y)
+
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        return self._terms(lambda labels: self.loss.expected_terms(labels, mean, variance), y)
 
     def _terms(self, terms_at: Callable[[Array], RowTerms], y: Array) -> RowTerms:
         terms, n_classes = terms_at(y), self.class_weights.size
         weights = like(self.class_weights, terms.gradient)
         if n_classes == 2:
             variance = _two_classes(terms, terms_at(1 - y).gradient, y, weights)
-        elif self.n_outputs == n_classes:
+        elif not self.is_joint:
             variance = _separate_logits(terms, y, weights)
         else:
             variance = _joint_contrasts(terms, y, weights)

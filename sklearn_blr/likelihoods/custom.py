@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, like, namespace
-from sklearn_blr.likelihoods.base import RowTerms, one_output, target_quantile
-from sklearn_blr.likelihoods.kinked import residual_spread
-from sklearn_blr.likelihoods.learning import LearningLoss, Range, RowFit, RowFits
-from sklearn_blr.likelihoods.log_link import log_rate
+from sklearn_blr.likelihoods.base import ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.robust import robust_spread
+from sklearn_blr.likelihoods.row_fits import RowFit, RowFits, smoothing_variance
+from sklearn_blr.likelihoods.traits import FitContext, Traits
+from sklearn_blr.priors.hyperparameters import Hyperparameter
+from sklearn_blr.priors.hyperpriors import LogUniform
 from sklearn_blr.sources import Source
 
+CUSTOM_NAME = "custom"
 # Standard deviations of smoothing, as shares of the `resolution`.
 _LEAST_STD = 1e-5  # Below this, rounding would swamp a second difference.
 _SLOPE_STD, _CURVATURE_STD = 0.01, 0.3  # for the delta method
@@ -37,36 +40,84 @@ def _even_rule(n_nodes: int, reach: float) -> tuple[Array, Array]:
     return z, weights * np.stack([z**0, z, 2 * (z**2 - 1) / (weights @ z**4 - 1)])
 
 
-def smoothing_variance(link: str, fits: RowFits) -> float:
-    """Enough to estimate a kink's curvature from many rows: Hall and Sheather's bandwidth."""
-    spread = residual_spread(fits) if link == "identity" else 0.5
-    return (1.3 * spread * max(fits.total_weight, 1.0) ** (-1 / 3)) ** 2
-
-
 @dataclass(frozen=True)
-class CustomLoss(LearningLoss):
-    """``likelihood.loss / dispersion``, in the user's units. `center` is y's in a fit."""
+class CustomModel(ObservationModel):
+    """The loss is ``likelihood.loss / dispersion``, which takes y and f in the user's units."""
 
-    likelihood: Any = None
+    likelihood: Any = None  # None in a loaded model's record, which only predicts
     link: str = "identity"
-    center: float = 0.0
+    calibrate: bool = True
+    center: float = 0.0  # of y, which the fit has subtracted
     dispersion: float = 1.0
-    resolution: float = 1.0  # y's spread without its outliers
-    slack: ClassVar[float] = 0.05
-    is_density: ClassVar[bool] = False
+    resolution: float = 1.0  # y's standard deviation without its outliers
+    slack: ClassVar[float] = 0.05  # The even nodes integrate a corner only roughly.
+
+    @classmethod
+    def of(cls, likelihood: Any, *, for_classes: bool) -> Self:
+        if likelihood.link not in ("identity", "log"):
+            raise ValueError(
+                f"{type(likelihood).__name__}.link must be 'identity' or 'log'; "
+                f"got {likelihood.link!r}."
+            )
+        link = "margin" if for_classes else likelihood.link
+        return cls(likelihood, link, bool(likelihood.calibrate))
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits(
+            CUSTOM_NAME,
+            self.link,
+            smooth=False,
+            normalized=False,
+            needs_sandwich=self.calibrate,
+            flat_intercept=self.link == "identity",
+        )
 
     @property
-    def ranges(self) -> dict[str, Range]:
-        return {"dispersion": Range(1e-200, 1e200, 1.0), "resolution": Range(0.0, math.inf, 0.0)}
+    def description(self) -> str:
+        return "Your Likelihood"
+
+    def configured(self, context: FitContext) -> ObservationModel:
+        return replace(self.in_units_of(context), center=context.scaling.target_center)
+
+    def declared(self) -> tuple[Hyperparameter, ...]:
+        # A margin has a scale of its own, so its loss is left as it is.
+        hyperprior = LogUniform() if self.calibrate and self.link != "margin" else None
+        return (
+            Hyperparameter(
+                "dispersion", self.dispersion, hyperprior, low=1e-200, high=1e200, noise_power=1.0
+            ),
+            Hyperparameter("resolution", self.resolution),
+        )
+
+    @property
+    def reported_values(self) -> dict[str, float]:
+        return {}  # The user's own parameters may have the same names.
+
+    def initialized(self, rows: Source, output: float, temperature: float) -> Self:
+        fits, model = RowFits.of_constant(rows, output, temperature), self
+        if not math.isfinite(
+            fits.sum(lambda fit: (fit.weight @ self.losses(fit.y, fit.mean[:, 0]),))[0]
+        ):
+            raise ValueError(
+                f"{type(self.likelihood).__name__}.loss(y, f) is NaN or infinite for some row at "
+                "the start. It must be finite for every y and every real f; for a positive "
+                "prediction, set link = 'log' and use exp(f)."
+            )
+        if self.link == "identity":
+            spread = robust_spread(*fits.distribution(lambda fit: fit.y)) or 1
+            model = replace(self, resolution=self.target_scale * spread)
+        return model.initialized_from(fits, output)
 
     @property
     def width(self) -> float:
         return 0.0
 
-    def values(self, y: Array, f: Array) -> Array:
+    def losses(self, y: Array, f: Array) -> Array:
         xp, name = namespace(f), type(self.likelihood).__name__
         y, flat = (
-            self.center + self.unit * xp.reshape(a, (-1,)) for a in xp.broadcast_arrays(y, f)
+            self.center + self.target_scale * xp.reshape(a, (-1,))
+            for a in xp.broadcast_arrays(y, f)
         )
         values = self.likelihood.loss(y, flat)
         if getattr(values, "shape", None) != flat.shape:
@@ -78,40 +129,37 @@ class CustomLoss(LearningLoss):
 
     def _smoothed(self, y: Array, mean: Array, std: Array, *rule: float) -> RowTerms:
         nodes, weights = (like(part, mean) for part in _even_rule(*rule))
-        sums = weights @ self.values(y, mean[:, 0] + nodes[:, None] * std)
+        sums = weights @ self.losses(y, mean[:, 0] + nodes[:, None] * std)
         return one_output(sums[0, :], sums[1, :] / std, sums[2, :] / std**2)
 
-    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
         std = xp.sqrt(
-            xp.maximum(as_float(variance[:, 0]), (_LEAST_STD * self.resolution / self.unit) ** 2)
+            xp.maximum(
+                as_float(variance[:, 0]), (_LEAST_STD * self.resolution / self.target_scale) ** 2
+            )
         )
         return self._smoothed(y, mean, std, 41, 5.0)
 
-    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
         """The loss is measured from that of a perfect output, as fits are compared by ratios."""
         xp, y, mean = namespace(outputs), as_float(y), as_float(outputs)
-        size = self.resolution / self.unit
+        size = self.resolution / self.target_scale
         loss, slope, _, _ = self._smoothed(y, mean, _SLOPE_STD * size, 3, 1.7)
         curvature = xp.abs(self._smoothed(y, mean, _CURVATURE_STD * size, 9, 3.0).curvature)
         if self.link != "margin":
-            loss = loss - self.values(y, xp.log(xp.maximum(y, 1e-10)) if self.link == "log" else y)
+            loss = loss - self.losses(y, xp.log(xp.maximum(y, 1e-10)) if self.link == "log" else y)
         return RowTerms(*(xp.astype(part, outputs.dtype) for part in (loss, slope, curvature)))
 
-    def first_output(self, rows: Source) -> float:
-        if self.link == "identity":
-            return target_quantile(rows, 0.5)
-        return log_rate(rows) if self.link == "log" else 0.0
-
-    def relearnt(self, fits: RowFits) -> tuple[Self, float]:
+    def updated(self, fits: RowFits) -> tuple[Self, float]:
         """A log-likelihood's gradient has its curvature as its variance. Make that so."""
         raw, least = replace(self, dispersion=1.0), self.least_noise**2
         smoothing = max(smoothing_variance(self.link, fits), least)
 
         def sums(fit: RowFit) -> tuple[Array, Array]:
-            terms = raw.expectation(fit.y, fit.mean, fit.variance + smoothing)
+            terms = raw.expected_terms(fit.y, fit.mean, fit.variance + smoothing)
             squares = terms.gradient**2 + terms.curvature**2 * (fit.variance + least)
             return fit.weight @ squares[:, 0], fit.weight @ terms.curvature[:, 0]
 
         total, curvature = map(float, fits.sum(sums))
-        return self._rescaled(total / curvature, fits) if curvature > 0 else (self, 0.0)
+        return self.updated_to(total / curvature, fits) if curvature > 0 else (self, 0.0)

@@ -1,16 +1,121 @@
-"""Normal noise, of one size or of a size that the model predicts."""
+"""Normal noise of one size."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from sklearn_blr.backend import Array, as_float, namespace
-from sklearn_blr.likelihoods.base import Likelihood, RowLoss, RowTerms
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
+from sklearn_blr.likelihoods.traits import FitContext, Traits
+from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
+from sklearn_blr.priors.hyperpriors import GammaVariance
+from sklearn_blr.sources import Rows, Source
 
-# Added to every squared residual, in units of y's variance, so that an exact fit stays finite.
-_LEAST_SQUARE = 1e-12
+_TRAITS = Traits("gaussian", "identity", conjugate=True, convex=True, flat_intercept=True)
+# The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
+# stays finite, and its posterior stays wider than the rounding of its mean.
+_NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
+_GRAM_NOISE_FLOOR = 1e-4  # in place of the first, where only half the digits are known
+# The noise's variance has a gamma prior, with its scale in units of y's mean square. This one is
+# close to Jeffreys' prior, under which intervals cover exactly, but it is proper. The estimate is
+# about rss / (residual degrees of freedom - 1/2), and stays finite with no rows to spare.
+_PRIOR_SHAPE, _PRIOR_SCALE = 0.25, 8.0
+_REML_PRIOR_SHAPE = 0.01  # With a shape near 0, variance components are REML's.
+_LEAST_DOF = 3.0  # A Student-t needs more than 2 degrees of freedom to have a variance.
+
+
+@dataclass(frozen=True)
+class GaussianModel(ObservationModel):
+    """The loss is ``(y - f)**2 / 2``, which the objective multiplies by the noise's precision.
+
+    The predictive distribution is a Student-t in closed form, so it needs none of the integrals.
+    """
+
+    scale: float | None = None  # if the user gave it
+    precision: Precision = field(default=Precision("noise_precision", 1.0), kw_only=True)
+    dof: float | None = field(default=None, kw_only=True)
+
+    @property
+    def traits(self) -> Traits:
+        return _TRAITS
+
+    def configured(self, context: FitContext) -> ObservationModel:
+        return replace(self.in_units_of(context), precision=self._first_precision(context))
+
+    def _first_precision(self, context: FitContext) -> Precision:
+        scaling, count = context.scaling, context.total_weight / context.temperature
+        if self.scale is not None:
+            return Precision(
+                "noise_precision", (scaling.target_scale / self.scale) ** 2, count=count
+            )
+        mean_square = scaling.target_mean_square
+        least_std = _GRAM_NOISE_FLOOR if context.from_gram else _NOISE_FLOOR
+        floor = 0.5 * count * (least_std**2 + mean_square * _ROUNDING_FLOOR**2)
+        shape = _REML_PRIOR_SHAPE if context.has_groups else _PRIOR_SHAPE
+        hyperprior = GammaVariance(shape, _PRIOR_SCALE * mean_square, floor)
+        bound = scaling.least_noise(context.total_weight)
+        high = 1 / bound**2 if bound else math.inf
+        return Precision("noise_precision", 1 / mean_square, hyperprior, count, high=high)
+
+    def initial_output(self, rows: Source) -> float:
+        return 0.0  # y is centred.
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
+        error = outputs - y[:, None]
+        return RowTerms(0.5 * error[:, 0] ** 2, error, namespace(error).ones_like(error))
+
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        terms = self.terms(y, mean)
+        return terms._replace(loss=terms.loss + 0.5 * variance[:, 0])
+
+    def constant(self, count: float) -> float:
+        return count * 0.5 * math.log(2 * math.pi) + count * math.log(self.target_scale)
+
+    def baseline_misfit(self, rows: Rows, output: float) -> float:
+        return self.log_misfit(0.5)  # y is scaled.
+
+    def declared(self) -> tuple[Hyperparameter, ...]:
+        return (self.precision,)
+
+    @property
+    def reported_values(self) -> dict[str, float]:
+        return {"scale": self.target_scale / math.sqrt(self.precision.value)}
+
+    @property
+    def given_values(self) -> dict[str, float]:
+        return {} if self.scale is None else {"scale": self.scale}
+
+    def with_values(self, values: Mapping[str, float]) -> Self:
+        value = values.get("noise_precision")
+        return self if value is None else replace(self, precision=self.precision.at(value))
+
+    def fixed_at(self, values: Mapping[str, float]) -> Self:
+        value = values.get("noise_precision")
+        return self if value is None else replace(self, precision=self.precision.fixed_at(value))
+
+    @property
+    def noise(self) -> Precision:
+        return self.precision
+
+    @property
+    def noise_dof(self) -> float | None:
+        return self.dof
+
+    def with_noise(self, precision: float, dof: float | None) -> Self:
+        dof = max(dof, _LEAST_DOF) if dof is not None and self.precision.is_learnt else None
+        return replace(self, precision=self.precision.at(precision), dof=dof)
+
+    @property
+    def noise_variance(self) -> float:
+        return variance_inflation(self.dof) * self.target_scale**2 / self.precision.value
+
+
+def variance_inflation(dof: float | None) -> float:
+    """Return a Student-t's variance over its squared scale, or 1 if the noise is known."""
+    return 1.0 if dof is None else 1 + 2 / (dof - 2)
 
 
 class Gaussian(Likelihood):
@@ -25,68 +130,4 @@ class Gaussian(Likelihood):
     def __init__(self, scale: float | None = None) -> None:
         self.scale = scale
 
-
-class Heteroscedastic(Likelihood):
-    """Normal noise whose size depends on X: a second output is its log standard deviation."""
-
-
-class SquaredLoss(RowLoss):
-    """``(y - f)**2 / 2``. The objective multiplies it by the noise's precision."""
-
-    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
-        error = outputs - y[:, None]
-        return RowTerms(0.5 * error[:, 0] ** 2, error, namespace(error).ones_like(error))
-
-    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        terms = self.derivatives(y, mean)
-        return terms._replace(loss=terms.loss + 0.5 * variance[:, 0])
-
-
-@dataclass(frozen=True)
-class HeteroscedasticLoss(RowLoss):
-    """The outputs are the mean and the log standard deviation. If `joint`, q correlates them."""
-
-    joint: bool
-    least_noise: float = 0.0  # an sd that is added to every residual's, in scaled units
-    is_density: ClassVar[bool] = True
-    curvature_slopes: ClassVar = ((0.0, -2.0), (0.0, 0.0))
-
-    @property
-    def n_outputs(self) -> int:
-        return 2
-
-    @property
-    def width(self) -> float:
-        return 0.0
-
-    def _terms(self, log_std: Array, precision: Array, error: Array, square: Array) -> RowTerms:
-        xp, misfit = (
-            namespace(error),
-            precision * (square + max(self.least_noise**2, _LEAST_SQUARE)),
-        )
-        loss = log_std + (misfit + math.log(2 * math.pi)) / 2
-        gradient = xp.stack([precision * error, 1 - misfit], axis=1)
-        return RowTerms(loss, gradient, xp.stack([precision, 2 * misfit], axis=1))
-
-    def _with_cross_term(self, terms: RowTerms, cross: Array) -> RowTerms:
-        if not self.joint:
-            return terms
-        xp, (first, second) = namespace(cross), namespace(cross).unstack(terms.curvature, axis=1)
-        curvature = xp.reshape(xp.stack([first, cross, cross, second], axis=1), (-1, 2, 2))
-        return terms._replace(curvature=curvature)
-
-    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
-        xp, error, log_std = namespace(outputs), outputs[:, 0] - y, outputs[:, 1]
-        precision = xp.exp(-2 * log_std)
-        terms = self._terms(log_std, precision, error, error**2)
-        information = xp.stack([precision, xp.full_like(precision, 2.0)], axis=1)
-        return self._with_cross_term(terms._replace(curvature=information), xp.zeros_like(error))
-
-    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        xp, variance = namespace(mean), as_float(variance)
-        own = xp.linalg.diagonal(variance) if self.joint else variance
-        precision = xp.exp(2 * (own[:, 1] - mean[:, 1]))
-        # Weighting by the precision tilts the mean by its covariance with the log of that.
-        error = mean[:, 0] - y - (2 * variance[:, 0, 1] if self.joint else 0.0)
-        terms = self._terms(mean[:, 1], precision, error, error**2 + own[:, 0])
-        return self._with_cross_term(terms, -2 * precision * error)
+    _model = GaussianModel

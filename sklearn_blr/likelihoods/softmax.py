@@ -6,6 +6,8 @@ Averaging Hessians over the same points gives steps that do not quite descend it
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,8 +20,15 @@ from sklearn_blr.backend.linalg import invert_upper, rounded_cholesky
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.expectations import normal_points
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.likelihoods.base import RowLoss, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxOverPoints, class_entropy
+from sklearn_blr.likelihoods.traits import FitContext, Traits
+from sklearn_blr.sources import Rows
 
+LOGIT_TRAITS = Traits("logistic", "logit", multiclass=True, convex=True)
+# Predictions always take this many points, which give probabilities to about three digits.
+_MOST_POINTS = 1024
+_LOGITS_PER_PASS = 4e7  # A pass that evaluates this many takes a fraction of a second.
 # Added to every class's share, by the bits of the dtype: subnormal numbers slow a CPU tenfold.
 _LEAST_SHARE = {32: 1e-22, 64: 1e-220}
 
@@ -46,18 +55,67 @@ def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
     return as_float(top + xp.log(total)) @ weights, shares
 
 
+def softmax_model(context: FitContext) -> SoftmaxModel:
+    """Return the model that suits q's structure, with as many points as the rows need.
+
+    More rows leave smaller variances, which need fewer points. Each dimension gets 256 if the
+    budget allows, and never fewer than 8 a class, or 64 in all.
+    """
+    n_classes, n_points = context.n_classes, context.n_points
+    if n_points is None:
+        affordable = _LOGITS_PER_PASS / (n_classes * context.total_weight)
+        wanted = max(
+            min(affordable, 256 * (n_classes - 1), _MOST_POINTS), min(8 * n_classes, 256), 64
+        )
+        n_points = 2 ** int(math.log2(wanted))
+    return (JointSoftmax if context.joint else SeparateSoftmax)(n_classes, n_points)
+
+
 @dataclass(frozen=True)
-class JointSoftmaxLoss(RowLoss):
-    """Outputs are the K - 1 `contrasts` of the logits, and are correlated under q."""
+class SoftmaxModel(ObservationModel):
+    """What the two forms of softmax share. `n_points` integrate each row's expected loss."""
 
     n_classes: int
     n_points: int
 
     @property
+    def traits(self) -> Traits:
+        return LOGIT_TRAITS
+
+    def configured(self, context: FitContext) -> ObservationModel:
+        return softmax_model(context)
+
+    @property
+    def n_logits(self) -> int:
+        return self.n_classes * self.n_points
+
+    def baseline_misfit(self, rows: Rows, output: float) -> float:
+        return self.log_misfit(class_entropy(rows))
+
+    def probabilities(self, mean: Array, variance: Array) -> Probabilities:
+        return SoftmaxNormal(mean, variance, self.class_basis)
+
+
+@dataclass(frozen=True)
+class JointSoftmax(SoftmaxModel):
+    """Outputs are the K - 1 `contrasts` of the logits, and are correlated under q."""
+
+    @property
     def n_outputs(self) -> int:
         return self.n_classes - 1
 
-    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
+    @property
+    def is_joint(self) -> bool:
+        return True
+
+    @property
+    def class_basis(self) -> Array:
+        return contrasts(self.n_classes)
+
+    def to_logits(self, outputs: Array) -> Array:
+        return like(self.class_basis.T, outputs) @ outputs
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)
         basis = like(contrasts(self.n_classes), outputs)
         observed = one_hot(y, self.n_classes)
@@ -70,7 +128,7 @@ class JointSoftmaxLoss(RowLoss):
         loss = -xp.vecdot(observed, log_probability)
         return RowTerms(loss, centre - observed @ basis.T, curvature)
 
-    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
         basis = like(contrasts(self.n_classes), mean)
         observed = one_hot(y, self.n_classes)
@@ -113,17 +171,18 @@ class JointSoftmaxLoss(RowLoss):
 
 
 @dataclass(frozen=True)
-class SeparateSoftmaxLoss(RowLoss):
+class SeparateSoftmax(SoftmaxModel):
     """Outputs are the K logits, and are independent under q."""
-
-    n_classes: int
-    n_points: int
 
     @property
     def n_outputs(self) -> int:
         return self.n_classes
 
-    def derivatives(self, y: Array, outputs: Array) -> RowTerms:
+    @property
+    def ignores_common_shift(self) -> bool:
+        return True
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)
         observed = one_hot(y, self.n_classes)
         log_probability = outputs - log_sum_exp(outputs, axis=1)
@@ -131,7 +190,7 @@ class SeparateSoftmaxLoss(RowLoss):
         loss = -xp.vecdot(observed, log_probability)
         return RowTerms(loss, probability - observed, probability * (1 - probability), probability)
 
-    def expectation(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
         observed = one_hot(y, self.n_classes)
         std = xp.sqrt(variance + float(xp.finfo(variance.dtype).eps))
@@ -162,3 +221,33 @@ class SeparateSoftmaxLoss(RowLoss):
         xp = namespace(direction)
         total = xp.maximum(xp.sum(coupling, axis=1), 1e-300)
         return coupling * (direction - (xp.vecdot(coupling, direction) / total)[:, None])
+
+
+@dataclass(frozen=True)
+class SoftmaxNormal(SoftmaxOverPoints):
+    """Three or more classes, averaged over points that are the same for every row.
+
+    The outputs have a `variance` of shape ``(n, K)`` if they are the logits, or
+    ``(n, K - 1, K - 1)`` if the logits are ``outputs @ basis``.
+    """
+
+    outputs: Array
+    variance: Array
+    basis: Array | None = None
+
+    def _map(self, summary: Callable[[Array, Array], Array], *, widen: bool = True) -> Array:
+        xp, (n_rows, n_outputs) = namespace(self.outputs), self.outputs.shape
+        points, weights = normal_points(n_outputs, _MOST_POINTS, widen=widen)
+        points, weights = like(points.T, self.outputs), like(weights, self.outputs)
+        if self.basis is None:
+            mean, spread = self.outputs, xp.sqrt(self.variance)[..., None]
+        else:
+            basis = like(self.basis, self.outputs)
+            mean, spread = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
+        results = []
+        for rows in row_blocks(n_rows, 64 * n_outputs * _MOST_POINTS, place_of(mean)):
+            block = spread[rows, ...]
+            logits = block * points if self.basis is None else block @ points
+            logits += mean[rows, :, None]
+            results.append(summary(logits, weights))
+        return xp.concat(results)

@@ -16,8 +16,8 @@ from sklearn_blr.families import Gaussian, MeanOnlyGaussian
 from sklearn_blr.families.covariance import RowForms, SymmetricMatrix
 from sklearn_blr.families.covariance.dense import FLOAT32_INFLATION
 from sklearn_blr.families.covariance.row_forms import MIN_BLOCK_ROWS
-from sklearn_blr.likelihoods.base import RowLoss, RowTerms
-from sklearn_blr.likelihoods.learning import RowFits
+from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.models.base import Evidence
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.quadratic import DataSite
@@ -54,7 +54,7 @@ class LinearModel:
     """
 
     design: Design
-    loss: RowLoss
+    loss: ObservationModel
     row_variance: float | None = None
     allow_float32: bool = False
     past: DataSite | None = None  # of rows that are gone
@@ -165,9 +165,9 @@ class LinearModel:
 
     def _shortcut_terms(self, y: Array, outputs: Array) -> RowTerms:
         if not self.row_variance:
-            return self.loss.derivatives(y, outputs)
+            return self.loss.terms(y, outputs)
         variance = namespace(outputs).full_like(outputs, self.row_variance)
-        return self.loss.expectation(y, outputs, variance)
+        return self.loss.expected_terms(y, outputs, variance)
 
     def _gradient(self, weights: Array, batch: Batch) -> tuple[Array, Array]:
         terms = self._shortcut_terms(batch.y, batch.shifted(self.design.outputs(batch.X, weights)))
@@ -192,7 +192,7 @@ class LinearModel:
         outputs = batch.shifted(as_float(rows @ weights.T))
         if self.row_variance is None:
             variance = forms.variance(rows)
-            terms = self.loss.expectation(batch.y, outputs, variance)
+            terms = self.loss.expected_terms(batch.y, outputs, variance)
         else:
             terms = self._shortcut_terms(batch.y, outputs)
             variance = xp.zeros_like(terms.curvature)

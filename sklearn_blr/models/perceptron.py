@@ -12,8 +12,8 @@ from typing import NamedTuple
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.families.covariance import DenseMatrix
-from sklearn_blr.likelihoods.base import RowLoss, RowTerms
-from sklearn_blr.likelihoods.learning import RowFits
+from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.models.design import Design
 from sklearn_blr.models.network import Network, Trace
 from sklearn_blr.models.quadratic import DataSite
@@ -37,7 +37,7 @@ class Perceptron:
 
     design: Design
     network: Network
-    row_loss: RowLoss
+    row_loss: ObservationModel
     past: DataSite | None = None  # of rows that are gone. Only `loss` and `linearized` add it.
 
     def _pass(self, weights: Array, batch: Batch) -> tuple[Trace, RowTerms]:
@@ -45,7 +45,7 @@ class Perceptron:
         dtype = "float32" if weights.dtype == xp.float32 else "float64"
         trace = self.network.forward(weights, self.design.features(batch.X, dtype))
         outputs = xp.astype(batch.shifted(trace.outputs), weights.dtype, copy=False)
-        return trace, self.row_loss.derivatives(as_float(batch.y, dtype), outputs)
+        return trace, self.row_loss.terms(as_float(batch.y, dtype), outputs)
 
     def row_terms(self, weights: Array, batch: Batch) -> RowTerms:
         """Return each row's loss and its derivatives in the outputs, at these weights."""
@@ -94,7 +94,7 @@ class Perceptron:
     def _seeded(self, trace: Trace, terms: RowTerms, batch: Batch) -> Iterator[list[Array]]:
         """Backward passes whose Jacobians' Gram matrices add up to Gauss-Newton's matrix."""
         xp = namespace(terms.loss)
-        if terms.curvature.ndim == 2:
+        if not self.row_loss.is_joint:
             roots = xp.sqrt(terms.curvature)[..., None]
         else:
             roots = rounded_cholesky(terms.curvature)

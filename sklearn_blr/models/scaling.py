@@ -11,7 +11,7 @@ import numpy as np
 from sklearn_blr.backend import Array
 from sklearn_blr.models.columns import ColumnStatistics, column_statistics
 from sklearn_blr.models.design import Design
-from sklearn_blr.sources import Rows
+from sklearn_blr.sources import Rows, Source
 
 _SMALLEST_SCALE = 1e-150  # The square of a smaller one underflows.
 
@@ -85,3 +85,11 @@ class Scaling:
 def scaling_of(rows: Rows, link: str, intercept: bool) -> Scaling:
     target = column_statistics(replace(rows, X=rows.y[:, None])) if link == "identity" else None
     return Scaling(column_statistics(rows), target, intercept)
+
+
+def scaled_target(rows: Source, scaling: Scaling) -> Source:
+    """Return the rows with y centred and scaled, if the link is the identity."""
+    if scaling.target is None:
+        return rows
+    center, scale = scaling.target_center, scaling.target_scale
+    return rows.altered(lambda some: replace(some, y=(some.y - center) / scale))

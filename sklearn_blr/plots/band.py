@@ -11,9 +11,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import _safe_indexing
 
-from sklearn_blr.backend import Array, is_sparse, place_of, to_host
+from sklearn_blr.backend import Array, checks, is_sparse, place_of, to_host
 from sklearn_blr.backend.arrays import is_cupy_sparse
-from sklearn_blr.estimators import checks
 from sklearn_blr.inspection import reach
 from sklearn_blr.plots.shared import (
     LITERAL,

@@ -9,8 +9,7 @@ import numpy as np
 from scipy.stats import binom
 from sklearn.calibration import calibration_curve
 
-from sklearn_blr.backend import Array, to_host
-from sklearn_blr.estimators import checks
+from sklearn_blr.backend import Array, checks, to_host
 from sklearn_blr.inspection import predict_dist
 from sklearn_blr.plots.shared import add_legend, axes, joined, refuse_dask
 from sklearn_blr.predictive import ClassDistribution, RegressionDistribution

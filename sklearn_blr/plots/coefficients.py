@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array
-from sklearn_blr.estimators import checks
+from sklearn_blr.backend import Array, checks
 from sklearn_blr.inspection import final_estimator, summary
 from sklearn_blr.plots.shared import (
     LITERAL,

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array, to_host
-from sklearn_blr.estimators import checks
+from sklearn_blr.backend import Array, checks, to_host
 from sklearn_blr.mixture import Mixture
 from sklearn_blr.plots.shared import LITERAL, add_legend, axes, percent
 from sklearn_blr.predictive.arguments import central_levels

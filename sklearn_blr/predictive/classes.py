@@ -4,30 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
+from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
-
-
-class Probabilities(Protocol):
-    """Summaries of the class probabilities of a block of rows, each ``(n, K)`` unless stated."""
-
-    def mean(self) -> Array: ...
-
-    def log_mean(self) -> Array: ...
-
-    def std(self) -> Array: ...
-
-    def quantiles(self, levels: Array) -> Array:
-        """``(n, K, levels)``, for levels on the host."""
-
-    def expected_entropy(self) -> Array:
-        """``(n,)``."""
 
 
 def entropy_of(log_probability: Array) -> Array:

@@ -3,144 +3,118 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.numerical import NumericalDistribution
-from sklearn_blr.predictive.regression import RegressionDistribution
+from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
 
 
-class Observation(ABC):
-    """y given a row's outputs f.
+def distribution_of_y(
+    likelihood: ObservationModel,
+    mean: Array,
+    variance: Array,
+    dtype: str = "float64",
+    *,
+    epistemic: bool = False,
+    noise_dependent: Array | None = None,
+) -> RegressionDistribution:
+    """Return the distribution of a new y or, if `epistemic`, of E[y | f].
 
-    The outputs have a `mean` of shape (n, k) and a `variance` of shape (n, k) or (n, k, k).
-    The private methods see them as `_moments`, and y as a column too.
+    The outputs f have this `mean` and `variance`, which already includes the uncertainty of a
+    learnt noise. `noise_dependent` is the part of it that scales with the noise, by default all.
     """
+    if likelihood.traits.conjugate:
+        mean, variance = mean[:, 0], variance[:, 0]
+        noise, dof = 0.0 if epistemic else likelihood.noise_variance, likelihood.noise_dof
+        if dof is not None and noise_dependent is not None:
+            dof = student_dof(dof, variance + noise, noise_dependent + noise)
+        elif dof is not None:
+            dof = namespace(mean).full_like(mean, dof)
+        return RegressionDistribution(mean, variance, noise, dof, dtype)
+    if not epistemic:
+        return CompoundDistribution(likelihood, mean, variance, dtype)
+    if likelihood.traits.link == "log":
+        return CompoundDistribution(_LogNormal(), mean, variance, dtype)
+    center, sd, *_ = likelihood.output_moments(mean, variance)
+    return RegressionDistribution(center[:, 0], sd[:, 0] ** 2, 0.0, None, dtype)
 
-    _unit: ClassVar[int] = 0
+
+@np.errstate(over="ignore")
+def mean_of_y(likelihood: ObservationModel, mean: Array, variance: Array) -> Array:
+    """Return the predictive mean, of shape (n,)."""
+    center, sd, *_ = likelihood.output_moments(mean, variance)
+    is_log = likelihood.traits.link == "log"
+    return (namespace(mean).exp(center + sd**2 / 2) if is_log else center)[:, 0]
+
+
+@np.errstate(all="ignore")
+def draws_of_y(
+    likelihood: ObservationModel, outputs: Array, rng: np.random.Generator | None
+) -> Array:
+    """Return a y, or without `rng` its expected value, for outputs ``(n, outputs, draws)``."""
+    if rng is not None:
+        return like(likelihood.draw(np.asarray(to_host(outputs), dtype=np.float64), rng), outputs)
+    first = outputs[:, 0, :]
+    return namespace(first).exp(first) if likelihood.traits.link == "log" else first
+
+
+class _LogNormal(ObservationModel):
+    """y = exp(f), which is the expected value under a log link."""
 
     @property
-    def _log_link(self) -> bool:
-        return False
+    def traits(self) -> Traits:
+        return Traits("log-normal", "log", support="positive")
 
-    @property
-    def _n_knots(self) -> int:
-        return 13
+    def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
+        return np.exp(outputs[:, 0, :])
 
-    @property
-    def _has_crps(self) -> bool:
-        return True
-
-    @np.errstate(over="ignore")
-    def mean(self, mean: Array, variance: Array) -> Array:
-        """The predictive mean, of shape (n,)."""
-        center, sd, *_ = self._moments(mean, variance)
-        return (namespace(mean).exp(center + sd**2 / 2) if self._log_link else center)[:, 0]
-
-    @np.errstate(over="ignore")
-    def expected(self, outputs: Array) -> Array:
-        """E[y | f], of shape (n, draws), for outputs of shape (n, k, draws)."""
-        return namespace(outputs).exp(outputs[:, 0, :]) if self._log_link else outputs[:, 0, :]
-
-    @np.errstate(all="ignore")
-    def sample(self, outputs: Array, rng: np.random.Generator) -> Array:
-        """One y for each draw of the outputs, of shape (n, draws)."""
-        return like(self._draw(np.asarray(to_host(outputs), dtype=np.float64), rng), outputs)
-
-    def distribution(
-        self, mean: Array, variance: Array, dtype: str = "float64", *, epistemic: bool = False
-    ) -> RegressionDistribution:
-        """The distribution of a new y or, if `epistemic`, of E[y | f]."""
-        if not epistemic:
-            return CompoundDistribution(self, mean, variance, dtype)
-        if self._log_link:
-            return CompoundDistribution(_LogNormal(), mean, variance, dtype)
-        center, sd, *_ = self._moments(mean, variance)
-        return RegressionDistribution(center[:, 0], sd[:, 0] ** 2, 0.0, None, dtype)
-
-    def _moments(self, mean: Array, variance: Array) -> tuple[Array, ...]:
-        """Columns: the first output's mean and sd, then whatever describes the others."""
-        xp = namespace(mean)
-        first = variance[:, :1] if variance.ndim == 2 else variance[:, 0, :1]
-        return mean[:, :1], xp.sqrt(xp.maximum(first, 0.0))
-
-    def _draw_outputs(self, z: Array, *moments: Array) -> Array:
-        """From standard normal draws ``(n, k, draws)``, on the host."""
-        return moments[0][..., None] + moments[1][..., None] * z
-
-    @abstractmethod
-    def _draw(self, outputs: Array, rng: np.random.Generator) -> Array:
-        """`sample` on the host."""
-
-    @abstractmethod
-    def _noise_std(self, *moments: Array) -> Array:
-        """The root of E[Var(y | f)]."""
-
-    @abstractmethod
-    def _cdf(self, y: Array, *moments: Array) -> Array:
-        """For finite y. That of counts must be smooth between whole numbers."""
-
-    @abstractmethod
-    def _logpdf(self, y: Array, *moments: Array) -> Array:
-        """For finite y."""
-
-    @abstractmethod
-    def _rough_quantiles(self, levels: Array, *moments: Array) -> Array:
-        """``(n, levels)``, for levels on the host. They only place nodes and start searches."""
-
-
-class _LogNormal(Observation):
-    """y = exp(f)."""
-
-    _log_link = True
-
-    def _draw(self, outputs: Array, rng: np.random.Generator) -> Array:
-        return self.expected(outputs)
-
-    def _noise_std(self, *moments: Array) -> Array:
+    def noise_std(self, *moments: Array) -> Array:
         return namespace(moments[0]).zeros_like(moments[0])
 
-    def _cdf(self, y: Array, *moments: Array) -> Array:
+    def cdf(self, y: Array, *moments: Array) -> Array:
         xp, (center, sd) = namespace(y), moments
         mass = sf.normal_cdf((xp.log(xp.maximum(y, 0.0)) - center) / sd)
         return xp.where(sd > 0, mass, xp.astype(y >= xp.exp(center), y.dtype))
 
-    def _logpdf(self, y: Array, *moments: Array) -> Array:
+    def logpdf(self, y: Array, *moments: Array) -> Array:
         xp, (center, sd) = namespace(y), moments
         density = -(((xp.log(y) - center) / sd) ** 2 + math.log(2 * math.pi)) / 2 - xp.log(sd * y)
         density = xp.where((sd > 0) & (y > 0), density, -math.inf)
         return xp.where((sd == 0) & (y == xp.exp(center)), math.inf, density)
 
-    def _rough_quantiles(self, levels: Array, *moments: Array) -> Array:
+    def rough_quantiles(self, levels: Array, *moments: Array) -> Array:
         center, sd = moments
         return namespace(sd).exp(center + sd * like(sf.normal_ppf(levels), sd))
 
 
 class CompoundDistribution(NumericalDistribution):
-    def __init__(self, observation: Observation, mean: Array, variance: Array, dtype: str) -> None:
-        self._observation, self._dtype, self._n_outputs = observation, dtype, mean.shape[1]
-        self._mean, self._moments = (
-            observation.mean(mean, variance),
-            observation._moments(mean, variance),
-        )
-        self._lowest = 0.0 if observation._log_link else -math.inf
-        self._unit, self._has_crps = observation._unit, observation._has_crps
-        self._n_knots = observation._n_knots
+    """The distribution of y under a likelihood whose outputs are Gaussian."""
+
+    def __init__(
+        self, likelihood: ObservationModel, mean: Array, variance: Array, dtype: str
+    ) -> None:
+        self._likelihood, self._dtype, self._n_outputs = likelihood, dtype, mean.shape[1]
+        self._mean = mean_of_y(likelihood, mean, variance)
+        self._moments = likelihood.output_moments(mean, variance)
+        self._lowest = 0.0 if likelihood.traits.link == "log" else -math.inf
+        self._unit = int(likelihood.traits.support == "counts")
+        self._has_crps, self._n_knots = likelihood.has_crps, likelihood.n_crps_knots
 
     def __repr__(self) -> str:
-        family = "log-normal" if isinstance(self._observation, _LogNormal) else self._observation
-        return f"RegressionDistribution({family}, {len(self)} rows)"
+        return f"RegressionDistribution({self._likelihood.traits.name}, {len(self)} rows)"
 
     def _epistemic_std(self) -> Array:
         xp, (center, sd, *_) = namespace(self._mean), self._moments
-        if self._observation._log_link:
+        if self._likelihood.traits.link == "log":
             sd = xp.exp(center + sd**2 + 0.5 * xp.log(-xp.expm1(-(sd**2))))
         return sd[:, 0]
 
@@ -152,7 +126,7 @@ class CompoundDistribution(NumericalDistribution):
     @on_own_device
     @np.errstate(all="ignore")
     def std(self) -> Array:
-        noise = self._observation._noise_std(*self._moments)[:, 0]
+        noise = self._likelihood.noise_std(*self._moments)[:, 0]
         return self._result(namespace(noise).hypot(self._epistemic_std(), noise))
 
     def _take(self, rows: Array) -> list[Array]:
@@ -160,11 +134,11 @@ class CompoundDistribution(NumericalDistribution):
 
     def _cdf_at(self, y: Array, rows: Array) -> Array:
         xp = namespace(y)
-        mass = self._observation._cdf(xp.where(xp.isinf(y), 1.0, y)[:, None], *self._take(rows))
+        mass = self._likelihood.cdf(xp.where(xp.isinf(y), 1.0, y)[:, None], *self._take(rows))
         return xp.where(xp.isinf(y), xp.astype(y > 0, y.dtype), mass[:, 0])
 
     def _rough_quantiles(self, levels: Array, rows: Array) -> Array:
-        return self._observation._rough_quantiles(levels, *self._take(rows))[..., None]
+        return self._likelihood.rough_quantiles(levels, *self._take(rows))[..., None]
 
     @on_own_device
     @np.errstate(all="ignore")
@@ -172,7 +146,7 @@ class CompoundDistribution(NumericalDistribution):
         def logpdf(y: Array, rows: Array) -> Array:
             xp = namespace(y)
             column = xp.where(xp.isinf(y), 1.0, y)[:, None]
-            density = self._observation._logpdf(column, *self._take(rows))[:, 0]
+            density = self._likelihood.logpdf(column, *self._take(rows))[:, 0]
             return xp.where(xp.isinf(y), -math.inf, density)
 
         return self._result(self._by_blocks(logpdf, self._values(y), self._rows()))
@@ -180,7 +154,7 @@ class CompoundDistribution(NumericalDistribution):
     @on_own_device
     @np.errstate(all="ignore")
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        rng, observation = generator(random_state), self._observation
+        rng, likelihood = generator(random_state), self._likelihood
         z = rng.standard_normal((len(self), self._n_outputs, check_n_samples(n_samples)))
-        outputs = observation._draw_outputs(z, *map(to_host, self._moments))
-        return self._result(like(observation._draw(outputs, rng), self._mean))
+        outputs = likelihood.draw_outputs(z, *map(to_host, self._moments))
+        return self._result(like(likelihood.draw(outputs, rng), self._mean))

@@ -11,12 +11,10 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
-from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.likelihoods.probabilities import BinaryNormal, Probabilities
 from sklearn_blr.predictive.arguments import check_n_samples
-from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.device import on_own_device
-from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
 from sklearn_blr.predictive.numerical import NumericalDistribution
 from sklearn_blr.predictive.regression import RegressionDistribution
 
@@ -124,17 +122,15 @@ class MixedProbabilities:
         return average(self.weights, (part.expected_entropy() for part in self.parts))
 
     def quantiles(self, levels: Array) -> Array:
-        logits = [
-            RegressionDistribution(part.logit[:, 0], part.variance[:, 0], 0.0, None)
-            for part in self.parts
-            if isinstance(part, LogisticNormal | ProbitNormal)
-        ]
-        if not logits:
+        binary = [part for part in self.parts if isinstance(part, BinaryNormal)]
+        if not binary:
             return self._pooled_quantiles(levels)
+        logits = [
+            RegressionDistribution(p.logit[:, 0], p.variance[:, 0], 0.0, None) for p in binary
+        ]
         mixed = MixedRegressionDistribution(logits, self.weights)
         first, second = -mixed.ppf(1 - levels), mixed.ppf(levels)
-        squash = sf.normal_cdf if isinstance(self.parts[0], ProbitNormal) else sf.expit
-        return squash(namespace(first).stack([first, second], axis=1))
+        return binary[0].inverse_link(namespace(first).stack([first, second], axis=1))
 
     def _pooled_quantiles(self, levels: Array) -> Array:
         grid = (np.arange(_N_POOLED) + 0.5) / _N_POOLED

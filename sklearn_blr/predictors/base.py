@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -14,14 +14,11 @@ from sklearn_blr.backend import Array, like, namespace, place_of
 from sklearn_blr.backend.blocks import map_blocks
 from sklearn_blr.backend.conversion import suits_float32
 from sklearn_blr.backend.sparse import blocks_of, row_slice
-from sklearn_blr.backend.special import normal_log_cdf
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.likelihoods.softmax import contrasts
+from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.posterior import Part, Posterior, noise_variance_ratios
-from sklearn_blr.predictive.classes import Probabilities
-from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal, SoftmaxNormal
+from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y
 from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
-from sklearn_blr.predictors.observations import observation_for
 
 Summaries: TypeAlias = Callable[..., Iterable[Array]]
 
@@ -45,11 +42,9 @@ class Predictor(ABC):
 
     def __init__(self, fitted: Fitted) -> None:
         self.fitted = fitted
-        self.basis = contrasts(fitted.n_classes) if fitted.has_contrasts else None
-        scaling = fitted.scaling
-        self._design, self.observation = scaling.design, observation_for(fitted)
-        self._scale, self._center = scaling.output_map(fitted.n_outputs)
-        self._widening, self.noise_variance = fitted.widening, fitted.noise_variance
+        self.likelihood, self.basis = fitted.likelihood, fitted.likelihood.class_basis
+        self._design = fitted.scaling.design
+        self._scale, self._center = fitted.scaling.output_map(fitted.n_outputs)
 
     @property
     def has_posterior(self) -> bool:
@@ -69,7 +64,7 @@ class Predictor(ABC):
         variance = variance.reshape(2, -1)[:, 0] if self.has_posterior else self.noise_variance
         size = np.abs(mean[:, 0]).max() + self._scale[0]
         std = np.sqrt(np.max(variance))
-        if self.fitted.link == "log":
+        if self.fitted.traits.link == "log":
             size, std = np.exp(size), np.exp(size) * std
         return suits_float32(float(size), float(std))
 
@@ -94,14 +89,12 @@ class Predictor(ABC):
     @property
     def link(self) -> Callable[..., Probabilities]:
         """From what `map_logits` gives to the class probabilities."""
-        if self.fitted.n_classes == 2:
-            return ProbitNormal if self.fitted.link == "probit" else LogisticNormal
-        return partial(SoftmaxNormal, basis=self.basis)
+        return self.likelihood.probabilities
 
-    def as_logits(self, outputs: Array) -> Array:
-        """From draws of a classifier's outputs."""
-        is_probit = self.fitted.link == "probit"
-        return normal_log_cdf(outputs) - normal_log_cdf(-outputs) if is_probit else outputs
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the outputs' mean alone tells which of two classes is the more likely."""
+        return self.fitted.n_classes == 2
 
     def map_logits(self, X: Array, function: Summaries = unchanged) -> list[Array]:
         return self.map_moments(X, function)
@@ -112,48 +105,45 @@ class Predictor(ABC):
 
     def expected_target(self, X: Array, offset: Array | None) -> Array:
         """``(n,)``. `offset` is a known part of each row's output."""
-        if self.observation is None or self.fitted.link == "identity":
+        if self.fitted.traits.link == "identity":
             return self.outputs(X)[:, 0]
         mean, variance = self.map_moments(X)
-        return self.observation.mean(_shifted(mean, offset), variance)
+        return mean_of_y(self.likelihood, _shifted(mean, offset), variance)
 
     def target_moments(self, X: Array, offset: Array | None, *, epistemic: bool) -> list[Array]:
         """The mean and the standard deviation, each ``(n,)``."""
-        if self.observation is not None:
+        if not self.fitted.traits.conjugate:
             dist = self.target_distribution(X, offset, epistemic=epistemic)
             return [dist.mean(), dist.std()]
         mean, variance = (moment[:, 0] for moment in self.map_moments(X))
         return [mean, namespace(mean).sqrt(variance + (0.0 if epistemic else self.noise_variance))]
 
-    def distribution_at(self, mean: Array, variance: Array) -> RegressionDistribution:
-        """Of y, given moments of the outputs that leave out a learnt noise's uncertainty."""
-        if self.observation is not None:
-            return self.observation.distribution(mean, variance)
-        dof = self.fitted.noise_dof and namespace(mean).full_like(mean[:, 0], self.fitted.noise_dof)
-        variance = self._widening * variance[:, 0]
-        return RegressionDistribution(mean[:, 0], variance, self.noise_variance, dof)
+    @property
+    def noise_variance(self) -> float:
+        return self.likelihood.noise_variance
 
     def target_distribution(
         self, X: Array, offset: Array | None, dtype: str = "float64", *, epistemic: bool = False
     ) -> RegressionDistribution:
         mean, variance = self.map_moments(X)
-        if (observation := self.observation) is not None:
-            return observation.distribution(
-                _shifted(mean, offset), variance, dtype, epistemic=epistemic
-            )
-        mean, variance = mean[:, 0], variance[:, 0]
-        noise, dof = 0.0 if epistemic else self.noise_variance, None
-        if self.fitted.noise_dof is not None:
-            dependent = self.noise_dependent_variance(X)
-            dof = student_dof(self.fitted.noise_dof, variance + noise, dependent + noise)
-        return RegressionDistribution(mean, variance, noise, dof, dtype)
+        dependent = self.likelihood.noise_dof and self.noise_dependent_variance(X)
+        return distribution_of_y(
+            self.likelihood,
+            _shifted(mean, offset),
+            variance,
+            dtype,
+            epistemic=epistemic,
+            noise_dependent=dependent,
+        )
 
     def weight_distribution(self) -> RegressionDistribution:
         """Of each weight of a linear model, in the user's units and centred over the classes."""
         posterior = self.posterior()
         variance, dof = posterior.centered_std.ravel() ** 2, None
-        if self.fitted.noise_dof is not None:
-            dof = student_dof(self.fitted.noise_dof, variance, self._noise_dependent_weights())
+        if self.fitted.likelihood.noise_dof is not None:
+            dof = student_dof(
+                self.fitted.likelihood.noise_dof, variance, self._noise_dependent_weights()
+            )
         return RegressionDistribution(posterior.mean, variance, 0.0, dof)
 
     def _noise_dependent_weights(self) -> Array:
@@ -172,11 +162,11 @@ class Predictor(ABC):
 
         Each draw has its own noise variance, which is `growth` times the mean.
         """
-        growth = noise_variance_ratios(self.fitted.noise_dof, n_samples, rng)
+        growth = noise_variance_ratios(self.fitted.likelihood.noise_dof, n_samples, rng)
         draws = self.sample_outputs(X, growth, rng)
-        if (observation := self.observation) is not None:
+        if not self.fitted.traits.conjugate:
             draws = draws if offset is None else draws + offset[:, None, None]
-            return observation.sample(draws, noise) if noise else observation.expected(draws)
+            return draws_of_y(self.likelihood, draws, noise)
         draws = draws[:, 0, :]
         if noise is None:
             return draws

@@ -12,40 +12,39 @@ from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.linalg import identity, rounded_cholesky
 from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.losses import loss_of
-from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.likelihoods.base import RowTerms
 from sklearn_blr.predictors import predictor_for
 from sklearn_blr.predictors.linear import LinearPredictor
+from sklearn_blr.solvers.table import RECIPES
 from sklearn_blr.sources import Rows
 
 # Of the outputs' precision. If a row leaves less, it alone determined them.
 _LEAST_REMAINDER = 1e-7
 
 
-def left_out(fitted: Fitted, rows: Rows, settings: Settings) -> list[Array]:
+def left_out(fitted: Fitted, rows: Rows) -> list[Array]:
     """Without each row: its outputs' mean and variance, and the posterior's KL divergence.
 
     Last comes whether the row alone determined its outputs, which leaves the rest to rounding.
     """
-    predictor, loss = (
-        predictor_for(replace(fitted, noise_dof=None, score_variance=None)),
-        loss_of(fitted, settings),
-    )
+    # A saved model does not know how many points its fit integrated with, so none uses them.
+    loss = fitted.likelihood.configured(fitted.context).with_values(fitted.likelihood.values)
+    known_noise = loss.with_noise(loss.noise.value, None)
+    predictor = predictor_for(replace(fitted, likelihood=known_noise, score_variance=None))
+    at_mean = RECIPES[fitted.solver].at_mean
     assert isinstance(predictor, LinearPredictor)
     means, variances = predictor.training_moments(rows.X)
     scale, center = (like(part, means) for part in fitted.scaling.output_map(fitted.n_outputs))
-    squares = scale**2 if variances.ndim == 2 else scale[:, None] * scale
+    squares = scale[:, None] * scale if loss.is_joint else scale**2
 
     def block(some: slice) -> tuple[Array, ...]:
         batch = rows.batch(some)
         y = (batch.y - fitted.scaling.target_center) / fitted.scaling.target_scale
         mean = batch.shifted((means[some, ...] - center) / scale)
         variance = variances[some, ...] / squares
-        at_mean = settings.solver.at_mean
-        terms = loss.derivatives(y, mean) if at_mean else loss.expectation(y, mean, variance)
-        weight = batch.weight * fitted.noise_precision / fitted.loss_divisor
-        remove = _remove_separate if variance.ndim == 2 else _remove_joint
+        terms = loss.terms(y, mean) if at_mean else loss.expected_terms(y, mean, variance)
+        weight = batch.weight * fitted.likelihood.noise.value / fitted.loss_divisor
+        remove = _remove_joint if loss.is_joint else _remove_separate
         shift, variance, divergence, remainders = remove(variance, terms, weight[:, None])
         is_lost = rows.place.xp.any(remainders <= _LEAST_REMAINDER, axis=1)
         return (mean + shift) * scale + center, variance * squares, divergence, is_lost

@@ -29,10 +29,12 @@ class LinearPredictor(Predictor):
     def _spread(self) -> WeightSpread:
         """The covariance of the weights, for outputs in the units of y."""
         fitted, covariance = self.fitted, self.fitted.posterior_covariance
-        if fitted.noise_dof is None:
+        if fitted.likelihood.noise_dof is None:
             return WeightSpread(covariance.scaled(self._scale))
         prior = fitted.prior_precisions
-        return WeightSpread.with_learnt_noise(covariance, prior, self._scale, fitted.noise_dof)
+        return WeightSpread.with_learnt_noise(
+            covariance, prior, self._scale, fitted.likelihood.noise_dof
+        )
 
     @cached_property
     def _host_variance(self) -> RowVariance:

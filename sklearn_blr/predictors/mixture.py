@@ -9,9 +9,9 @@ import numpy as np
 
 from sklearn_blr.backend import Array, place_of
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.posterior import Part, Posterior
 from sklearn_blr.predictive import RegressionDistribution
-from sklearn_blr.predictive.classes import Probabilities
 from sklearn_blr.predictive.mixed import (
     MixedProbabilities,
     MixedRegressionDistribution,
@@ -30,7 +30,14 @@ class MixedPredictor(Predictor):
         super().__init__(parts[0].fitted)
         self._parts = [part for part, weight in zip(parts, weights, strict=True) if weight > 0]
         self._weights = weights[weights > 0]
-        self.noise_variance = average(self._weights, (p.noise_variance for p in self._parts))
+
+    @property
+    def noise_variance(self) -> float:
+        return average(self._weights, (part.noise_variance for part in self._parts))
+
+    @property
+    def is_symmetric(self) -> bool:
+        return False
 
     @property
     def has_posterior(self) -> bool:

@@ -14,10 +14,9 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.sparse import squared
 from sklearn_blr.families.covariance import DenseCovariance
 from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxDraws
 from sklearn_blr.models.network import Trace
 from sklearn_blr.posterior import BernoulliPart, GaussianPart, Part, WeightSpread
-from sklearn_blr.predictive.classes import Probabilities
-from sklearn_blr.predictive.links import SoftmaxDraws
 from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
 from sklearn_blr.predictors.linear import LinearPredictor
 
@@ -193,8 +192,14 @@ class SampledPredictor(NetworkPredictor):
     def link(self) -> Callable[..., Probabilities]:
         return SoftmaxDraws
 
+    @property
+    def is_symmetric(self) -> bool:
+        return False
+
     def map_logits(self, X: Array, function: Summaries = unchanged) -> list[Array]:
-        return self._map_draws(X, self._fixed_draws, lambda f: function(self.as_logits(f)))
+        return self._map_draws(
+            X, self._fixed_draws, lambda f: function(self.likelihood.to_logits(f))
+        )
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
         fitted, switches = self.fitted, self.fitted.switches

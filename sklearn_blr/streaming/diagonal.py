@@ -19,20 +19,22 @@ from sklearn_blr.fitting.problem import Problem
 from sklearn_blr.fitting.settings import Settings
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.precisions import HalfCauchy
+from sklearn_blr.priors.hyperpriors import HalfCauchy
 
 
 def fit_diagonal(problem: Problem, settings: Settings, previous: Fitted, *, tunes: bool) -> Fitted:
     """Only the last fit of some rows `tunes`, or they would count more than once."""
     shrunk = np.maximum(previous.prior_precisions - problem.fixed, 0.0)
-    noise = previous.noise_precision if problem.noise.hyperprior else problem.noise.initial
+    noise = previous.likelihood.noise.value if problem.noise.hyperprior else problem.noise.value
     held = problem.holding(shrunk, previous.prior_center, noise)
     plain = replace(settings, prior="gaussian", groups=None)
+    fitted = driver.fit(held, plain, previous)
+    likelihood = problem.likelihood.with_values(fitted.likelihood.values)
     fitted = replace(
-        driver.fit(held, plain, previous),
+        fitted,
+        likelihood=likelihood.with_noise(noise, previous.likelihood.noise_dof),
         prior_precision=previous.prior_precision,
         prior_strengths=previous.prior_strengths,
-        noise_dof=previous.noise_dof if problem.noise.hyperprior else None,
         elbo=None,
     )
     return _tuned(fitted, problem, settings) if tunes else fitted
@@ -40,7 +42,12 @@ def fit_diagonal(problem: Problem, settings: Settings, previous: Fitted, *, tune
 
 def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
     """Half of MacKay's update for one precision, and the noise's average over all rows."""
-    site, mean, noise, rows = fitted.data_site, fitted.mean, fitted.noise_precision, problem.rows
+    site, mean, noise, rows = (
+        fitted.data_site,
+        fitted.mean,
+        fitted.likelihood.noise.value,
+        problem.rows,
+    )
     assert site is not None
     if problem.learns_prior and not settings.has_hierarchy:
         shrunk, old = np.resize(problem.shrunk, mean.shape), fitted.prior_strengths["layer_1"]
@@ -56,22 +63,21 @@ def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
         )
     if problem.noise.hyperprior:
         own = (
-            LinearModel(problem.scaling.design.to(rows.place), problem.loss)
+            LinearModel(problem.scaling.design.to(rows.place), problem.likelihood)
             .site(fitted.q, rows)
             .loss
         )
         energy = own + (problem.total_weight - rows.total_weight) / noise / 2
-        noise = problem.noise.value(energy / settings.temperature)
+        noise = problem.noise.best(energy / settings.temperature)
     strength, precisions = (
         noise / fitted.loss_divisor,
         np.resize(fitted.prior_precisions, mean.shape),
     )
     pull = precisions * (mean if fitted.prior_center is None else mean - fitted.prior_center)
-    curvature = site.curvature.without_negatives()
+    curvature, dof = site.curvature.without_negatives(), fitted.likelihood.noise_dof
     return replace(
         fitted,
         covariance=DiagonalCovariance((precisions + strength * curvature.diagonal()) ** -0.5),
         data_site=DataSite(mean, site.loss, pull / strength, curvature),
-        noise_precision=noise,
-        noise_dof=fitted.noise_dof and max(fitted.noise_dof, problem.noise.count / 2),
+        likelihood=fitted.likelihood.with_noise(noise, dof and max(dof, problem.noise.count / 2)),
     )

@@ -19,7 +19,7 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.likelihoods.base import RowLoss
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.class_weights import ScoreVariance
 from sklearn_blr.loop import step
 from sklearn_blr.rule import Natural
@@ -86,7 +86,7 @@ class _Outputs(NamedTuple):
 
 
 def filtered(
-    belief: Belief, fitted: Fitted, loss: RowLoss, rows: Rows, settings: Settings
+    belief: Belief, fitted: Fitted, loss: ObservationModel, rows: Rows, settings: Settings
 ) -> Belief:
     """`fitted` supplies the coordinates and hyperparameters. May raise `InvalidCandidate`."""
     n_outputs, scaling = loss.n_outputs, fitted.scaling
@@ -98,7 +98,7 @@ def filtered(
             belief = step(belief, _prior_site(belief, fitted), 1 - kept)
             if belief.score_variance is not None:
                 belief = replace(belief, score_variance=kept * belief.score_variance)
-        strength = fitted.noise_precision / fitted.loss_divisor
+        strength = fitted.likelihood.noise.value / fitted.loss_divisor
         batch = batch._replace(
             y=(batch.y - scaling.target_center) / scaling.target_scale,
             weight=strength * weight,
@@ -136,7 +136,7 @@ def _linearized(fitted: Fitted, mean: Array, X: Array) -> tuple[Array, Array]:
 
 
 def _updated(
-    belief: Belief, fitted: Fitted, loss: RowLoss, batch: Batch, settings: Settings
+    belief: Belief, fitted: Fitted, loss: ObservationModel, batch: Batch, settings: Settings
 ) -> Belief:
     outputs, loadings = _linearized(fitted, belief.mean, batch.X)
     outputs, gains = batch.shifted(outputs), belief.precision.solve(loadings.T)
@@ -162,17 +162,17 @@ def _updated(
 
 
 def _target(
-    q: _Outputs, outputs: Array, loss: RowLoss, batch: Batch, settings: Settings
+    q: _Outputs, outputs: Array, loss: ObservationModel, batch: Batch, settings: Settings
 ) -> Natural:
-    (n_rows, n_outputs), kind = outputs.shape, settings.likelihood
+    (n_rows, _), kind = outputs.shape, settings.traits
     mean, each = outputs + q.shift.reshape(outputs.shape), np.arange(n_rows)
-    is_joint = n_outputs > 1 and settings.covariance_type == "full"
+    is_joint = loss.is_joint
     variance = q.covariance.diagonal().reshape(outputs.shape)
     if is_joint:
         variance = q.covariance.reshape(outputs.shape * 2)[each, :, each, :]
-    terms = loss.expectation(batch.y, mean, variance)
-    if kind.has_wild_curvature:
-        terms = terms._replace(curvature=loss.derivatives(batch.y, mean).curvature)
+    terms = loss.expected_terms(batch.y, mean, variance)
+    if kind.has_unreliable_curvature:
+        terms = terms._replace(curvature=loss.terms(batch.y, mean).curvature)
     if is_joint:
         blocks = np.zeros(outputs.shape * 2)
         blocks[each, :, each, :] = batch.weight[:, None, None] * terms.curvature

@@ -30,7 +30,7 @@ def past_of(fitted: Fitted, settings: Settings) -> Past:
         scores = scores and space.widened(scores, structure)
     # Nothing would ever repair a negative estimate.
     site = replace(site, curvature=site.curvature.without_negatives())
-    parameters = fitted.likelihood_parameters
+    parameters = fitted.likelihood.values
     return Past(site, fitted.scaling, fitted.total_weight, parameters, fitted.design_effect, scores)
 
 
@@ -44,9 +44,9 @@ def carried(past: Past, scaling: Scaling, settings: Settings) -> Past:
     network = Network((scaling.columns.mean.size, n_outputs), "tanh", scaling.intercept)
     anchor = np.concatenate(carried_weights(network, site.anchor, past.scaling, scaling), axis=None)
     site = DataSite(anchor, site.loss, linear, site.curvature.pulled_back(units, factors))
-    if settings.likelihood.is_squared:
+    if settings.traits.conjugate:
         site = site.scaled(growth**2)
-    elif not settings.likelihood.needs_calibration:
+    elif not settings.traits.needs_sandwich:
         site = replace(site, loss=site.loss + past.weight * math.log(growth))
     scores = past.score_variance and past.score_variance.pulled_back(units, factors)
     return replace(past, site=site, scaling=scaling, score_variance=scores)

@@ -17,7 +17,6 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.fitting import driver
 from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.fitting.linear import Undetermined
-from sklearn_blr.fitting.losses import loss_of
 from sklearn_blr.fitting.online import online_scaling
 from sklearn_blr.fitting.problem import Past, pose
 from sklearn_blr.fitting.settings import Settings
@@ -65,11 +64,13 @@ class Stream:
         recent, unfitted = (*self.recent, rows), self.unfitted + rows.total_weight
         grown = replace(self, recent=recent, n_recent=n_recent, unfitted=unfitted, belief=None)
         # A squared loss's sites never change, so that fit can wait until it is needed.
-        if settings.likelihood.is_squared and not _is_network(settings):
+        if settings.traits.conjugate and not _is_network(settings):
             return grown
         if (last := self.fitted) is not None and self._can_filter(rows, settings):
             with suppress(InvalidCandidate, LinAlgError):
-                belief, loss = self.belief or Belief.of(last), loss_of(last, settings)
+                belief = self.belief or Belief.of(last)
+                loss = settings.likelihood_for(last.scaling, last.total_weight)
+                loss = loss.with_values(last.likelihood.values)
                 return replace(grown, belief=filtered(belief, last, loss, rows, settings))
         try:
             return replace(grown, fitted=grown.posterior(settings, place), unfitted=0.0)
@@ -84,7 +85,7 @@ class Stream:
             if count.bit_length() > self.n_recent.bit_length():
                 previous, rows = None, _joined(recent, rows.place)
             recent = (*recent[:-1], _kept(recent[-1])) if count < _LINEAR_ROWS else ()
-        link, intercept = settings.likelihood.link, settings.fit_intercept
+        link, intercept = settings.traits.link, settings.fit_intercept
         scaling = previous.scaling if previous else scaling_of(rows, link, intercept)
         problem = pose(rows, online_scaling(scaling, settings, previous), settings)
         fitted = driver.fit(problem, settings, previous)
@@ -117,7 +118,7 @@ class Stream:
         if past is not None and (_is_network(settings) or settings.covariance_type == "diag"):
             scaling = past.scaling
         else:
-            scaling = scaling_of(rows, settings.likelihood.link, settings.fit_intercept)
+            scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
             if past is not None:
                 share, forgets = weight / (weight + past.weight), settings.half_life is not None
                 scaling = past.scaling.merged(scaling, share, forgets=forgets)
@@ -131,18 +132,15 @@ class Stream:
             and not (past.site.curvature.keeps_correlations or previous.hidden_layer_sizes)
         ):
             return fit_diagonal(problem, settings, previous, tunes=is_last)
-        if past is None or (settings.likelihood.is_squared and not _is_network(settings)):
+        if past is None or (settings.traits.conjugate and not _is_network(settings)):
             previous = None  # It then ends exactly where `fit` would.
         return driver.fit(problem, settings, previous)
 
 
 def _has_other_values(fitted: Fitted, settings: Settings) -> bool:
     """Return whether `set_params` has changed a value that the filter would take from `fitted`."""
-    used, prior = fitted.likelihood_parameters, settings.prior_precision
-    if settings.likelihood.is_squared:
-        used = {"scale": fitted.scaling.target_scale / math.sqrt(fitted.noise_precision)}
-    given = settings.likelihood_values
-    if not all(math.isclose(used[name], given[name]) for name in used.keys() & given.keys()):
+    used, prior = fitted.likelihood.reported_values, settings.prior_precision
+    if not all(math.isclose(used[name], v) for name, v in settings.likelihood.given_values.items()):
         return True
     if prior is not None and not (
         isinstance(fitted.prior_precision, dict) or np.array_equal(prior, fitted.prior_precision)

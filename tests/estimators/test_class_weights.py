@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 
 from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, summary
 from sklearn_blr.likelihoods.class_weights import ScoreVariance
-from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss, contrasts
+from sklearn_blr.likelihoods.softmax import JointSoftmax, SeparateSoftmax, contrasts
 from tests.tables import make_table, mean_and_std, posterior_gap, streamed
 
 SLOPES, RARE = np.array([0.5, -0.5, 0.3]), {0: 0.5, 1: 20.0}
@@ -94,9 +94,9 @@ def test_a_softmax_row_s_score_variance_is_the_sum_over_its_classes():
     p = softmax(outputs @ basis, axis=1)
     gradients = p[:, None, :] - np.eye(4)
     expected = np.einsum("nk,k,nki,nkj->nij", p, weights, gradients, gradients)
-    joint = ScoreVariance(JointSoftmaxLoss(4, 64), weights).derivatives(y, outputs)
+    joint = ScoreVariance(JointSoftmax(4, 64), weights).terms(y, outputs)
     assert_allclose(joint.curvature, basis @ expected @ basis.T)
-    separate = ScoreVariance(SeparateSoftmaxLoss(4, 64), weights).derivatives(y, outputs @ basis)
+    separate = ScoreVariance(SeparateSoftmax(4, 64), weights).terms(y, outputs @ basis)
     assert_allclose(separate.curvature, np.linalg.diagonal(expected))
 
 

@@ -19,7 +19,7 @@ from scipy import sparse
 from sklearn_blr import BLRClassifier, BLRRegressor, priors, rule
 from sklearn_blr.estimators.parameters import PRIORS, SOLVERS
 from sklearn_blr.likelihoods import Likelihood
-from sklearn_blr.likelihoods.table import CLASSIFICATION, REGRESSION
+from sklearn_blr.likelihoods.registry import built_in
 from tests.tables import MINIBATCH_SOLVERS, Pinball, make_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -27,8 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 N_ROWS = 24
 # A likelihood and its number of classes, which is 0 for a regressor.
 TARGETS = [
-    *product([*(kind.name for kind in REGRESSION), "own"], [0]),
-    *product([*(kind.name for kind in CLASSIFICATION), "own"], [2, 3]),
+    *product([*built_in(for_classes=False), "own"], [0]),
+    *product([*built_in(for_classes=True), "own"], [2, 3]),
 ]
 PRIOR_NAMES = [*PRIORS, "groups"]
 MODELS = {"linear": (), "network": (2,)}

@@ -5,12 +5,15 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from sklearn_blr.likelihoods.custom import CustomLoss
-from sklearn_blr.likelihoods.gaussian import HeteroscedasticLoss
-from sklearn_blr.likelihoods.kinked import HingeLoss, PinballLoss
-from sklearn_blr.likelihoods.log_link import GammaLoss, NegativeBinomialLoss, PoissonLoss
-from sklearn_blr.likelihoods.probit import ProbitLoss
-from sklearn_blr.likelihoods.student_t import StudentTLoss
+from sklearn_blr.likelihoods.custom import CustomModel
+from sklearn_blr.likelihoods.gamma import GammaModel
+from sklearn_blr.likelihoods.heteroscedastic import HeteroscedasticModel
+from sklearn_blr.likelihoods.hinge import HingeModel
+from sklearn_blr.likelihoods.negative_binomial import NegativeBinomialModel
+from sklearn_blr.likelihoods.poisson import PoissonModel
+from sklearn_blr.likelihoods.probit import ProbitModel
+from sklearn_blr.likelihoods.quantile import QuantileModel
+from sklearn_blr.likelihoods.student_t import StudentTModel
 from tests.tables import Pinball
 
 REALS, COUNTS = np.array([-1.0, 0.3, 1.1, 9.0]), np.array([0.0, 1, 7, 40])
@@ -23,23 +26,23 @@ def pinball(y, f):
 
 
 SMOOTH = {
-    "student_t": (StudentTLoss(4.0, 1.5), REALS, lambda y, f: -stats.t.logpdf(y, 4, f, 1.5)),
-    "poisson": (PoissonLoss(), COUNTS, lambda y, f: -stats.poisson.logpmf(y, np.exp(f))),
+    "student_t": (StudentTModel(4.0, 1.5), REALS, lambda y, f: -stats.t.logpdf(y, 4, f, 1.5)),
+    "poisson": (PoissonModel(), COUNTS, lambda y, f: -stats.poisson.logpmf(y, np.exp(f))),
     "negative_binomial": (
-        NegativeBinomialLoss(0.25),
+        NegativeBinomialModel(0.25),
         COUNTS,
         lambda y, f: -stats.nbinom.logpmf(y, 4, 4 / (4 + np.exp(f))),
     ),
     "gamma": (
-        GammaLoss(3.0),
+        GammaModel(3.0),
         COUNTS + 0.5,
         lambda y, f: -stats.gamma.logpdf(y, 3, scale=np.exp(f) / 3),
     ),
-    "probit": (ProbitLoss(), LABELS, lambda y, f: -stats.norm.logcdf((2 * y - 1) * f)),
+    "probit": (ProbitModel(), LABELS, lambda y, f: -stats.norm.logcdf((2 * y - 1) * f)),
 }
 LOSSES = SMOOTH | {
-    "quantile": (PinballLoss(0.8), REALS, lambda y, f: PINBALL_FACTOR * pinball(y, f)),
-    "hinge": (HingeLoss(), LABELS, lambda y, f: np.maximum(1 - (2 * y - 1) * f, 0)),
+    "quantile": (QuantileModel(0.8), REALS, lambda y, f: PINBALL_FACTOR * pinball(y, f)),
+    "hinge": (HingeModel(), LABELS, lambda y, f: np.maximum(1 - (2 * y - 1) * f, 0)),
 }
 each_variance = pytest.mark.parametrize("variance", [1e-3, 0.1, 1.0])
 
@@ -58,7 +61,7 @@ def slope(function, step=1e-5):
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_expected_loss_is_the_integral(name, variance):
     loss, y, definition = LOSSES[name]
-    terms = loss.expectation(y, MEAN, np.full((4, 1), variance))
+    terms = loss.expected_terms(y, MEAN, np.full((4, 1), variance))
     assert_allclose(terms.loss, by_quadrature(definition, y, variance), rtol=0, atol=1e-5)
 
 
@@ -66,9 +69,9 @@ def test_the_expected_loss_is_the_integral(name, variance):
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_expected_derivatives_are_those_of_the_expected_loss(name, variance):
     (loss, y, _), variance = LOSSES[name], np.full((4, 1), 0.9 * variance)
-    terms = loss.expectation(y, MEAN, variance)
-    gradient = slope(lambda h: loss.expectation(y, MEAN + h, variance).loss)
-    curvature = 2 * slope(lambda h: loss.expectation(y, MEAN, variance + h).loss, 1e-6)
+    terms = loss.expected_terms(y, MEAN, variance)
+    gradient = slope(lambda h: loss.expected_terms(y, MEAN + h, variance).loss)
+    curvature = 2 * slope(lambda h: loss.expected_terms(y, MEAN, variance + h).loss, 1e-6)
     assert_allclose(terms.gradient[:, 0], gradient, rtol=1e-6, atol=1e-7)
     assert_allclose(terms.curvature[:, 0], curvature, rtol=1e-5, atol=1e-6)
 
@@ -76,18 +79,18 @@ def test_the_expected_derivatives_are_those_of_the_expected_loss(name, variance)
 @pytest.mark.parametrize("name", SMOOTH)
 def test_the_terms_at_a_point(name):
     loss, y, definition = SMOOTH[name]
-    terms, f = loss.derivatives(y, MEAN), MEAN[:, 0]
+    terms, f = loss.terms(y, MEAN), MEAN[:, 0]
     assert_allclose(terms.loss, definition(y, f), rtol=1e-10)
     assert_allclose(terms.gradient[:, 0], slope(lambda h: definition(y, f + h)), atol=1e-7)
     assert (terms.curvature > 0).all()
     if name != "student_t":  # Its own is negative at an outlier.
-        curvature = slope(lambda h: loss.derivatives(y, MEAN + h).gradient)
+        curvature = slope(lambda h: loss.terms(y, MEAN + h).gradient)
         assert_allclose(terms.curvature, curvature, atol=1e-7)
 
 
 @each_variance
 def test_a_user_s_kinked_loss_gets_derivatives_from_its_values_alone(variance):
-    terms = CustomLoss(Pinball(0.8)).expectation(REALS, MEAN, np.full((4, 1), variance))
+    terms = CustomModel(Pinball(0.8)).expected_terms(REALS, MEAN, np.full((4, 1), variance))
     error = stats.norm(MEAN[:, 0], std := np.sqrt(variance))
     assert_allclose(terms.loss, by_quadrature(pinball, REALS, variance), atol=0.003 * std)
     assert_allclose(terms.gradient[:, 0], error.sf(REALS) - 0.8, atol=0.003)
@@ -96,12 +99,12 @@ def test_a_user_s_kinked_loss_gets_derivatives_from_its_values_alone(variance):
 
 @pytest.mark.parametrize("joint", [True, False])
 def test_the_heteroscedastic_loss_over_two_outputs(joint):
-    loss, mean = HeteroscedasticLoss(joint), np.c_[MEAN, [-0.5, 0, 0.4, 1]]
+    loss, mean = HeteroscedasticModel(joint=joint), np.c_[MEAN, [-0.5, 0, 0.4, 1]]
     covariance = np.array([[0.3, 0.1 * joint], [0.1 * joint, 0.2]])
 
     def expected(mean):
         own = covariance if joint else np.diag(covariance)
-        return loss.expectation(REALS, mean, np.stack([own] * 4))
+        return loss.expected_terms(REALS, mean, np.stack([own] * 4))
 
     nodes, weights = np.polynomial.hermite_e.hermegauss(30)
     z = np.stack(np.meshgrid(nodes, nodes), axis=-1).reshape(-1, 1, 2)
@@ -117,15 +120,15 @@ def test_the_heteroscedastic_loss_over_two_outputs(joint):
 
 
 def test_the_limits_of_little_dispersion():
-    near_poisson = NegativeBinomialLoss(1e-11).derivatives(COUNTS, MEAN)
+    near_poisson = NegativeBinomialModel(1e-11).terms(COUNTS, MEAN)
     assert_allclose(near_poisson.loss, -stats.poisson.logpmf(COUNTS, np.exp(MEAN[:, 0])), atol=1e-6)
     y = np.exp(MEAN[:, 0]) * 1.001
     expected = -stats.gamma.logpdf(y, 1e5, scale=np.exp(MEAN[:, 0]) / 1e5)
-    assert_allclose(GammaLoss(1e5).derivatives(y, MEAN).loss, expected, atol=1e-8)
+    assert_allclose(GammaModel(1e5).terms(y, MEAN).loss, expected, atol=1e-8)
 
 
 def test_probit_far_in_the_wrong_tail():
-    terms = ProbitLoss().derivatives(np.ones(2), f := np.array([[-40.0], [-300]]))
+    terms = ProbitModel().terms(np.ones(2), f := np.array([[-40.0], [-300]]))
     assert_allclose(terms.loss, -stats.norm.logcdf(f[:, 0]))
     assert_allclose(terms.gradient, f + 1 / f, rtol=1e-5)
     assert_allclose(terms.curvature, 1, atol=1e-3)

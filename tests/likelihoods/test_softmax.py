@@ -3,10 +3,10 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
-from sklearn_blr.likelihoods.softmax import JointSoftmaxLoss, SeparateSoftmaxLoss, contrasts
+from sklearn_blr.likelihoods.softmax import JointSoftmax, SeparateSoftmax, contrasts
 
 Y = np.array([0.0, 3.0, 1.0])
-LOSSES = [JointSoftmaxLoss(4, 1024), SeparateSoftmaxLoss(4, 1024)]
+LOSSES = [JointSoftmax(4, 1024), SeparateSoftmax(4, 1024)]
 
 
 def moments(loss, seed):
@@ -25,9 +25,9 @@ def row_sums(array):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_the_terms_are_derivatives_of_the_expected_loss(loss):
     (mean, variance), (mean_step, variance_step), h = moments(loss, 0), moments(loss, 1), 1e-5
-    terms = loss.expectation(Y, mean, variance)
+    terms = loss.expected_terms(Y, mean, variance)
     up, down = (
-        loss.expectation(Y, mean + s * mean_step, variance + s * variance_step).loss
+        loss.expected_terms(Y, mean + s * mean_step, variance + s * variance_step).loss
         for s in (h, -h)
     )
     slope = row_sums(terms.gradient * mean_step) + row_sums(terms.curvature * variance_step) / 2
@@ -43,12 +43,12 @@ def test_the_expected_loss_matches_monte_carlo(loss):
     else:
         logits = contrasts(4).T @ (mean[..., None] + np.linalg.cholesky(variance) @ z)
     expected = np.mean(logsumexp(logits, axis=1) - logits[np.arange(3), Y.astype(int)], axis=1)
-    assert_allclose(loss.expectation(Y, mean, variance).loss, expected, atol=0.01)
+    assert_allclose(loss.expected_terms(Y, mean, variance).loss, expected, atol=0.01)
 
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_without_variance_the_expectation_is_the_delta_method(loss):
     mean, variance = moments(loss, 0)
-    expected, actual = loss.derivatives(Y, mean), loss.expectation(Y, mean, 1e-10 * variance)
+    expected, actual = loss.terms(Y, mean), loss.expected_terms(Y, mean, 1e-10 * variance)
     for ours, theirs in zip(actual[:3], expected[:3], strict=True):
         assert_allclose(ours, theirs, atol=1e-6)

@@ -7,7 +7,8 @@ from scipy.special import entr, expit, log_expit, logsumexp, softmax
 
 from sklearn_blr import BLRClassifier
 from sklearn_blr.backend import Place, to_host
-from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal
+from sklearn_blr.likelihoods.logistic import LogisticNormal
+from sklearn_blr.likelihoods.probit import ProbitNormal
 from sklearn_blr.predictive.mixed import MixedProbabilities
 from tests.tables import make_table
 

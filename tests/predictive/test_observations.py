@@ -5,34 +5,34 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 from sklearn_blr.backend import Place, place_of, resolve_device, to_host
+from sklearn_blr.likelihoods.counts import CountModel
+from sklearn_blr.likelihoods.custom import CustomModel
+from sklearn_blr.likelihoods.gamma import GammaModel
+from sklearn_blr.likelihoods.heteroscedastic import HeteroscedasticModel
+from sklearn_blr.likelihoods.negative_binomial import NegativeBinomialModel
+from sklearn_blr.likelihoods.poisson import PoissonModel
+from sklearn_blr.likelihoods.student_t import StudentTModel
 from sklearn_blr.predictive import RegressionDistribution
+from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y
 from sklearn_blr.predictive.mixed import MixedRegressionDistribution
-from sklearn_blr.predictive.observations import (
-    GammaAmounts,
-    NegativeBinomialCounts,
-    NoObservation,
-    PoissonCounts,
-    StudentTNoise,
-    VaryingNoise,
-)
 
 KINDS = [
-    StudentTNoise(5.0, 0.7),
-    PoissonCounts(),
-    NegativeBinomialCounts(2.0),
-    GammaAmounts(3.0),
-    VaryingNoise(),
+    StudentTModel(5.0, 0.7),
+    PoissonModel(),
+    NegativeBinomialModel(2.0),
+    GammaModel(3.0),
+    HeteroscedasticModel(),
 ]
 
 
 def given(observation, f):
     """SciPy's distribution of y given f."""
     match observation:
-        case StudentTNoise(df, scale):
+        case StudentTModel(df, scale):
             return stats.t(df, f, scale)
-        case PoissonCounts():
+        case PoissonModel():
             return stats.poisson(np.exp(f))
-        case NegativeBinomialCounts(dispersion):
+        case NegativeBinomialModel(dispersion):
             return stats.nbinom(1 / dispersion, 1 / (1 + dispersion * np.exp(f)))
     return stats.gamma(observation.shape, scale=np.exp(f) / observation.shape)
 
@@ -40,16 +40,16 @@ def given(observation, f):
 def rows(observation, mean, sd, n=1, **options):
     mean, sd = (np.broadcast_to(x, np.broadcast(mean, sd, np.empty(n)).shape) for x in (mean, sd))
     mean, variance = mean[:, None] * 1.0, sd[:, None] ** 2.0
-    if isinstance(observation, VaryingNoise):
+    if isinstance(observation, HeteroscedasticModel):
         mean, variance = np.hstack([mean, 0 * mean - 0.3]), np.hstack([variance, variance / 4])
-    return observation.distribution(mean, variance, **options)
+    return distribution_of_y(observation, mean, variance, **options)
 
 
 def brute_force(observation, mean, sd, y):
     """The cdf and log density, on a grid that is fine both over f's spread and around y."""
     f, log_weights = np.array([mean]), np.zeros(1)
     if sd:
-        near = y if isinstance(observation, StudentTNoise) else np.log(y or 1)
+        near = y if isinstance(observation, StudentTModel) else np.log(y or 1)
         edges = np.union1d(
             mean + sd * np.linspace(-40, 40, 161), near + 1e-6 * np.sinh(np.linspace(-17, 17, 121))
         )
@@ -66,17 +66,17 @@ def brute_force(observation, mean, sd, y):
 @pytest.mark.parametrize(
     ("observation", "mean"),
     [
-        (StudentTNoise(1.0, 1e-3), 2.0),
-        (StudentTNoise(4.0, 1.0), 2.0),
-        (StudentTNoise(1e3, 0.1), 2.0),
-        (PoissonCounts(), -1.0),
-        (PoissonCounts(), 7.0),
-        (NegativeBinomialCounts(1e-6), 3.0),
-        (NegativeBinomialCounts(0.5), 3.0),
-        (NegativeBinomialCounts(1e3), 3.0),
-        (GammaAmounts(0.03), 1.0),
-        (GammaAmounts(1.0), 1.0),
-        (GammaAmounts(1e8), 1.0),
+        (StudentTModel(1.0, 1e-3), 2.0),
+        (StudentTModel(4.0, 1.0), 2.0),
+        (StudentTModel(1e3, 0.1), 2.0),
+        (PoissonModel(), -1.0),
+        (PoissonModel(), 7.0),
+        (NegativeBinomialModel(1e-6), 3.0),
+        (NegativeBinomialModel(0.5), 3.0),
+        (NegativeBinomialModel(1e3), 3.0),
+        (GammaModel(0.03), 1.0),
+        (GammaModel(1.0), 1.0),
+        (GammaModel(1e8), 1.0),
     ],
     ids=str,
 )
@@ -87,7 +87,7 @@ def test_cdf_logpdf_and_quantiles_match_brute_force(observation, mean, sd):
     cdf, logpdf = np.transpose([brute_force(observation, mean, sd, value) for value in y])
     assert_allclose(dist.cdf(y), cdf, atol=1e-5, rtol=0)
     assert_allclose(dist.logpdf(y), logpdf, atol=1e-5, rtol=0)
-    if isinstance(observation, NegativeBinomialCounts):
+    if isinstance(observation, CountModel):
         assert_array_equal(y, np.round(y))
         assert np.all((dist.cdf(y - 0.5) < levels) & (levels <= dist.cdf(y)))
     else:
@@ -97,13 +97,13 @@ def test_cdf_logpdf_and_quantiles_match_brute_force(observation, mean, sd):
 @pytest.mark.parametrize(
     ("observation", "sd", "y"),
     [
-        (StudentTNoise(4.0, 0.01), 1.0, 7.0),
-        (StudentTNoise(1e3, 1.0), 2.0, 90.0),
-        (StudentTNoise(3.0, 1.0), 1.0, 1e8),
-        (PoissonCounts(), 0.3, 2000),
-        (PoissonCounts(), 3.0, 10**8),
-        (NegativeBinomialCounts(0.1), 0.3, 2000),
-        (GammaAmounts(50.0), 0.5, 1e-4),
+        (StudentTModel(4.0, 0.01), 1.0, 7.0),
+        (StudentTModel(1e3, 1.0), 2.0, 90.0),
+        (StudentTModel(3.0, 1.0), 1.0, 1e8),
+        (PoissonModel(), 0.3, 2000),
+        (PoissonModel(), 3.0, 10**8),
+        (NegativeBinomialModel(0.1), 0.3, 2000),
+        (GammaModel(50.0), 0.5, 1e-4),
     ],
     ids=str,
 )
@@ -117,7 +117,9 @@ def test_log_densities_hold_far_into_the_tails(observation, sd, y):
 def test_varying_noise_matches_brute_force(sd, log_sd, correlation):
     y, covariance = np.array([-300, -4, 1.01, 2.5, 40]), correlation * sd * log_sd
     variance = np.tile([[sd**2, covariance], [covariance, log_sd**2]], (5, 1, 1))
-    dist = VaryingNoise().distribution(np.tile([1, -0.3], (5, 1)), variance)
+    dist = distribution_of_y(
+        HeteroscedasticModel(joint=variance.ndim == 3), np.tile([1, -0.3], (5, 1)), variance
+    )
     z = np.linspace(-60, 60, 12_001)[:, None]
     drift = correlation * sd * bool(log_sd)
     law = stats.norm(1 + drift * z, np.sqrt(sd**2 - drift**2 + np.exp(2 * (log_sd * z - 0.3))))
@@ -128,7 +130,7 @@ def test_varying_noise_matches_brute_force(sd, log_sd, correlation):
 
 @pytest.mark.parametrize("sd", [0.0, 1.0])
 @pytest.mark.parametrize("mean", [-4.0, 0.5, 3.0])
-@pytest.mark.parametrize("observation", [PoissonCounts(), NegativeBinomialCounts(3.0)], ids=str)
+@pytest.mark.parametrize("observation", [PoissonModel(), NegativeBinomialModel(3.0)], ids=str)
 def test_the_crps_of_counts_is_the_sum_over_them(observation, mean, sd):
     counts, y = np.arange(2500), np.array([-1.5, 0, 1, 2.25, 60])
     cdf = rows(observation, mean, sd, len(counts)).cdf(counts)
@@ -140,14 +142,14 @@ def test_the_crps_of_counts_is_the_sum_over_them(observation, mean, sd):
 @pytest.mark.parametrize("sd", [0.0, 3.0])
 @pytest.mark.parametrize(
     "observation",
-    [StudentTNoise(1.0, 0.1), GammaAmounts(0.01), GammaAmounts(40.0), VaryingNoise()],
+    [StudentTModel(1.0, 0.1), GammaModel(0.01), GammaModel(40.0), HeteroscedasticModel()],
     ids=str,
 )
 def test_the_crps_of_amounts_is_the_integral(observation, sd):
     u, y = np.linspace(-9, 20, 600), 1.3
     dist = rows(observation, 0.0, sd, len(u))
     gaps = dist.cdf(y - np.exp(u)) ** 2 + (1 - dist.cdf(y + np.exp(u))) ** 2
-    if isinstance(observation, GammaAmounts):  # The cdf is too steep at 0 for that grid.
+    if isinstance(observation, GammaModel):  # The cdf is too steep at 0 for that grid.
         left = special.expit(u) * special.expit(-u) * y * dist.cdf(y * special.expit(-u)) ** 2
         gaps = left / np.exp(u) + (1 - dist.cdf(y + np.exp(u))) ** 2
     expected = integrate.trapezoid(gaps * np.exp(u), u) + gaps[0] * np.exp(u[0])
@@ -155,12 +157,12 @@ def test_the_crps_of_amounts_is_the_integral(observation, sd):
 
 
 def test_noise_far_narrower_than_the_spread_of_f():
-    dist, y = rows(PoissonCounts(), 14.0, 0.3), 1_500_000
+    dist, y = rows(PoissonModel(), 14.0, 0.3), 1_500_000
     found = [dist.cdf(y)[0], dist.logpdf(y)[0]]
-    assert_allclose(found, brute_force(PoissonCounts(), 14.0, 0.3, y), atol=1e-6, rtol=0)
+    assert_allclose(found, brute_force(PoissonModel(), 14.0, 0.3, y), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("observation", [StudentTNoise(3.0, 1.0), PoissonCounts()], ids=str)
+@pytest.mark.parametrize("observation", [StudentTModel(3.0, 1.0), PoissonModel()], ids=str)
 def test_a_mixture_of_point_estimates_has_no_tails(observation):
     parts = [rows(observation, mean, 0.0, epistemic=True) for mean in (1.0, 2.0)]
     quantiles = MixedRegressionDistribution(parts, np.array([0.5, 0.5])).ppf([0, 0.2, 0.7, 1])[0]
@@ -168,12 +170,12 @@ def test_a_mixture_of_point_estimates_has_no_tails(observation):
 
 
 def test_a_huge_dispersion_keeps_its_zeros_at_any_mean():
-    dist = rows(NegativeBinomialCounts(1e3), 800.0, 0.0)
+    dist = rows(NegativeBinomialModel(1e3), 800.0, 0.0)
     assert_allclose(dist.cdf(0), np.exp(-(800 + np.log(1e3)) / 1e3))
 
 
 def test_a_rate_is_scored_by_the_gamma_function():
-    dist = rows(PoissonCounts(), 1.0, 0.0, 3)
+    dist = rows(PoissonModel(), 1.0, 0.0, 3)
     y = np.array([0.4, 2.5, -1.0])
     assert_allclose(dist.logpdf(y), [*(y - np.e - special.gammaln(y + 1))[:2], -np.inf])
 
@@ -202,11 +204,11 @@ def test_every_summary_matches_draws(observation, epistemic, mixed):
     "observation",
     [
         *KINDS,
-        StudentTNoise(0.3, 1e-6),
-        NegativeBinomialCounts(1e-8),
-        NegativeBinomialCounts(1e3),
-        GammaAmounts(1e-2),
-        GammaAmounts(1e10),
+        StudentTModel(0.3, 1e-6),
+        NegativeBinomialModel(1e-8),
+        NegativeBinomialModel(1e3),
+        GammaModel(1e-2),
+        GammaModel(1e10),
     ],
     ids=str,
 )
@@ -226,7 +228,7 @@ def test_extreme_rows_stay_orderly_and_leave_the_others_alone(observation):
 
 @pytest.mark.parametrize("link", ["identity", "log"])
 def test_a_loss_gives_only_the_prediction_s_own_uncertainty(link):
-    loss = NoObservation("Quantile", link)
+    loss = CustomModel(link=link)
     law = stats.lognorm(0.5, scale=np.e) if link == "log" else stats.norm(1, 0.5)
     own, single = rows(loss, 1.0, 0.5, epistemic=True), rows(loss, 1.0, 0.5)
     assert_allclose(own.ppf([0, 0.1, 1])[0], law.ppf([0, 0.1, 1]))
@@ -235,7 +237,7 @@ def test_a_loss_gives_only_the_prediction_s_own_uncertainty(link):
         assert_allclose([dist.mean()[0], dist.epistemic_std()[0]], [law.mean(), law.std()])
         for name in ("std", "cdf", "ppf", "logpdf", "crps", "interval", "sample"):
             arguments = () if name in ("std", "interval", "sample") else (0.5,)
-            with pytest.raises(ValueError, match=r"Quantile is a loss.*epistemic=True"):
+            with pytest.raises(ValueError, match=r"defines only a loss.*epistemic=True"):
                 getattr(dist, name)(*arguments)
 
 
@@ -245,21 +247,27 @@ def test_a_device_gives_numpy_s_results(observation, device):
     place = Place(array_api_strict, array_api_strict.Device("device1"))
     if device == "cuda" and (place := resolve_device("auto", None)).is_host:
         pytest.skip("No GPU, or no CuPy.")
-    k = 1 + isinstance(observation, VaryingNoise)
+    k = 1 + isinstance(observation, HeteroscedasticModel)
     mean = np.array([[1.0, 0.2], [3.0, -1.0]])[:, :k]
     variance = np.array([[[0.01, 0.01], [0.01, 0.1]], [[0.5, 0.0], [0.0, 0.0]]])[:, :k, :k]
+    variance = variance if k == 2 else variance[:, 0]
+    observation = HeteroscedasticModel(joint=True) if k == 2 else observation
 
     def results(mean, variance):
         dist = MixedRegressionDistribution(
-            [observation.distribution(mean, variance)], np.ones(1), "float32"
+            [distribution_of_y(observation, mean, variance)], np.ones(1), "float32"
         )
-        own = observation.distribution(mean, variance, epistemic=True)
+        own = distribution_of_y(observation, mean, variance, epistemic=True)
         outputs, rng = mean[..., None], np.random.default_rng(0)
         found = [dist.mean(), dist.std(), dist.epistemic_std(), dist.ppf([0, 0.5]), dist.cdf(2)]
-        if isinstance(observation, StudentTNoise) or observation == PoissonCounts():
+        if isinstance(observation, StudentTModel) or observation == PoissonModel():
             found.append(dist.crps(2))  # The others take the same paths, slowly on this device.
         found += [dist.logpdf(2), dist.sample(2, 0), own.ppf(0.3), own.logpdf(2)]
-        return [*found, observation.expected(outputs), observation.sample(outputs, rng)]
+        return [
+            *found,
+            draws_of_y(observation, outputs, None),
+            draws_of_y(observation, outputs, rng),
+        ]
 
     moved = results(place.move(mean), place.move(variance))
     for ours, expected in zip(moved, results(mean, variance), strict=True):

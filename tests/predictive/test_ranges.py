@@ -5,16 +5,19 @@ from functools import partial
 import numpy as np
 import pytest
 
+from sklearn_blr.likelihoods.counts import CountModel
+from sklearn_blr.likelihoods.gamma import GammaModel
+from sklearn_blr.likelihoods.heteroscedastic import HeteroscedasticModel
+from sklearn_blr.likelihoods.logistic import LogisticNormal
+from sklearn_blr.likelihoods.negative_binomial import NegativeBinomialModel
+from sklearn_blr.likelihoods.poisson import PoissonModel
+from sklearn_blr.likelihoods.probabilities import SoftmaxDraws
+from sklearn_blr.likelihoods.probit import ProbitNormal
+from sklearn_blr.likelihoods.softmax import SoftmaxNormal
+from sklearn_blr.likelihoods.student_t import StudentTModel
 from sklearn_blr.predictive import ClassDistribution, RegressionDistribution
-from sklearn_blr.predictive.links import LogisticNormal, ProbitNormal, SoftmaxDraws, SoftmaxNormal
+from sklearn_blr.predictive.compound import distribution_of_y
 from sklearn_blr.predictive.mixed import MixedProbabilities, MixedRegressionDistribution
-from sklearn_blr.predictive.observations import (
-    GammaAmounts,
-    NegativeBinomialCounts,
-    PoissonCounts,
-    StudentTNoise,
-    VaryingNoise,
-)
 
 DTYPES = ["float64", "float32"]
 # Weights whose sum, or whose sum in logs, rounds to more than 1.
@@ -65,23 +68,23 @@ def test_links_and_their_mixtures(link, weights, dtype):
     "observation",
     [
         None,
-        PoissonCounts(),
-        *map(NegativeBinomialCounts, (1e-6, 1.0, 1e20)),
-        *map(GammaAmounts, (1e-20, 1.0, 1e4)),
-        StudentTNoise(3.0, 1.0),
-        VaryingNoise(),
+        PoissonModel(),
+        *map(NegativeBinomialModel, (1e-6, 1.0, 1e20)),
+        *map(GammaModel, (1e-20, 1.0, 1e4)),
+        StudentTModel(3.0, 1.0),
+        HeteroscedasticModel(),
     ],
     ids=str,
 )
 def test_regressions_and_their_mixtures(observation, dtype):
-    mean, variance = certain_rows(2 if isinstance(observation, VaryingNoise) else 1)
+    mean, variance = certain_rows(2 if isinstance(observation, HeteroscedasticModel) else 1)
     mean[:, 1:], variance[:, 1:] = 0, 0.01  # A wider noise only takes longer.
     if observation is None:
         part = RegressionDistribution(mean[:, 0], variance[:, 0], 1.0, np.full(len(mean), 5.0))
     else:
-        part = observation.distribution(mean, variance)
+        part = distribution_of_y(observation, mean, variance)
     mixtures = [MixedRegressionDistribution([part] * len(w), w, dtype) for w in WEIGHTS]
     for dist in (part, *mixtures):
         assert_in_range(*(dist.cdf(y) for y in (-1e9, 0, 1, 1e9, np.inf)))
-        if isinstance(observation, NegativeBinomialCounts):
+        if isinstance(observation, CountModel):
             assert dist.logpdf(0).max() <= 0

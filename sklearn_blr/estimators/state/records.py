@@ -15,7 +15,10 @@ from sklearn_blr.families.covariance import (
     RowSpaceCovariance,
     SymmetricMatrix,
 )
-from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.fitting.drift import Drifted
+from sklearn_blr.fitting.fitted import Fitted, Learnt
+from sklearn_blr.likelihoods.registry import saved_model
+from sklearn_blr.likelihoods.traits import FitContext
 
 
 def matrix_from_saved(entries: Array) -> SymmetricMatrix:
@@ -23,8 +26,39 @@ def matrix_from_saved(entries: Array) -> SymmetricMatrix:
     return DiagonalMatrix(entries) if entries.ndim == 1 else DenseMatrix(entries)
 
 
+def record_to_saved(record: Learnt) -> dict[str, Any]:
+    """Return the fields of a record, with its likelihood as a name and values."""
+    values = record.likelihood.values
+    return {field.name: getattr(record, field.name) for field in fields(record)} | {
+        "likelihood": record.traits.name,
+        "link": record.traits.link,
+        "noise_precision": values.pop("noise_precision", 1.0),
+        "noise_dof": record.likelihood.noise_dof,
+        "likelihood_values": values,
+    }
+
+
+def _with_likelihood(record: dict[str, Any]) -> dict[str, Any]:
+    """Reverse `record_to_saved`."""
+    is_joint = record.get("covariance_type") == "full"
+    context = FitContext(record["scaling"], record["total_weight"], record["n_classes"], is_joint)
+    link, values = record.pop("link"), record.pop("likelihood_values")
+    likelihood = saved_model(record["likelihood"], link, context).with_values(values)
+    require(
+        likelihood.traits.link == link
+        and likelihood.traits.is_for_classes == bool(context.n_classes)
+    )
+    require(values.keys() == likelihood.values.keys() - {"noise_precision"})
+    noise = record.pop("noise_precision"), record.pop("noise_dof")
+    return record | {"likelihood": likelihood.with_noise(*noise)}
+
+
+def kalman_from_saved(record: dict[str, Any]) -> Drifted:
+    return Drifted(**_with_likelihood(record))
+
+
 def fit_to_saved(fitted: Fitted) -> dict[str, Any]:
-    record = {field.name: getattr(fitted, field.name) for field in fields(fitted)}
+    record = record_to_saved(fitted)
     covariance, row_space = fitted.covariance, None
     if isinstance(covariance, RowSpaceCovariance):
         prior = covariance.inner_prior(fitted.prior_precisions)
@@ -36,6 +70,7 @@ def fit_to_saved(fitted: Fitted) -> dict[str, Any]:
 
 
 def fit_from_saved(record: dict[str, Any]) -> Fitted:
+    record = _with_likelihood(record)
     root, row_space = record.pop("root"), record.pop("row_space")
     if root.ndim == 1:
         require(row_space is None)
@@ -43,5 +78,5 @@ def fit_from_saved(record: dict[str, Any]) -> Fitted:
     covariance = DenseCovariance.from_root(root)
     if row_space is None:
         return Fitted(covariance=covariance, **record)
-    in_row_space = RowSpaceCovariance(row_space["space"], covariance, row_space["prior"][0])
+    in_row_space = RowSpaceCovariance(row_space["space"], covariance, float(row_space["prior"][0]))
     return Fitted(covariance=in_row_space, inner_mean=row_space["mean"], **record)

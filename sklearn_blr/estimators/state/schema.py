@@ -13,7 +13,13 @@ from numbers import Integral, Real
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from sklearn_blr.estimators.state.records import fit_from_saved, fit_to_saved, matrix_from_saved
+from sklearn_blr.estimators.state.records import (
+    fit_from_saved,
+    fit_to_saved,
+    kalman_from_saved,
+    matrix_from_saved,
+    record_to_saved,
+)
 from sklearn_blr.estimators.state.saved_types import (
     ArrayLike,
     Attributes,
@@ -35,7 +41,6 @@ from sklearn_blr.estimators.state.saved_types import (
     SequenceOf,
 )
 from sklearn_blr.families.covariance import RowSpace
-from sklearn_blr.fitting.drift import Drifted
 from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.fitting.problem import Past
 from sklearn_blr.models.columns import ColumnStatistics
@@ -167,7 +172,7 @@ _UNITS_AND_LIKELIHOOD = (
     Key("n_classes", "n_classes", COUNT),
     Key("likelihood", "likelihood", TEXT),
     Key("link", "link", TEXT),
-    Key("likelihood_parameters", "likelihood_parameters", _LIKELIHOOD_PARAMETERS),
+    Key("likelihood_parameters", "likelihood_values", _LIKELIHOOD_PARAMETERS),
     Key("noise_precision", "noise_precision", POSITIVE),
     # A Student-t has a variance only above 2 degrees of freedom.
     Key("noise_dof", "noise_dof", Nullable(Numbers((0,), least=math.nextafter(2, 3)))),
@@ -201,8 +206,8 @@ _FIT_FIELDS = Record(
     Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
 )
 FIT_RECORD = Converted(_FIT_FIELDS, fit_to_saved, fit_from_saved)
-KALMAN_RECORD = Record(
-    Drifted,
+_KALMAN_FIELDS = Record(
+    dict,
     *_UNITS_AND_LIKELIHOOD,
     Key("transition", "transition", MATRIX),
     Key("variances", "variances", NOT_NEGATIVE_VECTOR),
@@ -210,6 +215,7 @@ KALMAN_RECORD = Record(
     Key("covariance", "covariance", MATRIX),
     Key("elbo", "elbo", REPORTED),
 )
+KALMAN_RECORD = Converted(_KALMAN_FIELDS, record_to_saved, kalman_from_saved)
 
 # What `partial_fit` keeps between calls.
 
@@ -229,7 +235,7 @@ ACCUMULATED_SITE = Record(
     Key("site", "site", DATA_SITE),
     Key("scaling", "scaling", SCALING),
     Key("weight", "weight", NOT_NEGATIVE),
-    Key("likelihood_parameters", "likelihood_parameters", _LIKELIHOOD_PARAMETERS),
+    Key("likelihood_parameters", "likelihood_values", _LIKELIHOOD_PARAMETERS),
     Key("design_effect", "design_effect", POSITIVE),
     Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
 )

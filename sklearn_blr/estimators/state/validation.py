@@ -55,9 +55,8 @@ def _check_span(span: RowSpace, width: int) -> None:
 
 def check_shapes(fitted: Fitted, estimator: Any) -> None:
     _check_scaling(fitted.scaling, estimator._n_features)
-    outputs = (fitted.n_classes - 1, fitted.n_classes) if fitted.n_classes > 2 else (1,)
     require(
-        fitted.n_outputs in ((2,) if fitted.likelihood == "heteroscedastic" else outputs)
+        fitted.n_outputs == fitted.likelihood.n_outputs
         and fitted.activation in ACTIVATIONS
         and len(getattr(estimator, "classes_", ())) == fitted.n_classes
         and estimator._exposure_index in (None, *range(estimator.n_features_in_))

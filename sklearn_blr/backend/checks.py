@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator, clone
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.conversion import as_numpy
@@ -93,3 +94,16 @@ def probabilities(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     if array.min() < 0 or np.abs(array.sum(axis=-1) - 1).max() > 1e-6:
         raise ValueError(f"{name} must hold probabilities that sum to 1 along its last axis.")
     return array
+
+
+def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]) -> Any:
+    """A fresh likelihood, prior or solver object, from one of those or from its name."""
+    if isinstance(value, str) and value in kinds:
+        return kinds[value]()
+    if isinstance(value, tuple(kinds.values())):
+        return clone(value)
+    classes = dict.fromkeys(kind.__name__ for kind in kinds.values())
+    raise ValueError(
+        f"{name} must be {' or '.join(map(repr, kinds))}, or a {' or '.join(classes)} object from "
+        f"sklearn_blr.{name}s; got {value!r}."
+    )

@@ -15,8 +15,8 @@ import numpy as np
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.expectations import hermite_rule
+from sklearn_blr.likelihoods.integration import DEPTH
 
-DEPTH = 20.0  # Integrals stop where the log integrand has fallen this far.
 _FEW_NODES = 6
 _RATIO_GRID, _NORMAL_GRID = np.linspace(0, 1, 56), np.linspace(-6.3, 6.3, 64)
 # Rules as nodes and weights, for a noise that is smooth or sharp beside the normal.
@@ -150,3 +150,18 @@ class LogRatio:
         nodes = mode - low + step * like(np.arange(_NORMAL_GRID.size), x)
         total = sf.log_sum_exp(height(nodes), axis=1) + xp.log(step / math.sqrt(2 * math.pi))
         return xp.where(xp.isfinite(total), total, top)
+
+
+def rough_log_amounts(levels: Array, center: Array, sd: Array, dispersion: float) -> Array:
+    """Quantiles of f + log(G), where G is gamma with mean 1 and variance `dispersion`."""
+    own = np.zeros(levels.size + 1)
+    if dispersion:
+        shape, wanted = 1 / dispersion, np.append(levels, 0.5)
+        small = (np.log(wanted) + math.lgamma(shape + 1)) / shape
+        own = np.where(small < -30, small, np.log(sf.gammaincinv(shape, wanted))) - math.log(shape)
+    # Under a small shape the upper quantiles lie far from the median, so the spread of f is
+    # weighed against the local spread of log(G).
+    z = sf.normal_ppf(levels)
+    local = np.minimum(np.abs(own[:-1] - own[-1]) / np.maximum(np.abs(z), 1e-9), 1.0)
+    slope = like(local, sd)
+    return center + like(own[:-1], sd) + like(z, sd) * (namespace(sd).hypot(sd, slope) - slope)

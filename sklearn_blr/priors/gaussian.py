@@ -5,40 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
-
-from sklearn.base import BaseEstimator
 
 from sklearn_blr.backend import Array, like, namespace, to_host
-from sklearn_blr.families import Gaussian as Candidate
-from sklearn_blr.precisions import Hyperprior, Precision
+from sklearn_blr.families import Gaussian
+from sklearn_blr.priors.hyperparameters import Precision
+from sklearn_blr.priors.hyperpriors import PrecisionPrior
 from sklearn_blr.rule import Natural
-
-__all__ = ["ARD", "Gaussian", "Horseshoe"]
-
-
-class Gaussian(BaseEstimator):
-    """Independent zero-mean normal weights, with the estimator's `prior_precision`.
-
-    Parameters
-    ----------
-    groups : sequence, callable or None, default=None
-        One label for each feature, or a function from a feature's name to its label. Each group
-        learns its own precision, and features labelled `None` are not shrunk.
-    """
-
-    groups: Any = None  # for objects pickled before there was this parameter
-
-    def __init__(self, groups: Any = None) -> None:
-        self.groups = groups
-
-
-class ARD(BaseEstimator):
-    """Automatic relevance determination: each feature, and each hidden unit, learns a precision."""
-
-
-class Horseshoe(BaseEstimator):
-    """Most weights near zero and a few large: half-Cauchy scales, one global and one a feature."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +29,16 @@ class WeightPrior:
     def precisions(self, strength: float) -> Array:
         return self.fixed + strength * self.shrunk
 
-    def site(self, q: Candidate, strength: float) -> Natural:
+    def site(self, q: Gaussian, strength: float) -> Natural:
         precisions = self.precisions(strength)
         return q.diagonal_site(precisions * (q.mean - self.center), precisions)
 
-    def shrinkage_site(self, q: Candidate, strength: float) -> Natural:
+    def shrinkage_site(self, q: Gaussian, strength: float) -> Natural:
         """The part of the site that is proportional to `strength`."""
         precisions = strength * self.shrunk
         return q.diagonal_site(precisions * (q.mean - self.center), precisions)
 
-    def squares(self, q: Candidate) -> Array:
+    def squares(self, q: Gaussian) -> Array:
         """Of the mean's distances from the centre."""
         return (q.mean - self.center) ** 2
 
@@ -89,7 +61,7 @@ class GroupedPrior:
     initial: Array
     members: Array
     strengths: tuple[float, ...]
-    hyperprior: Hyperprior
+    hyperprior: PrecisionPrior
     flat_normalizer: float = 0.0
 
     @cached_property

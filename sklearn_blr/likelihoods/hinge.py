@@ -1,0 +1,47 @@
+"""The hinge loss of a support vector machine. Its expectation has a closed form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sklearn_blr.backend import Array
+from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.integration import expected_ramp, output_std
+from sklearn_blr.likelihoods.traits import Traits
+
+_TRAITS = Traits(
+    "hinge", "margin", smooth=False, convex=True, normalized=False, needs_sandwich=True
+)
+# At the mean alone, the loss's corner is rounded off over this share of the margin.
+_ROUNDING = 0.3
+
+
+@dataclass(frozen=True)
+class HingeModel(ObservationModel):
+    """The loss is ``max(1 - f, 0)`` where y is 1, and ``max(1 + f, 0)`` where it is 0."""
+
+    @property
+    def traits(self) -> Traits:
+        return _TRAITS
+
+    @property
+    def width(self) -> float:
+        return 0.0
+
+    def _terms_at(self, y: Array, mean: Array, std: Array | float) -> RowTerms:
+        sign = 2 * y - 1
+        loss, slope, curvature = expected_ramp(1 - sign * mean[:, 0], std)
+        return one_output(loss, -sign * slope, curvature)
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
+        typical = self._terms_at(y, outputs, 1.0).curvature
+        return self._terms_at(y, outputs, _ROUNDING)._replace(curvature=typical)
+
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        return self._terms_at(y, mean, output_std(variance))
+
+
+class Hinge(Likelihood):
+    """The loss of a support vector machine, for two classes. It gives no probabilities."""
+
+    _model = HingeModel

@@ -1,0 +1,82 @@
+"""Counts that vary more than Poisson counts do."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from sklearn_blr.backend import Array, like, namespace
+from sklearn_blr.backend.special import betaln
+from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, Likelihood, RowTerms
+from sklearn_blr.likelihoods.counts import CountModel
+from sklearn_blr.likelihoods.logistic import softplus_terms
+from sklearn_blr.likelihoods.traits import Traits
+from sklearn_blr.priors.hyperparameters import Hyperparameter
+from sklearn_blr.priors.hyperpriors import HalfCauchy
+
+_TRAITS = Traits("negative_binomial", "log", support="counts", includes_normalizer=True)
+# At the lower bound counts of any practical size are Poisson, and at the upper nearly all are zero.
+_LEAST_DISPERSION, _MOST_DISPERSION = 1e-12, 1e4
+
+
+@dataclass(frozen=True)
+class NegativeBinomialModel(CountModel):
+    """The loss is a logistic one, with y successes and 1 / dispersion failures."""
+
+    dispersion: float = 1.0
+    slack: ClassVar[float] = QUADRATURE_SLACK
+
+    @property
+    def traits(self) -> Traits:
+        return _TRAITS
+
+    @property
+    def overdispersion(self) -> float:
+        return self.dispersion
+
+    def declared(self) -> tuple[Hyperparameter, ...]:
+        return (
+            Hyperparameter(
+                "dispersion",
+                self.dispersion,
+                HalfCauchy(),
+                low=_LEAST_DISPERSION,
+                high=_MOST_DISPERSION,
+                noise_power=1.0,
+            ),
+        )
+
+    def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
+        """The normaliser is left out here, so that it is not computed at every node."""
+        logit, total = f + math.log(self.dispersion), y + 1 / self.dispersion
+        softplus, sigmoid, slope = softplus_terms(logit)
+        return total * softplus - y * logit, total * sigmoid - y, total * slope
+
+    def _normalized(self, y: Array, terms: RowTerms) -> RowTerms:
+        failures = like(1 / self.dispersion, y)
+        normalizer = namespace(y).log(y + failures) + betaln(failures, y + 1)
+        return terms._replace(loss=terms.loss + normalizer)
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
+        return self._normalized(y, super().terms(y, outputs))
+
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        return self._normalized(y, super().expected_terms(y, mean, variance))
+
+
+class NegativeBinomial(Likelihood):
+    """Counts whose variance is ``mean + dispersion * mean**2``.
+
+    Parameters
+    ----------
+    dispersion : float, default=None
+        `None` learns it.
+    """
+
+    link = "log"
+
+    def __init__(self, dispersion: float | None = None) -> None:
+        self.dispersion = dispersion
+
+    _model = NegativeBinomialModel

@@ -1,0 +1,48 @@
+"""Counts whose variance equals their mean. The expected loss has a closed form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend.special import gammaln
+from sklearn_blr.likelihoods.base import Likelihood, RowTerms, one_output
+from sklearn_blr.likelihoods.counts import CountModel
+from sklearn_blr.likelihoods.traits import Traits
+
+_TRAITS = Traits(
+    "poisson",
+    "log",
+    support="counts",
+    includes_normalizer=True,
+    overdispersion_advice="Use likelihood='negative_binomial'.",
+)
+
+
+@dataclass(frozen=True)
+class PoissonModel(CountModel):
+    """y is Poisson with the mean exp(f)."""
+
+    curvature_slopes: ClassVar = ((1.0,),)
+
+    @property
+    def traits(self) -> Traits:
+        return _TRAITS
+
+    def _terms_at(self, y: Array, mean: Array, variance: Array | float) -> RowTerms:
+        rate = namespace(mean).exp(mean + variance / 2)
+        return one_output(rate - y * mean + gammaln(y + 1), rate - y, rate)
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
+        return self._terms_at(y, outputs[:, 0], 0.0)
+
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        return self._terms_at(y, mean[:, 0], as_float(variance[:, 0]))
+
+
+class Poisson(Likelihood):
+    """Counts whose variance equals their mean."""
+
+    link = "log"
+    _model = PoissonModel

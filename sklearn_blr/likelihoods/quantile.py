@@ -1,0 +1,121 @@
+"""The pinball loss, whose minimum is a quantile of y. Its expectation has a closed form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Self
+
+from sklearn_blr.backend import Array, checks, namespace
+from sklearn_blr.likelihoods.base import (
+    SCALE_RANGE,
+    Likelihood,
+    ObservationModel,
+    RowTerms,
+    one_output,
+)
+from sklearn_blr.likelihoods.integration import expected_ramp, output_std
+from sklearn_blr.likelihoods.robust import target_quantile
+from sklearn_blr.likelihoods.row_fits import RowFits, residual_spread
+from sklearn_blr.likelihoods.traits import Traits
+from sklearn_blr.priors.hyperparameters import Hyperparameter
+from sklearn_blr.priors.hyperpriors import LogUniform
+from sklearn_blr.sources import Source
+
+_TRAITS = Traits(
+    "quantile",
+    "identity",
+    smooth=False,
+    convex=True,
+    normalized=False,
+    needs_sandwich=True,
+    flat_intercept=True,
+)
+# At the mean alone, the loss's corner is rounded off over this share of the residuals' sd.
+_ROUNDING = 0.15
+
+
+@dataclass(frozen=True)
+class QuantileModel(ObservationModel):
+    """The loss is scaled to calibrate the posterior for normal residuals with the sd `spread`."""
+
+    quantile: float = 0.5
+    spread: float = 1.0
+
+    @property
+    def traits(self) -> Traits:
+        return _TRAITS
+
+    @property
+    def description(self) -> str:
+        return "Quantile"
+
+    def declared(self) -> tuple[Hyperparameter, ...]:
+        unit = self.target_scale
+        low, high = max(self.least_noise, 1 / SCALE_RANGE) * unit, SCALE_RANGE * unit
+        return (
+            Hyperparameter(
+                "spread", self.spread, LogUniform(), low=low, high=high, noise_power=0.5
+            ),
+        )
+
+    @property
+    def width(self) -> float:
+        return 0.0
+
+    @property
+    def _density(self) -> float:
+        """Of such residuals at their quantile."""
+        return (
+            NormalDist().pdf(NormalDist().inv_cdf(self.quantile)) * self.target_scale / self.spread
+        )
+
+    @property
+    def score_variance(self) -> float:
+        """Both the mean curvature and the variance of the gradient."""
+        return self._density**2 / (self.quantile * (1 - self.quantile))
+
+    def _terms_at(self, error: Array, std: Array | float) -> RowTerms:
+        (ramp, below, density), factor = (
+            expected_ramp(error, std),
+            self.score_variance / self._density,
+        )
+        loss, slope = ramp - self.quantile * error, below - self.quantile
+        return one_output(factor * loss, factor * slope, factor * density)
+
+    def terms(self, y: Array, outputs: Array) -> RowTerms:
+        terms = self._terms_at(outputs[:, 0] - y, _ROUNDING * self.spread / self.target_scale)
+        return terms._replace(curvature=namespace(outputs).full_like(outputs, self.score_variance))
+
+    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        return self._terms_at(mean[:, 0] - y, output_std(variance))
+
+    def initial_output(self, rows: Source) -> float:
+        return target_quantile(rows, self.quantile)
+
+    def updated(self, fits: RowFits) -> tuple[Self, float]:
+        return self.updated_to(
+            self.target_scale * max(residual_spread(fits), self.least_noise), fits
+        )
+
+
+class Quantile(Likelihood):
+    """The pinball loss: the model's output is a quantile of y. It gives no distribution of y.
+
+    Parameters
+    ----------
+    quantile : float, default=0.5
+        Between 0 and 1.
+    """
+
+    def __init__(self, quantile: float = 0.5) -> None:
+        self.quantile = quantile
+
+    _model = QuantileModel
+
+    def _given_values(self) -> dict[str, Any]:
+        if not (checks.is_number(self.quantile) and 0 < self.quantile < 1):
+            raise ValueError(
+                f"likelihood__quantile must be between 0 and 1, such as 0.9; got {self.quantile!r}."
+            )
+        return {"quantile": float(self.quantile)}

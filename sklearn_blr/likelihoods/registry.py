@@ -1,0 +1,80 @@
+"""Find a likelihood by its name, and build the observation model of a user's parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from sklearn.base import clone
+
+from sklearn_blr.backend import checks
+from sklearn_blr.likelihoods.base import Likelihood, ObservationModel
+from sklearn_blr.likelihoods.custom import CUSTOM_NAME, CustomModel
+from sklearn_blr.likelihoods.traits import FitContext, Traits
+
+BUILT_IN = dict[str, type[Likelihood]]()  # by name; the package fills it as it is imported
+
+
+def register_all(namespace: Mapping[str, Any]) -> list[str]:
+    """Register the likelihood classes in the package's `namespace`, and return their names."""
+    classes: dict[str, Any] = {
+        name: value for name, value in namespace.items() if isinstance(value, type)
+    }
+    for likelihood in classes.values():
+        # Pickles record this path, which outlives any move of a file.
+        likelihood.__module__ = namespace["__name__"]
+        if likelihood is not Likelihood:
+            BUILT_IN[likelihood._model().traits.name] = likelihood
+    return list(classes)
+
+
+@cache
+def built_in(*, for_classes: bool) -> dict[str, type[Likelihood]]:
+    """Return the likelihoods of classifiers or of regressors, by name."""
+    return {
+        name: kind
+        for name, kind in BUILT_IN.items()
+        if kind._model().traits.is_for_classes == for_classes
+    }
+
+
+def read_likelihood(value: object, *, for_classes: bool) -> Likelihood:
+    """Return a fresh likelihood object from an estimator's `likelihood` parameter."""
+    if isinstance(value, Likelihood) and hasattr(value, "loss"):
+        return clone(value)
+    if isinstance(value, Likelihood) and not isinstance(value, tuple(BUILT_IN.values())):
+        raise ValueError(f"likelihood={value!r} must define the method loss(self, y, f).")
+    return checks.component("likelihood", value, built_in(for_classes=for_classes))
+
+
+def observation_model(likelihood: Likelihood, *, for_classes: bool) -> ObservationModel:
+    """Validate the likelihood's parameters, and return its model."""
+    if hasattr(likelihood, "loss"):
+        return CustomModel.of(likelihood, for_classes=for_classes)
+    return likelihood._observation_model()
+
+
+def traits_of(value: object, *, for_classes: bool) -> Traits | None:
+    """Return the traits of a `likelihood` parameter, or None if it is invalid."""
+    try:
+        likelihood = read_likelihood(value, for_classes=for_classes)
+        if hasattr(likelihood, "loss"):
+            return CustomModel.of(likelihood, for_classes=for_classes).traits
+    except ValueError:
+        return None
+    return likelihood._model().traits
+
+
+def saved_model(name: str, link: str, context: FitContext) -> ObservationModel:
+    """Return the model that a saved name and link stand for, before it is given its values."""
+    model = CustomModel(link=link) if name == CUSTOM_NAME else BUILT_IN[name]._model()
+    return model.configured(context)
+
+
+def with_learnt_values(likelihood: Likelihood, model: ObservationModel) -> Likelihood:
+    """Return a copy of `likelihood` with the model's values where it had None."""
+    learnt = {n: v for n, v in model.reported_values.items() if getattr(likelihood, n, 0) is None}
+    fitted = clone(likelihood)
+    vars(fitted).update(learnt)
+    return fitted

@@ -1,0 +1,74 @@
+"""The mean and variance of each row's output under q, from which a likelihood learns its values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.likelihoods.robust import robust_spread, weighted_quantiles
+from sklearn_blr.sources import Batch, Source, Work
+
+
+class RowFit(NamedTuple):
+    """A block of rows as a candidate sees them. Weights are over the temperature."""
+
+    y: Array
+    weight: Array
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def of(cls, batch: Batch, temperature: float = 1.0, added_variance: float = 0.0) -> RowFit:
+        moments = batch.X if batch.notes is None else batch.notes
+        variance = moments[:, 1:] + added_variance
+        return cls(batch.y, batch.weight / temperature, moments[:, :1], variance)
+
+
+@dataclass(frozen=True)
+class RowFits:
+    """All of them. The `notes` are the mean and the variance of each row's output."""
+
+    notes: Source
+    temperature: float
+    added_variance: float = 0.0
+
+    @classmethod
+    def of_constant(cls, rows: Source, output: float, temperature: float) -> RowFits:
+        """Return the fits of a model whose output is this constant, plus each row's offset."""
+
+        def moments(batch: Batch) -> Array:
+            zeros = namespace(batch.y).zeros_like(batch.y[:, None])
+            return namespace(zeros).concat([batch.shifted(zeros + output), zeros], axis=1)
+
+        return cls(rows.noted(moments, Work(64, n_sums=0)), temperature)
+
+    @property
+    def total_weight(self) -> float:
+        return self.notes.total_weight / self.temperature
+
+    def _of_batches(self, function: Callable[[RowFit], Any]) -> Callable[[Batch], Any]:
+        view = partial(RowFit.of, temperature=self.temperature, added_variance=self.added_variance)
+        return lambda batch: function(view(batch))
+
+    def sum(self, function: Callable[[RowFit], tuple[Array, ...]]) -> tuple[Array, ...]:
+        return self.notes.sum(self._of_batches(function), Work(512))
+
+    def distribution(self, function: Callable[[RowFit], Array]) -> tuple[Array, Array]:
+        return self.notes.distribution(self._of_batches(function))
+
+
+def residual_spread(fits: RowFits) -> float:
+    """Robust to outliers. It counts the outputs' own spread, or an overfit would shrink it."""
+    own = weighted_quantiles(*fits.distribution(lambda fit: fit.variance[:, 0]), [0.5])[0]
+    spread = robust_spread(*fits.distribution(lambda fit: fit.y - fit.mean[:, 0]))
+    return math.sqrt(spread**2 + own)
+
+
+def smoothing_variance(link: str, fits: RowFits) -> float:
+    """Enough to estimate a kink's curvature from many rows: Hall and Sheather's bandwidth."""
+    spread = residual_spread(fits) if link == "identity" else 0.5
+    return (1.3 * spread * max(fits.total_weight, 1.0) ** (-1 / 3)) ** 2
