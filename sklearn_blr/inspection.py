@@ -14,10 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array
 from sklearn_blr.estimators.base import BLREstimator
-from sklearn_blr.estimators.exposure import feature_names
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.left_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
+from sklearn_blr.estimators.validation.exposure import feature_names
 
 __all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
 

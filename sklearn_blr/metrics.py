@@ -10,13 +10,13 @@ import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from sklearn_blr.backend import Array, to_host
-from sklearn_blr.estimators.inputs import check_weights
+from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, distribution_of
+from sklearn_blr.estimators.validation.inputs import check_weights
 from sklearn_blr.inspection import reach
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import one_per_row
-from sklearn_blr.sources.dask import is_dask
 
 __all__ = ["interval_coverage", "log_density_scorer", "neg_crps_scorer"]
 

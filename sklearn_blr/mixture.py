@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
 from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.expectations import normal_points
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 
 __all__ = ["Mixture"]

@@ -15,7 +15,6 @@ from sklearn_blr.backend import Array, to_host
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.experts import BLRExpertAggregator
 from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
-from sklearn_blr.estimators.groups import group_labels
 from sklearn_blr.estimators.hidden_markov import BLRHiddenMarkovModel
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
@@ -25,6 +24,7 @@ from sklearn_blr.estimators.state.archive import Archive, write_archive
 from sklearn_blr.estimators.state.conversion import check_state
 from sklearn_blr.estimators.state.saved_types import InvalidState
 from sklearn_blr.estimators.state.trial import trial_prediction
+from sklearn_blr.estimators.validation.groups import group_labels
 
 __all__ = ["load", "save"]
 
@@ -90,7 +90,7 @@ def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
     prior = priors.Gaussian(group_labels(fitted))
     if fitted is model:
         attributes["prior"] = export_component(prior)
-    else:
+    elif callable(getattr(getattr(model.estimator, "prior", None), "groups", None)):
         attributes["estimator"] = clone(model.estimator).set_params(prior=prior)
 
 

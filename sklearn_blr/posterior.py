@@ -13,8 +13,8 @@ from scipy import sparse
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.families.covariance import DiagonalCovariance, StoredCovariance
-from sklearn_blr.fitting.fitted import Switches
 from sklearn_blr.likelihoods.gaussian import variance_inflation
+from sklearn_blr.result import BernoulliWeights
 
 __all__ = ["Posterior"]
 
@@ -122,7 +122,7 @@ class GaussianPart:
 class BernoulliPart:
     """Weights that take one of two values. They are reported as ``matrix @ weights + offset``."""
 
-    weights: Switches
+    weights: BernoulliWeights
     matrix: Array
     offset: Array
 

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 from scipy.special import expit
 
-from sklearn_blr.expectations import logistic_normal, normal_points
+from sklearn_blr.backend.quadrature import logistic_normal, normal_points
 from sklearn_blr.likelihoods.logistic import LogisticModel
 
 FUNCTIONS = (lambda f: np.logaddexp(0, f), expit, lambda f: expit(f) * expit(-f))

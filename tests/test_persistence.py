@@ -374,3 +374,17 @@ def test_damaged_and_foreign_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=r"model\.npz.*truncated, damaged or not a model"):
             load(path)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "pkl"])
+@pytest.mark.parametrize("path", sorted(DATA.glob("format_4/*.npz")), ids=lambda path: path.stem)
+def test_files_of_format_4_open(path, suffix):
+    """These files are never regenerated."""
+    expected = json.loads((path.parent / "expected.json").read_text())
+    model = load(path) if suffix == "npz" else pickle.loads(path.with_suffix(".pkl").read_bytes())
+    X = np.array(expected["X"])
+    if hasattr(model, "posterior_"):
+        found = mean_and_std(model, np.resize(X, (len(X), model.n_features_in_)))
+    else:
+        found = model.predict(X)
+    assert_allclose(found, expected[path.stem], rtol=1e-8)

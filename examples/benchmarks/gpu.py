@@ -26,7 +26,7 @@ from scipy.special import expit
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr import BLRClassifier
-from sklearn_blr.backend import Place, resolve_device, to_host
+from sklearn_blr.backend import Device, resolve_device, to_host
 
 CORRELATION, N_CLASSES, TIMED_EPOCHS = 0.9, 10, 3
 
@@ -98,7 +98,7 @@ def logistic(xp: Any, setup: Setup) -> Iterator[Figure]:
     here = once(partial(BLRClassifier().fit, X, y))
     yield Figure("the same fit on the CPU, s", here)
     yield Figure("CPU over device", here / there, at_least=10)
-    with mock.patch.object(Place, "free_bytes", return_value=0):
+    with mock.patch.object(Device, "free_bytes", return_value=0):
         streamed = once(partial(model.set_params(device=setup.device).fit, X, y))
     yield Figure("the same, streamed from the host as if it had no room, s", streamed)
     yield Figure("its means from a float64 fit's, sds", gap(model, exact))
@@ -183,7 +183,7 @@ def main() -> int:
         xp, setup, machine = np, TINY, "No GPU is used, and these figures mean nothing"
     else:
         try:
-            device = resolve_device("cuda", None).device
+            device = resolve_device("cuda", None).handle
         except ValueError as error:
             sys.exit(f"{error} To try this script without a GPU, give it --tiny.")
         import cupy as xp

@@ -85,11 +85,11 @@ def _leaves(value: Any) -> Iterator[Array]:
 
 
 @dataclass(frozen=True)
-class Place:
+class Device:
     """An array library and one of its devices."""
 
     xp: Any
-    device: Any
+    handle: Any  # the library's own object for the device
 
     @property
     def is_host(self) -> bool:
@@ -97,14 +97,14 @@ class Place:
 
     def move(self, x: Array) -> Array:
         """`x` in this place, copied only if it lives elsewhere."""
-        if is_device_array(x) and place_of(x) == self:
+        if is_device_array(x) and device_of(x) == self:
             return x
         if is_sparse(x):
-            return to_host(x) if self.is_host else DeviceSparse.of(to_host(x), self.xp, self.device)
-        return upload(to_host(x), self.xp, self.device)
+            return to_host(x) if self.is_host else DeviceSparse.of(to_host(x), self.xp, self.handle)
+        return upload(to_host(x), self.xp, self.handle)
 
     def free_bytes(self) -> float:
-        return free_bytes(self.xp, self.device)
+        return free_bytes(self.xp, self.handle)
 
     def has_room(self, n_bytes: int) -> bool:
         """Whether so many more bytes can stay here, and leave enough for the work on blocks."""
@@ -112,7 +112,7 @@ class Place:
 
     def hold(self, X: Array) -> Array:
         """As `move`, but the result is on the host if there is no room for X here."""
-        if self.is_host or place_of(X) == self:
+        if self.is_host or device_of(X) == self:
             return self.move(X)
         X = to_host(X)  # From another GPU it comes by way of the host in any case.
         size = 24 * X.nnz if is_sparse(X) else X.nbytes
@@ -121,25 +121,25 @@ class Place:
     def active(self) -> AbstractContextManager[Any]:
         """CuPy launches kernels on the current device, wherever their operands live."""
         if compat.is_cupy_namespace(self.xp):
-            return type(self.device)(self.device.id)  # Device objects are not thread-safe.
+            return type(self.handle)(self.handle.id)  # Device objects are not thread-safe.
         return nullcontext()
 
 
-HOST = Place(np, "cpu")
+HOST = Device(np, "cpu")
 
 
-def place_of(x: Array) -> Place:
+def device_of(x: Array) -> Device:
     if isinstance(x, np.ndarray):
         return HOST
     if isinstance(x, DeviceSparse) or is_cupy_sparse(x):
         x = x.data
-    return Place(namespace(x), compat.device(x)) if is_device_array(x) else HOST
+    return Device(namespace(x), compat.device(x)) if is_device_array(x) else HOST
 
 
 def like(values: Any, reference: Array) -> Array:
     """Host values with the library, device and dtype of `reference`."""
-    place = place_of(reference)
-    return upload(values, place.xp, place.device, reference.dtype)
+    device = device_of(reference)
+    return upload(values, device.xp, device.handle, reference.dtype)
 
 
 def as_float(x: Array, dtype: str = "float64") -> Array:
@@ -155,25 +155,25 @@ def clip(x: Array, low: float, high: float) -> Array:
     return xp.minimum(xp.maximum(x, low), high)
 
 
-def resolve_device(device: object, X: Array) -> Place:
+def resolve_device(device: object, X: Array) -> Device:
     """The place that an estimator's `device` parameter asks for."""
     if device is None:
-        return place_of(X)
+        return device_of(X)
     if not isinstance(device, str) or not re.fullmatch(r"cpu|auto|cuda(:\d+)?", device):
         raise ValueError(f"device must be None, 'cpu', 'auto', 'cuda' or 'cuda:N'; got {device!r}.")
     if device == "cpu":
         return HOST
-    if compat.is_cupy_namespace(place_of(X).xp) and ":" not in device:
-        return place_of(X)
+    if compat.is_cupy_namespace(device_of(X).xp) and ":" not in device:
+        return device_of(X)
     try:
         return _gpu(device)
     except ValueError:
         if device == "auto":
-            return place_of(X)
+            return device_of(X)
         raise
 
 
-def _gpu(device: str) -> Place:
+def _gpu(device: str) -> Device:
     try:
         import cupy
     except ImportError as error:
@@ -190,7 +190,7 @@ def _gpu(device: str) -> Place:
         )
     from array_api_compat import cupy as xp
 
-    return Place(xp, cupy.cuda.Device(index if ":" in device else None))
+    return Device(xp, cupy.cuda.Device(index if ":" in device else None))
 
 
 def scaled_columns(X: Array, center: Array, scale: Array, *, ones: bool, dtype: str) -> Array:
@@ -198,12 +198,12 @@ def scaled_columns(X: Array, center: Array, scale: Array, *, ones: bool, dtype: 
 
     The subtraction is in float64 whatever `dtype` is, so large offsets cost no digits.
     """
-    place = place_of(center)
-    xp, (n_rows, n_columns) = place.xp, X.shape
-    X = X if place.is_host else place.move(X)
-    if not (place.is_host or compat.is_cupy_array(X)):
+    device = device_of(center)
+    xp, (n_rows, n_columns) = device.xp, X.shape
+    X = X if device.is_host else device.move(X)
+    if not (device.is_host or compat.is_cupy_array(X)):
         scaled = as_float((as_float(X) - center) / scale, dtype)
-        extra = xp.ones((n_rows, int(ones)), dtype=scaled.dtype, device=place.device)
+        extra = xp.ones((n_rows, int(ones)), dtype=scaled.dtype, device=device.handle)
         return xp.concat([scaled, extra], axis=1)
     # The same without temporaries, in the memory order of X. The standard has no `out`.
     by_column = abs(X.strides[0]) < abs(X.strides[1])

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-from sklearn_blr.backend.arrays import Array, Place
+from sklearn_blr.backend.arrays import Array, Device
 from sklearn_blr.backend.device_memory import work_bytes
 
 T = TypeVar("T")
@@ -32,17 +32,17 @@ def even_slices(size: int, count: int) -> list[slice]:
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
-def row_blocks(n_rows: int, row_bytes: int, place: Place, min_rows: int = 1) -> list[slice]:
+def row_blocks(n_rows: int, row_bytes: int, device: Device, min_rows: int = 1) -> list[slice]:
     """Split rows into even blocks, given the working memory that one row needs.
 
     Work on fewer than `min_rows` is slow. Only a GPU that is short of memory gets smaller blocks.
     """
-    if place.is_host:
+    if device.is_host:
         size = max(min_rows, _HOST_BLOCK_BYTES // row_bytes)
     else:
         row_bytes = max(row_bytes, _DEVICE_ROW_BYTES)
         size = min(n_rows, max(min_rows, _DEVICE_BLOCK_BYTES // row_bytes))
-        size = max(work_bytes(place.xp, place.device, size * row_bytes) // row_bytes, 1)
+        size = max(work_bytes(device.xp, device.handle, size * row_bytes) // row_bytes, 1)
     return even_slices(n_rows, max(1, -(-n_rows // size)))
 
 
@@ -130,9 +130,9 @@ def _runs(items: list[T], most: int) -> list[list[T]]:
     return [items[run] for run in even_slices(len(items), min(most, len(items)))]
 
 
-def share_blocks(work: Callable[[list[slice]], T], blocks: list[slice], place: Place) -> list[T]:
+def share_blocks(work: Callable[[list[slice]], T], blocks: list[slice], device: Device) -> list[T]:
     """Give each thread a run of consecutive blocks, and return the results in order."""
-    if len(blocks) == 1 or not place.is_host or _is_alone.get():
+    if len(blocks) == 1 or not device.is_host or _is_alone.get():
         return [work(blocks)]
 
     def work_through(shares: list[list[slice]]) -> list[T]:
@@ -150,11 +150,11 @@ def share_blocks(work: Callable[[list[slice]], T], blocks: list[slice], place: P
 
 
 def map_blocks(
-    function: Callable[[slice], Iterable[Array]], blocks: list[slice], place: Place
+    function: Callable[[slice], Iterable[Array]], blocks: list[slice], device: Device
 ) -> list[Array]:
     """Join, along the rows, the arrays that `function` gives for each block."""
     if len(blocks) == 1:
         return list(function(blocks[0]))
-    shares = share_blocks(lambda share: [function(rows) for rows in share], blocks, place)
+    shares = share_blocks(lambda share: [function(rows) for rows in share], blocks, device)
     pieces = (piece for share in shares for piece in share)
-    return [place.xp.concat(column, axis=0) for column in zip(*pieces, strict=True)]
+    return [device.xp.concat(column, axis=0) for column in zip(*pieces, strict=True)]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from numpy.linalg import LinAlgError
 
-from sklearn_blr.backend.arrays import Array, as_float, namespace, place_of
+from sklearn_blr.backend.arrays import Array, as_float, device_of, namespace
 from sklearn_blr.backend.blocks import even_slices
 from sklearn_blr.backend.sparse import SparseRows, dense, sparse_gram
 
@@ -59,8 +59,8 @@ def invert_upper(upper: Array) -> Array:
 
 
 def identity(size: int, reference: Array) -> Array:
-    place = place_of(reference)
-    return place.xp.eye(size, dtype=reference.dtype, device=place.device)
+    device = device_of(reference)
+    return device.xp.eye(size, dtype=reference.dtype, device=device.handle)
 
 
 def matvec(matrices: Array, vector: Array) -> Array:
@@ -86,7 +86,7 @@ def congruence(upper: Array, symmetric: Array) -> Array:
 
 def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
     """``|rows[i] @ matrix|^2`` for each row, skipping the zeros of an `upper` triangle."""
-    xp, is_host = namespace(rows), place_of(rows).is_host
+    xp, is_host = namespace(rows), device_of(rows).is_host
     size = matrix.shape[1]
     total = 0.0
     for start, stop in _panels(size) if upper else [(0, size)]:
@@ -98,13 +98,13 @@ def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
 
 def weighted_gram(rows: Array, weights: Array) -> Array:
     """``rows.T @ diag(weights) @ rows``."""
-    place = place_of(weights)
-    if isinstance(rows, SparseRows) and place.is_host:
+    device = device_of(weights)
+    if isinstance(rows, SparseRows) and device.is_host:
         return sparse_gram(rows, weights)
     rows = dense(rows)
-    if place.is_host and weights.min() >= 0:
+    if device.is_host and weights.min() >= 0:
         # NumPy recognises `a.T @ a` and computes one triangle.
-        rows = rows * place.xp.sqrt(weights)[:, None]
+        rows = rows * device.xp.sqrt(weights)[:, None]
         return rows.T @ rows
     return rows.T @ (rows * weights[:, None])
 

@@ -11,11 +11,11 @@ from scipy import sparse
 from sklearn_blr.backend.arrays import (
     HOST,
     Array,
-    Place,
+    Device,
     as_float,
+    device_of,
     is_sparse,
     namespace,
-    place_of,
 )
 from sklearn_blr.backend.blocks import even_slices, map_blocks, row_blocks
 from sklearn_blr.backend.device_sparse import DeviceSparse
@@ -126,14 +126,14 @@ def sparse_blocks(X: Any, n_sums: int) -> list[slice]:
 
 
 def blocks_of(
-    X: Array, place: Place, row_bytes: int, min_rows: int = 1, n_sums: int | None = None
+    X: Array, device: Device, row_bytes: int, min_rows: int = 1, n_sums: int | None = None
 ) -> list[slice]:
     """As `row_blocks`. Work that leaves sparse rows sparse gives `n_sums`."""
     if n_sums is None or not is_sparse(X):
-        return row_blocks(X.shape[0], row_bytes, place, min_rows)
-    if place.is_host:
+        return row_blocks(X.shape[0], row_bytes, device, min_rows)
+    if device.is_host:
         return sparse_blocks(X, n_sums)
-    return row_blocks(X.shape[0], 64 * X.nnz // X.shape[0], place)
+    return row_blocks(X.shape[0], 64 * X.nnz // X.shape[0], device)
 
 
 def dense(rows: Array) -> Array:
@@ -214,12 +214,12 @@ def column_forms(rows: Array, matrix: Array) -> Array:
         plain, sums = rows.unshifted().T.tocsr(), matrix.sum(axis=1)
         shift = rows.offset * (2 * (plain @ sums) + rows.offset * sums.sum())
         return _plain_forms(plain, matrix) + shift
-    place = place_of(rows)
+    device = device_of(rows)
 
     def block(columns: slice) -> tuple[Array]:
-        return (place.xp.sum(rows[:, columns] * (matrix @ rows[:, columns]), axis=0),)
+        return (device.xp.sum(rows[:, columns] * (matrix @ rows[:, columns]), axis=0),)
 
-    return map_blocks(block, row_blocks(rows.shape[1], 8 * rows.shape[0], place), place)[0]
+    return map_blocks(block, row_blocks(rows.shape[1], 8 * rows.shape[0], device), device)[0]
 
 
 def scaled_by(rows: Array, factors: Array, *, in_place: bool = False) -> Array:
@@ -237,7 +237,7 @@ def inner_products(first: Array, second: Array, weights: Array | None = None) ->
     """``first @ diag(weights) @ second.T``. With `weights`, both are sparse or both dense."""
     if weights is not None:
         if not isinstance(first, SparseRows):  # A panel at a time, so that nothing is copied whole.
-            panels = row_blocks(first.shape[1], 8 * first.shape[0], place_of(first))
+            panels = row_blocks(first.shape[1], 8 * first.shape[0], device_of(first))
             return sum((first[:, some] * weights[some]) @ second[:, some].T for some in panels)
         first = scaled_by(first, weights)
     if not isinstance(second, SparseRows):

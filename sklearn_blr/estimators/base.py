@@ -11,10 +11,16 @@ import numpy as np
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from sklearn_blr.backend import HOST, Array, Place, checks, resolve_device
-from sklearn_blr.estimators.exposure import exposure_index, split_exposure
-from sklearn_blr.estimators.groups import read_groups, with_groups
-from sklearn_blr.estimators.inputs import (
+from sklearn_blr.backend import HOST, Array, Device, checks, resolve_device
+from sklearn_blr.data import Rows, Source
+from sklearn_blr.data.dask import is_dask, stand_in
+from sklearn_blr.data.scaling import Scaling, scaling_of
+from sklearn_blr.estimators.published import FittedEstimator
+from sklearn_blr.estimators.state import all_or_nothing
+from sklearn_blr.estimators.survey import survey
+from sklearn_blr.estimators.validation.exposure import exposure_index, split_exposure
+from sklearn_blr.estimators.validation.groups import read_groups, with_groups
+from sklearn_blr.estimators.validation.inputs import (
     check_features,
     check_target,
     check_weights,
@@ -22,16 +28,17 @@ from sklearn_blr.estimators.inputs import (
     refuse_values,
     result_dtype,
 )
-from sklearn_blr.estimators.parameters import PRIORS, SOLVERS, check_prior_columns, read_settings
-from sklearn_blr.estimators.published import FittedEstimator
-from sklearn_blr.estimators.state import all_or_nothing
-from sklearn_blr.estimators.survey import survey
-from sklearn_blr.fitting import driver
-from sklearn_blr.fitting.choice import choose
-from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.online import online_scaling
-from sklearn_blr.fitting.problem import Problem, pose
-from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.estimators.validation.parameters import (
+    PRIORS,
+    SOLVERS,
+    check_prior_columns,
+    read_settings,
+)
+from sklearn_blr.inference.fit import fit
+from sklearn_blr.inference.online import online_scaling
+from sklearn_blr.inference.plan import choose
+from sklearn_blr.inference.problem import Problem, pose
+from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import (
     built_in,
@@ -40,10 +47,8 @@ from sklearn_blr.likelihoods.registry import (
     with_learnt_values,
 )
 from sklearn_blr.likelihoods.traits import Traits
-from sklearn_blr.models.scaling import Scaling, scaling_of
 from sklearn_blr.predictive.arguments import check_levels
-from sklearn_blr.sources import Rows, Source
-from sklearn_blr.sources.dask import is_dask, stand_in
+from sklearn_blr.result import Fitted
 
 F = TypeVar("F")
 # scikit-learn's decorator has no annotations, and would erase those of the methods.
@@ -118,7 +123,7 @@ class BLREstimator(FittedEstimator):
             A weight counts as that many copies of the row.
         """
         with all_or_nothing(self), self._posing(X, y, sample_weight) as posed:
-            self._adopt(driver.fit(posed.problem, posed.settings, posed.previous), posed)
+            self._adopt(fit(posed.problem, posed.settings, posed.previous), posed)
         return self
 
     def _read_parameters(self) -> tuple[Likelihood, Settings]:
@@ -133,16 +138,16 @@ class BLREstimator(FittedEstimator):
         check_prior_columns(self, settings.prior_precision)
         return X, with_groups(settings, read_groups(self))
 
-    def _rows(self, X: Array, y: Array, weight: Array | None, place: Place) -> Rows:
-        """From checked arrays. An X without room in `place` stays on the host."""
+    def _rows(self, X: Array, y: Array, weight: Array | None, device: Device) -> Rows:
+        """From checked arrays. An X without room in `device` stays on the host."""
         X, offset = split_exposure(self, X)
-        parts = (None if part is None else place.move(part) for part in (y, weight, offset))
-        return Rows(place.hold(X), *parts)
+        parts = (None if part is None else device.move(part) for part in (y, weight, offset))
+        return Rows(device.hold(X), *parts)
 
     @contextmanager
     def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:
         """Check the parameters and the rows, and make the fit's device current."""
-        (likelihood, settings), place = self._read_parameters(), place_for(self.device, X)
+        (likelihood, settings), device = self._read_parameters(), device_for(self.device, X)
         previous = self._predictor.fitted if self.warm_start and self._is_fitted else None
         old_exposure = self._exposure_index
         lazy, X = (X, stand_in(X)) if is_dask(X) else (None, X)
@@ -151,9 +156,9 @@ class BLREstimator(FittedEstimator):
             _check_warm_start(previous, settings)
             is_same = settings.likelihood.is_like(previous.likelihood)
             previous = previous if is_same and old_exposure == self._exposure_index else None
-        with place.active():
+        with device.active():
             if lazy is None:
-                rows, scaling, settings = self._in_memory(X, y, sample_weight, settings, place)
+                rows, scaling, settings = self._in_memory(X, y, sample_weight, settings, device)
             else:
                 rows, scaling, settings = self._partitioned(lazy, y, sample_weight, settings)
             refuse_tiny_columns(self, scaling.columns)
@@ -165,13 +170,13 @@ class BLREstimator(FittedEstimator):
         return self.n_features_in_ - (self._exposure_index is not None)
 
     def _in_memory(
-        self, X: Array, y: Any, weight: Any, settings: Settings, place: Place
+        self, X: Array, y: Any, weight: Any, settings: Settings, device: Device
     ) -> tuple[Source, Scaling, Settings]:
         y, weight = check_target(self, y, X.shape[0]), check_weights(weight, X.shape[0])
         settings = self._learn_classes(y, weight, settings)
         y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
         settings = choose(settings, X.shape[0], self._n_features, settings.n_classes)
-        rows = self._rows(X, y, weight, place)
+        rows = self._rows(X, y, weight, device)
         scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
         if not np.isfinite(scaling.columns.variance).all():
             refuse_values(self, X)
@@ -195,7 +200,7 @@ class BLREstimator(FittedEstimator):
         return tags
 
 
-def place_for(device: Any, X: Any) -> Place:
+def device_for(device: Any, X: Any) -> Device:
     if not is_dask(X):
         return resolve_device(device, X)
     if device not in (None, "cpu", "auto"):

@@ -12,26 +12,26 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of, to_host
+from sklearn_blr.backend import Array, as_float, device_of, namespace, to_host
 from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.backend.special import expit, softmax
+from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
-from sklearn_blr.estimators.inputs import check_weights, result_dtype
-from sklearn_blr.estimators.labels import (
+from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
+from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
+from sklearn_blr.estimators.validation.inputs import check_weights, result_dtype
+from sklearn_blr.estimators.validation.labels import (
     check_labels,
     known_labels,
     stream_classes,
     weights_of_classes,
 )
-from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
-from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
-from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.classes import ClassDistribution
-from sklearn_blr.sources.dask import is_dask
 
 _NO_PROBABILITIES = (
     "This likelihood is a loss on the margin, so it cannot give probabilities. Use "
@@ -303,7 +303,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             with self._predicting(X) as X:
                 return as_float(self._predictor.outputs(X)[:, 0], result_dtype(X))
         scores = self._summarize(X, lambda p: p.log_mean())[0]
-        with place_of(scores).active():
+        with device_of(scores).active():
             return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     @lazy_on_dask
@@ -316,13 +316,13 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
                 indices = xp.astype(self._predictor.outputs(X)[:, 0] > 0, xp.int64)
         else:
             proba = self._summarize(X, lambda p: p.mean())[0]
-            with place_of(proba).active():
+            with device_of(proba).active():
                 indices = namespace(proba).argmax(proba, axis=1)
         if self.classes_.dtype.kind not in "biuf":
             return self.classes_[to_host(indices)]
-        place = place_of(indices)
-        with place.active():
-            return place.xp.take(place.move(self.classes_), indices)
+        device = device_of(indices)
+        with device.active():
+            return device.xp.take(device.move(self.classes_), indices)
 
     def predict_dist(self, X: Any) -> ClassDistribution:
         """The posterior over each row's class probabilities."""

@@ -11,14 +11,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
 from sklearn_blr.backend import Array, checks
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.backend.random import generator
-from sklearn_blr.caller import warn_caller
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.normals import COVARIANCE_TYPES
 from sklearn_blr.latent.shapes import Shapes
 from sklearn_blr.latent.spacing import Spacing
 from sklearn_blr.loop import Progress, Report
-from sklearn_blr.progress import progress_bar
+from sklearn_blr.solvers.progress import progress_bar
 
 S = TypeVar("S")
 

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import validate_data
 
-from sklearn_blr.backend import Array, as_float, checks, namespace, place_of, to_host
+from sklearn_blr.backend import Array, as_float, checks, device_of, namespace, to_host
+from sklearn_blr.data import Rows
+from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.estimators.components import Options, compact, n_gaussian_parameters, read_shapes
-from sklearn_blr.estimators.inputs import refuse_tiny_columns
+from sklearn_blr.estimators.validation.inputs import refuse_tiny_columns
 from sklearn_blr.latent.counts import Dirichlet, Rates, Symbols
 from sklearn_blr.latent.emissions import blank_normals, cluster_centers, data_prior, subsample
 from sklearn_blr.latent.markov import Markov, Sequences, clustered
 from sklearn_blr.latent.normals import Normals
 from sklearn_blr.latent.spacing import Spacing, sample_stride
-from sklearn_blr.models.columns import ColumnStatistics
-from sklearn_blr.sources import Rows
 
 MAX_SYMBOLS = 10_000
 # Smaller correlations may be chance. Larger ones would let a smooth trend outweigh the states.
@@ -99,7 +99,7 @@ class Emitter:
 class _Poisson(Emitter):
     def read(self, X: Any, as_numbers: Callable[..., Array], *, reset: bool) -> Array:
         X = as_numbers(X, reset=reset)
-        with place_of(X).active():
+        with device_of(X).active():
             least = float(namespace(X).min(as_float(X)))
         if least < 0:
             raise ValueError(
@@ -172,8 +172,8 @@ class _Categorical(Emitter):
                 f"X holds the symbol {unseen[0]!r}, which fit did not see. Map rare symbols to one "
                 "that it did."
             )
-        with (place := place_of(X)).active():
-            return place.move(np.array([known[s] for s in found.tolist()])[indices, None])
+        with (device := device_of(X)).active():
+            return device.move(np.array([known[s] for s in found.tolist()])[indices, None])
 
     def prior(self, rows: Rows, columns: ColumnStatistics, spacing: Spacing) -> Any:
         return 0.5

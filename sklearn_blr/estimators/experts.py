@@ -10,14 +10,14 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, as_float, checks, like, namespace, resolve_device, to_host
-from sklearn_blr.estimators.inputs import (
+from sklearn_blr.estimators.plain import PlainEstimator
+from sklearn_blr.estimators.state import all_or_nothing
+from sklearn_blr.estimators.validation.inputs import (
     check_real_target,
     check_target,
     check_weights,
     result_dtype,
 )
-from sklearn_blr.estimators.plain import PlainEstimator
-from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.latent.experts import LOSSES, Ledger, play
 
 
@@ -79,14 +79,14 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
         return self._play(X, y, is_first=not hasattr(self, "weights_"))
 
     def _play(self, X: Any, y: Any, *, is_first: bool) -> Self:
-        loss, place = checks.one_of(LOSSES, "loss", self.loss), resolve_device(self.device, X)
+        loss, device = checks.one_of(LOSSES, "loss", self.loss), resolve_device(self.device, X)
         rate = checks.auto_or_positive("learning_rate", self.learning_rate)
         rate = rate or (1.0 if loss == "log_loss" else None)
         if not is_first and loss != self._loss:
             raise ValueError(f"partial_fit cannot go on from loss={self._loss!r}. Call fit.")
-        with all_or_nothing(self), place.active():
-            X = as_float(place.move(self._read_rows(X, reset=is_first)))
-            y = place.move(check_real_target(check_target(self, y, X.shape[0])))
+        with all_or_nothing(self), device.active():
+            X = as_float(device.move(self._read_rows(X, reset=is_first)))
+            y = device.move(check_real_target(check_target(self, y, X.shape[0])))
             if loss == "log_loss":
                 _check_probabilities(X=X, y=y)
             zeros = np.zeros(X.shape[1])

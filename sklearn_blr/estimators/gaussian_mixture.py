@@ -11,10 +11,13 @@ import numpy as np
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, as_float, checks, namespace, place_of, to_host
+from sklearn_blr.backend import Array, as_float, checks, device_of, namespace, to_host
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.estimators.base import place_for
+from sklearn_blr.data import Source
+from sklearn_blr.data.columns import ColumnStatistics, column_statistics
+from sklearn_blr.data.dask import is_dask, stand_in
+from sklearn_blr.estimators.base import device_for
 from sklearn_blr.estimators.components import (
     Options,
     best_climb,
@@ -23,18 +26,19 @@ from sklearn_blr.estimators.components import (
     n_gaussian_parameters,
     read_options,
 )
-from sklearn_blr.estimators.inputs import check_weights, refuse_tiny_columns, result_dtype
 from sklearn_blr.estimators.lazy import LazyRows, lazy_on_dask
 from sklearn_blr.estimators.mixture_starts import starter
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.points import partitioned_points, points
 from sklearn_blr.estimators.state import all_or_nothing
+from sklearn_blr.estimators.validation.inputs import (
+    check_weights,
+    refuse_tiny_columns,
+    result_dtype,
+)
 from sklearn_blr.latent.mixing import Course, Mixed, absorb, climb, responsibilities
 from sklearn_blr.latent.normals import Normals, NormalWishart
-from sklearn_blr.models.columns import ColumnStatistics, column_statistics
 from sklearn_blr.predictive.arguments import check_n_samples
-from sklearn_blr.sources import Source
-from sklearn_blr.sources.dask import is_dask, stand_in
 
 _TOLERANCE, _MINIBATCH_TOLERANCE = 1e-4, 1e-3
 
@@ -150,8 +154,8 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """X may be CuPy's or Dask's. A weight counts as that many copies of the row."""
         options, course = self._read_parameters()
-        is_warm, place = options.warm_start and hasattr(self, "means_"), place_for(self.device, X)
-        with all_or_nothing(self), place.active():
+        is_warm, device = options.warm_start and hasattr(self, "means_"), device_for(self.device, X)
+        with all_or_nothing(self), device.active():
             if is_warm:
                 self._refuse_change(options, "warm_start=True")
             rows, columns = self._read_points(X, sample_weight, course, reset=not is_warm)
@@ -177,10 +181,10 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
         options, course = self._read_parameters()
         if not (hasattr(self, "means_") or is_dask(X)):
             return self.fit(X, y, sample_weight)
-        X, place = self._read_rows(X, reset=False), place_for(self.device, X)
+        X, device = self._read_rows(X, reset=False), device_for(self.device, X)
         self._refuse_change(options, "partial_fit")
-        with all_or_nothing(self), place.active():
-            rows = points(X, check_weights(sample_weight, X.shape[0], may_be_zero=True), place)
+        with all_or_nothing(self), device.active():
+            rows = points(X, check_weights(sample_weight, X.shape[0], may_be_zero=True), device)
             if rows.total_weight:
                 with collapse_explained():
                     self._publish(*absorb(self._mixed, rows, course.rate))
@@ -205,8 +209,8 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
             self._read_rows(stand_in(X), reset=reset)
             rows, columns = partitioned_points(self, X, weight)
         else:
-            place, X = place_for(self.device, X), self._read_rows(X, reset=reset)
-            rows = points(X, check_weights(weight, X.shape[0]), place)
+            device, X = device_for(self.device, X), self._read_rows(X, reset=reset)
+            rows = points(X, check_weights(weight, X.shape[0]), device)
             columns = column_statistics(rows)
         refuse_tiny_columns(self, columns)
         return rows, columns
@@ -246,16 +250,16 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
     ) -> Array:
         """`function` takes the components' log weights and densities, ``(components, rows)``."""
         with self._predicting(X) as X:
-            place = place_of(X)
-            reader = self._mixed.reader(place, predictive=predictive)
+            device = device_of(X)
+            reader = self._mixed.reader(device, predictive=predictive)
 
             def block(rows: slice) -> tuple[Array]:
                 result = function(reader.log_densities(reader.features(X[rows, :])))
-                is_real = place.xp.isdtype(result.dtype, "real floating")
+                is_real = device.xp.isdtype(result.dtype, "real floating")
                 return (as_float(result, result_dtype(X)) if is_real else result,)
 
             return map_blocks(
-                block, row_blocks(X.shape[0], 8 * reader.values_per_row, place), place
+                block, row_blocks(X.shape[0], 8 * reader.values_per_row, device), device
             )[0]
 
     @lazy_on_dask

@@ -14,20 +14,20 @@ from sklearn.base import DensityMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, Place, as_float, checks, place_of, resolve_device, to_host
+from sklearn_blr.backend import Array, Device, as_float, checks, device_of, resolve_device, to_host
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.data.columns import column_statistics
 from sklearn_blr.estimators.components import Options, best_climb, read_options
 from sklearn_blr.estimators.emitters import EMITTERS, Emitter
-from sklearn_blr.estimators.inputs import result_dtype
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.points import points
 from sklearn_blr.estimators.state import all_or_nothing
+from sklearn_blr.estimators.validation.inputs import result_dtype
 from sklearn_blr.latent.chain import Chain, followed, forward, forward_backward, viterbi
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.markov import Markov, Sequences, climb, started
 from sklearn_blr.latent.normals import Normals
 from sklearn_blr.latent.spacing import column_spacing
-from sklearn_blr.models.columns import column_statistics
 from sklearn_blr.predictive.arguments import check_n_samples
 
 _TOLERANCE = 1e-6
@@ -127,7 +127,7 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
 
     def fit(self, X: Any, y: Any = None, *, lengths: Any = None) -> Self:
         """`lengths` are those of the sequences that follow one another in X. None is one."""
-        options, place = read_options(self, _TOLERANCE), resolve_device(self.device, X)
+        options, device = read_options(self, _TOLERANCE), resolve_device(self.device, X)
         kind = (checks.one_of(EMITTERS, "likelihood", self.likelihood), options.covariance_type)
         if options.n_components > MAX_STATES:
             raise ValueError(f"n_components is limited to {MAX_STATES}; got {self.n_components}.")
@@ -137,14 +137,14 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
                 "warm_start=True needs the n_components, likelihood and covariance_type of the "
                 "last fit. Set warm_start=False to start afresh."
             )
-        with all_or_nothing(self), place.active():
+        with all_or_nothing(self), device.active():
             self._kind: tuple[str, str] = kind
             for name in () if is_warm else ("covariances_", "symbols_"):
                 self.__dict__.pop(name, None)
             X = self._read_rows(X, reset=not is_warm)
             options.check_size(X.shape[0], X.shape[1] * (kind[0] == "gaussian"))
             _refuse_lengths_as_y(y, X.shape[0])
-            data = _sequences(X, lengths, options.n_components, place)
+            data = _sequences(X, lengths, options.n_components, device)
             self._climb(data, options, is_warm=is_warm)
         return self
 
@@ -194,7 +194,7 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
     @contextmanager
     def _chain(self, X: Any, lengths: Any) -> Iterator[tuple[Chain, str]]:
         with self._predicting(X) as X:
-            data = _sequences(X, lengths, len(self.transmat_), place_of(X))
+            data = _sequences(X, lengths, len(self.transmat_), device_of(X))
             yield data.chain(self._markov()), result_dtype(X)
 
     def predict(self, X: Any, *, lengths: Any = None) -> Array:
@@ -250,7 +250,7 @@ def _refuse_lengths_as_y(y: Any, n_rows: int) -> None:
         )
 
 
-def _sequences(X: Array, lengths: Any, n_states: int, place: Place) -> Sequences:
+def _sequences(X: Array, lengths: Any, n_states: int, device: Device) -> Sequences:
     n_rows = X.shape[0]
     if n_rows * n_states > MAX_ENTRIES:
         raise ValueError(
@@ -265,4 +265,4 @@ def _sequences(X: Array, lengths: Any, n_states: int, place: Place) -> Sequences
         raise ValueError(f"lengths add up to {sizes.sum():,}, but X has {n_rows:,} rows.")
     is_first = np.zeros(n_rows, dtype=bool)
     is_first[sizes.cumsum() - sizes] = True
-    return Sequences(points(X, None, place), is_first)
+    return Sequences(points(X, None, device), is_first)

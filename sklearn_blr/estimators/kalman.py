@@ -16,28 +16,28 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, checks, namespace, resolve_device, to_host
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.backend.conversion import suits_float32
-from sklearn_blr.caller import warn_caller
 from sklearn_blr.estimators.base import requested_quantiles
-from sklearn_blr.estimators.inputs import (
+from sklearn_blr.estimators.plain import PlainEstimator
+from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.estimators.state import all_or_nothing
+from sklearn_blr.estimators.validation.inputs import (
     check_real_target,
     check_support,
     check_target,
     check_weights,
     result_dtype,
 )
-from sklearn_blr.estimators.plain import PlainEstimator
-from sklearn_blr.estimators.regressor import BLRRegressor
-from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.fitting.drift import Drifted, Followed, fit_drift, follow_on, weight_units
-from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.latent.smoother import Drift
+from sklearn_blr.inference.settings import Settings
+from sklearn_blr.latent.kalman.fit import Drifted, Followed, fit_drift, follow_on, weight_units
+from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import with_learnt_values
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
-from sklearn_blr.progress import progress_bar
+from sklearn_blr.solvers.progress import progress_bar
 
 MAX_ENTRIES = 40_000_000  # steps x weights^2. Each takes about 130 bytes.
 _FIRST_ROWS = 256  # from which a stream learns its noises
@@ -150,8 +150,8 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
         return self._fit(X, y, is_first=not hasattr(self, "coef_"), is_stream=True)
 
     def _fit(self, X: Any, y: Any, *, is_first: bool, is_stream: bool) -> Self:
-        (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
-        with all_or_nothing(self), place.active():
+        (likelihood, settings), device = self._read_parameters(), resolve_device(self.device, X)
+        with all_or_nothing(self), device.active():
             X = self._read_rows(X, reset=is_first)
             y = self._read_target(y, X.shape[0])
             check_support(np.where(np.isnan(y), 1, y), settings.traits)
@@ -167,10 +167,10 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
                 raise ValueError(_NOTHING_SEEN)
             with progress_bar(settings.verbose, "Fitting", "step", None) as report, _bounded():
                 if is_flat:
-                    found = fit_drift(place.move(X), y, drift, settings, report)
+                    found = fit_drift(device.move(X), y, drift, settings, report)
                 else:
                     found = follow_on(
-                        place.move(X), y, self._record, self._centering, settings, report
+                        device.move(X), y, self._record, self._centering, settings, report
                     )
             is_short = np.sum(~np.isnan(y)) < _FIRST_ROWS and (is_stream or not found.is_determined)
             keeps = is_flat and y.size < _MOST_KEPT and (is_short or found.lacks_counts)

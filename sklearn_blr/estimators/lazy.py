@@ -14,12 +14,12 @@ from sklearn.utils.multiclass import unique_labels
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.estimators.inputs import check_target, check_weights
-from sklearn_blr.estimators.labels import check_labels
+from sklearn_blr.data.dask import Table, is_dask, stand_in
+from sklearn_blr.data.source import add
 from sklearn_blr.estimators.replica import Replica
 from sklearn_blr.estimators.survey import check_totals
-from sklearn_blr.sources.base import add
-from sklearn_blr.sources.dask import Table, is_dask, stand_in
+from sklearn_blr.estimators.validation.inputs import check_target, check_weights
+from sklearn_blr.estimators.validation.labels import check_labels
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,6 +54,8 @@ class LazyRows:
     def draws(self, function: Callable[..., Array], rng: np.random.Generator) -> Any:
         """``function(estimator, X, shared generator, the partition's own generator)``."""
         shared = deepcopy(rng)
+        # This advances `rng` past the shared draws, so that the next call does not reuse them.
+        function(self.replica.restored(), self.one_row, rng, deepcopy(rng))
         seed = int(rng.integers(2**63))
 
         def partition(estimator: Any, number: int, X: Any) -> Array:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from sklearn_blr.backend import Array, as_float, place_of
-from sklearn_blr.caller import warn_caller
+from sklearn_blr.backend import Array, as_float, device_of
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.estimators.base import BLREstimator
-from sklearn_blr.estimators.inputs import check_target, check_weights, result_dtype
+from sklearn_blr.estimators.validation.inputs import check_target, check_weights, result_dtype
 from sklearn_blr.likelihoods.gaussian import variance_inflation
 from sklearn_blr.predictive import ClassDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
@@ -24,7 +24,7 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
         encoded = estimator._encode_target(
             y, weight, fitted.traits, estimator._class_weights(y, weight)
         )
-        rows = estimator._rows(X, *encoded, place_of(X))
+        rows = estimator._rows(X, *encoded, device_of(X))
         if abs(rows.total_weight / fitted.total_weight - 1) > 1e-6:
             raise ValueError(
                 f"leave_one_out needs the X, y and sample_weight of the fit, which weighed "
@@ -33,7 +33,7 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
                 "predict_dist(X).logpdf(y)."
             )
         *moments, influence, is_lost = left_out(fitted, rows)
-        if n_lost := int(rows.place.xp.count_nonzero(is_lost)):
+        if n_lost := int(rows.device.xp.count_nonzero(is_lost)):
             warn_caller(
                 f"{n_lost} rows alone determine their own predictions, to within rounding, so "
                 "their scores are not to be trusted. The prior is flat, or the fit exact: refit "

@@ -17,18 +17,18 @@ from sklearn_blr.backend.random import Seed
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.mixture_predictions import MixturePredictions, current_estimator
-from sklearn_blr.estimators.parameters import read_options
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state.schema import FROM_COMPONENTS
-from sklearn_blr.fitting.mixture import MAX_COMPONENTS, fit_mixture
+from sklearn_blr.estimators.validation.parameters import read_options
+from sklearn_blr.inference.mixture.fit import MAX_COMPONENTS, fit_mixture
 from sklearn_blr.mixture import Mixture
 from sklearn_blr.predictors.mixture import MixedPredictor
-from sklearn_blr.progress import progress_bar
 from sklearn_blr.search import request
 from sklearn_blr.search.approximate import approximate, default_budget
 from sklearn_blr.search.function import Function
 from sklearn_blr.search.minimize import describe, minimize
 from sklearn_blr.search.rounds import EVALUATIONS_PER_DIMENSION
+from sklearn_blr.solvers.progress import progress_bar
 
 
 class BLRMixtureOptimizer(MixturePredictions):
@@ -242,8 +242,8 @@ class BLRMixtureOptimizer(MixturePredictions):
         callables = request.read_callables("fun", fun, args, jac, hess, hessp, vectorized)
         domain = request.read_domain(x0, bounds)
         budget = request.read_budget(maxfev, EVALUATIONS_PER_DIMENSION * domain.size)
-        place = resolve_device(self.device, bounds if x0 is None else x0)
-        result = minimize(Function(callables, domain, place, budget), options, callback)
+        device = resolve_device(self.device, bounds if x0 is None else x0)
+        result = minimize(Function(callables, domain, device, budget), options, callback)
         if disp:
             print(describe(result))
         return result
@@ -275,8 +275,8 @@ class BLRMixtureOptimizer(MixturePredictions):
         domain = request.read_domain(x0, bounds)
         usual = default_budget(domain.size, gradients=bool(callables.jac))
         budget = request.read_budget(maxfev, usual)
-        place = resolve_device(self.device, bounds if x0 is None else x0)
-        function = Function(replace(callables, sign=-1.0), domain, place, budget)
+        device = resolve_device(self.device, bounds if x0 is None else x0)
+        function = Function(replace(callables, sign=-1.0), domain, device, budget)
         with progress_bar(options.verbose, "Approximating", "step", options.max_iter) as report:
             return approximate(function, options, report)
 

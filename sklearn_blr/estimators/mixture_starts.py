@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array, checks
+from sklearn_blr.data import Source
+from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.estimators.components import Options, read_shapes
 from sklearn_blr.latent.counts import TRACE
 from sklearn_blr.latent.emissions import (
@@ -23,8 +25,6 @@ from sklearn_blr.latent.mixing import Mixed, expect
 from sklearn_blr.latent.normals import Normals, NormalWishart
 from sklearn_blr.latent.shapes import Shapes
 from sklearn_blr.latent.spacing import Spacing, column_spacing
-from sklearn_blr.models.columns import ColumnStatistics
-from sklearn_blr.sources import Source
 
 
 def starter(
@@ -53,7 +53,7 @@ def starter(
         centers = given.get("means")
         if centers is None:
             centers = cluster_centers(sample, options.n_components, options.seed, scale, spacing)
-        shares = nearest(centers, scale, rows.place)
+        shares = nearest(centers, scale, rows.device)
         normals = taught(blank_normals(centers, spacing, kind, floor), rows, lambda b: shares(b.X))
         return replace(normals, least_variances=least)
 

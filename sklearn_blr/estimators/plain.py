@@ -10,10 +10,10 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, is_sparse, place_of
+from sklearn_blr.backend import Array, device_of, is_sparse
+from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators import state
-from sklearn_blr.estimators.inputs import check_features, check_values
-from sklearn_blr.sources.dask import is_dask
+from sklearn_blr.estimators.validation.inputs import check_features, check_values
 
 
 class PlainEstimator(BaseEstimator):
@@ -28,7 +28,7 @@ class PlainEstimator(BaseEstimator):
         X = check_features(self, X, reset=reset)
         if is_sparse(X):
             raise TypeError(f"{type(self).__name__} does not take sparse X. Use X.toarray().")
-        with place_of(X).active():
+        with device_of(X).active():
             check_values(self, X)
         return X
 
@@ -43,7 +43,7 @@ class PlainEstimator(BaseEstimator):
     def _predicting(self, X: Any) -> Iterator[Array]:
         check_is_fitted(self)
         X = self._read_rows(X, reset=False)
-        with np.errstate(all="ignore"), place_of(X).active():
+        with np.errstate(all="ignore"), device_of(X).active():
             yield X
 
     def __getstate__(self) -> dict[str, Any]:

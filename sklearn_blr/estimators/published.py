@@ -10,17 +10,17 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, place_of
-from sklearn_blr.caller import warn_caller
+from sklearn_blr.backend import Array, device_of
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.estimators import state
-from sklearn_blr.estimators.inputs import (
+from sklearn_blr.estimators.validation.inputs import (
     check_features,
     refuse_values,
     result_dtype,
 )
-from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
 from sklearn_blr.predictors.network import NetworkPredictor
+from sklearn_blr.result import Fitted
 
 
 class FittedEstimator(BaseEstimator):
@@ -87,9 +87,9 @@ class FittedEstimator(BaseEstimator):
         X = check_features(self, X, reset=False)
         if spread:
             self._warn_without_posterior()
-        place = place_of(X)
+        device = device_of(X)
         try:
-            with np.errstate(all="ignore"), place.active():
+            with np.errstate(all="ignore"), device.active():
                 yield X
         except NonFiniteOutput:
             refuse_values(self, X)

@@ -13,19 +13,19 @@ from sklearn.utils import Tags
 from sklearn_blr.backend import Array, as_float, to_host
 from sklearn_blr.backend.conversion import as_numpy
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
-from sklearn_blr.estimators.exposure import split_exposure
-from sklearn_blr.estimators.inputs import (
+from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
+from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
+from sklearn_blr.estimators.validation.exposure import split_exposure
+from sklearn_blr.estimators.validation.inputs import (
     check_real_target,
     check_support,
     check_weights,
 )
-from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
-from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import check_n_samples
-from sklearn_blr.sources.dask import is_dask
 
 
 class BLRRegressor(RegressorMixin, StreamingEstimator):

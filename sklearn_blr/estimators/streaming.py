@@ -9,35 +9,40 @@ from typing import Any, Self
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, Place, resolve_device
+from sklearn_blr.backend import HOST, Array, Device, resolve_device
+from sklearn_blr.data import Rows
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.base import BLREstimator
-from sklearn_blr.estimators.groups import read_groups, with_groups
-from sklearn_blr.estimators.inputs import check_target, check_values, check_weights, result_dtype
-from sklearn_blr.estimators.parameters import SOLVERS, recipe_of
+from sklearn_blr.estimators.validation.groups import read_groups, with_groups
+from sklearn_blr.estimators.validation.inputs import (
+    check_target,
+    check_values,
+    check_weights,
+    result_dtype,
+)
+from sklearn_blr.estimators.validation.parameters import SOLVERS, spec_of
 from sklearn_blr.families.stochastic import MeanField
-from sklearn_blr.fitting.choice import choose, with_solver
-from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.fitting.settings import Settings
+from sklearn_blr.inference.plan import choose, with_solver
+from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream import Stream
+from sklearn_blr.inference.stream.stream import NETWORK_ROWS
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import with_learnt_values
-from sklearn_blr.solvers.table import RECIPES, Recipe
-from sklearn_blr.sources import Rows
-from sklearn_blr.streaming import Stream
-from sklearn_blr.streaming.stream import NETWORK_ROWS
+from sklearn_blr.result import Fitted
+from sklearn_blr.solvers.table import SOLVER_SPECS, SolverSpec
 
 
-def _learns_a_gaussian(recipe: Recipe) -> bool:
-    return not recipe.is_stochastic or (recipe.has_posterior and recipe.family is MeanField)
+def _learns_a_gaussian(spec: SolverSpec) -> bool:
+    return not spec.is_stochastic or (spec.has_posterior and spec.family is MeanField)
 
 
 def can_stream(estimator: Any) -> bool:
     """An unknown solver passes, to be refused with the other parameters."""
     solver = estimator.solver
-    recipe = recipe_of(SOLVERS.get(solver) if isinstance(solver, str) else type(solver))
-    if recipe and not (_learns_a_gaussian(recipe) or recipe.is_online):
+    spec = spec_of(SOLVERS.get(solver) if isinstance(solver, str) else type(solver))
+    if spec and not (_learns_a_gaussian(spec) or spec.is_online):
         raise AttributeError(
-            f"partial_fit updates a Gaussian posterior, which solver={recipe.name!r} does not "
+            f"partial_fit updates a Gaussian posterior, which solver={spec.name!r} does not "
             "learn. Use solver='auto' or 'ivon', or warm_start=True with fit."
         )
     return True
@@ -77,8 +82,8 @@ def _refuse_change(last: dict[str, Any], new: dict[str, Any]) -> None:
     """Solvers that learn a Gaussian can go on from one another, and an online one from itself."""
     for name, old in last.items():
         suits = old in (None, new[name])
-        if name == "solver" and not RECIPES[new[name]].is_online:
-            suits = _learns_a_gaussian(RECIPES[old])
+        if name == "solver" and not SOLVER_SPECS[new[name]].is_online:
+            suits = _learns_a_gaussian(SOLVER_SPECS[old])
         if not suits:
             raise ValueError(
                 f"partial_fit cannot go on from a model that was fitted with {name}={old!r}. Call "
@@ -95,13 +100,13 @@ class Pending:
     settings: Settings
     likelihood: Likelihood
     dtype: str
-    place: Place
+    device: Device
 
     @cached_property
     def model(self) -> Any:
         """An object with the fitted attributes."""
-        with np.errstate(all="ignore"), self.place.active():
-            fitted = self.stream.posterior(self.settings, self.place)
+        with np.errstate(all="ignore"), self.device.active():
+            fitted = self.stream.posterior(self.settings, self.device)
         return self.publish(fitted, self.likelihood, self.dtype)
 
 
@@ -114,7 +119,7 @@ class StreamingEstimator(BLREstimator):
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with state.all_or_nothing(self):
-            (likelihood, settings), place = self._read_parameters(), resolve_device(self.device, X)
+            (likelihood, settings), device = self._read_parameters(), resolve_device(self.device, X)
             is_first, old_exposure = not self._is_fitted, self._exposure_index
             X, settings = self._read_columns(X, settings, reset=is_first)
             if not is_first and old_exposure != self._exposure_index:
@@ -124,14 +129,14 @@ class StreamingEstimator(BLREstimator):
             weight = check_weights(sample_weight, X.shape[0], may_be_zero=not is_first)
             settings = self._stream_classes(y, classes, settings, is_first=is_first)
             y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
-            with place.active():
-                rows = self._rows(X, y, weight, place)
+            with device.active():
+                rows = self._rows(X, y, weight, device)
                 stream, settings = self._continued(likelihood, settings, rows)
                 if not rows.total_weight:
                     check_weights(weight, rows.n_rows, may_be_zero=not is_first)
                     return self
                 self._stream = stream.including(rows, settings)
-            self._defer(settings, likelihood, result_dtype(X), place)
+            self._defer(settings, likelihood, result_dtype(X), device)
         return self
 
     def _continued(
@@ -150,10 +155,12 @@ class StreamingEstimator(BLREstimator):
         _refuse_change(last, structure := _structure(settings, likelihood))
         return stream or Stream.after(fitted, structure, settings), settings
 
-    def _defer(self, settings: Settings, likelihood: Likelihood, dtype: str, place: Place) -> None:
+    def _defer(
+        self, settings: Settings, likelihood: Likelihood, dtype: str, device: Device
+    ) -> None:
         for name in state.PUBLISHED:
             self.__dict__.pop(name, None)
-        self._pending = Pending(self._published, self._stream, settings, likelihood, dtype, place)
+        self._pending = Pending(self._published, self._stream, settings, likelihood, dtype, device)
 
     @classmethod
     def _published(cls, fitted: Fitted, likelihood: Likelihood, dtype: str) -> Self:

@@ -10,36 +10,36 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from sklearn_blr.backend import HOST, Array, to_host
-from sklearn_blr.estimators.inputs import (
+from sklearn_blr.data import Rows
+from sklearn_blr.data.dask import Table
+from sklearn_blr.data.partitions import PartitionMetadata, Partitions
+from sklearn_blr.data.scaling import Scaling, scaling_of
+from sklearn_blr.estimators.replica import Replica
+from sklearn_blr.estimators.validation.inputs import (
     check_features,
     check_target,
     check_values,
     check_weights,
     refuse_values,
 )
-from sklearn_blr.estimators.labels import check_labels, known_labels
-from sklearn_blr.estimators.replica import Replica
-from sklearn_blr.fitting.settings import Settings
-from sklearn_blr.models.scaling import Scaling, scaling_of
-from sklearn_blr.sources import Rows
-from sklearn_blr.sources.dask import Table
-from sklearn_blr.sources.partitions import Census, Partitions
+from sklearn_blr.estimators.validation.labels import check_labels, known_labels
+from sklearn_blr.inference.settings import Settings
 
 
 class _Findings(NamedTuple):
-    census: Census
+    metadata: PartitionMetadata
     scaling: Scaling | None  # None without any weight
     label_weights: dict[Any, float]
     label_dtypes: frozenset[Any] = frozenset()
 
     def joined(self, other: _Findings) -> _Findings:
-        census, scaling = self.census.joined(other.census), self.scaling or other.scaling
+        metadata, scaling = self.metadata.joined(other.metadata), self.scaling or other.scaling
         if self.scaling and other.scaling:
-            share = other.census.total_weight / census.total_weight
+            share = other.metadata.total_weight / metadata.total_weight
             scaling = self.scaling.merged(other.scaling, share, forgets=False)
         own = self.label_weights
         weights = own | {label: own.get(label, 0) + w for label, w in other.label_weights.items()}
-        return _Findings(census, scaling, weights, self.label_dtypes | other.label_dtypes)
+        return _Findings(metadata, scaling, weights, self.label_dtypes | other.label_dtypes)
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ class _Reader:
         estimator, settings = self.replica.restored(), self.settings
         X, y, weight = self._checked(estimator, parts)
         if X is None:
-            return _Findings(Census((0,)), None, {})
-        found = _Findings(Census(()), None, {})
+            return _Findings(PartitionMetadata((0,)), None, {})
+        found = _Findings(PartitionMetadata(()), None, {})
         if finds_labels:
             labels = check_labels(y)
             totals = np.bincount(y := known_labels(y, labels), weight).tolist()
@@ -85,11 +85,11 @@ class _Reader:
         rows = estimator._rows(X, y, weight, HOST)
         if not rows.total_weight:
             check_values(estimator, X)
-            return found._replace(census=Census.of(rows))
+            return found._replace(metadata=PartitionMetadata.of(rows))
         scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
         if not np.isfinite(scaling.columns.variance).all():
             refuse_values(estimator, X)
-        return found._replace(census=Census.of(rows), scaling=scaling)
+        return found._replace(metadata=PartitionMetadata.of(rows), scaling=scaling)
 
 
 def check_totals(n_rows: int, total_weight: float) -> None:
@@ -112,14 +112,14 @@ def survey(
 
     reader = _Reader(Replica.of(estimator), settings)
     found = look(reader, finds_labels=is_classifier(estimator))
-    check_totals(sum(found.census.lengths), found.census.total_weight)
+    check_totals(sum(found.metadata.lengths), found.metadata.total_weight)
     if is_classifier(estimator):
         settings = _with_classes(estimator, found, settings)
         reader = _Reader(Replica.of(estimator), settings)
         if settings.class_weights is not None:  # The scaling depends on the rows' final weights.
             found = look(reader, finds_labels=False)
     assert found.scaling is not None
-    return Partitions.without_empty(blocks, reader.read, found.census), found.scaling, settings
+    return Partitions.without_empty(blocks, reader.read, found.metadata), found.scaling, settings
 
 
 def _with_classes(estimator: Any, found: _Findings, settings: Settings) -> Settings:

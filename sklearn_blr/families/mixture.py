@@ -14,7 +14,7 @@ from typing import Self
 
 from numpy.linalg import LinAlgError
 
-from sklearn_blr.backend import Array, namespace, place_of
+from sklearn_blr.backend import Array, device_of, namespace
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import cholesky, identity, invert_upper
 from sklearn_blr.backend.special import log_sum_exp
@@ -112,7 +112,7 @@ class GaussianMixture:
         """At `points` ``(n, d)``: log q and, if asked for, its gradient."""
         xp, means = namespace(points), self.components.means
         values, gradients = [], []
-        for rows in row_blocks(points.shape[0], 32 * math.prod(means.shape), place_of(points)):
+        for rows in row_blocks(points.shape[0], 32 * math.prod(means.shape), device_of(points)):
             z = (points[rows, :] - means[:, None, :]) @ self.inverse_roots.mT
             terms = self._log_peaks[:, None] - xp.vecdot(z, z) / 2
             total = log_sum_exp(terms, axis=0)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array, like, namespace, place_of
+from sklearn_blr.backend import Array, device_of, like, namespace
 from sklearn_blr.backend.scan import scan
 
 _RUN_LENGTH = 32
@@ -64,14 +64,14 @@ def _maxima(xp: Any) -> _Algebra:
 
 def _messages(algebra: _Algebra, onward: Array, emissions: Array, is_first: Array) -> Array:
     """What the earlier steps say of each step's state, where ``onward @`` moves one step on."""
-    xp, place, (n_states, n_steps) = namespace(emissions), place_of(emissions), emissions.shape
+    xp, device, (n_states, n_steps) = namespace(emissions), device_of(emissions), emissions.shape
     length = min(max(_RUN_LENGTH, n_states), math.isqrt(n_steps))
     n_runs = -(-n_steps // length)
     padding = like(np.full((n_states, n_runs * length - n_steps), algebra.one), emissions)
     by_run = xp.reshape(xp.concat([emissions, padding], axis=1), (n_states, n_runs, length))
     steps = [xp.asarray(by_run[..., t], copy=True) for t in range(length)]
     resets = np.resize(is_first, (n_runs, length)).T
-    resets_there = place.move(resets)
+    resets_there = device.move(resets)
 
     def moved(message: Array, t: int) -> Array:
         """The last two axes are states and runs. A new sequence forgets the state."""
@@ -102,7 +102,7 @@ def _started(chain: Chain) -> tuple[Array, Array]:
     """The log emissions with the start's probabilities at first steps, and the log transitions."""
     xp, logs = namespace(chain.log_emissions), chain.log_emissions
     start, transition = (like(np.maximum(part, _LEAST_LOG_TRANSITION), logs) for part in chain[:2])
-    is_first = place_of(logs).move(chain.is_first)
+    is_first = device_of(logs).move(chain.is_first)
     return xp.where(is_first, logs + start[:, None], logs), transition
 
 
@@ -142,11 +142,11 @@ def forward_backward(chain: Chain) -> Posterior:
 def viterbi(chain: Chain) -> Array:
     """The most probable path."""
     xp, (logs, transition) = namespace(chain.log_emissions), _started(chain)
-    place, logs = place_of(logs), logs - xp.max(logs, axis=0)
+    device, logs = device_of(logs), logs - xp.max(logs, axis=0)
     best = _messages(_maxima(xp), transition.T, logs, chain.is_first) + logs
     # For each state that the next step might have, this step's best.
     choices = [xp.argmax(best + transition[:, k, None], axis=0) for k in range(logs.shape[0])]
-    is_last = place.move(np.roll(chain.is_first, -1)[:, None])
+    is_last = device.move(np.roll(chain.is_first, -1)[:, None])
     choices = xp.where(is_last, xp.argmax(best, axis=0)[:, None], xp.stack(choices, axis=1))
     return xp.flip(followed(xp.flip(choices, axis=0)))
 

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from scipy.special import digamma, gammaln
 
-from sklearn_blr.backend import Array, Place, as_float, like, namespace, place_of
+from sklearn_blr.backend import Array, Device, as_float, device_of, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.rule import Natural
 
@@ -62,8 +62,8 @@ def _log_beta(concentration: Array) -> float:
 class Symbols(Dirichlet):
     """Each state's probabilities of the symbols. X is one column of their indices."""
 
-    def reader(self, place: Place) -> SymbolReader:
-        return SymbolReader(place.move(self.expected_logs))
+    def reader(self, device: Device) -> SymbolReader:
+        return SymbolReader(device.move(self.expected_logs))
 
     def site(self, sums: tuple[Array, ...]) -> Natural:
         return Natural(sums)
@@ -79,7 +79,7 @@ class SymbolReader:
 
     def features(self, X: Array) -> Array:
         xp = namespace(self.logs)
-        return xp.astype(place_of(self.logs).move(X)[:, 0], xp.int64)
+        return xp.astype(device_of(self.logs).move(X)[:, 0], xp.int64)
 
     def log_densities(self, features: Array) -> Array:
         return namespace(features).take(self.logs, features, axis=1)
@@ -121,10 +121,10 @@ class Rates:
             np.sum(terms + first_shape * np.log(rate / first_rate) - self.counts * self.mean)
         )
 
-    def reader(self, place: Place) -> RateReader:
+    def reader(self, device: Device) -> RateReader:
         shape, rate = self._parameters
         logs = (np.log(shape) if self.prior is None else digamma(shape)) - np.log(rate)
-        return RateReader(place.move(logs), place.move(self.mean.sum(axis=1, keepdims=True)))
+        return RateReader(device.move(logs), device.move(self.mean.sum(axis=1, keepdims=True)))
 
     def site(self, sums: tuple[Array, ...]) -> Natural:
         return Natural(sums)
@@ -140,7 +140,7 @@ class RateReader:
         return 2 * (self.logs.shape[0] + self.logs.shape[1])
 
     def features(self, X: Array) -> Array:
-        return as_float(place_of(self.logs).move(X))
+        return as_float(device_of(self.logs).move(X))
 
     def log_densities(self, features: Array) -> Array:
         normalizers = namespace(features).sum(sf.gammaln(features + 1), axis=1)

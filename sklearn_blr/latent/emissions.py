@@ -9,15 +9,15 @@ import numpy as np
 from sklearn import config_context
 from sklearn.exceptions import ConvergenceWarning
 
-from sklearn_blr.backend import Array, Place, as_float, namespace, to_host
+from sklearn_blr.backend import Array, Device, as_float, namespace, to_host
 from sklearn_blr.backend.blocks import steady_blas
+from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.families import Family
 from sklearn_blr.latent.normals import Normals, NormalWishart
 from sklearn_blr.latent.shapes import Shapes
 from sklearn_blr.latent.spacing import Spacing, sample_stride
 from sklearn_blr.loop import step
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Batch, Rows, Source, Work
 
 _CLUSTERED_ROWS, _MIN_BLOCK_ROWS = 50_000, 64
 # In widths of a column. k-means expands its squares, so a value further out would round the rest.
@@ -39,15 +39,15 @@ class Reader(Protocol):
 
 
 class Emissions(Family, Protocol):
-    def reader(self, place: Place) -> Reader: ...
+    def reader(self, device: Device) -> Reader: ...
 
     def site(self, sums: tuple[Array, ...]) -> Natural: ...
 
     def divergence(self) -> float: ...
 
 
-def work_of(reader: Reader) -> Work:
-    return Work(8 * reader.values_per_row, _MIN_BLOCK_ROWS)
+def work_of(reader: Reader) -> BlockHint:
+    return BlockHint(8 * reader.values_per_row, _MIN_BLOCK_ROWS)
 
 
 def subsample(rows: Source, n_components: int) -> Source:
@@ -86,10 +86,10 @@ def cluster_centers(
     return sample.gathered(cluster)
 
 
-def nearest(centers: Array, scale: Array, place: Place) -> Any:
+def nearest(centers: Array, scale: Array, device: Device) -> Any:
     """A function from rows to ones and zeros ``(centers, rows)``."""
-    reader = Shapes(centers, np.broadcast_to(scale**2, centers.shape)).reader(place)
-    labels = place.move(np.arange(len(centers))[:, None])
+    reader = Shapes(centers, np.broadcast_to(scale**2, centers.shape)).reader(device)
+    labels = device.move(np.arange(len(centers))[:, None])
     return lambda X: as_float(
         namespace(labels).argmin(reader.distances(reader.features(X)), axis=0) == labels
     )
@@ -97,7 +97,7 @@ def nearest(centers: Array, scale: Array, place: Place) -> Any:
 
 def taught(q: Any, rows: Source, shares: Any) -> Any:
     """After a step at rate 1, with the shares that a function gives each `Batch`."""
-    reader = q.reader(rows.place)
+    reader = q.reader(rows.device)
 
     def block(batch: Batch) -> tuple[Array, ...]:
         return reader.sums(reader.features(batch.X), shares(batch) * batch.weight)
@@ -118,14 +118,14 @@ def data_prior(rows: Source, spacing: Spacing) -> NormalWishart:
 
     Outliers are left out, as the prior would pass their variance on to every component.
     """
-    place, size, total = rows.place, spacing.median.size, rows.total_weight
+    device, size, total = rows.device, spacing.median.size, rows.total_weight
     shapes = Shapes(spacing.median[None], np.diag(spacing.width**2)[None])
     blank = Normals.at(shapes, "full", np.zeros(size))
-    reader = blank.reader(place)
-    there = spacing._replace(median=place.move(spacing.median), spread=place.move(spacing.spread))
+    reader = blank.reader(device)
+    there = spacing._replace(median=device.move(spacing.median), spread=device.move(spacing.spread))
 
     def block(batch: Batch) -> tuple[Array, ...]:
-        X = there.without_outliers(as_float(place.move(batch.X)))
+        X = there.without_outliers(as_float(device.move(batch.X)))
         return reader.sums(reader.features(X), batch.weight[None, :])
 
     whole = step(blank, blank.site(rows.sum(block, work_of(reader))), 1.0)

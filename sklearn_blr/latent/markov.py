@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from sklearn_blr.backend import Array, read_back
+from sklearn_blr.data import BlockHint, Rows
 from sklearn_blr.latent.chain import Chain, Posterior, forward_backward
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.emissions import Emissions, nearest, taught, work_of
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Rows, Work
 
 
 class Sequences(NamedTuple):
@@ -22,12 +22,12 @@ class Sequences(NamedTuple):
     is_first: Array  # on the host: whether a row begins one
 
     def chain(self, q: Markov) -> Chain:
-        reader = q.emissions.reader(self.rows.place)
+        reader = q.emissions.reader(self.rows.device)
 
         def block(batch: Any) -> Array:
             return reader.log_densities(reader.features(batch.X)).T
 
-        logs: Any = self.rows.noted(block, work_of(reader))
+        logs: Any = self.rows.cache_rows(block, work_of(reader))
         return Chain(q.start.expected_logs, q.transition.expected_logs, logs.X.T, self.is_first)
 
 
@@ -54,9 +54,9 @@ def _evaluated(q: Markov, data: Sequences) -> State:
 
 def clustered(blank: Emissions, data: Sequences, centers: Array, scale: Array) -> Markov:
     """As if each row's state were its nearest centre, and every transition had come once more."""
-    rows, count, shares = data.rows, len(centers), nearest(centers, scale, data.rows.place)
-    notes = rows.noted(lambda batch: shares(batch.X).T, Work(32 * centers.size))
-    states = cast(Rows, notes).X
+    rows, count, shares = data.rows, len(centers), nearest(centers, scale, data.rows.device)
+    cache = rows.cache_rows(lambda batch: shares(batch.X).T, BlockHint(32 * centers.size))
+    states = cast(Rows, cache).X
     transitions = Dirichlet(read_back(states[:-1, :].T @ states[1:, :]) + 1)
     emissions = taught(blank, rows, lambda batch: states[batch.rows, :].T)
     return Markov(Dirichlet(np.ones(count)), transitions, emissions)

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place, namespace
+from sklearn_blr.backend import Array, Device, namespace
+from sklearn_blr.data import Batch, Rows, Source
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.emissions import work_of
 from sklearn_blr.latent.normals import Normals
 from sklearn_blr.latent.shapes import NormalReader
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Batch, Rows, Source
 
 _LEAST_LOG_SHARE = -500.0  # Subnormal numbers slow a CPU tenfold.
 _DELAY, _DECAY = 10, 0.7  # of a minibatch's rate, (t + delay) ** -decay
@@ -35,11 +35,11 @@ class Mixed:
     def weights(self) -> Dirichlet:
         return Dirichlet(self.normals.counts, self.weight_prior)
 
-    def reader(self, place: Place, *, predictive: bool = False) -> NormalReader:
+    def reader(self, device: Device, *, predictive: bool = False) -> NormalReader:
         """Its densities include the weights. They are expected logs, or a new row's."""
-        reader = (self.normals.predictive_reader if predictive else self.normals.reader)(place)
+        reader = (self.normals.predictive_reader if predictive else self.normals.reader)(device)
         logs = np.log(self.weights.mean) if predictive else self.weights.expected_logs
-        return replace(reader, constants=reader.constants + place.move(logs[:, None]))
+        return replace(reader, constants=reader.constants + device.move(logs[:, None]))
 
     def moved(self, target: Natural, rate: float) -> Mixed:
         return replace(self, normals=step(self.normals, target, rate))
@@ -61,7 +61,7 @@ def responsibilities(logs: Array) -> tuple[Array, Array]:
 
 def expect(q: Mixed, rows: Source) -> tuple[Natural, float]:
     """The rows' site, and their summed log evidence."""
-    reader = q.reader(rows.place)
+    reader = q.reader(rows.device)
 
     def block(batch: Batch) -> tuple[Array, ...]:
         features = reader.features(batch.X)

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import digamma, gammaln, multigammaln
 
-from sklearn_blr.backend import Array, Place
+from sklearn_blr.backend import Array, Device
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.counts import TRACE
 from sklearn_blr.latent.shapes import NormalReader, Shapes
@@ -155,22 +155,22 @@ class Normals:
         covariances = _raised(covariances, least)
         return Shapes(self.centers, np.broadcast_to(covariances, self.spreads.shape))
 
-    def reader(self, place: Place) -> NormalReader:
+    def reader(self, device: Device) -> NormalReader:
         if self.prior is None:
-            return self.shapes.reader(place)
+            return self.shapes.reader(device)
         size, posterior = self.centers.shape[1], self.posterior
         bonus = _log_determinant_gap(posterior.dof, size) - size / posterior.count
-        return self.shapes.reader(place, bonus / 2)
+        return self.shapes.reader(device, bonus / 2)
 
-    def predictive_reader(self, place: Place) -> NormalReader:
+    def predictive_reader(self, device: Device) -> NormalReader:
         """Of the densities of a new row, which under a posterior are Student-t."""
         if self.prior is None:
-            return self.shapes.reader(place)
+            return self.shapes.reader(device)
         size, (_, count, dof, _) = self.centers.shape[1], self.posterior
         power, factor = (dof + 1) / 2, count / (count + 1) / dof
         bonus = gammaln(power) - gammaln(power - size / 2) + size / 2 * np.log(2 * factor)
-        tails = place.move(power[:, None]), place.move(factor[:, None])
-        return replace(self.shapes.reader(place, bonus), tails=tails)
+        tails = device.move(power[:, None]), device.move(factor[:, None])
+        return replace(self.shapes.reader(device, bonus), tails=tails)
 
     def divergence(self) -> float:
         """From the prior."""

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
+from sklearn_blr.backend import Array, Device, as_float, device_of, namespace
 from sklearn_blr.backend.linalg import cholesky, invert_upper
 from sklearn_blr.families import InvalidCandidate
 
@@ -47,7 +47,7 @@ class Shapes:
         diagonals = self.factors if self.factors.ndim == 2 else np.linalg.diagonal(self.factors)
         return np.log(diagonals).sum(axis=1)
 
-    def reader(self, place: Place, bonus: Array = 0.0) -> NormalReader:
+    def reader(self, device: Device, bonus: Array = 0.0) -> NormalReader:
         """`bonus` is added to each log density."""
         size, is_near = self.means.shape[1], False
         if self.factors.ndim == 2:
@@ -60,7 +60,7 @@ class Shapes:
             maps = np.concatenate([self.whiteners.mT, -self.whiteners.mT @ means], axis=2)
         constants = bonus - self.log_volumes - size / 2 * math.log(2 * math.pi)
         kind = _ExpandedReader if is_near else NormalReader
-        return kind(*map(place.move, (origin, means, maps, constants[:, None])))
+        return kind(*map(device.move, (origin, means, maps, constants[:, None])))
 
     def draws(self, which: Array, rng: np.random.Generator) -> Array:
         points = rng.standard_normal((which.size, self.means.shape[1]))
@@ -85,7 +85,7 @@ class NormalReader:
         return 3 * self.maps.shape[0] * (self.maps.shape[1] + 1)
 
     def _columns(self, X: Array) -> Array:
-        return (as_float(place_of(self.maps).move(X)) - self.origin).T
+        return (as_float(device_of(self.maps).move(X)) - self.origin).T
 
     def features(self, X: Array) -> Array:
         xp, (count, size, width) = namespace(self.maps), self.maps.shape

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace, to_host
-from sklearn_blr.models.columns import ColumnStatistics
-from sklearn_blr.sources import Rows, Source
+from sklearn_blr.data import Rows, Source
+from sklearn_blr.data.columns import ColumnStatistics
 
 # Enough rows for quartiles, and few enough that sorting them costs less than a step of EM.
 _SAMPLE_ROWS = 1024

@@ -16,6 +16,8 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from sklearn_blr.backend import Array, checks, like, namespace
+from sklearn_blr.data import Batch, BlockHint, Rows, Source
+from sklearn_blr.data.scaling import scaling_of
 from sklearn_blr.likelihoods.integration import by_nodes
 from sklearn_blr.likelihoods.learning import Coordinates, minimize_cost
 from sklearn_blr.likelihoods.probabilities import Probabilities
@@ -23,9 +25,7 @@ from sklearn_blr.likelihoods.regression_mixture import Modes
 from sklearn_blr.likelihoods.robust import target_quantile
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
 from sklearn_blr.likelihoods.traits import FitContext, Traits
-from sklearn_blr.models.scaling import scaling_of
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
-from sklearn_blr.sources import Batch, Rows, Source, Work
 
 # The `slack` of a loss that Gauss-Hermite nodes integrate, whose number changes with the variance.
 QUADRATURE_SLACK = 1e-4
@@ -431,7 +431,7 @@ def _log_rate(rows: Source) -> float:
         xp, weight, offset = namespace(batch.y), batch.weight, batch.offset
         return weight @ batch.y, xp.sum(weight) if offset is None else weight @ xp.exp(offset)
 
-    total, exposure = rows.sum(sums, Work(32, n_sums=2))
+    total, exposure = rows.sum(sums, BlockHint(32, n_sums=2))
     return math.log(total if total > 0 else 0.5) - math.log(float(exposure))
 
 

@@ -14,13 +14,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, like, namespace
+from sklearn_blr.data import Source
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms, one_output
 from sklearn_blr.likelihoods.robust import robust_spread
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits, smoothing_variance
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import LogUniform
-from sklearn_blr.sources import Source
 
 CUSTOM_NAME = "custom"
 # Standard deviations of smoothing, as shares of the `resolution`.

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from sklearn_blr.backend import Array, namespace
+from sklearn_blr.data import Rows, Source
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
 from sklearn_blr.priors.hyperpriors import GammaVariance
-from sklearn_blr.sources import Rows, Source
 
 _TRAITS = Traits("gaussian", "identity", conjugate=True, convex=True, flat_intercept=True)
 # The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then

@@ -10,10 +10,10 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend import special as sf
+from sklearn_blr.data import Source
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
 from sklearn_blr.likelihoods.integration import DEPTH, add_deviations, normal_mixture
 from sklearn_blr.likelihoods.traits import FitContext, Traits
-from sklearn_blr.sources import Source
 
 _TRAITS = Traits("heteroscedastic", "identity", n_outputs=2, includes_normalizer=True)
 # Added to every squared residual, in units of y's variance, so that an exact fit stays finite.

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, like, namespace, place_of
+from sklearn_blr.backend import Array, as_float, device_of, like, namespace
 from sklearn_blr.backend import special as sf
+from sklearn_blr.backend.quadrature import hermite_rule
 from sklearn_blr.backend.special import normal_cdf, normal_pdf
-from sklearn_blr.expectations import hermite_rule
 
 # Up to each variance, in units of the loss's squared width, this many nodes leave an error that is
 # far below a fit's tolerance.
@@ -34,7 +34,7 @@ def by_nodes(
     xp = namespace(mean)
     std = xp.sqrt(xp.maximum(as_float(variance[:, 0]), (1e-6 * width) ** 2))
     # A device takes the most nodes sooner than it is asked how many it needs.
-    widest = (float(xp.max(std)) / width) ** 2 if place_of(std).is_host else math.inf
+    widest = (float(xp.max(std)) / width) ** 2 if device_of(std).is_host else math.inf
     n_nodes = next((count for limit, count in _NODES_UP_TO_VARIANCE if widest <= limit), 2)
     nodes, weights = hermite_rule(n_nodes, mean)
     loss, slope, *_ = function(mean[:, 0] + nodes[:, None] * std)

@@ -14,7 +14,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
-from sklearn_blr.expectations import hermite_rule
+from sklearn_blr.backend.quadrature import hermite_rule
 from sklearn_blr.likelihoods.integration import DEPTH
 
 _FEW_NODES = 6

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, namespace, place_of
+from sklearn_blr.backend import Array, as_float, device_of, namespace
 from sklearn_blr.backend import special as sf
-from sklearn_blr.expectations import gauss_hermite, logistic_mixture, logistic_normal
+from sklearn_blr.backend.quadrature import gauss_hermite, logistic_mixture, logistic_normal
+from sklearn_blr.data import Rows
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
 from sklearn_blr.likelihoods.probabilities import (
     N_BINARY_NODES,
@@ -18,7 +19,6 @@ from sklearn_blr.likelihoods.probabilities import (
 )
 from sklearn_blr.likelihoods.softmax import LOGIT_TRAITS, softmax_model
 from sklearn_blr.likelihoods.traits import FitContext, Traits
-from sklearn_blr.sources import Rows
 
 # Up to these variances, so many Gauss-Hermite nodes are about as accurate as the closed form
 # (1e-7) and several times cheaper on a CPU.
@@ -38,7 +38,7 @@ def softplus_terms(f: Array) -> tuple[Array, Array, Array]:
 
 
 def _expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
-    if place_of(mean).is_host and mean.size >= _MANY_ROWS:
+    if device_of(mean).is_host and mean.size >= _MANY_ROWS:
         for limit, n_nodes in _NODES_UP_TO_VARIANCE:
             (wide,) = (variance > limit).nonzero()
             if 8 * wide.size <= variance.size:

@@ -10,9 +10,9 @@ from typing import Protocol
 import numpy as np
 from scipy.special import xlogy
 
-from sklearn_blr.backend import Array, like, namespace, place_of, to_host
+from sklearn_blr.backend import Array, device_of, like, namespace, to_host
 from sklearn_blr.backend import special as sf
-from sklearn_blr.sources import Rows
+from sklearn_blr.data import Rows
 
 # Gauss-Hermite nodes for the summaries of a binary classifier, which they give to about 1e-9.
 N_BINARY_NODES = 32
@@ -87,13 +87,13 @@ class SoftmaxOverPoints(ABC):
 
     def quantiles(self, levels: Array) -> Array:
         def quantiles(logits: Array, _: Array) -> Array:
-            place, n_points = place_of(logits), logits.shape[2]
+            device, n_points = device_of(logits), logits.shape[2]
             ranks = np.clip(levels * n_points - 0.5, 0, n_points - 1)
-            below, above = (place.move(f(ranks).astype(np.int64)) for f in (np.floor, np.ceil))
+            below, above = (device.move(f(ranks).astype(np.int64)) for f in (np.floor, np.ceil))
             share, ends = like(ranks % 1, logits), like(levels, logits)
-            ordered = place.xp.sort(sf.softmax(logits, axis=1), axis=2, stable=False)
-            low, high = (place.xp.take(ordered, ranks, axis=2) for ranks in (below, above))
-            return place.xp.where((ends == 0) | (ends == 1), ends, low + share * (high - low))
+            ordered = device.xp.sort(sf.softmax(logits, axis=1), axis=2, stable=False)
+            low, high = (device.xp.take(ordered, ranks, axis=2) for ranks in (below, above))
+            return device.xp.where((ends == 0) | (ends == 1), ends, low + share * (high - low))
 
         return self._map(quantiles, widen=False)
 

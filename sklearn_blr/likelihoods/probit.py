@@ -10,7 +10,8 @@ import numpy as np
 
 from sklearn_blr.backend import Array, clip, like, namespace
 from sklearn_blr.backend import special as sf
-from sklearn_blr.expectations import gauss_hermite
+from sklearn_blr.backend.quadrature import gauss_hermite
+from sklearn_blr.data import Rows
 from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, Likelihood, ObservationModel
 from sklearn_blr.likelihoods.probabilities import (
     N_BINARY_NODES,
@@ -19,7 +20,6 @@ from sklearn_blr.likelihoods.probabilities import (
     class_entropy,
 )
 from sklearn_blr.likelihoods.traits import Traits
-from sklearn_blr.sources import Rows
 
 _TRAITS = Traits("probit", "probit", convex=True)
 # The rule for the integral in `ProbitNormal.std`, whose integrand is smooth at any variance.

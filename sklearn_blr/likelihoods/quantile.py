@@ -7,6 +7,7 @@ from statistics import NormalDist
 from typing import Any, Self
 
 from sklearn_blr.backend import Array, checks, namespace
+from sklearn_blr.data import Source
 from sklearn_blr.likelihoods.base import (
     SCALE_RANGE,
     Likelihood,
@@ -20,7 +21,6 @@ from sklearn_blr.likelihoods.row_fits import RowFits, residual_spread
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import LogUniform
-from sklearn_blr.sources import Source
 
 _TRAITS = Traits(
     "quantile",

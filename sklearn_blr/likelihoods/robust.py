@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.sources import Source
+from sklearn_blr.data import Source
 
 _NORMAL_IQR = 1.349  # the interquartile range of a standard normal
 

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from sklearn_blr.backend import Array, namespace
+from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.likelihoods.robust import robust_spread, weighted_quantiles
-from sklearn_blr.sources import Batch, Source, Work
 
 
 class RowFit(NamedTuple):
@@ -23,16 +23,16 @@ class RowFit(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, temperature: float = 1.0, added_variance: float = 0.0) -> RowFit:
-        moments = batch.X if batch.notes is None else batch.notes
+        moments = batch.X if batch.cache is None else batch.cache
         variance = moments[:, 1:] + added_variance
         return cls(batch.y, batch.weight / temperature, moments[:, :1], variance)
 
 
 @dataclass(frozen=True)
 class RowFits:
-    """All of them. The `notes` are the mean and the variance of each row's output."""
+    """All of them. The `cache` are the mean and the variance of each row's output."""
 
-    notes: Source
+    cache: Source
     temperature: float
     added_variance: float = 0.0
 
@@ -44,21 +44,21 @@ class RowFits:
             zeros = namespace(batch.y).zeros_like(batch.y[:, None])
             return namespace(zeros).concat([batch.shifted(zeros + output), zeros], axis=1)
 
-        return cls(rows.noted(moments, Work(64, n_sums=0)), temperature)
+        return cls(rows.cache_rows(moments, BlockHint(64, n_sums=0)), temperature)
 
     @property
     def total_weight(self) -> float:
-        return self.notes.total_weight / self.temperature
+        return self.cache.total_weight / self.temperature
 
     def _of_batches(self, function: Callable[[RowFit], Any]) -> Callable[[Batch], Any]:
         view = partial(RowFit.of, temperature=self.temperature, added_variance=self.added_variance)
         return lambda batch: function(view(batch))
 
     def sum(self, function: Callable[[RowFit], tuple[Array, ...]]) -> tuple[Array, ...]:
-        return self.notes.sum(self._of_batches(function), Work(512))
+        return self.cache.sum(self._of_batches(function), BlockHint(512))
 
     def distribution(self, function: Callable[[RowFit], Array]) -> tuple[Array, Array]:
-        return self.notes.distribution(self._of_batches(function))
+        return self.cache.distribution(self._of_batches(function))
 
 
 def residual_spread(fits: RowFits) -> float:

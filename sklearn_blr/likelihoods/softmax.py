@@ -14,16 +14,16 @@ from functools import lru_cache
 import numpy as np
 from scipy.linalg import helmert
 
-from sklearn_blr.backend import Array, as_float, like, namespace, place_of
+from sklearn_blr.backend import Array, as_float, device_of, like, namespace
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import invert_upper, rounded_cholesky
+from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.backend.special import log_sum_exp
-from sklearn_blr.expectations import normal_points
+from sklearn_blr.data import Rows
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxOverPoints, class_entropy
 from sklearn_blr.likelihoods.traits import FitContext, Traits
-from sklearn_blr.sources import Rows
 
 LOGIT_TRAITS = Traits("logistic", "logit", multiclass=True, convex=True)
 # Predictions always take this many points, which give probabilities to about three digits.
@@ -156,9 +156,9 @@ class JointSoftmax(SoftmaxModel):
         points, weights = normal_points(self.n_outputs, self.n_points)
         points = np.column_stack([np.ones(self.n_points), points])
         points, weighted = like(points, affine), like(points * weights[:, None], affine)
-        weights = place_of(affine).move(weights)
+        weights = device_of(affine).move(weights)
         losses, moments = [], []
-        for rows in row_blocks(n_rows, 32 * n_classes * self.n_points, place_of(affine)):
+        for rows in row_blocks(n_rows, 32 * n_classes * self.n_points, device_of(affine)):
             logits = xp.reshape(affine[rows, ...], (-1, n_classes)) @ points.T
             logits = xp.reshape(logits, (-1, n_classes, self.n_points))
             loss, shares = _expected_softmax(logits, weights)
@@ -208,9 +208,9 @@ class SeparateSoftmax(SoftmaxModel):
         xp = namespace(mean)
         points, weights = normal_points(self.n_classes, self.n_points)
         points, narrow_weights = like(points.T.copy(), mean), like(weights, mean)
-        weighted, weights = points * narrow_weights, place_of(mean).move(weights)
+        weighted, weights = points * narrow_weights, device_of(mean).move(weights)
         pieces = []
-        for rows in row_blocks(mean.shape[0], 32 * self.n_classes * self.n_points, place_of(mean)):
+        for rows in row_blocks(mean.shape[0], 32 * self.n_classes * self.n_points, device_of(mean)):
             logits = std[rows, :, None] * points
             logits += mean[rows, :, None]
             loss, shares = _expected_softmax(logits, weights)
@@ -245,7 +245,7 @@ class SoftmaxNormal(SoftmaxOverPoints):
             basis = like(self.basis, self.outputs)
             mean, spread = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
         results = []
-        for rows in row_blocks(n_rows, 64 * n_outputs * _MOST_POINTS, place_of(mean)):
+        for rows in row_blocks(n_rows, 64 * n_outputs * _MOST_POINTS, device_of(mean)):
             block = spread[rows, ...]
             logits = block * points if self.basis is None else block @ points
             logits += mean[rows, :, None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from sklearn_blr.models.scaling import Scaling
+from sklearn_blr.data.scaling import Scaling
 
 
 @dataclass(frozen=True)

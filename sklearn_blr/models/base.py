@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sklearn_blr.backend import Array
+from sklearn_blr.data import Source
 from sklearn_blr.families import Gaussian
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Source
 
 
 @dataclass(frozen=True)
-class Evidence:
+class DataTerm:
     """What the rows say at one q, summed with their weights."""
 
     site: Natural
@@ -27,4 +27,4 @@ class Evidence:
 
 
 class Model(Protocol):
-    def site(self, q: Gaussian, rows: Source) -> Evidence: ...
+    def site(self, q: Gaussian, rows: Source) -> DataTerm: ...

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.linalg import identity, invert_upper, weighted_gram
 from sklearn_blr.backend.sparse import dense, times_rows
+from sklearn_blr.data import Batch, BlockHint, Rows, Source
+from sklearn_blr.data.design import Design
 from sklearn_blr.families import Gaussian, InvalidCandidate
-from sklearn_blr.models.base import Evidence
-from sklearn_blr.models.design import Design
-from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.sources import Batch, Rows, Source, Work
+from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.models.base import DataTerm
 
 
 def _augmented(design: Design, batch: Batch) -> Array:
@@ -33,8 +33,8 @@ def root_by_gram(design: Design, rows: Source) -> Array:
         gram = scaled.T @ scaled if is_plain else weighted_gram(scaled, batch.weight)
         return gram, times_rows(weighted_y, scaled), weighted_y @ batch.y
 
-    n_sums = width**2 if rows.place.is_host else None
-    return _root(*rows.sum(products, Work(16 * width, width, n_sums)))
+    n_sums = width**2 if rows.device.is_host else None
+    return _root(*rows.sum(products, BlockHint(16 * width, width, n_sums)))
 
 
 def root_of_site(site: DataSite) -> Array:
@@ -56,7 +56,7 @@ def _root(gram: Array, cross: Array, total: Array) -> Array:
 
 def root_by_qr(design: Design, rows: Source) -> Array:
     """As `root_by_gram`, with twice the digits on collinear columns, at ten times the cost."""
-    xp = rows.place.xp
+    xp = rows.device.xp
 
     def triangle(matrix: Array) -> Array:
         return matrix if matrix.shape[0] <= matrix.shape[1] else xp.linalg.qr(matrix)[1]
@@ -64,7 +64,7 @@ def root_by_qr(design: Design, rows: Source) -> Array:
     return rows.reduce(
         lambda batch: triangle(_augmented(design, batch) * xp.sqrt(batch.weight)[:, None]),
         lambda first, second: triangle(xp.concat([first, second])),
-        Work(16 * design.width, 4 * design.width),
+        BlockHint(16 * design.width, 4 * design.width),
     )
 
 
@@ -74,7 +74,7 @@ class DiagonalLeastSquares:
 
     remainder: float
 
-    def site(self, q: Gaussian, rows: Source) -> Evidence:
+    def site(self, q: Gaussian, rows: Source) -> DataTerm:
         assert isinstance(rows, Rows)
         slope = rows.X[:, 0]
         error, curvature = slope * q.mean - rows.y, slope**2
@@ -82,7 +82,7 @@ class DiagonalLeastSquares:
         loss = self.remainder + 0.5 * float(error @ error) + spread_loss
         xp = namespace(error)
         rounding = 1e-15 * (loss + float(xp.abs(error) @ xp.abs(rows.y)))
-        return Evidence(q.diagonal_site(slope * error, curvature), loss, spread_loss, rounding)
+        return DataTerm(q.diagonal_site(slope * error, curvature), loss, spread_loss, rounding)
 
 
 @dataclass(frozen=True)

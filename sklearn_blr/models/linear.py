@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,17 +12,17 @@ import numpy as np
 
 from sklearn_blr.backend import HOST, Array, as_float, namespace
 from sklearn_blr.backend.sparse import times_rows
+from sklearn_blr.data import Batch, BlockHint, Source
+from sklearn_blr.data.design import Design
 from sklearn_blr.families import Gaussian, MeanOnlyGaussian
 from sklearn_blr.families.covariance import RowForms, SymmetricMatrix
 from sklearn_blr.families.covariance.dense import FLOAT32_INFLATION
 from sklearn_blr.families.covariance.row_forms import MIN_BLOCK_ROWS
+from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.likelihoods.row_fits import RowFits
-from sklearn_blr.models.base import Evidence
-from sklearn_blr.models.design import Design
-from sklearn_blr.models.quadratic import DataSite
+from sklearn_blr.models.base import DataTerm
 from sklearn_blr.rule import Natural
-from sklearn_blr.sources import Batch, Source, Work
 
 
 class _Sums(NamedTuple):
@@ -59,10 +59,10 @@ class LinearModel:
     allow_float32: bool = False
     past: DataSite | None = None  # of rows that are gone
 
-    def site(self, q: Gaussian, rows: Source) -> Evidence:
+    def site(self, q: Gaussian, rows: Source) -> DataTerm:
         return self.sites([q], rows)[0]
 
-    def sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[Evidence]:
+    def sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[DataTerm]:
         """Of candidates of one family and shape, from one pass over the rows."""
         if isinstance(candidates[0], MeanOnlyGaussian):
             found = [self._gradient_site(q, rows) for q in candidates]
@@ -71,22 +71,22 @@ class LinearModel:
         if self.past is None:
             return found
         at_mean, pairs = self.row_variance is not None, zip(found, candidates, strict=True)
-        return [self.past.added_to(evidence, q, at_mean=at_mean) for evidence, q in pairs]
+        return [_with_past(evidence, self.past, q, at_mean=at_mean) for evidence, q in pairs]
 
-    def _gradient_site(self, q: Gaussian, rows: Source) -> Evidence:
+    def _gradient_site(self, q: Gaussian, rows: Source) -> DataTerm:
         weights = self._by_output(q.mean, rows)
-        loss, gradient = rows.sum(partial(self._gradient, weights), self._light_work)
+        loss, gradient = rows.sum(partial(self._gradient, weights), self._light_hint)
         rounding = _rounding(float(loss), rows, q, "float64")
-        return Evidence(Natural((-gradient.ravel(),)), float(loss), 0.0, rounding)
+        return DataTerm(Natural((-gradient.ravel(),)), float(loss), 0.0, rounding)
 
-    def _full_sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[Evidence]:
+    def _full_sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[DataTerm]:
         n_outputs = self.loss.n_outputs
         is_coarse = not rows.is_sparse and all(map(self._suits_float32, candidates))
         dtype = "float32" if is_coarse else "float64"
         views = [
             (
                 as_float(self._by_output(q.mean, rows), dtype),
-                q.covariance.row_forms(n_outputs, rows.place, dtype),
+                q.covariance.row_forms(n_outputs, rows.device, dtype),
             )
             for q in candidates
         ]
@@ -94,20 +94,20 @@ class LinearModel:
             candidates[0].covariance.row_forms(n_outputs, HOST),
             partial(self._block, views, dtype),
         )
-        work, notes = self._work(forms, rows, dtype), None
+        work, cache = self._work(forms, rows, dtype), None
         if forms.is_partial:
-            totals, notes = rows.noting(block, _combine, work)
+            totals, cache = rows.reduce_and_cache(block, _combine, work)
         else:
             totals = rows.reduce(lambda batch: block(batch)[0], _combine, work)
         structure = candidates[0].covariance.structure
-        exact_step = notes is None and self.row_variance is None and self.loss.width > 0
+        exact_step = cache is None and self.row_variance is None and self.loss.width > 0
 
-        def evidence(index: int, sums: _Sums) -> Evidence:
+        def evidence(index: int, sums: _Sums) -> DataTerm:
             loss, own = float(sums.loss), slice(index * n_outputs, (index + 1) * n_outputs)
             # Rows couple the mean to the covariance in proportion to their standard deviation.
             largest_std = math.sqrt(max(float(sums.largest_variance), 0.0))
-            product = None if notes is None else partial(self._product, rows.beside(notes), own)
-            return Evidence(
+            product = None if cache is None else partial(self._product, rows.with_cache(cache), own)
+            return DataTerm(
                 site=Natural(
                     (-sums.gradient.ravel(), structure.matrix(forms.assemble(sums.curvature)))
                 ),
@@ -122,20 +122,20 @@ class LinearModel:
 
     def row_fits(self, q: Gaussian, rows: Source, temperature: float) -> RowFits:
         """For a model with one output."""
-        weights, forms = self._by_output(q.mean, rows), q.covariance.row_forms(1, rows.place)
+        weights, forms = self._by_output(q.mean, rows), q.covariance.row_forms(1, rows.device)
 
         def block(batch: Batch) -> Array:
             scaled = self.design.rows(batch.X)
             moments = [batch.shifted(scaled @ weights.T), forms.variance(scaled)]
             return namespace(weights).concat(moments, axis=1)
 
-        return RowFits(rows.noted(block, self._work(forms, rows)), temperature)
+        return RowFits(rows.cache_rows(block, self._work(forms, rows)), temperature)
 
     def grams(
         self, q: Gaussian, rows: Source, curvatures: Callable[[Batch], tuple[Array, ...]]
     ) -> list[SymmetricMatrix]:
         """Weighted sums of several curvatures of each row, shaped like q's precision."""
-        forms = q.covariance.row_forms(1, rows.place)
+        forms = q.covariance.row_forms(1, rows.device)
 
         def block(batch: Batch) -> tuple[Array, ...]:
             scaled = self.design.rows(batch.X)
@@ -145,17 +145,17 @@ class LinearModel:
         return [q.covariance.structure.matrix(forms.assemble(total)) for total in totals]
 
     def _by_output(self, weights: Array, rows: Source) -> Array:
-        return rows.place.move(weights.reshape(self.loss.n_outputs, -1))
+        return rows.device.move(weights.reshape(self.loss.n_outputs, -1))
 
-    def _work(self, forms: RowForms, rows: Source, dtype: str = "float64") -> Work:
+    def _work(self, forms: RowForms, rows: Source, dtype: str = "float64") -> BlockHint:
         row_bytes, width = np.dtype(dtype).itemsize * forms.values_per_row, self.design.width
-        return Work(row_bytes, forms.min_rows(width), forms.sparse_sums(width, rows.place))
+        return BlockHint(row_bytes, forms.min_rows(width), forms.sparse_sums(width, rows.device))
 
     @property
-    def _light_work(self) -> Work:
+    def _light_hint(self) -> BlockHint:
         """That is linear in a row's width."""
         width = self.design.width
-        return Work(8 * width + 64 * self.loss.n_outputs, MIN_BLOCK_ROWS, width)
+        return BlockHint(8 * width + 64 * self.loss.n_outputs, MIN_BLOCK_ROWS, width)
 
     def _suits_float32(self, q: Gaussian) -> bool:
         if not (self.allow_float32 and self.design.fits_float32):
@@ -211,12 +211,12 @@ class LinearModel:
         direction = self._by_output(vector, rows)
 
         def product(batch: Batch) -> tuple[Array]:
-            assert batch.notes is not None
+            assert batch.cache is not None
             outputs = self.design.outputs(batch.X, direction)
-            change = self.loss.product(batch.notes[:, columns], outputs)
+            change = self.loss.product(batch.cache[:, columns], outputs)
             return (self.design.gradient(batch.X, change),)
 
-        return rows.sum(product, self._light_work)[0].ravel()
+        return rows.sum(product, self._light_hint)[0].ravel()
 
 
 def _weighted(values: Array, batch: Batch) -> Array:
@@ -227,3 +227,17 @@ def _rounding(loss: float, rows: Source, q: Gaussian, dtype: str) -> float:
     """Rows round independently. The variance's part, about 1/2 a weight, rounds as one."""
     independent = rows.total_weight / math.sqrt(rows.n_rows)
     return 1e-14 * abs(loss) + 30 * float(np.finfo(dtype).eps) * (independent + q.mean.shape[0])
+
+
+def _with_past(term: DataTerm, past: DataSite, q: Gaussian, *, at_mean: bool) -> DataTerm:
+    """Add the quadratic loss of rows that the stream has discarded."""
+    here, product = past.at(q.mean), term.curvature_product
+    spread_loss = 0.0 if at_mean else q.covariance.trace_with(past.curvature) / 2
+    return replace(
+        term,
+        site=term.site + Natural((here.linear, past.curvature)),
+        loss=term.loss + here.loss + spread_loss,
+        spread_loss=term.spread_loss + spread_loss,
+        rounding=term.rounding + 1e-14 * abs(past.loss),
+        curvature_product=product and (lambda vector: product(vector) + past.curvature @ vector),
+    )

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import _safe_indexing
 
-from sklearn_blr.backend import Array, checks, is_sparse, place_of, to_host
+from sklearn_blr.backend import Array, checks, device_of, is_sparse, to_host
 from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.inspection import reach
 from sklearn_blr.plots.shared import (
@@ -111,7 +111,7 @@ class PredictiveBandDisplay:
         -------
         PredictiveBandDisplay
         """
-        levels, place = central_levels(coverage), place_of(X)
+        levels, device = central_levels(coverage), device_of(X)
         X, names, index = _read_table(X, feature)
         x = _numbers(_safe_indexing(X, index, axis=1))
         if x is None or not np.isfinite(x).any():
@@ -121,8 +121,8 @@ class PredictiveBandDisplay:
             )
         grid = _read_grid(to_host(grid), x)
         rows = _rows_along(X, index, grid)
-        with place.active():  # Earlier steps of a pipeline may take only X's kind of array.
-            final, rows = reach(estimator, rows if place.is_host else place.move(rows))
+        with device.active():  # Earlier steps of a pipeline may take only X's kind of array.
+            final, rows = reach(estimator, rows if device.is_host else device.move(rows))
         dist, predictive = final.predict_dist(rows), None
         if (classes := getattr(dist, "classes", None)) is not None:
             epistemic = tuple(map(to_host, dist.interval(coverage)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from sklearn_blr.sources.dask import is_dask
+from sklearn_blr.data.dask import is_dask
 
 # Names come from users' data, where a dollar or a backslash is no markup.
 LITERAL = {"parse_math": False, "usetex": False}

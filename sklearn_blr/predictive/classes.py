@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
+from sklearn_blr.backend import Array, Device, as_float, device_of, namespace
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
@@ -42,8 +42,8 @@ class ClassDistribution:
         self._link, self._logits, self._dtype = link, logits, dtype
 
     @property
-    def _place(self) -> Place:
-        return place_of(self._logits[0])
+    def _device(self) -> Device:
+        return device_of(self._logits[0])
 
     def __len__(self) -> int:
         return self._logits[0].shape[0]
@@ -56,9 +56,9 @@ class ClassDistribution:
             probabilities = self._link(*(part[rows, ...] for part in self._logits))
             return (as_float(summary(probabilities), self._dtype),)
 
-        place = self._place
+        device = self._device
         row_bytes = max(256 * len(self.classes), 32 * math.prod(self._logits[0].shape[1:]))
-        return map_blocks(block, row_blocks(len(self), row_bytes, place), place)[0]
+        return map_blocks(block, row_blocks(len(self), row_bytes, device), device)[0]
 
     @on_own_device
     def mean(self) -> Array:
@@ -94,10 +94,10 @@ class ClassDistribution:
                 f"y holds the label {labels[~known].tolist()[0]!r}, which is not among the "
                 f"model's classes {self.classes.tolist()}."
             )
-        place = self._place
+        device = self._device
         log_mean = self._map(lambda probabilities: probabilities.log_mean())
-        columns = place.move(np.argmax(matches, axis=1)[:, None])
-        return place.xp.take_along_axis(log_mean, columns, axis=1)[:, 0]
+        columns = device.move(np.argmax(matches, axis=1)[:, None])
+        return device.xp.take_along_axis(log_mean, columns, axis=1)[:, 0]
 
     @on_own_device
     def entropy(self) -> Array:

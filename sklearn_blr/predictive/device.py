@@ -10,7 +10,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def on_own_device(method: F) -> F:
-    """Make the device of ``self._place`` current during the call.
+    """Make the device of ``self._device`` current during the call.
 
     CuPy computes on the current GPU, and a distribution outlives the prediction that made its GPU
     current. Every public method that computes needs this decorator.
@@ -18,7 +18,7 @@ def on_own_device(method: F) -> F:
 
     @wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._place.active():
+        with self._device.active():
             return method(self, *args, **kwargs)
 
     return cast(F, wrapper)

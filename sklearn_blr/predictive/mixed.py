@@ -84,12 +84,12 @@ class MixedRegressionDistribution(NumericalDistribution):
 
     @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        rng, place = generator(random_state), self._place
+        rng, device = generator(random_state), self._device
         shape = (len(self), check_n_samples(n_samples))
-        chosen = place.move(rng.choice(len(self._parts), size=shape, p=self._weights))
+        chosen = device.move(rng.choice(len(self._parts), size=shape, p=self._weights))
         draws = self._parts[0].sample(n_samples, rng)
         for index, part in enumerate(self._parts[1:], start=1):
-            draws = place.xp.where(chosen == index, part.sample(n_samples, rng), draws)
+            draws = device.xp.where(chosen == index, part.sample(n_samples, rng), draws)
         return self._result(draws)
 
 

@@ -30,11 +30,11 @@ class NumericalDistribution(RegressionDistribution):
         def block(rows: slice) -> tuple[Array]:
             return (function(*(column[rows] for column in columns)),)
 
-        place = self._place
-        return map_blocks(block, row_blocks(columns[0].shape[0], _ROW_BYTES, place), place)[0]
+        device = self._device
+        return map_blocks(block, row_blocks(columns[0].shape[0], _ROW_BYTES, device), device)[0]
 
     def _rows(self, repeats: int = 1) -> Array:
-        return self._place.move(np.repeat(np.arange(len(self)), repeats))
+        return self._device.move(np.repeat(np.arange(len(self)), repeats))
 
     @on_own_device
     @np.errstate(all="ignore")

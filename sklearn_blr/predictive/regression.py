@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place, as_float, like, namespace, place_of, to_host
+from sklearn_blr.backend import Array, Device, as_float, device_of, like, namespace, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.predictive.arguments import (
@@ -60,8 +60,8 @@ class RegressionDistribution:
         self._scale = self._std if dof is None else self._std * xp.sqrt(1 - 2 / dof)
 
     @property
-    def _place(self) -> Place:
-        return place_of(self._mean)
+    def _device(self) -> Device:
+        return device_of(self._mean)
 
     def __len__(self) -> int:
         return self._mean.shape[0]

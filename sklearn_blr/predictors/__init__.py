@@ -1,9 +1,9 @@
 """Read a `Fitted` record: the outputs at new rows, and the weights in the user's units."""
 
-from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.predictors.base import NonFiniteOutput, Predictor
 from sklearn_blr.predictors.linear import LinearPredictor
 from sklearn_blr.predictors.network import LinearizedPredictor, SampledPredictor
+from sklearn_blr.result import Fitted
 
 __all__ = ["NonFiniteOutput", "Predictor", "predictor_for"]
 

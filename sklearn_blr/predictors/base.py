@@ -10,15 +10,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from sklearn_blr.backend import Array, like, namespace, place_of
+from sklearn_blr.backend import Array, device_of, like, namespace
 from sklearn_blr.backend.blocks import map_blocks
 from sklearn_blr.backend.conversion import suits_float32
 from sklearn_blr.backend.sparse import blocks_of, row_slice
-from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.posterior import Part, Posterior, noise_variance_ratios
 from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y
 from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
+from sklearn_blr.result import Fitted
 
 Summaries: TypeAlias = Callable[..., Iterable[Array]]
 
@@ -183,9 +183,9 @@ class Predictor(ABC):
         stays_sparse: bool = False,
     ) -> list[Array]:
         """`n_values` is the working memory of a row, unless it is sparse and `stays_sparse`."""
-        place = place_of(X)
-        blocks = blocks_of(X, place, 8 * n_values, min_rows, X.shape[1] if stays_sparse else None)
-        return map_blocks(lambda rows: function(row_slice(X, rows)), blocks, place)
+        device = device_of(X)
+        blocks = blocks_of(X, device, 8 * n_values, min_rows, X.shape[1] if stays_sparse else None)
+        return map_blocks(lambda rows: function(row_slice(X, rows)), blocks, device)
 
 
 def _shifted(mean: Array, offset: Array | None) -> Array:

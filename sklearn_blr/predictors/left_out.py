@@ -11,12 +11,12 @@ from dataclasses import replace
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.linalg import identity, rounded_cholesky
-from sklearn_blr.fitting.fitted import Fitted
+from sklearn_blr.data import Rows
 from sklearn_blr.likelihoods.base import RowTerms
 from sklearn_blr.predictors import predictor_for
 from sklearn_blr.predictors.linear import LinearPredictor
-from sklearn_blr.solvers.table import RECIPES
-from sklearn_blr.sources import Rows
+from sklearn_blr.result import Fitted
+from sklearn_blr.solvers.table import SOLVER_SPECS
 
 # Of the outputs' precision. If a row leaves less, it alone determined them.
 _LEAST_REMAINDER = 1e-7
@@ -31,7 +31,7 @@ def left_out(fitted: Fitted, rows: Rows) -> list[Array]:
     loss = fitted.likelihood.configured(fitted.context).with_values(fitted.likelihood.values)
     known_noise = loss.with_noise(loss.noise.value, None)
     predictor = predictor_for(replace(fitted, likelihood=known_noise, score_variance=None))
-    at_mean = RECIPES[fitted.solver].at_mean
+    at_mean = SOLVER_SPECS[fitted.solver].at_mean
     assert isinstance(predictor, LinearPredictor)
     means, variances = predictor.training_moments(rows.X)
     scale, center = (like(part, means) for part in fitted.scaling.output_map(fitted.n_outputs))
@@ -46,11 +46,11 @@ def left_out(fitted: Fitted, rows: Rows) -> list[Array]:
         weight = batch.weight * fitted.likelihood.noise.value / fitted.loss_divisor
         remove = _remove_joint if loss.is_joint else _remove_separate
         shift, variance, divergence, remainders = remove(variance, terms, weight[:, None])
-        is_lost = rows.place.xp.any(remainders <= _LEAST_REMAINDER, axis=1)
+        is_lost = rows.device.xp.any(remainders <= _LEAST_REMAINDER, axis=1)
         return (mean + shift) * scale + center, variance * squares, divergence, is_lost
 
     row_bytes = 512 * math.prod(variances.shape[1:])
-    return map_blocks(block, row_blocks(rows.n_rows, row_bytes, rows.place), rows.place)
+    return map_blocks(block, row_blocks(rows.n_rows, row_bytes, rows.device), rows.device)
 
 
 def _remove_separate(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:

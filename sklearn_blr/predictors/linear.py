@@ -8,16 +8,16 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, like, namespace, place_of
+from sklearn_blr.backend import HOST, Array, device_of, like, namespace
 from sklearn_blr.families.covariance import (
     DenseCovariance,
     DiagonalCovariance,
     RowVariance,
     StoredCovariance,
 )
-from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.posterior import GaussianPart, WeightSpread
 from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
+from sklearn_blr.result import Fitted
 
 
 class LinearPredictor(Predictor):
@@ -44,8 +44,8 @@ class LinearPredictor(Predictor):
         return self._outputs(X, self._weights, self._center)
 
     def _outputs(self, X: Array, weights: Array, center: Array) -> Array:
-        place = place_of(X)
-        design, weights, center = self._design.to(place), place.move(weights), place.move(center)
+        device = device_of(X)
+        design, weights, center = self._design.to(device), device.move(weights), device.move(center)
 
         def block(rows: Array) -> tuple[Array]:
             return (finite(design.outputs(rows, weights)) + center,)
@@ -55,20 +55,20 @@ class LinearPredictor(Predictor):
     def map_moments(
         self, X: Array, function: Summaries = unchanged, covariance: StoredCovariance | None = None
     ) -> list[Array]:
-        place = place_of(X)
-        design, weights = self._design.to(place), place.move(self._weights)
+        device = device_of(X)
+        design, weights = self._design.to(device), device.move(self._weights)
         center = like(self._center, weights)
-        if covariance is None and place == HOST:
+        if covariance is None and device == HOST:
             spread = self._host_variance
         else:
             covariance = covariance or self._spread.covariance
-            spread = covariance.output_variance(self.fitted.n_outputs, place)
+            spread = covariance.output_variance(self.fitted.n_outputs, device)
 
         def block(rows: Array) -> Iterable[Array]:
             scaled = design.rows(rows)
             return function(scaled @ weights.T + center, finite(spread.variance(scaled)))
 
-        stays_sparse = spread.sparse_sums(design.width, place) is not None
+        stays_sparse = spread.sparse_sums(design.width, device) is not None
         return self._map(X, spread.values_per_row, block, stays_sparse=stays_sparse)
 
     def training_moments(self, X: Array) -> list[Array]:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from sklearn_blr.backend import Array, place_of
+from sklearn_blr.backend import Array, device_of
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.posterior import Part, Posterior
@@ -56,13 +56,13 @@ class MixedPredictor(Predictor):
         return partial(MixedProbabilities.from_logits, self._parts[0].link, self._weights)
 
     def map_logits(self, X: Array, function: Summaries = unchanged) -> list[Array]:
-        place, n_outputs = place_of(X), len(self._parts) * self.fitted.n_outputs
-        blocks = row_blocks(X.shape[0], 8 * _VALUES_PER_OUTPUT * n_outputs, place, _MIN_BLOCK_ROWS)
+        device, n_outputs = device_of(X), len(self._parts) * self.fitted.n_outputs
+        blocks = row_blocks(X.shape[0], 8 * _VALUES_PER_OUTPUT * n_outputs, device, _MIN_BLOCK_ROWS)
         pieces = [
             function(*(logits for part in self._parts for logits in part.map_logits(X[rows, :])))
             for rows in blocks
         ]
-        return [place.xp.concat(column, axis=0) for column in zip(*pieces, strict=True)]
+        return [device.xp.concat(column, axis=0) for column in zip(*pieces, strict=True)]
 
     def expected_target(self, X: Array, offset: Array | None) -> Array:
         return average(self._weights, (part.expected_target(X, offset) for part in self._parts))
@@ -103,8 +103,8 @@ class MixedPredictor(Predictor):
         chosen = rng.choice(len(self._parts), size=n_samples, p=self._weights)
         columns = {index: np.flatnonzero(chosen == index) for index in np.unique(chosen)}
         draws = [draw(self._parts[index], some) for index, some in columns.items()]
-        place, order = place_of(draws[0]), np.argsort(np.concatenate(list(columns.values())))
-        return place.xp.take(place.xp.concat(draws, axis=-1), place.move(order), axis=-1)
+        device, order = device_of(draws[0]), np.argsort(np.concatenate(list(columns.values())))
+        return device.xp.take(device.xp.concat(draws, axis=-1), device.move(order), axis=-1)
 
     def posterior(self) -> Posterior:
         return Posterior([part.part() for part in self._parts], self._weights)

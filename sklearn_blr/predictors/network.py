@@ -9,16 +9,16 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import Array, is_sparse, like, namespace, place_of
+from sklearn_blr.backend import Array, device_of, is_sparse, like, namespace
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.sparse import squared
 from sklearn_blr.families.covariance import DenseCovariance
-from sklearn_blr.fitting.fitted import Fitted
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxDraws
-from sklearn_blr.models.network import Trace
+from sklearn_blr.models.network.architecture import Trace
 from sklearn_blr.posterior import BernoulliPart, GaussianPart, Part, WeightSpread
 from sklearn_blr.predictors.base import Predictor, Summaries, finite, unchanged
 from sklearn_blr.predictors.linear import LinearPredictor
+from sklearn_blr.result import Fitted
 
 _N_DRAWS = 128
 _MIN_BLOCK_ROWS = 256  # Reading the draws, or the root, must stay cheap beside using them.
@@ -30,12 +30,12 @@ class NetworkPredictor(Predictor):
         self._network = fitted.network
 
     def _map_features(self, X: Array, n_values: int, function: Summaries) -> list[Array]:
-        design = self._design.to(place_of(X))
+        design = self._design.to(device_of(X))
 
         def block(rows: Array) -> Iterable[Array]:
             features = design.features(rows)
             # A saturating unit would hide an infinite input.
-            finite(squared(features) @ place_of(X).xp.ones_like(design.scale[:, None]))
+            finite(squared(features) @ device_of(X).xp.ones_like(design.scale[:, None]))
             return function(features)
 
         return self._map(X, n_values, block, _MIN_BLOCK_ROWS)
@@ -92,15 +92,15 @@ class LinearizedPredictor(NetworkPredictor):
 
     def _forward(self, X: Array) -> Callable[[Array], tuple[Trace, Array]]:
         """From features to a pass through the network, and the mean outputs in user units."""
-        place, mean, tangent = place_of(X), self.fitted.mean, self.fitted.tangent
-        point = place.move(mean if tangent is None else tangent)
-        shift = None if tangent is None else place.move(mean - tangent)
+        device, mean, tangent = device_of(X), self.fitted.mean, self.fitted.tangent
+        point = device.move(mean if tangent is None else tangent)
+        shift = None if tangent is None else device.move(mean - tangent)
 
         def forward(features: Array) -> tuple[Trace, Array]:
             trace = self._network.forward(point, features)
             outputs = self._in_user_units(trace.outputs)
             if shift is not None:
-                outputs += place.xp.stack([j @ shift for j in self._jacobians(trace)], axis=1)
+                outputs += device.xp.stack([j @ shift for j in self._jacobians(trace)], axis=1)
             return trace, outputs
 
         return forward
@@ -118,9 +118,9 @@ class LinearizedPredictor(NetworkPredictor):
             yield self._network.jacobian(trace, deltas)
 
     def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
-        place, fitted = place_of(X), self.fitted
+        device, fitted = device_of(X), self.fitted
         assert isinstance(fitted.posterior_covariance, DenseCovariance)
-        forward, covariance = self._forward(X), fitted.posterior_covariance.to(place)
+        forward, covariance = self._forward(X), fitted.posterior_covariance.to(device)
 
         def block(features: Array) -> Iterable[Array]:
             trace, outputs = forward(features)
@@ -130,13 +130,13 @@ class LinearizedPredictor(NetworkPredictor):
         return self._map_features(X, 2 * fitted.mean.size * fitted.n_outputs, block)
 
     def sample_outputs(self, X: Array, growth: Array, rng: np.random.Generator) -> Array:
-        place, fitted = place_of(X), self.fitted
-        shifts = place.move(fitted.posterior_covariance.sample(rng, growth.size))
+        device, fitted = device_of(X), self.fitted
+        shifts = device.move(fitted.posterior_covariance.sample(rng, growth.size))
         forward = self._forward(X)
 
         def block(features: Array) -> tuple[Array]:
             trace, outputs = forward(features)
-            changes = place.xp.stack([j @ shifts for j in self._jacobians(trace)], axis=1)
+            changes = device.xp.stack([j @ shifts for j in self._jacobians(trace)], axis=1)
             return (outputs[..., None] + changes,)
 
         return self._map_features(X, fitted.mean.size, block)[0]
@@ -165,14 +165,14 @@ class SampledPredictor(NetworkPredictor):
         self, X: Array, draws: Array, function: Callable[[Array], Iterable[Array]]
     ) -> list[Array]:
         """Apply `function` to the outputs ``(rows, outputs, draws)`` of each block of rows."""
-        place, network = place_of(X), self._network
-        xp, draws, width = place.xp, place.move(draws), 2 * sum(network.sizes)
+        device, network = device_of(X), self._network
+        xp, draws, width = device.xp, device.move(draws), 2 * sum(network.sizes)
 
         def block(features: Array) -> Iterable[Array]:
             draw_bytes = 8 * (features.shape[0] * width + network.n_weights)
             outputs = [
                 network.forward(xp.astype(draws[some, :], xp.float64), features).outputs
-                for some in row_blocks(draws.shape[0], draw_bytes, place)
+                for some in row_blocks(draws.shape[0], draw_bytes, device)
             ]
             return function(self._in_user_units(xp.permute_dims(xp.concat(outputs), (1, 2, 0))))
 

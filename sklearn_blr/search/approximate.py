@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from sklearn_blr.caller import warn_caller
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.loop import Report
 from sklearn_blr.mixture import Mixture, mass_within
-from sklearn_blr.models.function import least_points
 from sklearn_blr.search.domain import Domain
 from sklearn_blr.search.function import Function
 from sklearn_blr.search.joint import JointFit, Look, joint_rate
@@ -26,6 +25,7 @@ from sklearn_blr.search.outcome import (
 from sklearn_blr.search.polish import polish
 from sklearn_blr.search.request import Options
 from sklearn_blr.search.rounds import DESCENTS_PER_MINIMUM, EVALUATIONS_PER_DIMENSION, Search
+from sklearn_blr.search.sites import least_points
 from sklearn_blr.search.upkeep import evenly_weighted, selected, with_newcomer, without_twins
 from sklearn_blr.search.widths import laplace_mixture
 

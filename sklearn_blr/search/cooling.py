@@ -16,11 +16,11 @@ from sklearn_blr.backend import Array
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.families.mixture import Gaussians
 from sklearn_blr.loop import step
-from sklearn_blr.models.function import FULL_CURVATURE_DIMENSIONS, ranked_moments
 from sklearn_blr.rule import Natural
 from sklearn_blr.search.function import BudgetSpent, Function
 from sklearn_blr.search.minima import Ends, Minima
 from sklearn_blr.search.polish import ESCAPED
+from sklearn_blr.search.sites import FULL_CURVATURE_DIMENSIONS, ranked_moments
 
 # Shares of the function's spread in a Gaussian's values: at which it is cold, and at which one that
 # cannot become the best is left to `polish`.

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
-from sklearn_blr.backend import Array, Place, to_host
+from sklearn_blr.backend import Array, Device, to_host
 from sklearn_blr.search.domain import Domain
 
 
@@ -40,7 +40,7 @@ class Function:
 
     callables: Callables
     domain: Domain
-    place: Place
+    device: Device
     limit: int
     n_values: int = 0
     n_gradients: int = 0
@@ -86,7 +86,7 @@ class Function:
         x = self.domain.to_user(flat)
         self.n_values += len(x)
         self.n_gradients += len(x) * gradients
-        with np.errstate(**self._error_state), self.place.active():
+        with np.errstate(**self._error_state), self.device.active():
             if self.callables.vectorized:
                 values, slopes = self._call(x, gradients)
             else:
@@ -102,7 +102,7 @@ class Function:
 
     def _run(self, function: Callable[..., Any], *arrays: Array) -> Any:
         """Each call gets its own copy, which it may overwrite."""
-        return function(*(self.place.move(x.copy()) for x in arrays), *self.callables.args)
+        return function(*(self.device.move(x.copy()) for x in arrays), *self.callables.args)
 
     def _call(self, x: Array, gradients: bool) -> tuple[Any, Any]:
         name, jac = self.callables.name, self.callables.jac
@@ -124,7 +124,7 @@ class Function:
         """`hess` and `hessp` take one point, even if the function is vectorised."""
         x, hess, hessp = self.domain.to_user(point), self.callables.hess, self.callables.hessp
         self.n_hessians += 1
-        with np.errstate(**self._error_state), self.place.active():
+        with np.errstate(**self._error_state), self.device.active():
             if hess is not None:
                 matrix = self._run(hess, x)
                 if sparse.issparse(matrix) or isinstance(matrix, LinearOperator):

@@ -14,13 +14,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.control.trust import trusted_step
 from sklearn_blr.families.mixture import GaussianMixture, Gaussians
 from sklearn_blr.loop import Progress, Report, run
 from sklearn_blr.mixture import points_within
-from sklearn_blr.models.function import Sample, least_points, point_weights, standard_points, survey
 from sklearn_blr.rule import Natural
 from sklearn_blr.search.function import Function
+from sklearn_blr.search.sites import Sample, least_points, point_weights, standard_points, survey
+from sklearn_blr.solvers.trust_region import trusted_step
 
 _DEFAULT_RATE = 0.5
 # The mean free energy of so many steps is compared with that of those before.

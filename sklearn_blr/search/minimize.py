@@ -12,11 +12,10 @@ from scipy.optimize import OptimizeResult
 from scipy.spatial.distance import cdist
 
 from sklearn_blr.backend import Array
-from sklearn_blr.caller import warn_caller
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families.mixture import GaussianMixture, Gaussians
 from sklearn_blr.loop import Progress, Report, silent
 from sklearn_blr.mixture import Mixture
-from sklearn_blr.progress import progress_bar
 from sklearn_blr.search.function import Function
 from sklearn_blr.search.joint import JointFit, Look, Revision, joint_rate
 from sklearn_blr.search.minima import MAX_INDISTINCT, MAX_MINIMA, Ends, Minima
@@ -31,6 +30,7 @@ from sklearn_blr.search.request import Options
 from sklearn_blr.search.rounds import DESCENTS_PER_MINIMUM, Search
 from sklearn_blr.search.upkeep import evenly_weighted
 from sklearn_blr.search.widths import laplace_mixture, usual_cost
+from sklearn_blr.solvers.progress import progress_bar
 
 _TEMPERATURE_SHARE = 0.01  # of the function's spread
 _MIXTURE_SHARE = 0.05  # of the budget, at most, is kept from the search

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.caller import warn_caller
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families.mixture import GaussianMixture
 from sklearn_blr.mixture import Mixture, mass_within
 from sklearn_blr.search.function import Function

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import Bounds, OptimizeWarning
 
 from sklearn_blr.backend import Array, to_host
-from sklearn_blr.caller import warn_caller
+from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.search.domain import Domain
 from sklearn_blr.search.function import Callables
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
-from sklearn_blr.models.function import least_points, quadratic, standard_points
 from sklearn_blr.search.domain import Domain
 from sklearn_blr.search.function import Function
 from sklearn_blr.search.minima import Ends
+from sklearn_blr.search.sites import least_points, quadratic, standard_points
 
 _N_STRETCHES, _MAX_STRETCH = 12, 10.0
 _CLOSE_ENOUGH = 1.25  # a stretch that is not worth checking

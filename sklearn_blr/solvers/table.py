@@ -9,23 +9,23 @@ from typing import Any
 
 from sklearn.base import BaseEstimator
 
-from sklearn_blr.departures import (
+from sklearn_blr.families import Gaussian
+from sklearn_blr.families.stochastic import Bernoulli, FixedCovariance, MeanField, SpikeAndSlab
+from sklearn_blr.solvers import parameters as p
+from sklearn_blr.solvers.minibatch.transforms import (
     AveragedGradient,
     Clipped,
     Curvature,
-    Departure,
     NaturalMomentum,
     SeparateRates,
     SquareRoot,
+    UpdateTransform,
     keep_positive,
     squared_gradient,
     squared_row_gradients,
     squared_total_gradient,
     stein,
 )
-from sklearn_blr.families import Gaussian
-from sklearn_blr.families.stochastic import Bernoulli, FixedCovariance, MeanField, SpikeAndSlab
-from sklearn_blr.solvers import parameters as p
 
 
 class Expectation(Enum):
@@ -50,15 +50,15 @@ class Online(Enum):
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """One row. `departures` is given the solver's parameters, and they apply in its order."""
+class SolverSpec:
+    """One row. `transforms` is given the solver's parameters, and they apply in its order."""
 
     name: str
     parameters: type[BaseEstimator]
     family: type
     expectation: Expectation
     curvature: Exact | Online | Curvature | None
-    departures: Callable[[Any], tuple[Departure, ...]] = lambda s: ()
+    transforms: Callable[[Any], tuple[UpdateTransform, ...]] = lambda s: ()
     rate: float | None = 1.0  # of learning_rate="auto"; None finds it from the curvature
 
     @property
@@ -81,44 +81,44 @@ class Recipe:
 EXACT, LINEARIZED, AT_MEAN, SAMPLED = Expectation
 
 # fmt: off
-RECIPES = {recipe.name: recipe for recipe in (
-    Recipe("von", p.VON, Gaussian, EXACT, Exact.HESSIAN),
-    Recipe("newton", p.Newton, Gaussian, AT_MEAN, Exact.HESSIAN),
-    Recipe("gauss_newton", p.GaussNewton, Gaussian, LINEARIZED, Exact.GAUSS_NEWTON),
-    Recipe("sgd", p.SGD, FixedCovariance, AT_MEAN, None, lambda s: (
+SOLVER_SPECS = {spec.name: spec for spec in (
+    SolverSpec("von", p.VON, Gaussian, EXACT, Exact.HESSIAN),
+    SolverSpec("newton", p.Newton, Gaussian, AT_MEAN, Exact.HESSIAN),
+    SolverSpec("gauss_newton", p.GaussNewton, Gaussian, LINEARIZED, Exact.GAUSS_NEWTON),
+    SolverSpec("sgd", p.SGD, FixedCovariance, AT_MEAN, None, lambda s: (
         NaturalMomentum(s.momentum),
     ), rate=None),
-    Recipe("rmsprop", p.RMSprop, MeanField, AT_MEAN, squared_total_gradient, lambda s: (
+    SolverSpec("rmsprop", p.RMSprop, MeanField, AT_MEAN, squared_total_gradient, lambda s: (
         SeparateRates(1 - s.curvature_decay),
         SquareRoot(s.epsilon, debias=False),
     ), rate=0.01),
-    Recipe("adam", p.Adam, MeanField, AT_MEAN, squared_total_gradient, lambda s: (
+    SolverSpec("adam", p.Adam, MeanField, AT_MEAN, squared_total_gradient, lambda s: (
         AveragedGradient(s.momentum),
         SeparateRates(1 - s.curvature_decay),
         SquareRoot(s.epsilon, debias=True),
     ), rate=0.01),
-    Recipe("vogn", p.VOGN, MeanField, SAMPLED, squared_row_gradients, lambda s: (
+    SolverSpec("vogn", p.VOGN, MeanField, SAMPLED, squared_row_gradients, lambda s: (
         Clipped(s.max_step),
         SeparateRates(1 - s.curvature_decay),
         *((NaturalMomentum(s.momentum), keep_positive) if s.momentum else ()),
     ), rate=0.03),
-    Recipe("vadam", p.Vadam, MeanField, SAMPLED, squared_gradient, lambda s: (
+    SolverSpec("vadam", p.Vadam, MeanField, SAMPLED, squared_gradient, lambda s: (
         AveragedGradient(s.momentum),
         SeparateRates(1 - s.curvature_decay),
         SquareRoot(None, debias=True),
     ), rate=0.01),
-    Recipe("ivon", p.IVON, MeanField, SAMPLED, stein, lambda s: (
+    SolverSpec("ivon", p.IVON, MeanField, SAMPLED, stein, lambda s: (
         AveragedGradient(s.momentum, with_prior=False),
         Clipped(s.max_step),
         SeparateRates(1 - s.curvature_decay),
         keep_positive,
     ), rate=0.1),
-    Recipe("dropout", p.Dropout, SpikeAndSlab, SAMPLED, squared_row_gradients, lambda s: (
+    SolverSpec("dropout", p.Dropout, SpikeAndSlab, SAMPLED, squared_row_gradients, lambda s: (
         Clipped(s.max_step),
         SeparateRates(1 - s.curvature_decay),
     ), rate=0.03),
-    Recipe("bayesbinn", p.BayesBiNN, Bernoulli, SAMPLED, None, rate=0.003),
-    Recipe("ogd", p.OGD, FixedCovariance, AT_MEAN, Online.RATE, rate=None),
-    Recipe("ons", p.ONS, Gaussian, AT_MEAN, Online.OUTER_PRODUCT, rate=None),
+    SolverSpec("bayesbinn", p.BayesBiNN, Bernoulli, SAMPLED, None, rate=0.003),
+    SolverSpec("ogd", p.OGD, FixedCovariance, AT_MEAN, Online.RATE, rate=None),
+    SolverSpec("ons", p.ONS, Gaussian, AT_MEAN, Online.OUTER_PRODUCT, rate=None),
 )}
 # fmt: on

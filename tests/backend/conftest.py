@@ -2,13 +2,13 @@ import array_api_strict
 import numpy as np
 import pytest
 
-from sklearn_blr.backend import Place, resolve_device, to_host
+from sklearn_blr.backend import Device, resolve_device, to_host
 
 
 @pytest.fixture
 def strict(monkeypatch):
     """array-api-strict's second device, which also answers to ``device="cuda"``."""
-    place = Place(array_api_strict, array_api_strict.Device("device1"))
+    place = Device(array_api_strict, array_api_strict.Device("device1"))
 
     def argument(x):
         assert not isinstance(x, np.ndarray), "CuPy's special functions refuse NumPy arrays."

@@ -3,7 +3,7 @@
 from numpy.testing import assert_allclose
 
 from sklearn_blr import BLRClassifier
-from sklearn_blr.backend import place_of, to_host
+from sklearn_blr.backend import device_of, to_host
 
 
 def every_prediction(model, X, y):
@@ -21,5 +21,5 @@ def every_prediction(model, X, y):
 
 def assert_on_the_device(place, results, expected, tolerance=1e-5):
     for ours, theirs in zip(results, expected, strict=True):
-        assert place_of(ours) == place
+        assert device_of(ours) == place
         assert_allclose(to_host(ours), theirs, rtol=tolerance, atol=tolerance)

@@ -69,7 +69,7 @@ def test_every_name_exists(cupy):
         "from cupyx.scipy import no_such_name",
         "_special('stdtr')",
         "xp.linalg.no_such_name",
-        "rows.place.xp.no_such_name",
+        "rows.device.xp.no_such_name",
         "namespace(x).no_such_name(x)",
     ],
 )

@@ -15,11 +15,11 @@ from sklearn_blr import (
     priors,
     summary,
 )
-from sklearn_blr.backend import place_of, to_host
-from sklearn_blr.control.trust import trusted_step
+from sklearn_blr.backend import device_of, to_host
 from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
 from sklearn_blr.metrics import log_density_scorer
-from sklearn_blr.models.function import Sample, point_weights, standard_points, survey
+from sklearn_blr.search.sites import Sample, point_weights, standard_points, survey
+from sklearn_blr.solvers.trust_region import trusted_step
 from tests.backend.parity import assert_on_the_device, every_prediction
 from tests.tables import (
     LIKELIHOODS,
@@ -87,7 +87,7 @@ def test_predictions_come_back_where_x_lives(place, task, covariance_type, dtype
     for ours, expected in zip(
         every_prediction(model, *moved), every_prediction(model, X, y), strict=True
     ):
-        assert place_of(ours) == place
+        assert device_of(ours) == place
         assert to_host(ours).dtype == expected.dtype
         assert_allclose(to_host(ours), expected, rtol=1e-6, atol=1e-9)
     assert model.score(*moved) == pytest.approx(model.score(X, y))
@@ -106,7 +106,7 @@ def test_networks_and_minibatch_solvers_on_the_device(place, task, solver, sizes
     expected = every_prediction(model.fit(*data), X, y)
     X, y, weight = map(place.move, data)
     for ours, theirs in zip(every_prediction(model.fit(X, y, weight), X, y), expected, strict=True):
-        assert place_of(ours) == place
+        assert device_of(ours) == place
         assert_allclose(to_host(ours), theirs, rtol=1e-5, atol=1e-7)
 
 
@@ -248,13 +248,13 @@ def test_a_mixture_fits_and_predicts_where_x_lives(place, task, parameters):
 
     assert_allclose(there.posterior_.mean, host.posterior_.mean, atol=1e-3)
     for ours, theirs in zip(results(host, place.move(X)), results(host, X), strict=True):
-        assert place_of(ours) == place
+        assert device_of(ours) == place
         assert_allclose(to_host(ours), theirs, rtol=1e-6, atol=1e-9)
 
 
 def test_a_vectorised_function_is_evaluated_where_x0_lives(place):
     def fun(x):
-        assert place_of(x) == place
+        assert device_of(x) == place
         return place.xp.sum((x**2 - 1) ** 2, axis=1)
 
     optimizer, x0 = BLRMixtureOptimizer(random_state=0), place.move(np.zeros(2))

@@ -25,8 +25,8 @@ def scipy_array_api(monkeypatch):
 
 def test_the_manual_s_search_scores_as_on_the_host(gpu):
     page = Path(__file__).parents[2] / "docs" / "gpu.md"
-    (recipe,) = re.findall(r"```py\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    exec(recipe, names := {})
+    (spec,) = re.findall(r"```py\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    exec(spec, names := {})
     search = names["search"]
     expected = clone(search).fit(to_host(names["X"]), to_host(names["y"]))
     assert search.best_index_ == expected.best_index_ == 1

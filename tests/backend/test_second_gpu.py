@@ -127,7 +127,7 @@ def test_displays(other, task):
 
 def test_a_search(other):
     def fun(x):
-        assert x.device == other.device
+        assert x.device == other.handle
         return ((x**2 - 1) ** 2).sum(axis=1)
 
     bounds = other.move(np.array([[-2.0, 2.0]]))

@@ -9,9 +9,9 @@ import pytest
 from scipy import sparse
 
 from sklearn_blr import BLRMixtureOptimizer, BLRRegressor
-from sklearn_blr.backend import Place, read_back
+from sklearn_blr.backend import Device, read_back
 from sklearn_blr.backend.special import normal_cdf, student_cdf
-from sklearn_blr.sources import Rows
+from sklearn_blr.data import Rows
 from tests.tables import (
     LIKELIHOODS,
     MINIBATCH_SOLVERS,
@@ -68,7 +68,7 @@ def counts(monkeypatch, strict, limit_blocks):
     for name in WAITING_FUNCTIONS:
         count(array_api_strict, name, "reads")
     for name in ("reduce", "distribution"):
-        count(Rows, name, "passes", lambda rows, *_: not rows.place.is_host)
+        count(Rows, name, "passes", lambda rows, *_: not rows.device.is_host)
     limit_blocks(16)
     return counts
 
@@ -234,7 +234,7 @@ def test_rows_without_room_go_by_blocks(
     X[np.abs(X) < 0.3], X[:, 0] = 0, np.exp(X[:, 0] / 4)
     expected = model_for(task, **parameters).fit(X, y)
     limit_blocks(512)
-    monkeypatch.setattr(Place, "free_bytes", lambda _: X.nbytes / 2)
+    monkeypatch.setattr(Device, "free_bytes", lambda _: X.nbytes / 2)
     model = model_for(task, device="cuda", **parameters).fit(container(X), y)
     sizes = [upload.size for upload in uploads]
     assert max(sizes) <= 512 * 6 < np.count_nonzero(X) / 2 < sum(sizes)

@@ -10,7 +10,7 @@ from scipy.special import expit
 from threadpoolctl import threadpool_limits
 
 from sklearn_blr import BLRClassifier, BLRRegressor
-from sklearn_blr.fitting import starts
+from sklearn_blr.inference import initialize
 from tests.tables import estimator_for, make_table, mean_and_std, posterior_gap
 
 
@@ -48,8 +48,8 @@ def tall(case):
 def test_the_tall_path_lands_on_the_plain_iteration(monkeypatch, case):
     X, y, weight = tall(case)
     plain = BLRClassifier(learning_rate=0.8, tol=5e-4).fit(X, y, weight)
-    calls, tall_start = [], starts.tall_start
-    monkeypatch.setattr(starts, "tall_start", lambda *a: calls.append(a) or tall_start(*a))
+    calls, tall_start = [], initialize.tall_start
+    monkeypatch.setattr(initialize, "tall_start", lambda *a: calls.append(a) or tall_start(*a))
     fast = BLRClassifier().fit(X, y, weight)
     assert calls
     assert posterior_gap(fast, plain) < 0.02

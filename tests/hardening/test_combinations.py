@@ -17,7 +17,7 @@ import pytest
 from scipy import sparse
 
 from sklearn_blr import BLRClassifier, BLRRegressor, priors, rule
-from sklearn_blr.estimators.parameters import PRIORS, SOLVERS
+from sklearn_blr.estimators.validation.parameters import PRIORS, SOLVERS
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import built_in
 from tests.tables import MINIBATCH_SOLVERS, Pinball, make_table

@@ -189,7 +189,7 @@ def fitted(name, table):
     return fit(name, *table.rows(name))
 
 
-def belief(model, X):
+def filter_state(model, X):
     """What the model expects at each row, and the posterior standard deviation of that."""
     if isinstance(model, BLRExpertAggregator):
         return model.predict(X), np.full(X.shape[0], model.predict(X).std())
@@ -224,7 +224,7 @@ def test_the_order_of_rows_does_not_matter(names, data, table):
     name = data.draw(names)
     (X, y), order = table.rows(name), table.rng().permutation(table.n_rows)
     shuffled = fit(name, X[order], y[order])
-    assert_agree(belief(shuffled, X), belief(fitted(name, table), X), CASES[name].gap)
+    assert_agree(filter_state(shuffled, X), filter_state(fitted(name, table), X), CASES[name].gap)
 
 
 @examples(5)
@@ -236,7 +236,7 @@ def test_the_order_of_sequences_does_not_matter(name, table, cut):
         refits[0].fit(X, lengths=[cut, rest])
         refits[1].fit(np.roll(X, rest, axis=0), lengths=[rest, cut])
     assert_allclose(refits[0].transmat_, refits[1].transmat_, atol=ROUNDING)
-    assert_agree(belief(refits[0], X), belief(refits[1], X), ROUNDING)
+    assert_agree(filter_state(refits[0], X), filter_state(refits[1], X), ROUNDING)
 
 
 @examples(5)
@@ -253,7 +253,10 @@ def test_the_units_of_x_do_not_matter(names, data, table, scales, origin):
     name = data.draw(names)
     X, y = table.rows(name)
     converted = (X + origin) * scales
-    ours, theirs = belief(fit(name, converted, y), converted), belief(fitted(name, table), X)
+    ours, theirs = (
+        filter_state(fit(name, converted, y), converted),
+        filter_state(fitted(name, table), X),
+    )
     assert_agree(ours, theirs, CASES[name].gap)
 
 
@@ -271,9 +274,9 @@ def test_the_units_of_x_do_not_matter(names, data, table, scales, origin):
 def test_the_units_of_y_do_not_matter(names, data, table, scale, origin):
     name = data.draw(names)
     (X, y), origin = table.rows(name), 0 if CASES[name].task in LOG_LINKS else origin
-    mean, std = belief(fit(name, X, (y + origin) * scale), X)
+    mean, std = filter_state(fit(name, X, (y + origin) * scale), X)
     ours = mean / scale - origin, std / scale
-    assert_agree(ours, belief(fitted(name, table), X), CASES[name].gap)
+    assert_agree(ours, filter_state(fitted(name, table), X), CASES[name].gap)
 
 
 @examples(3)
@@ -282,8 +285,8 @@ def test_the_scales_of_drifting_columns_do_not_matter(table, scales):
     """Their origin does: it decides how much of a slope's drift the level shares."""
     name = "drift-gaussian"
     X, y = table.rows(name)
-    ours = belief(fit(name, X * scales, y), X * scales)
-    assert_agree(ours, belief(fitted(name, table), X), CASES[name].gap)
+    ours = filter_state(fit(name, X * scales, y), X * scales)
+    assert_agree(ours, filter_state(fitted(name, table), X), CASES[name].gap)
 
 
 @examples(6)
@@ -302,7 +305,7 @@ def test_a_weight_is_that_many_copies_of_its_row(names, data, table, fewest):
     (X, y), counts = table.rows(name), table.rng().integers(fewest, 4, table.n_rows)
     weighted = fit(name, X, y, sample_weight=counts)
     repeated = fit(name, X.repeat(counts, axis=0), y.repeat(counts))
-    assert_agree(belief(weighted, X), belief(repeated, X), CASES[name].gap)
+    assert_agree(filter_state(weighted, X), filter_state(repeated, X), CASES[name].gap)
 
 
 @pytest.mark.parametrize(("table", "fewest"), [(Table(40, 834), 0), (Table(57, 312), 1)])
@@ -311,7 +314,7 @@ def test_copies_do_not_change_the_lines_that_a_mixture_finds(table, fewest):
     (X, y), counts = table.rows(name), table.rng().integers(fewest, 4, table.n_rows)
     weighted = fit(name, X, y, sample_weight=counts)
     repeated = fit(name, X.repeat(counts, axis=0), y.repeat(counts))
-    assert_agree(belief(weighted, X), belief(repeated, X), CASES[name].gap)
+    assert_agree(filter_state(weighted, X), filter_state(repeated, X), CASES[name].gap)
 
 
 @among(LINEAR, SHRUNK, NETWORKS, SAMPLED, MIXTURES)
@@ -320,8 +323,10 @@ def test_copies_do_not_change_the_lines_that_a_mixture_finds(table, fewest):
 def test_sparse_is_dense(names, data, table, container):
     name = data.draw(names)
     (X, y), dense = table.rows(name), fitted(name, table)
-    assert_agree(belief(dense, container(X)), belief(dense, X), ROUNDING)
-    assert_agree(belief(fit(name, container(X), y), X), belief(dense, X), CASES[name].gap)
+    assert_agree(filter_state(dense, container(X)), filter_state(dense, X), ROUNDING)
+    assert_agree(
+        filter_state(fit(name, container(X), y), X), filter_state(dense, X), CASES[name].gap
+    )
 
 
 def cuts_up_to(last):
@@ -350,7 +355,7 @@ def test_a_stream_is_a_fit_once_its_rows_have_grown_by_half(names, data, table, 
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         in_batches(stream, X, y, cuts, stop=-1)
     stream.partial_fit(X[cuts[-1] :], y[cuts[-1] :])
-    assert_agree(belief(stream, X), belief(fitted(name, table), X), CASES[name].gap)
+    assert_agree(filter_state(stream, X), filter_state(fitted(name, table), X), CASES[name].gap)
 
 
 @among(["regression"], ["regression-groups", "regression-ard", "regression-horseshoe"], EXPERTS)
@@ -361,7 +366,7 @@ def test_an_exact_stream_is_a_fit_however_it_is_cut(names, data, seed, cuts):
     name, table = data.draw(names), Table(700, seed)
     X, y = table.rows(name)
     stream = in_batches(clone(CASES[name].estimator), X, y, cuts)
-    assert_agree(belief(stream, X), belief(fitted(name, table), X), CASES[name].gap)
+    assert_agree(filter_state(stream, X), filter_state(fitted(name, table), X), CASES[name].gap)
 
 
 @examples(6)
@@ -379,7 +384,7 @@ def test_an_online_solver_ignores_how_rows_are_cut(solver, task, table, cuts):
 def test_a_filter_ignores_how_steps_are_cut(table, cuts):
     (X, y), start = Table(40, table.seed + 1).rows("regression"), fitted("drift-gaussian", table)
     whole, stream = copy.deepcopy(start).partial_fit(X, y), copy.deepcopy(start)
-    assert_agree(belief(in_batches(stream, X, y, cuts), X), belief(whole, X), ROUNDING)
+    assert_agree(filter_state(in_batches(stream, X, y, cuts), X), filter_state(whole, X), ROUNDING)
 
 
 # The laws of predictions need no new fit, so their tables are few.
@@ -422,10 +427,12 @@ def test_a_saved_model_predicts_and_goes_on_the_same(names, tmp_path_factory, da
     save(model, path)
     loaded, unpickled = load(path), pickle.loads(pickle.dumps(model))
     for restored in (loaded, unpickled):
-        assert_array_equal(belief(restored, X), belief(model, X))
+        assert_array_equal(filter_state(restored, X), filter_state(model, X))
     if hasattr(model, "partial_fit") and name not in NETWORKS | SAMPLED:
         original = fit(name, X, y).partial_fit(X[:5], y[:5])
-        assert_agree(belief(loaded.partial_fit(X[:5], y[:5]), X), belief(original, X), ROUNDING)
+        assert_agree(
+            filter_state(loaded.partial_fit(X[:5], y[:5]), X), filter_state(original, X), ROUNDING
+        )
 
 
 def classifiers(*kinds):

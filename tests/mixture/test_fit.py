@@ -27,8 +27,13 @@ from sklearn_blr import (
     rule,
 )
 from sklearn_blr.families.covariance import DenseMatrix, DiagonalMatrix
+from sklearn_blr.inference.mixture.overlap import (
+    log_densities,
+    log_responsibilities,
+    overlap,
+    overlap_points,
+)
 from sklearn_blr.metrics import log_density_scorer, neg_crps_scorer
-from sklearn_blr.models.overlap import log_densities, log_responsibilities, overlap, overlap_points
 from tests.tables import SPLIT_X, SPLIT_Y, TASKS, estimator_for, make_table, unit_classifier
 
 AROUND_BOTH = [BLRMixtureOptimizer(), BLRMixtureOptimizer(BLRRegressor(), n_components=2)]

@@ -7,10 +7,10 @@ from scipy import stats
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRRegressor
-from sklearn_blr.control import damping
-from sklearn_blr.fitting.network_task import NetworkTask
+from sklearn_blr.inference.network_task import NetworkTask
 from sklearn_blr.likelihoods import Gaussian
-from sklearn_blr.models.network import Network
+from sklearn_blr.models.network.architecture import Network
+from sklearn_blr.solvers import gauss_newton
 
 FUNCTIONS = {
     "tanh": np.tanh,
@@ -73,9 +73,9 @@ def tangent(network, weights, X):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_gauss_newton_step_by_step(monkeypatch, small):
     model, network, X, y, prior = small
-    weights, path, update = np.linspace(-1, 1, 13) ** 3, [], damping._update
+    weights, path, update = np.linspace(-1, 1, 13) ** 3, [], gauss_newton._update
     monkeypatch.setattr(NetworkTask, "first_weights", lambda _, start=weights: start)
-    monkeypatch.setattr(damping, "_update", lambda *a: path.append(update(*a)) or path[-1])
+    monkeypatch.setattr(gauss_newton, "_update", lambda *a: path.append(update(*a)) or path[-1])
     model.set_params(learning_rate=0.1, max_iter=16).fit(X, y)
     precision = None
     for state in path[:8]:  # the first phase

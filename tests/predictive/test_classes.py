@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.special import entr, expit, log_expit, logsumexp, softmax
 
 from sklearn_blr import BLRClassifier
-from sklearn_blr.backend import Place, to_host
+from sklearn_blr.backend import Device, to_host
 from sklearn_blr.likelihoods.logistic import LogisticNormal
 from sklearn_blr.likelihoods.probit import ProbitNormal
 from sklearn_blr.predictive.mixed import MixedProbabilities
@@ -53,7 +53,7 @@ def test_the_probit_matches_quadrature_far_into_the_tails(mean, variance):
 def test_mixed_probits_have_exact_quantiles_on_any_device():
     means, sds, weights = np.array([-1.0, 2.0]), np.array([0.5, 3.0]), np.array([0.3, 0.7])
     place, levels = (
-        Place(array_api_strict, array_api_strict.Device("device1")),
+        Device(array_api_strict, array_api_strict.Device("device1")),
         np.array([0.1, 0.6]),
     )
     logits = [place.move(np.array([[x]])) for pair in zip(means, sds**2, strict=True) for x in pair]

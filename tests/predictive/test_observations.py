@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
-from sklearn_blr.backend import Place, place_of, resolve_device, to_host
+from sklearn_blr.backend import Device, device_of, resolve_device, to_host
 from sklearn_blr.likelihoods.counts import CountModel
 from sklearn_blr.likelihoods.custom import CustomModel
 from sklearn_blr.likelihoods.gamma import GammaModel
@@ -244,7 +244,7 @@ def test_a_loss_gives_only_the_prediction_s_own_uncertainty(link):
 @pytest.mark.parametrize("device", ["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("observation", KINDS, ids=str)
 def test_a_device_gives_numpy_s_results(observation, device):
-    place = Place(array_api_strict, array_api_strict.Device("device1"))
+    place = Device(array_api_strict, array_api_strict.Device("device1"))
     if device == "cuda" and (place := resolve_device("auto", None)).is_host:
         pytest.skip("No GPU, or no CuPy.")
     k = 1 + isinstance(observation, HeteroscedasticModel)
@@ -271,6 +271,6 @@ def test_a_device_gives_numpy_s_results(observation, device):
 
     moved = results(place.move(mean), place.move(variance))
     for ours, expected in zip(moved, results(mean, variance), strict=True):
-        assert place_of(ours) == place
+        assert device_of(ours) == place
         assert to_host(ours).dtype == expected.dtype
         assert_allclose(to_host(ours), expected, rtol=1e-6)

@@ -8,7 +8,7 @@ from scipy.special import exp1, expit
 from sklearn.linear_model import ARDRegression, LassoCV
 
 from sklearn_blr import BLRClassifier, BLRRegressor, priors, summary
-from sklearn_blr.shrinkage import _tilted
+from sklearn_blr.inference.hyperparameters.shrinkage import _tilted
 from tests.tables import make_table
 
 each_prior = pytest.mark.parametrize("prior", ["ard", "horseshoe"])

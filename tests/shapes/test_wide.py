@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from sklearn_blr import BLRRegressor
-from sklearn_blr.fitting import settings
+from sklearn_blr.inference import settings
 from tests.tables import estimator_for, make_table, mean_and_std, posterior_gap, unit_regressor
 
 N_ROWS, N_FEATURES = 30, 260

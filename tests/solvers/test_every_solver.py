@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr import BLRClassifier, BLRRegressor, rule, solvers, summary
-from sklearn_blr.solvers.table import RECIPES
+from sklearn_blr.solvers.table import SOLVER_SPECS
 from tests.tables import MINIBATCH_SOLVERS, TASKS, estimator_for, make_table, mean_and_std
 
 NETWORK_SOLVERS = ("gauss_newton", *MINIBATCH_SOLVERS)
@@ -93,7 +93,7 @@ def test_dropout_draws_drop_whole_units():
 @pytest.mark.parametrize("sizes", [(), 8])
 @pytest.mark.parametrize("solver", MINIBATCH_SOLVERS)
 def test_a_rate_that_diverges_is_named(solver, sizes):
-    solver = RECIPES[solver].parameters(schedule="constant")
+    solver = SOLVER_SPECS[solver].parameters(schedule="constant")
     model = BLRRegressor(solver=solver, hidden_layer_sizes=sizes, learning_rate=1e6, max_iter=20)
     with pytest.raises(ValueError, match=r"diverged: learning_rate=1e\+06"):
         model.set_params(random_state=0).fit(*make_table("regression"))

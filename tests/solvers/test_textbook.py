@@ -12,9 +12,9 @@ from scipy.special import expit
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, solvers
-from sklearn_blr.control import schedule
+from sklearn_blr.data import Rows
 from sklearn_blr.families import stochastic
-from sklearn_blr.sources import Rows
+from sklearn_blr.solvers.minibatch import epochs
 from tests.tables import make_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -42,7 +42,7 @@ def record(monkeypatch):
     spy(Rows, "batches", seen.batches, list)
     spy(stochastic, "normal_like", seen.draws)
     spy(stochastic, "uniform_like", seen.draws)
-    spy(schedule, "step", seen.path)
+    spy(epochs, "step", seen.path)
 
     def fit(solver, rate):
         X, y = make_table("binary", N, D)

@@ -17,7 +17,7 @@ from sklearn_blr.estimators.state.routing import (
 )
 from sklearn_blr.estimators.state.saved_types import InvalidState, Location
 from sklearn_blr.estimators.state.validation import check_shapes, check_stream
-from sklearn_blr.fitting.linear import Undetermined
+from sklearn_blr.inference.linear import Undetermined
 
 
 def export_attributes(estimator: Any) -> Plain:

@@ -66,11 +66,11 @@ def _from_format_3(state: Plain) -> Plain:
     if fit is not None:
         fit = fit | {"record": record(fit["record"])}
     if stream is not None:
-        fitted, past, belief = stream["fitted"], stream["past"], stream["belief"]
+        fitted, past, filter_state = stream["fitted"], stream["past"], stream["belief"]
         stream = stream | {
             "fitted": fitted and record(fitted),
             "past": past and _with_scale(past) | unweighted,
-            "belief": belief and belief | {"score_variance": None},
+            "belief": filter_state and filter_state | {"score_variance": None},
         }
     return state | {"attributes": attributes, "fit": fit, "stream": stream}
 

@@ -15,10 +15,10 @@ from sklearn_blr.families.covariance import (
     RowSpaceCovariance,
     SymmetricMatrix,
 )
-from sklearn_blr.fitting.drift import Drifted
-from sklearn_blr.fitting.fitted import Fitted, Learnt
+from sklearn_blr.latent.kalman.fit import Drifted
 from sklearn_blr.likelihoods.registry import saved_model
 from sklearn_blr.likelihoods.traits import FitContext
+from sklearn_blr.result import Fitted, Learnt
 
 
 def matrix_from_saved(entries: Array) -> SymmetricMatrix:

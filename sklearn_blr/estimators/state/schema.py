@@ -13,6 +13,9 @@ from numbers import Integral, Real
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from sklearn_blr.data import Rows
+from sklearn_blr.data.columns import ColumnStatistics
+from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.estimators.state.records import (
     fit_from_saved,
     fit_to_saved,
@@ -41,14 +44,11 @@ from sklearn_blr.estimators.state.saved_types import (
     SequenceOf,
 )
 from sklearn_blr.families.covariance import RowSpace
-from sklearn_blr.fitting.fitted import Switches
-from sklearn_blr.fitting.problem import Past
-from sklearn_blr.models.columns import ColumnStatistics
-from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.sources import Rows
-from sklearn_blr.streaming import Stream
-from sklearn_blr.streaming.filtering import Belief
+from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.inference.problem import AccumulatedSite
+from sklearn_blr.inference.stream import Stream
+from sklearn_blr.inference.stream.filtering import FilterState
+from sklearn_blr.result import BernoulliWeights
 
 FORMAT = 4
 
@@ -143,7 +143,7 @@ DATA_SITE = Record(
     Key("curvature", "curvature", SYMMETRIC),
 )
 BERNOULLI_WEIGHTS = Record(
-    Switches,
+    BernoulliWeights,
     Key("on", "on", VECTOR),
     Key("off", "off", VECTOR),
     Key("index", "index", INDICES),
@@ -231,7 +231,7 @@ ROWS = Record(
     Key("offset", "offset", Nullable(VECTOR)),
 )
 ACCUMULATED_SITE = Record(
-    Past,
+    AccumulatedSite,
     Key("site", "site", DATA_SITE),
     Key("scaling", "scaling", SCALING),
     Key("weight", "weight", NOT_NEGATIVE),
@@ -240,7 +240,7 @@ ACCUMULATED_SITE = Record(
     Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
 )
 FILTER_STATE = Record(
-    Belief,
+    FilterState,
     Key("mean", "mean", VECTOR),
     Key("precision", "precision", SYMMETRIC),
     Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
@@ -263,7 +263,7 @@ STREAM = Record(
     Key("n_recent", "n_recent", COUNT),
     Key("fitted", "fitted", Nullable(FIT_RECORD)),
     Key("unfitted", "unfitted", NOT_NEGATIVE),
-    Key("belief", "belief", Nullable(FILTER_STATE)),
+    Key("belief", "filter_state", Nullable(FILTER_STATE)),
 )
 
 # The state of `BLRRegressor` and `BLRClassifier` has these keys beside "format" and "attributes".

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.estimators.state.records import fit_to_saved
 from sklearn_blr.estimators.state.saved_types import csr_matrix, require
 from sklearn_blr.estimators.state.schema import COLUMN_STATISTICS
 from sklearn_blr.families.covariance import RowSpace, SymmetricMatrix
-from sklearn_blr.fitting.fitted import Fitted
-from sklearn_blr.models.activations import ACTIVATIONS
-from sklearn_blr.models.quadratic import DataSite
-from sklearn_blr.models.scaling import Scaling
-from sklearn_blr.streaming import Stream
+from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.inference.stream import Stream
+from sklearn_blr.models.network.activations import ACTIVATIONS
+from sklearn_blr.result import Fitted
 
 
 def _check_vectors(size: int, *vectors: Any) -> None:
@@ -87,7 +87,7 @@ def check_stream(stream: Stream, estimator: Any) -> None:
         _check_alike(past.site.curvature.entries, past.score_variance)
     if (fitted := stream.fitted) is not None:
         check_shapes(fitted, estimator)
-        if stream.belief is not None:
-            _check_vectors(fitted.mean.size, stream.belief.mean)
-            _check_blocks(fitted.mean.size, stream.belief.precision.entries)
-            _check_alike(stream.belief.precision.entries, stream.belief.score_variance)
+        if stream.filter_state is not None:
+            _check_vectors(fitted.mean.size, stream.filter_state.mean)
+            _check_blocks(fitted.mean.size, stream.filter_state.precision.entries)
+            _check_alike(stream.filter_state.precision.entries, stream.filter_state.score_variance)

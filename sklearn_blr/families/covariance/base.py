@@ -11,7 +11,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place
+from sklearn_blr.backend import Array, Device
 from sklearn_blr.rule import Natural
 
 
@@ -70,7 +70,7 @@ class SymmetricMatrix(Protocol):
     def factorize(self) -> Covariance:
         """Return the inverse. Raise `InvalidCandidate` unless this matrix is positive-definite."""
 
-    def to(self, place: Place) -> Self: ...
+    def to(self, device: Device) -> Self: ...
 
     def without_negatives(self) -> Self:
         """Return the curvature with any negative estimates of a diagonal one raised to zero."""
@@ -89,7 +89,7 @@ class RowVariance(Protocol):
     def values_per_row(self) -> int:
         """The working memory that one dense row needs, in numbers."""
 
-    def sparse_sums(self, width: int, place: Place) -> int | None:
+    def sparse_sums(self, width: int, device: Device) -> int | None:
         """Return the size of a block's sums if sparse rows stay sparse, and otherwise None."""
 
     def variance(self, rows: Array) -> Array:
@@ -127,8 +127,8 @@ class StoredCovariance(Protocol):
     def diagonal(self) -> Array:
         """Return the variances of the d weights."""
 
-    def output_variance(self, n_outputs: int, place: Place) -> RowVariance:
-        """Prepare to compute the variance of rows' outputs in `place`."""
+    def output_variance(self, n_outputs: int, device: Device) -> RowVariance:
+        """Prepare to compute the variance of rows' outputs in `device`."""
 
     def sample(
         self, rng: np.random.Generator, n_samples: int, std_factors: Array | None = None
@@ -182,8 +182,8 @@ class Covariance(StoredCovariance, Protocol):
     def trace_with(self, matrix: SymmetricMatrix) -> float:
         """Return the trace of the covariance times a matrix of the same structure."""
 
-    def row_forms(self, n_outputs: int, place: Place, dtype: str = "float64") -> RowForms:
-        """Prepare for a pass over rows in `place`."""
+    def row_forms(self, n_outputs: int, device: Device, dtype: str = "float64") -> RowForms:
+        """Prepare for a pass over rows in `device`."""
 
     def whiten(self, difference: Natural) -> Array:
         """Express a difference of natural parameters in whitened coordinates."""

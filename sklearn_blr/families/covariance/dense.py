@@ -12,7 +12,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from scipy.linalg import block_diag
 
-from sklearn_blr.backend import Array, Place, as_float, namespace
+from sklearn_blr.backend import Array, Device, as_float, namespace
 from sklearn_blr.backend.linalg import (
     cholesky,
     congruence,
@@ -128,8 +128,8 @@ class DenseMatrix:
         factor = self.lower_factor()
         return DenseCovariance(invert_upper(factor.mT), True, self, factor)
 
-    def to(self, place: Place) -> Self:
-        return type(self)(place.move(self.entries))
+    def to(self, device: Device) -> Self:
+        return type(self)(device.move(self.entries))
 
     def without_negatives(self) -> Self:
         return self
@@ -205,18 +205,18 @@ class DenseCovariance:
         return float(namespace(self.root).sum(matrix.entries * (self.root @ self.root.mT)))
 
     def row_forms(
-        self, n_outputs: int, place: Place, dtype: str = "float64"
+        self, n_outputs: int, device: Device, dtype: str = "float64"
     ) -> BlockForms | JointForms:
-        root = place.move(self.root)
+        root = device.move(self.root)
         if root.shape[0] == n_outputs:
             return BlockForms(as_float(root, dtype), self.is_upper)
         return JointForms(root, n_outputs, dtype)
 
-    def output_variance(self, n_outputs: int, place: Place) -> BlockForms | JointForms:
-        return self.row_forms(n_outputs, place)
+    def output_variance(self, n_outputs: int, device: Device) -> BlockForms | JointForms:
+        return self.row_forms(n_outputs, device)
 
-    def to(self, place: Place) -> Self:
-        return type(self)(place.move(self.root), self.is_upper)
+    def to(self, device: Device) -> Self:
+        return type(self)(device.move(self.root), self.is_upper)
 
     def linearized_variance(self, jacobians: Iterable[Array]) -> Array:
         """Return the variance of outputs whose Jacobians, each of shape (n, d), are given.

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place, as_float, namespace
+from sklearn_blr.backend import Array, Device, as_float, namespace
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.families.base import InvalidCandidate
 from sklearn_blr.families.covariance.base import SymmetricMatrix
@@ -81,8 +81,8 @@ class DiagonalMatrix:
             raise InvalidCandidate("A precision is not positive.")
         return DiagonalCovariance(xp.sqrt(1 / self.entries), self)
 
-    def to(self, place: Place) -> Self:
-        return type(self)(place.move(self.entries))
+    def to(self, device: Device) -> Self:
+        return type(self)(device.move(self.entries))
 
     def without_negatives(self) -> Self:
         return type(self)(namespace(self.entries).maximum(self.entries, 0.0))
@@ -125,12 +125,12 @@ class DiagonalCovariance:
     def trace_with(self, matrix: SymmetricMatrix) -> float:
         return float(namespace(self.stds).sum(matrix.entries * self._variances))
 
-    def row_forms(self, n_outputs: int, place: Place, dtype: str = "float64") -> DiagonalForms:
-        variances = place.xp.reshape(place.move(self.stds) ** 2, (n_outputs, -1))
+    def row_forms(self, n_outputs: int, device: Device, dtype: str = "float64") -> DiagonalForms:
+        variances = device.xp.reshape(device.move(self.stds) ** 2, (n_outputs, -1))
         return DiagonalForms(as_float(variances, dtype))
 
-    def output_variance(self, n_outputs: int, place: Place) -> DiagonalForms:
-        return self.row_forms(n_outputs, place)
+    def output_variance(self, n_outputs: int, device: Device) -> DiagonalForms:
+        return self.row_forms(n_outputs, device)
 
     def whiten(self, difference: Natural) -> Array:
         linear, precision = difference.parts

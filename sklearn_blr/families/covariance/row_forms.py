@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Place, as_float, namespace, place_of
+from sklearn_blr.backend import Array, Device, as_float, device_of, namespace
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
 from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared, times_rows
@@ -33,7 +33,7 @@ class DiagonalForms:
     def min_rows(self, width: int) -> int:
         return MIN_BLOCK_ROWS
 
-    def sparse_sums(self, width: int, place: Place) -> int | None:
+    def sparse_sums(self, width: int, device: Device) -> int | None:
         return width
 
     @property
@@ -64,8 +64,8 @@ class BlockForms:
     def min_rows(self, width: int) -> int:
         return min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
 
-    def sparse_sums(self, width: int, place: Place) -> int | None:
-        return width**2 if place.is_host else None
+    def sparse_sums(self, width: int, device: Device) -> int | None:
+        return width**2 if device.is_host else None
 
     @property
     def values_per_row(self) -> int:
@@ -76,7 +76,7 @@ class BlockForms:
         return self.root @ self.root.mT
 
     def variance(self, rows: Array) -> Array:
-        if isinstance(rows, SparseRows) and place_of(self.root).is_host:
+        if isinstance(rows, SparseRows) and device_of(self.root).is_host:
             forms = [row_forms(rows, covariance) for covariance in self._covariances]
             return np.maximum(np.stack(forms, axis=1), 0)
         rows, outputs = dense(rows), range(self.root.shape[0])
@@ -104,7 +104,7 @@ class JointForms:
     def min_rows(self, width: int) -> int:
         return min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
 
-    def sparse_sums(self, width: int, place: Place) -> int | None:
+    def sparse_sums(self, width: int, device: Device) -> int | None:
         return None
 
     @property
@@ -121,8 +121,8 @@ class JointForms:
         first, second = np.triu_indices(self.n_outputs)
         pair_of = np.empty((self.n_outputs, self.n_outputs), dtype=np.intp)
         pair_of[first, second] = pair_of[second, first] = np.arange(first.size)
-        place = place_of(self.root)
-        return place.move(first * self.n_outputs + second), place.move(pair_of.ravel())
+        device = device_of(self.root)
+        return device.move(first * self.n_outputs + second), device.move(pair_of.ravel())
 
     @cached_property
     def _pair_covariances(self) -> Array:
@@ -143,7 +143,7 @@ class JointForms:
         n_rows = rows.shape[0]
         columns = xp.reshape(xp.reshape(rows.T, (-1,)), (-1, n_rows))  # A copy, with rows last.
         pairs = xp.take(xp.reshape(row_curvature, (n_rows, -1)).T, self._indices[0], axis=0)
-        groups = row_blocks(pairs.shape[0], 32 * self.width * n_rows, place_of(rows))
+        groups = row_blocks(pairs.shape[0], 32 * self.width * n_rows, device_of(rows))
         weighted = (xp.reshape(pairs[some, None, :] * columns, (-1, n_rows)) for some in groups)
         return xp.concat([part @ rows for part in weighted])
 

@@ -14,7 +14,7 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import HOST, Array, Place, like, namespace, place_of
+from sklearn_blr.backend import HOST, Array, Device, device_of, like, namespace
 from sklearn_blr.backend.sparse import (
     SparseRows,
     column_forms,
@@ -74,10 +74,10 @@ class RowSpace:
     def _selector(self) -> Array:
         return like(np.arange(self.prior_std.shape[0])[:, None] == self.unshrunk, self.loadings)
 
-    def to(self, place: Place) -> RowSpace:
-        if place == place_of(self.loadings):
+    def to(self, device: Device) -> RowSpace:
+        if device == device_of(self.loadings):
             return self
-        return RowSpace(*map(place.move, (dense(self.rows), self.loadings, self.prior_std)))
+        return RowSpace(*map(device.move, (dense(self.rows), self.loadings, self.prior_std)))
 
     def features(self, rows: Array) -> tuple[Array, Array]:
         """A design's rows in inner coordinates, and the squared length of what that leaves out."""
@@ -157,9 +157,9 @@ class RowSpaceCovariance:
         variances[space.unshrunk] = np.diag(covariance)[space.rank :]
         return variances
 
-    def output_variance(self, n_outputs: int, place: Place) -> _RowSpaceVariance:
-        root = place.move(self.inner.root[0])
-        return _RowSpaceVariance(self.space.to(place), root, self._outside_std)
+    def output_variance(self, n_outputs: int, device: Device) -> _RowSpaceVariance:
+        root = device.move(self.inner.root[0])
+        return _RowSpaceVariance(self.space.to(device), root, self._outside_std)
 
     def sample(
         self, rng: np.random.Generator, n_samples: int, std_factors: Array | None = None
@@ -209,8 +209,8 @@ class _RowSpaceVariance:
     def values_per_row(self) -> int:
         return 4 * self.space.prior_std.shape[0]
 
-    def sparse_sums(self, width: int, place: Place) -> int | None:
-        return width**2 if place.is_host else None
+    def sparse_sums(self, width: int, device: Device) -> int | None:
+        return width**2 if device.is_host else None
 
     def variance(self, rows: Array) -> Array:
         inner, outside = self.space.features(rows)

@@ -1,0 +1,73 @@
+"""Give a shuffled partition the same order in every pass, and notice rows that have changed.
+
+Some fits keep a few numbers for each row from one pass to the next, and pair them by position.
+"""
+
+from __future__ import annotations
+
+import zlib
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+from scipy import sparse
+
+from sklearn_blr.backend import Array
+from sklearn_blr.data.memory import Rows
+
+# Rows that are not shuffled change only if the user's own functions are random. Comparing this many
+# rows of a partition shows that, and costs next to nothing beside a pass.
+_COMPARED_ROWS = 64
+# A sum of magnitudes that changes by this share comes from other rows. Less may be float32's
+# rounding, which can differ by worker, or with the order in which a groupby adds.
+_TOLERANCE = 1e-6
+
+
+def in_fixed_order(rows: Rows) -> Rows:
+    """Sort rows by their bytes, so that the order in which they came no longer matters."""
+    columns = [part for part in rows.parts if part is not None]
+    if sparse.issparse(rows.X):  # One random combination of the columns tells the rows apart.
+        columns[0] = rows.X @ np.random.default_rng(0).standard_normal(rows.X.shape[1])
+    table = np.ascontiguousarray(np.column_stack(columns))
+    return rows.take(np.argsort(table.view(f"S{table[0].nbytes}")[:, 0]))
+
+
+class Fingerprint(NamedTuple):
+    """What tells whether a partition has the same X, in the same order, as in an earlier pass."""
+
+    row_sums: Array  # Of the magnitudes in a few evenly spaced rows.
+    checksum: int  # Of all rows if they are shuffled, and otherwise 0.
+
+    @classmethod
+    def of(cls, rows: Rows, *, is_shuffled: bool) -> Fingerprint:
+        some = rows.X[:: max(rows.n_rows // _COMPARED_ROWS, 1)]
+        return cls(abs(some).sum(axis=1, dtype=np.float64), _checksum(rows) if is_shuffled else 0)
+
+    def matches(self, other: Fingerprint) -> bool:
+        return self.checksum == other.checksum and are_same_sums(self.row_sums, other.row_sums)
+
+
+def _checksum(rows: Rows) -> int:
+    X = [rows.X.indptr, rows.X.indices, rows.X.data] if sparse.issparse(rows.X) else [rows.X]
+    value = 0
+    for part in (*X, rows.weight, rows.offset):
+        value = value if part is None else zlib.crc32(np.ascontiguousarray(part).data, value)
+    return value
+
+
+def are_same_sums(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and np.allclose(first, second, rtol=_TOLERANCE, atol=0)
+
+
+def totals_of(rows: Rows) -> Array:
+    """Return the sum of magnitudes in each column, which does not depend on the rows' order."""
+    parts = (part for part in rows.parts if part is not None)
+    return np.hstack([abs(part).sum(axis=0, dtype=np.float64) for part in parts])
+
+
+def refuse_changed_rows() -> NoReturn:
+    raise ValueError(
+        "The rows have changed, or changed their order, since the last pass. A step that chooses "
+        "rows after a shuffle does that, as sample and drop_duplicates may, and so does a function "
+        "that draws random numbers without a seed. Call frame = frame.persist() after that step, "
+        "or write the frame to files, and take X and y from it."
+    )

@@ -1,0 +1,1 @@
+"""Check an estimator's parameters and its input, before any long work."""

@@ -1,0 +1,210 @@
+"""Check X, y and sample weights.
+
+scikit-learn checks what is on the host. Device arrays bypass it, because it accepts them only
+after a global setting. The values of X are checked by the first pass that reads them anyway.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import assert_all_finite, check_array, column_or_1d
+from sklearn.utils.validation import validate_data
+
+from sklearn_blr.backend import (
+    HOST,
+    Array,
+    device_of,
+    is_device_array,
+    is_sparse,
+    namespace,
+    to_host,
+)
+from sklearn_blr.backend.arrays import is_cupy_sparse
+from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.data.columns import ColumnStatistics
+from sklearn_blr.data.dask import is_dask
+from sklearn_blr.estimators.validation.exposure import feature_names
+from sklearn_blr.estimators.validation.frames import check_column_types
+from sklearn_blr.likelihoods.traits import Traits
+
+# Squares of larger values, summed over the rows, overflow.
+_LARGEST_VALUE = 1e150
+
+
+def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
+    """X as a 2-D array of real numbers in its own dtype, or as CSR. Dense X is not copied."""
+    if is_device_array(X):
+        real = namespace(X).isdtype(X.dtype, ("bool", "integral", "real floating"))
+        if X.ndim != 2 or 0 in X.shape or not real:
+            raise ValueError(
+                "X must be a 2-D array of real numbers with at least one row and one column; "
+                f"got shape {X.shape} and dtype {X.dtype}."
+            )
+    elif is_dask(X):
+        raise TypeError(
+            "X is a Dask collection, which only fit, the predictions and the scores take. Use fit, "
+            "give one partition at a time, or call X.compute() if it fits in memory."
+        )
+    elif is_cupy_sparse(X):
+        with (device := device_of(X)).active():
+            return device.move(_converted(estimator, X.get(), reset=reset))
+    elif not (type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size):
+        return _converted(estimator, X, reset=reset)
+    # Looking for column names on a plain array costs as much as predicting one row.
+    unnamed = not (reset or hasattr(estimator, "feature_names_in_"))
+    if unnamed and X.shape[1] == estimator.n_features_in_:
+        return X
+    return validate_data(estimator, X, reset=reset, skip_check_array=True)
+
+
+def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
+    check_column_types(X)
+    array = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+    if sparse.issparse(array):
+        array = _canonical(array)
+    return array if array.dtype.kind in "biuf" else array.astype(np.float64)
+
+
+def _canonical(X: Any) -> Any:
+    """One entry for each cell, and the user's matrix unchanged."""
+    X = sparse.csr_array(X)
+    if not X.has_canonical_format:
+        X = X.astype(np.result_type(X.dtype, np.float32), copy=True)
+        X.sum_duplicates()
+    return X
+
+
+def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
+    """Name the column whose values made a result NaN or infinite."""
+    largest = np.zeros(X.shape[1])
+    with np.errstate(invalid="ignore"):
+        if is_sparse(X):
+            X = to_host(X)
+            np.maximum.at(largest, X.indices, np.abs(X.data.astype(np.float64)))
+        else:
+            for rows in row_blocks(X.shape[0], 8 * X.shape[1], HOST):
+                block = to_host(X[rows, :]).astype(np.float64)
+                largest = np.maximum(largest, np.abs(block).max(axis=0))
+    index = int(np.argmax(largest))  # The first NaN, if there is one.
+    column = _column(estimator, index)
+    if np.isnan(largest[index]):
+        raise ValueError(
+            f"Input X contains NaN in {column}. Impute missing values, for example with a "
+            "SimpleImputer, or drop their rows."
+        )
+    if np.isinf(largest[index]):
+        raise ValueError(f"Input X contains infinity in {column}. Clip it or drop its rows.")
+    raise ValueError(
+        f"Input X contains a value too large to square ({largest[index]:.3g}) in {column}. "
+        "Rescale the column."
+    )
+
+
+def refuse_tiny_columns(estimator: BaseEstimator, columns: ColumnStatistics) -> None:
+    """A spread whose square underflows would pass for none."""
+    (tiny,) = np.nonzero((columns.variance < _LARGEST_VALUE**-2) & np.isnan(columns.low))
+    if tiny.size:
+        index = feature_names(estimator, range(estimator.n_features_in_))[tiny[0]]
+        raise ValueError(
+            f"Input X varies too little to square in {_column(estimator, index)}. "
+            "Rescale the column."
+        )
+
+
+def _column(estimator: BaseEstimator, index: int) -> str:
+    names = getattr(estimator, "feature_names_in_", None)
+    return f"column {index if names is None else names[index]!r}"
+
+
+def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
+    """y as one column on the host."""
+    if y is None:
+        raise ValueError(
+            f"{type(estimator).__name__} requires y to be passed, but the target y is None."
+        )
+    # Left to scikit-learn, nullable integers and booleans would become floats.
+    y = y if sparse.issparse(y) else as_numpy("y", y)
+    if not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "biufU"):
+        y = column_or_1d(y, warn=True)
+    if y.shape[0] != n_rows:
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: {n_rows} rows against {y.shape[0]}."
+        )
+    return y
+
+
+def check_real_target(y: Array) -> Array:
+    if y.dtype.kind in "mM":
+        raise ValueError(f"y has dtype {y.dtype}. Convert dates and times to numbers.")
+    try:
+        y = y.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"y must hold numbers and no missing values; for labels use BLRClassifier. ({error})"
+        ) from error
+    if not np.abs(y).max() <= _LARGEST_VALUE:
+        assert_all_finite(y, input_name="y")
+        raise ValueError(f"y contains a value too large to square ({np.abs(y).max():.3g}).")
+    return y
+
+
+def check_support(y: Array, kind: Traits) -> None:
+    row = int(y.argmin())
+    if kind.support == "counts" and y[row] < 0:
+        raise ValueError(
+            f"likelihood={kind.name!r} needs counts, but y is negative in row {row} ({y[row]:g}). "
+            "Drop such rows, or use likelihood='gaussian' or 'student_t'."
+        )
+    if kind.support == "positive" and y[row] <= 0:
+        raise ValueError(
+            f"likelihood={kind.name!r} needs a positive y, but row {row} has {y[row]:g}. Drop such "
+            "rows, or for counts use 'negative_binomial'."
+        )
+
+
+def check_values(estimator: BaseEstimator, X: Array) -> None:
+    """For rows that no pass is about to read."""
+    values = X.data if is_sparse(X) else X
+    xp = namespace(values)
+    if not (values.size and xp.isdtype(values.dtype, "real floating")):
+        return
+    with device_of(X).active():
+        low, high = float(xp.min(values)), float(xp.max(values))
+    if not -_LARGEST_VALUE < low <= high < _LARGEST_VALUE:
+        refuse_values(estimator, X)
+
+
+def check_weights(sample_weight: Any, n_rows: int, *, may_be_zero: bool = False) -> Array | None:
+    """One float64 weight for each row, on the host."""
+    if sample_weight is None:
+        return None
+    weight = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weight = as_numpy("sample_weight", weight)
+    if weight.dtype.kind in "mM":
+        raise ValueError(
+            f"sample_weight has dtype {weight.dtype}. A weight counts copies of a row: convert "
+            "dates and times to numbers."
+        )
+    weight = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weight.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight must hold one number for each of the {n_rows} rows; "
+            f"got shape {weight.shape}."
+        )
+    if weight.min() < 0:
+        raise ValueError(
+            f"sample_weight is negative in row {int(weight.argmin())}. A weight counts copies of "
+            "a row; use 0 to leave one out."
+        )
+    if not (may_be_zero or weight.any()):
+        raise ValueError("sample_weight is zero for every row. At least one must be positive.")
+    return weight
+
+
+def result_dtype(X: Array) -> str:
+    return "float32" if X.dtype == device_of(X).xp.float32 else "float64"

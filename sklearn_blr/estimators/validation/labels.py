@@ -1,0 +1,94 @@
+"""A classifier's labels and class weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils import assert_all_finite
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+from sklearn_blr.backend import Array
+from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.inference.plan import MANY_CLASSES
+
+
+def known_labels(y: Array, classes: Array) -> Array:
+    """Each row's index into the `classes`."""
+    if y.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
+        found = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
+        if (classes[found] == y).all():
+            return found
+    indices = {label: index for index, label in enumerate(classes.tolist())}
+    try:
+        return np.array([indices[label] for label in y.tolist()])
+    except KeyError as error:
+        raise ValueError(
+            f"y holds the label {error.args[0]!r}, which is not among the model's classes "
+            f"{classes.tolist()}. Give every label as `classes` in the first partial_fit."
+        ) from None
+
+
+def check_labels(y: Array) -> Array:
+    """The sorted classes."""
+    if y.dtype.kind in "OT":
+        numbers = all(isinstance(label, Real | np.bool_) for label in y)
+        y = np.array(y.tolist(), dtype=None if numbers else object)
+    if y.dtype.kind == "f":
+        assert_all_finite(y, input_name="y")
+    if y.dtype.kind in "mM" and np.isnat(y).any():
+        raise ValueError("y has missing labels (NaT). Drop those rows.")
+    try:
+        classes = np.unique(y)
+    except TypeError as error:
+        raise ValueError(
+            "y has missing labels, or mixes text with numbers. Drop those rows, or give every "
+            "label the same type."
+        ) from error
+    # The classes tell the type of y, and are far fewer. With a row for each class, scikit-learn
+    # warns that y may be a real target, which is needless where that is about to be refused.
+    warns = len(y) < 2 * len(classes) <= 2 * MANY_CLASSES
+    if not y.dtype.hasobject:
+        try:
+            check_classification_targets(y if warns else np.repeat(classes, 2))
+        except ValueError as error:
+            raise ValueError(f"{error} For a real target, use BLRRegressor.") from error
+    return classes
+
+
+def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -> Array:
+    """Those of a stream, from `partial_fit`'s arguments."""
+    if isinstance(classifier.class_weight, str):
+        raise ValueError(
+            f"class_weight={classifier.class_weight!r} needs all of y, which partial_fit never "
+            "sees. Give a dict, such as compute_class_weight makes from a sample."
+        )
+    given = None if classes is None else as_numpy("classes", classes).ravel()
+    known = check_labels(y if given is None else given) if is_first else classifier.classes_
+    if len(known) < 2:
+        raise ValueError(
+            f"There is only one class, {known.tolist()}. Give every label as `classes` in the "
+            "first partial_fit."
+        )
+    if given is not None and set(given.tolist()) != set(known.tolist()):
+        raise ValueError(
+            f"classes={given.tolist()} is not the same as on last call to partial_fit, "
+            f"{known.tolist()}. Call fit, or start from a clone."
+        )
+    return known
+
+
+def weights_of_classes(class_weight: Any, classes: Array, totals: Array) -> Array:
+    """Return each class's weight, given the parameter and the total weight of each class's rows.
+
+    A class without any rows is not balanced, as its weight would be infinite.
+    """
+    weights = compute_class_weight(class_weight, classes=classes, y=classes, sample_weight=totals)
+    if not isinstance(class_weight, Mapping):
+        return np.where(totals > 0, weights, 0.0)
+    if not np.all((weights >= 0) & np.isfinite(weights)):
+        raise ValueError(f"class_weight must be finite and not negative; got {class_weight!r}.")
+    return weights

@@ -1,0 +1,1 @@
+"""The updates that learn hyperparameters. None of them is a step of the learning rule."""

@@ -1,0 +1,1 @@
+"""A mixture posterior over a model's weights."""

@@ -1,0 +1,65 @@
+"""A network's modes that give the same function: units swapped and, with tanh, signs flipped."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import permutations, product
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.families.covariance import DenseMatrix, SymmetricMatrix
+from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.models.network.architecture import Network
+from sklearn_blr.result import Fitted
+
+
+def _signs(network: Network) -> tuple[int, ...]:
+    return (1, -1) if network.activation == "tanh" else (1,)
+
+
+def n_symmetries(network: Network) -> int:
+    """Exact up to a million or so, which is more than any mixture can hold."""
+    widths = [min(width, 10) for width in network.sizes[1:-1]]
+    return math.prod(math.factorial(width) * len(_signs(network)) ** width for width in widths)
+
+
+def _symmetries(network: Network) -> Iterator[tuple[Array, Array]]:
+    """Each takes weights w to ``signs * w[order]``. The first changes nothing."""
+    by_layer = [
+        product(permutations(range(width)), product(_signs(network), repeat=width))
+        for width in network.sizes[1:-1]
+    ]
+    for choices in product(*by_layer):
+        labels = np.arange(1, network.n_weights + 1)
+        layers = network.layers(labels)
+        for depth, (order, signs) in enumerate(choices):
+            layers[depth][:] = layers[depth][list(order)] * np.array(signs)[:, None]
+            layers[depth + 1][:, : len(order)] = layers[depth + 1][:, list(order)] * signs
+        yield np.abs(labels) - 1, np.sign(labels)
+
+
+def images(fitted: Fitted) -> list[Fitted]:
+    """All of a fit with a full covariance, itself first."""
+    site, precision, scores = fitted.data_site, fitted.q.precision, fitted.score_variance
+    assert site is not None
+
+    def image(order: Array, signs: Array) -> Fitted:
+        mean, anchor, linear = (signs * v[order] for v in (fitted.mean, site.anchor, site.linear))
+
+        def permuted(matrix: SymmetricMatrix) -> DenseMatrix:
+            assert isinstance(matrix, DenseMatrix)
+            return matrix.permuted(order, signs)
+
+        return replace(
+            fitted,
+            mean=mean,
+            covariance=permuted(precision).factorize().compact(),
+            data_site=DataSite(anchor, site.loss, linear, permuted(site.curvature)),
+            score_variance=scores and permuted(scores),
+            prior_precisions=fitted.prior_precisions[order],
+        )
+
+    return [fitted, *(image(*symmetry) for symmetry in list(_symmetries(fitted.network))[1:])]

@@ -1,0 +1,241 @@
+"""Which solver and covariance a fit gets, and which combinations cannot work."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.families.stochastic import Bernoulli, MeanField
+from sklearn_blr.inference.settings import MAX_FULL_WEIGHTS, Settings
+from sklearn_blr.models.network.architecture import Network
+from sklearn_blr.solvers.table import SOLVER_SPECS, Exact, Online
+
+MAX_NETWORK_WEIGHTS = 10**7
+# Every row integrates over all classes in every pass, so more would take hours and gigabytes.
+MAX_CLASSES = 10_000
+# Past this many classes a fit takes minutes, so it first checks that y is no identifier.
+MANY_CLASSES = 1000
+# Up to these, a Gauss-Newton step takes about a second on a laptop.
+_AUTO_FULL_WEIGHTS = 2000
+_AUTO_FULL_WORK = 2e10  # rows x outputs x weights^2
+
+
+def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
+    """A full covariance sees three or more classes through their contrasts."""
+    n_outputs = n_classes - (not settings.solver.is_stochastic) if n_classes > 2 else 0
+    sizes = (n_features, *settings.hidden_layer_sizes, n_outputs or settings.traits.n_outputs)
+    return Network(sizes, settings.activation, settings.fit_intercept)
+
+
+def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
+    """Settings whose solver and covariance are decided. Raises if they cannot work together."""
+    settings = replace(settings, n_classes=n_classes)
+    _check_classes(n_classes, None if settings.is_stream else n_rows)
+    if settings.is_partitioned:
+        _check_partitioned(settings, n_features)
+    if settings.solver.is_online:
+        _check_online(settings, n_features)
+    if settings.hidden_layer_sizes:
+        if settings.solver_is_auto:
+            settings = with_solver(settings, "gauss_newton")
+            if not _suits_gauss_newton(settings, n_rows, n_features, n_classes):
+                settings = with_solver(settings, "ivon")
+        _check_network(settings, network_for(settings, n_features, n_classes), n_rows)
+    _check_likelihood(settings, n_classes)
+    _check_prior(settings)
+    if settings.solver.is_stochastic:
+        _check_stochastic(settings)
+        return replace(settings, covariance_type="diag" if settings.solver.has_posterior else None)
+    if settings.hidden_layer_sizes:
+        return replace(settings, covariance_type="full")
+    return replace(settings, covariance_type=settings.covariance_for(n_rows, n_features))
+
+
+def _check_classes(n_classes: int, n_rows: int | None) -> None:
+    """`n_rows` is None for a stream, whose other rows are still to come."""
+    way_out = "Merge rare classes or, if y is a quantity, use BLRRegressor."
+    if n_classes > MAX_CLASSES:
+        raise ValueError(
+            f"A classifier is limited to {MAX_CLASSES:,} classes, and y or `classes` has "
+            f"{n_classes:,}. {way_out}"
+        )
+    if n_rows is not None and n_classes > max(MANY_CLASSES, n_rows / 2):
+        raise ValueError(
+            f"y has {n_classes:,} classes in {n_rows:,} rows, as an identifier would. Past "
+            f"{MANY_CLASSES:,} classes, fit needs two rows a class on average. {way_out}"
+        )
+
+
+def _check_partitioned(settings: Settings, n_features: int) -> None:
+    """A round trip to the workers for each minibatch would take far longer than its work."""
+    other = "gauss_newton" if settings.hidden_layer_sizes else "von"
+    instead = "call X.compute() if it fits in memory"
+    if settings.solver.is_stochastic:
+        raise ValueError(
+            f"solver={settings.solver.name!r} takes minibatches, so it cannot run on Dask. Use "
+            f"solver={other!r} or 'auto', or {instead}."
+        )
+    if settings.batch_size is not None:
+        raise ValueError(
+            f"Minibatches cannot run on Dask, where solver={other!r} takes all rows in each step. "
+            f"Leave batch_size at 'auto', or {instead}."
+        )
+    if not settings.hidden_layer_sizes:
+        return
+    size = network_for(settings, n_features, settings.n_classes).n_weights
+    if size > MAX_FULL_WEIGHTS or settings.covariance_type not in (None, "full"):
+        raise ValueError(
+            f"On Dask a network needs solver='gauss_newton', with covariance_type='full' and at "
+            f"most {MAX_FULL_WEIGHTS:,} weights; this one has {size:,}. Change hidden_layer_sizes "
+            f"or covariance_type, or {instead}."
+        )
+
+
+def _check_online(settings: Settings, n_features: int) -> None:
+    """Regret bounds need a convex loss whose gradient is bounded within the ball."""
+    name, kind = settings.solver.name, settings.traits
+    is_full = settings.solver.curvature is Online.OUTER_PRODUCT
+    unsuited = {
+        "hidden_layer_sizes": settings.hidden_layer_sizes,
+        "prior": settings.prior != "gaussian" or settings.groups,
+        "prior_precision": settings.has_given_prior,
+        "half_life": settings.half_life,
+        "batch_size": settings.batch_size not in (None, 1),
+        "temperature": settings.temperature != 1,
+    }
+    if parameter := next((key for key, is_set in unsuited.items() if is_set), None):
+        raise ValueError(
+            f"solver={name!r} steps a linear model row by row within solver__radius, and takes no "
+            f"{parameter}. Leave that at its default, or use solver='auto'."
+        )
+    if not kind.convex or (is_full and not kind.smooth):
+        raise ValueError(
+            f"solver={name!r} has no regret bound with likelihood={settings.likelihood_class}(). "
+            f"Use solver={'ogd' if kind.convex else 'auto'!r}, which has partial_fit too."
+        )
+    size = network_for(settings, n_features, settings.n_classes).n_weights
+    if is_full and size > _AUTO_FULL_WEIGHTS:
+        raise ValueError(
+            f"solver={name!r} is limited to {_AUTO_FULL_WEIGHTS:,} weights, and this model has "
+            f"{size:,}. Use solver='ogd'."
+        )
+
+
+def _check_likelihood(settings: Settings, n_classes: int) -> None:
+    kind, solver = settings.traits, settings.solver
+    if n_classes > 2 and not kind.multiclass:
+        raise ValueError(
+            f"Only binary classification is supported by likelihood={settings.likelihood_class}(), "
+            f"and y has {n_classes} classes. Use likelihood='logistic', or a OneVsRestClassifier."
+        )
+    if solver.at_mean and not solver.is_stochastic and not kind.smooth:
+        raise ValueError(
+            f"solver={solver.name!r} needs a second derivative, which likelihood="
+            f"{settings.likelihood_class}() does not have. Use solver='auto'."
+        )
+
+
+def _check_prior(settings: Settings) -> None:
+    name = "prior__groups" if settings.prior == "gaussian" else f"prior={settings.prior!r}"
+    if settings.prior == "ard" and settings.has_given_prior:
+        raise ValueError(
+            "prior='ard' learns each feature's precision, so prior_precision must be 'auto'. To "
+            "fix them, use prior='gaussian'."
+        )
+    if settings.prior == "horseshoe" and settings.hidden_layer_sizes:
+        raise ValueError(f"{name} fits only linear models. With hidden_layer_sizes, use 'ard'.")
+    if settings.prior == "horseshoe" and not np.any(settings.prior_precision != 0):
+        raise ValueError(f"{name} cannot be flat. Use prior_precision='auto', or prior='gaussian'.")
+    if settings.has_hierarchy and settings.solver.is_stochastic:
+        other = "gauss_newton" if settings.hidden_layer_sizes else "auto"
+        raise ValueError(
+            f"{name} is learnt from a posterior that solver={settings.solver.name!r} does not "
+            f"measure well enough. Use solver={other!r}, or prior='gaussian' without groups."
+        )
+
+
+def with_solver(settings: Settings, name: str) -> Settings:
+    return replace(settings, solver=SOLVER_SPECS[name], options=SOLVER_SPECS[name].parameters())
+
+
+def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> bool:
+    if settings.covariance_type is not None:
+        return settings.covariance_type != "diag"
+    if settings.has_hierarchy or settings.is_partitioned:
+        return True
+    size = network_for(settings, n_features, n_classes).n_weights
+    small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_FULL_WORK
+    return small and n_classes <= 2 and not settings.minibatch_for(n_rows)
+
+
+def _check_network(settings: Settings, network: Network, n_rows: int) -> None:
+    solver, size = settings.solver, network.n_weights
+    if size > MAX_NETWORK_WEIGHTS:
+        raise ValueError(
+            f"hidden_layer_sizes={settings.hidden_layer_sizes} gives {size:,} weights, and a "
+            f"network is limited to {MAX_NETWORK_WEIGHTS:,}. Use fewer units or features."
+        )
+    if solver.curvature is Exact.HESSIAN:
+        raise ValueError(
+            f"solver={solver.name!r} fits only linear models. With hidden_layer_sizes, use "
+            "solver='gauss_newton' or 'ivon', or leave it at 'auto'."
+        )
+    if _has_flat_weights(settings) and solver.has_posterior:
+        raise ValueError(
+            "With prior_precision=0 a network has no posterior: the rows never determine all its "
+            "weights. Use prior_precision='auto', or solver='adam' for a point estimate."
+        )
+    if solver.is_stochastic:
+        return
+    if settings.covariance_type not in (None, "full"):
+        raise ValueError(
+            f"covariance_type={settings.covariance_type!r} does not suit a network with "
+            f"solver={solver.name!r}. Use 'full', or solver='ivon' with 'diag'."
+        )
+    if settings.minibatch_for(n_rows):
+        raise ValueError(
+            f"solver={solver.name!r}, which covariance_type='full' needs, takes a network's rows "
+            "all at once. Leave batch_size at 'auto', or use solver='ivon' with 'diag'."
+        )
+    if size > MAX_FULL_WEIGHTS:
+        raise ValueError(
+            f"solver={solver.name!r} and covariance_type='full' are limited to "
+            f"{MAX_FULL_WEIGHTS:,} weights, and this network has {size:,}. Use solver='ivon' with "
+            "covariance_type='diag'."
+        )
+
+
+def _check_stochastic(settings: Settings) -> None:
+    solver = settings.solver
+    if settings.covariance_type not in (None, "diag"):
+        other = "gauss_newton" if settings.hidden_layer_sizes else "von"
+        raise ValueError(
+            f"solver={solver.name!r} cannot learn covariance_type={settings.covariance_type!r}. "
+            f"Leave that at 'auto', or use solver={other!r}."
+        )
+    is_linear = not settings.hidden_layer_sizes
+    if solver.family is Bernoulli and is_linear and settings.traits.n_outputs > 1:
+        raise ValueError(
+            f"solver={solver.name!r} cannot fit a linear model with "
+            f"likelihood={settings.traits.name!r}: "
+            "weights of one fixed size cannot follow the log of the noise. Use solver='auto', or "
+            "give hidden_layer_sizes."
+        )
+    if solver.family is Bernoulli and _has_flat_weights(settings):
+        raise ValueError(
+            f"solver={solver.name!r} takes the size of its weights from prior_precision, which "
+            "therefore cannot be 0. Use 1 for weights of -1 or +1, or 'auto'."
+        )
+
+
+def _has_flat_weights(settings: Settings) -> bool:
+    given = [settings.prior_precision, *(settings.named_precisions or {}).values()]
+    return any(precisions is not None and not np.all(precisions) for precisions in given)
+
+
+def learns_prior(settings: Settings) -> bool:
+    """That takes a Gaussian posterior. A network's diagonal one would prune units that it needs."""
+    solver = settings.solver
+    is_linear_gaussian = solver.family is MeanField and not settings.hidden_layer_sizes
+    return solver.has_posterior and (is_linear_gaussian or not solver.is_stochastic)

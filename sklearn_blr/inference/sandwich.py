@@ -1,0 +1,69 @@
+"""A loss that is no likelihood has no true posterior width, so a sandwich estimate supplies one."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from sklearn_blr.backend import Array, like, namespace
+from sklearn_blr.data import Batch
+from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.families.covariance import Covariance, SymmetricMatrix
+from sklearn_blr.inference.hyperparameters.likelihood import row_fits
+from sklearn_blr.inference.problem import Problem
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_fits import RowFit, smoothing_variance
+from sklearn_blr.likelihoods.softmax import one_hot
+from sklearn_blr.models.linear import LinearModel
+from sklearn_blr.rule import Natural
+from sklearn_blr.solvers.full_batch import Result
+from sklearn_blr.solvers.objective import Objective
+
+_MOST_LEVERAGE = 0.9
+
+
+def sandwich_covariance(objective: Objective, result: Result, problem: Problem) -> Covariance:
+    """Return ``H^-1 J H^-1``: H is the curvature, and J the variance of the gradient.
+
+    The prior adds its precision to both, so a weight that the rows cannot see keeps its prior.
+    """
+    model, q = objective.model, result.q
+    assert isinstance(model, LinearModel)
+    fits = row_fits(objective, q)
+    smoothing = smoothing_variance(problem.traits.link, fits)
+    weights = problem.class_weights
+    weights = None if weights is None else weights / problem.design_effect
+    temperature = objective.temperature / problem.design_effect
+    terms = partial(_row_terms, model.loss, smoothing, temperature, weights)
+
+    def with_prior(gram: SymmetricMatrix) -> SymmetricMatrix:
+        return objective.move(q, Natural((0 * q.mean, gram)), result.strengths).target.parts[1]
+
+    grams = model.grams(q, objective.rows.with_cache(fits.cache), terms)
+    curvature, score_variance = map(with_prior, grams)
+    try:
+        return curvature.factorize().between(score_variance)
+    except InvalidCandidate:  # An exact fit, or a loss that is not convex: q is all there is.
+        return q.covariance
+
+
+def _row_terms(
+    loss: ObservationModel,
+    smoothing: float,
+    temperature: float,
+    class_weights: Array | None,
+    batch: Batch,
+) -> tuple[Array, Array]:
+    """Each row's part of H and of J."""
+    xp, fit = namespace(batch.y), RowFit.of(batch)
+    least = loss.least_noise**2
+    curvature = loss.expected_terms(fit.y, fit.mean, fit.variance + max(smoothing, least)).curvature
+    if loss.score_variance is not None:
+        return curvature, xp.full_like(curvature, loss.score_variance)
+    # A sample weight counts copies of a row, and enters J once. A class weight enters it squared.
+    class_weight = 1.0
+    if class_weights is not None:
+        class_weight = one_hot(fit.y, 2) @ like(class_weights[:, None], fit.y)
+    # Each gradient as it would be, had its row not pulled the fit towards itself.
+    leverage = xp.clip(class_weight * curvature * fit.variance / temperature, 0.0, _MOST_LEVERAGE)
+    gradient = loss.expected_terms(fit.y, fit.mean, fit.variance).gradient
+    return curvature, class_weight * (gradient / (1 - leverage)) ** 2 + least * curvature**2

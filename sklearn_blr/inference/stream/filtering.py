@@ -1,0 +1,193 @@
+"""Add a few rows to a Gaussian posterior: the rule on their sites alone, in their outputs' space.
+
+A network is linearised, as in an extended Kalman filter. Under a full covariance it stays on the
+tangent of its last fit: the mean moves far in directions that only that tangent is flat in.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import identity
+from sklearn_blr.backend.sparse import dense
+from sklearn_blr.data import Batch, Rows
+from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.families.covariance import SymmetricMatrix
+from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream.forgetting import forgetting
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.class_weights import ScoreVariance
+from sklearn_blr.loop import step
+from sklearn_blr.result import Fitted
+from sklearn_blr.rule import Natural
+
+_TOLERANCE, _MAX_STEPS = 0.05, 40  # The next refit revises these sites in any case.
+_MAX_OUTPUTS, _MAX_LOADINGS = 32, 2**22
+
+
+@dataclass(frozen=True)
+class FilterState:
+    """A Gaussian over the weights whose precision is never factorised."""
+
+    mean: Array
+    precision: SymmetricMatrix
+    score_variance: SymmetricMatrix | None = None  # as in `Fitted`
+
+    @classmethod
+    def of(cls, fitted: Fitted) -> Self:
+        return cls(fitted.mean, fitted.q.precision, fitted.score_variance)
+
+    def recorded(self, fitted: Fitted) -> Fitted:
+        return replace(
+            fitted,
+            mean=self.mean,
+            covariance=self.precision.factorize().compact(),
+            data_site=None,
+            elbo=None,
+            tangent=_tangent(fitted),
+            score_variance=self.score_variance,
+        )
+
+    def natural(self) -> Natural:
+        return Natural((0.0, self.precision))
+
+    def with_natural(self, value: Natural) -> Self:
+        linear, precision = value.parts
+        mean = self.mean + precision.solve(linear[:, None])[:, 0]
+        return replace(self, mean=mean, precision=precision)
+
+    def gram(self, loadings: Array, curvature: Array) -> SymmetricMatrix:
+        """Return ``loadings.T @ curvature @ loadings``, in the structure of the precision."""
+        return self.precision.structure.gram(loadings, curvature @ loadings)
+
+
+class _Outputs(NamedTuple):
+    """The rows' outputs, less their earlier mean. The natural parameters are their sites'."""
+
+    prior_covariance: Array
+    sites: Natural
+    dual: Array  # the earlier precision times `shift`
+    shift: Array
+    covariance: Array
+
+    def natural(self) -> Natural:
+        return self.sites
+
+    def with_natural(self, value: Natural) -> _Outputs:
+        (pull, curvature), prior = value.parts, self.prior_covariance
+        inverse = namespace(pull).linalg.inv(identity(pull.shape[0], pull) + curvature @ prior)
+        dual = inverse @ pull
+        return _Outputs(prior, value, dual, prior @ dual, prior @ inverse)
+
+
+def filtered(
+    filter_state: FilterState,
+    fitted: Fitted,
+    loss: ObservationModel,
+    rows: Rows,
+    settings: Settings,
+) -> FilterState:
+    """`fitted` supplies the coordinates and hyperparameters. May raise `InvalidCandidate`."""
+    n_outputs, scaling = loss.n_outputs, fitted.scaling
+    size = max(min(_MAX_OUTPUTS, _MAX_LOADINGS // filter_state.mean.size) // n_outputs, 1)
+    for start in range(0, rows.n_rows, size):
+        batch = rows.batch(slice(start, start + size))
+        kept, weight = forgetting(batch, settings)
+        if kept < 1:
+            filter_state = step(filter_state, _prior_site(filter_state, fitted), 1 - kept)
+            if filter_state.score_variance is not None:
+                filter_state = replace(
+                    filter_state, score_variance=kept * filter_state.score_variance
+                )
+        strength = fitted.likelihood.noise.value / fitted.loss_divisor
+        batch = batch._replace(
+            y=(batch.y - scaling.target_center) / scaling.target_scale,
+            weight=strength * weight,
+        )
+        filter_state = _updated(filter_state, fitted, loss, batch, settings)
+    return filter_state
+
+
+def _prior_site(filter_state: FilterState, fitted: Fitted) -> Natural:
+    precisions = np.resize(fitted.prior_precisions, filter_state.mean.shape)
+    pull = precisions * (
+        (0.0 if fitted.prior_center is None else fitted.prior_center) - filter_state.mean
+    )
+    return Natural((pull, filter_state.precision.structure.embed(precisions)))
+
+
+def _tangent(fitted: Fitted) -> Array | None:
+    return (
+        fitted.mean if fitted.hidden_layer_sizes and fitted.covariance.keeps_correlations else None
+    )
+
+
+def _linearized(fitted: Fitted, mean: Array, X: Array) -> tuple[Array, Array]:
+    """The outputs ``(rows, outputs)``, and their gradients, one under the other."""
+    design, xp = fitted.scaling.design, namespace(mean)
+    if mean.shape[0] == design.width and not fitted.hidden_layer_sizes:
+        loadings = dense(design.rows(X))
+        return (loadings @ mean)[:, None], loadings
+    network, point = fitted.network, mean if (tangent := _tangent(fitted)) is None else tangent
+    trace = network.forward(point, design.features(X))
+    seeds = (xp.broadcast_to(s, trace.outputs.shape) for s in identity(fitted.n_outputs, mean))
+    jacobians = [network.jacobian(trace, network.backward(trace, seed)) for seed in seeds]
+    loadings = xp.stack(jacobians, axis=1)
+    return trace.outputs + loadings @ (mean - point), xp.reshape(loadings, (-1, mean.shape[0]))
+
+
+def _updated(
+    filter_state: FilterState,
+    fitted: Fitted,
+    loss: ObservationModel,
+    batch: Batch,
+    settings: Settings,
+) -> FilterState:
+    outputs, loadings = _linearized(fitted, filter_state.mean, batch.X)
+    outputs, gains = batch.shifted(outputs), filter_state.precision.solve(loadings.T)
+    covariance, zeros = loadings @ gains, np.zeros(loadings.shape[0])
+    q = _Outputs(covariance, Natural((zeros, 0 * covariance)), zeros, zeros, covariance)
+    rate, last_change = 1.0, math.inf
+    for _ in range(_MAX_STEPS):
+        before, q = q, step(q, _target(q, outputs, loss, batch, settings), rate)
+        was, variance = before.covariance.diagonal() + 1e-300, q.covariance.diagonal() + 1e-300
+        moves = np.abs(q.shift - before.shift) / np.sqrt(variance) + np.abs(variance / was - 1)
+        if (change := float(moves.max()) / rate) < _TOLERANCE:
+            precision = filter_state.precision + filter_state.gram(loadings, q.sites.parts[1])
+            if (scores := filter_state.score_variance) is not None:
+                weights = settings.class_weights
+                own = loss if weights is None else ScoreVariance(loss, weights)
+                variances = _target(q, outputs, own, batch, settings).parts[1]
+                scores = scores + fitted.loss_divisor * filter_state.gram(loadings, variances)
+            return FilterState(filter_state.mean + gains @ q.dual, precision, scores)
+        if not math.isfinite(change):
+            break
+        rate, last_change = rate / 2 if change > 0.8 * last_change else rate, change
+    raise InvalidCandidate("The rows' sites did not settle.")
+
+
+def _target(
+    q: _Outputs, outputs: Array, loss: ObservationModel, batch: Batch, settings: Settings
+) -> Natural:
+    (n_rows, _), kind = outputs.shape, settings.traits
+    mean, each = outputs + q.shift.reshape(outputs.shape), np.arange(n_rows)
+    is_joint = loss.is_joint
+    variance = q.covariance.diagonal().reshape(outputs.shape)
+    if is_joint:
+        variance = q.covariance.reshape(outputs.shape * 2)[each, :, each, :]
+    terms = loss.expected_terms(batch.y, mean, variance)
+    if kind.has_unreliable_curvature:
+        terms = terms._replace(curvature=loss.terms(batch.y, mean).curvature)
+    if is_joint:
+        blocks = np.zeros(outputs.shape * 2)
+        blocks[each, :, each, :] = batch.weight[:, None, None] * terms.curvature
+        curvature = blocks.reshape(q.covariance.shape)
+    else:
+        curvature = np.diag(np.maximum(batch.weight[:, None] * terms.curvature, 0).ravel())
+    descent = -(batch.weight[:, None] * terms.gradient).ravel()
+    return Natural((descent + curvature @ q.shift, curvature))

@@ -1,0 +1,1 @@
+"""Weights that drift over time: Kalman's filter and smoother, under any likelihood."""

@@ -1,0 +1,1 @@
+"""A multilayer perceptron: its architecture, and the sums over rows that its solvers need."""
