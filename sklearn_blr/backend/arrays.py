@@ -21,6 +21,10 @@ T = TypeVar("T")
 
 # Of a GPU's free memory. The rest is for the work on blocks.
 _RESIDENT_SHARE = 0.6
+# Rounding by this share of a standard deviation changes an interval's coverage by under 0.1%.
+_HARMLESS_ROUNDING = 0.05
+# Far enough inside float32's range (1e-38 to 3e38) to leave room for tails and unusual rows.
+_FLOAT32_REACH = 1e30
 
 
 def is_device_array(x: object) -> bool:
@@ -145,6 +149,12 @@ def like(values: Any, reference: Array) -> Array:
 def as_float(x: Array, dtype: str = "float64") -> Array:
     xp = namespace(x)
     return xp.astype(x, getattr(xp, dtype), copy=False)
+
+
+def suits_float32(size: float, std: float) -> bool:
+    """Return whether float32 can hold values of this `size` that are known to within `std`."""
+    rounding = size * float(np.finfo(np.float32).eps) / 2
+    return rounding <= _HARMLESS_ROUNDING * std and 1 / _FLOAT32_REACH < size < _FLOAT32_REACH
 
 
 def clip(x: Array, low: float, high: float) -> Array:

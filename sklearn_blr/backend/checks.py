@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, clone
 
-from sklearn_blr.backend import Array
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend.arrays import Array, to_host
 
 
 def is_auto(value: object) -> bool:
@@ -107,3 +106,28 @@ def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]
         f"{name} must be {' or '.join(map(repr, kinds))}, or a {' or '.join(classes)} object from "
         f"sklearn_blr.{name}s; got {value!r}."
     )
+
+
+def refuse_masked(name: str, values: Any) -> None:
+    """Raise if `values` has masked entries. A conversion would read the numbers under the mask."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        row = int(np.argwhere(np.atleast_1d(values.mask))[0, 0])
+        raise ValueError(
+            f"{name} has masked entries, the first in row {row}. Drop those rows, or replace the "
+            f"entries, for example with {name}.filled(value)."
+        )
+
+
+def as_numpy(name: str, values: Any) -> Array:
+    """Return `values` as a NumPy array on the host, refusing masked entries.
+
+    A list that mixes text with other values becomes an array of objects. NumPy would turn those
+    values into text, so that a missing label would become the class "nan".
+    """
+    refuse_masked(name, values)
+    array = np.asarray(to_host(values))
+    if array.dtype.kind == "U" and isinstance(values, list | tuple):
+        objects = np.array(values, dtype=object)
+        if not all(isinstance(value, str) for value in objects.flat):
+            return objects
+    return array

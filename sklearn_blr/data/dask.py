@@ -18,7 +18,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.blocks import one_thread
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.data.shuffles import (
     check_fixed_order,
     check_same_index_order,

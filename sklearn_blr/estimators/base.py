@@ -15,9 +15,9 @@ from sklearn_blr.backend import HOST, Array, Device, checks, resolve_device
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.dask import is_dask, stand_in
 from sklearn_blr.data.scaling import Scaling, scaling_of
+from sklearn_blr.estimators.dask import read_partitions
 from sklearn_blr.estimators.published import FittedEstimator
 from sklearn_blr.estimators.state import all_or_nothing
-from sklearn_blr.estimators.survey import survey
 from sklearn_blr.estimators.validation.exposure import exposure_index, split_exposure
 from sklearn_blr.estimators.validation.groups import read_groups, with_groups
 from sklearn_blr.estimators.validation.inputs import (
@@ -187,7 +187,7 @@ class BLREstimator(FittedEstimator):
     ) -> tuple[Source, Scaling, Settings]:
         settings = replace(settings, is_partitioned=True)
         choose(settings, 1, self._n_features, 0)  # Refuse what it can before any row is read.
-        rows, scaling, settings = survey(self, settings, X, y, weight)
+        rows, scaling, settings = read_partitions(self, settings, X, y, weight)
         return rows, scaling, choose(settings, rows.n_rows, self._n_features, settings.n_classes)
 
     def _adopt(self, fitted: Fitted, posed: Posed) -> None:

@@ -12,8 +12,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, as_float, device_of, namespace, to_host
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend import Array, as_float, checks, device_of, namespace, to_host
+from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.data.dask import is_dask
@@ -30,7 +30,6 @@ from sklearn_blr.estimators.validation.labels import (
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.likelihoods.traits import Traits
-from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.classes import ClassDistribution
 
 _NO_PROBABILITIES = (
@@ -343,7 +342,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
         ``random_state=None`` draws afresh at each call.
         """
-        n_samples, rng = check_n_samples(n_samples), generator(random_state)
+        n_samples, rng = checks.count("n_samples", n_samples), generator(random_state)
         if is_dask(X):
             return LazyRows(self, X).draws(lambda e, X, r, _: e.sample_proba(X, n_samples, r), rng)
         with self._predicting(X, spread=True) as X:

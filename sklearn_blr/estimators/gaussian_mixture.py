@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from sklearn_blr.backend import Array, as_float, checks, device_of, namespace, to_host
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.data import Source
+from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.columns import ColumnStatistics, column_statistics
 from sklearn_blr.data.dask import is_dask, stand_in
 from sklearn_blr.estimators.base import device_for
@@ -26,10 +26,10 @@ from sklearn_blr.estimators.components import (
     n_gaussian_parameters,
     read_options,
 )
+from sklearn_blr.estimators.dask import read_unlabelled_partitions
 from sklearn_blr.estimators.lazy import LazyRows, lazy_on_dask
 from sklearn_blr.estimators.mixture_starts import starter
 from sklearn_blr.estimators.plain import PlainEstimator
-from sklearn_blr.estimators.points import partitioned_points, points
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import (
     check_weights,
@@ -38,7 +38,6 @@ from sklearn_blr.estimators.validation.inputs import (
 )
 from sklearn_blr.latent.mixing import Course, Mixed, absorb, climb, responsibilities
 from sklearn_blr.latent.normals import Normals, NormalWishart
-from sklearn_blr.predictive.arguments import check_n_samples
 
 _TOLERANCE, _MINIBATCH_TOLERANCE = 1e-4, 1e-3
 
@@ -184,7 +183,9 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
         X, device = self._read_rows(X, reset=False), device_for(self.device, X)
         self._refuse_change(options, "partial_fit")
         with all_or_nothing(self), device.active():
-            rows = points(X, check_weights(sample_weight, X.shape[0], may_be_zero=True), device)
+            rows = Rows.unlabelled(
+                X, check_weights(sample_weight, X.shape[0], may_be_zero=True), device
+            )
             if rows.total_weight:
                 with collapse_explained():
                     self._publish(*absorb(self._mixed, rows, course.rate))
@@ -207,10 +208,10 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
             if course.batch_size:
                 raise ValueError("Minibatches cannot run on Dask. Leave batch_size at 'auto'.")
             self._read_rows(stand_in(X), reset=reset)
-            rows, columns = partitioned_points(self, X, weight)
+            rows, columns = read_unlabelled_partitions(self, X, weight)
         else:
             device, X = device_for(self.device, X), self._read_rows(X, reset=reset)
-            rows = points(X, check_weights(weight, X.shape[0]), device)
+            rows = Rows.unlabelled(X, check_weights(weight, X.shape[0]), device)
             columns = column_statistics(rows)
         refuse_tiny_columns(self, columns)
         return rows, columns
@@ -314,5 +315,7 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
         """Rows and their components, at the fitted attributes. None takes the estimator's seed."""
         check_is_fitted(self)
         rng = generator(self.random_state if random_state is None else random_state)
-        which = rng.choice(self.weights_.size, check_n_samples(n_samples), p=self.weights_)
+        which = rng.choice(
+            self.weights_.size, checks.count("n_samples", n_samples), p=self.weights_
+        )
         return self._mixed.normals.shapes.draws(which, rng), which

@@ -16,11 +16,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array, Device, as_float, checks, device_of, resolve_device, to_host
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.data import Rows
 from sklearn_blr.data.columns import column_statistics
 from sklearn_blr.estimators.components import Options, best_climb, read_options
 from sklearn_blr.estimators.emitters import EMITTERS, Emitter
 from sklearn_blr.estimators.plain import PlainEstimator
-from sklearn_blr.estimators.points import points
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import result_dtype
 from sklearn_blr.latent.chain import Chain, followed, forward, forward_backward, viterbi
@@ -28,7 +28,6 @@ from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.markov import Markov, Sequences, climb, started
 from sklearn_blr.latent.normals import Normals
 from sklearn_blr.latent.spacing import column_spacing
-from sklearn_blr.predictive.arguments import check_n_samples
 
 _TOLERANCE = 1e-6
 MAX_STATES, MAX_ENTRIES = 256, 2**27  # The latter is steps x states.
@@ -229,7 +228,7 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
         """One sequence of this length, and its states. None takes the estimator's seed."""
         check_is_fitted(self)
         rng = generator(self.random_state if random_state is None else random_state)
-        q, uniform = self._markov(), rng.random(check_n_samples(n_samples))
+        q, uniform = self._markov(), rng.random(checks.count("n_samples", n_samples))
         rows = (row.cumsum()[:-1].searchsorted(uniform, "right") for row in q.transition.mean)
         choices = np.stack(list(rows), axis=1)
         choices[0] = rng.choice(q.start.mean.size, p=q.start.mean)
@@ -265,4 +264,4 @@ def _sequences(X: Array, lengths: Any, n_states: int, device: Device) -> Sequenc
         raise ValueError(f"lengths add up to {sizes.sum():,}, but X has {n_rows:,} rows.")
     is_first = np.zeros(n_rows, dtype=bool)
     is_first[sizes.cumsum() - sizes] = True
-    return Sequences(points(X, None, device), is_first)
+    return Sequences(Rows.unlabelled(X, None, device), is_first)

@@ -16,8 +16,8 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, checks, namespace, resolve_device, to_host
+from sklearn_blr.backend.arrays import suits_float32
 from sklearn_blr.backend.caller import warn_caller
-from sklearn_blr.backend.conversion import suits_float32
 from sklearn_blr.estimators.base import requested_quantiles
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.regressor import BLRRegressor

@@ -16,8 +16,7 @@ from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data.dask import Table, is_dask, stand_in
 from sklearn_blr.data.source import add
-from sklearn_blr.estimators.replica import Replica
-from sklearn_blr.estimators.survey import check_totals
+from sklearn_blr.estimators.dask import EstimatorSnapshot, check_totals
 from sklearn_blr.estimators.validation.inputs import check_target, check_weights
 from sklearn_blr.estimators.validation.labels import check_labels
 
@@ -30,7 +29,7 @@ class LazyRows:
     def __init__(self, estimator: Any, X: Any) -> None:
         self.X, self.one_row = X, stand_in(X)
         with estimator._predicting(self.one_row):
-            self.replica = Replica.of(estimator, *estimator._needed_to_predict)
+            self.snapshot = EstimatorSnapshot.of(estimator, *estimator._needed_to_predict)
 
     def map(self, function: Callable[..., Any], example: Sequence[Any] = (), **columns: Any) -> Any:
         """``function(estimator, partition's number, X, *columns)`` as a Dask array, or a tuple.
@@ -38,14 +37,14 @@ class LazyRows:
         It is first called on a made-up row, with the `example` of the columns. That gives the
         shapes, and refuses bad arguments at once.
         """
-        replica = self.replica
-        first = function(replica.restored(), 0, self.one_row, *example)
+        snapshot = self.snapshot
+        first = function(snapshot.restored(), 0, self.one_row, *example)
         examples = _as_tuple(first)
 
         def partition(number: int, parts: tuple[Any, ...]) -> list[Array]:
             if not parts[0].shape[0]:
                 return [each[:0] for each in examples]
-            results = _as_tuple(function(replica.restored(), number, *map(to_host, parts)))
+            results = _as_tuple(function(snapshot.restored(), number, *map(to_host, parts)))
             return [a.astype(b.dtype, copy=False) for a, b in zip(results, examples, strict=True)]
 
         arrays = Table.of(self.X, **columns).arrays(partition, examples)
@@ -55,7 +54,7 @@ class LazyRows:
         """``function(estimator, X, shared generator, the partition's own generator)``."""
         shared = deepcopy(rng)
         # This advances `rng` past the shared draws, so that the next call does not reuse them.
-        function(self.replica.restored(), self.one_row, rng, deepcopy(rng))
+        function(self.snapshot.restored(), self.one_row, rng, deepcopy(rng))
         seed = int(rng.integers(2**63))
 
         def partition(estimator: Any, number: int, X: Any) -> Array:
@@ -69,10 +68,10 @@ class LazyRows:
 
     def sums(self, function: Callable[..., Sequence[Array]], y: Any, weight: Any) -> Any:
         """The rows' weight, and the weighted sum of each array in ``function(estimator, X, y)``."""
-        replica = self.replica
+        snapshot = self.snapshot
 
         def partition(parts: tuple[Any, ...]) -> tuple[Any, ...]:
-            (X, y, weight), estimator = map(to_host, parts), replica.restored()
+            (X, y, weight), estimator = map(to_host, parts), snapshot.restored()
             if not (n_rows := X.shape[0]):
                 return 0, 0.0, 0.0
             weight = check_weights(1.0 if weight is None else weight, n_rows, may_be_zero=True)

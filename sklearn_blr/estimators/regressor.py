@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, as_float, to_host
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend import Array, as_float, checks, to_host
+from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
@@ -25,7 +25,6 @@ from sklearn_blr.estimators.validation.inputs import (
 )
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive import RegressionDistribution
-from sklearn_blr.predictive.arguments import check_n_samples
 
 
 class BLRRegressor(RegressorMixin, StreamingEstimator):
@@ -245,7 +244,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
 
         ``epistemic=True`` leaves out the noise. ``random_state=None`` draws afresh at each call.
         """
-        n_samples, rng = check_n_samples(n_samples), generator(random_state)
+        n_samples, rng = checks.count("n_samples", n_samples), generator(random_state)
 
         def draw(
             model: Self, X: Any, rng: np.random.Generator, noise: np.random.Generator

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array, to_host
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend.checks import as_numpy
 
 
 def check_levels(q: Any, name: str = "q") -> Array:
@@ -26,12 +26,6 @@ def central_levels(coverage: float) -> Array:
     if not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
         raise ValueError(f"coverage must be a number between 0 and 1, like 0.9; got {coverage!r}.")
     return np.array([1 - float(coverage), 1 + float(coverage)]) / 2
-
-
-def check_n_samples(n_samples: int) -> int:
-    if not isinstance(n_samples, Integral) or int(n_samples) < 1:
-        raise ValueError(f"n_samples must be a positive integer; got {n_samples!r}.")
-    return int(n_samples)
 
 
 def one_per_row(y: Any, n_rows: int) -> Array:

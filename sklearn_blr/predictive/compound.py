@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, like, namespace, to_host
+from sklearn_blr.backend import Array, checks, like, namespace, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import Traits
-from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.numerical import NumericalDistribution
 from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
@@ -155,6 +154,6 @@ class CompoundDistribution(NumericalDistribution):
     @np.errstate(all="ignore")
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         rng, likelihood = generator(random_state), self._likelihood
-        z = rng.standard_normal((len(self), self._n_outputs, check_n_samples(n_samples)))
+        z = rng.standard_normal((len(self), self._n_outputs, checks.count("n_samples", n_samples)))
         outputs = likelihood.draw_outputs(z, *map(to_host, self._moments))
         return self._result(like(likelihood.draw(outputs, rng), self._mean))

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, like, namespace
+from sklearn_blr.backend import Array, checks, like, namespace
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.likelihoods.probabilities import BinaryNormal, Probabilities
-from sklearn_blr.predictive.arguments import check_n_samples
 from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.numerical import NumericalDistribution
 from sklearn_blr.predictive.regression import RegressionDistribution
@@ -85,7 +84,7 @@ class MixedRegressionDistribution(NumericalDistribution):
     @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         rng, device = generator(random_state), self._device
-        shape = (len(self), check_n_samples(n_samples))
+        shape = (len(self), checks.count("n_samples", n_samples))
         chosen = device.move(rng.choice(len(self._parts), size=shape, p=self._weights))
         draws = self._parts[0].sample(n_samples, rng)
         for index, part in enumerate(self._parts[1:], start=1):

@@ -7,15 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Device, as_float, device_of, like, namespace, to_host
+from sklearn_blr.backend import Array, Device, as_float, checks, device_of, like, namespace, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.predictive.arguments import (
-    central_levels,
-    check_levels,
-    check_n_samples,
-    one_per_row,
-)
+from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
 
 # Past this a Student-t is a normal to six digits, and its normaliser starts to lose them.
@@ -174,7 +169,7 @@ class RegressionDistribution:
     @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Draws of shape (n, n_samples), independent between rows."""
-        rng, shape = generator(random_state), (len(self), check_n_samples(n_samples))
+        rng, shape = generator(random_state), (len(self), checks.count("n_samples", n_samples))
         if self._dof is None:
             z = rng.standard_normal(shape)
         else:

@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy as np
 
 from sklearn_blr.backend import Array, device_of, like, namespace
+from sklearn_blr.backend.arrays import suits_float32
 from sklearn_blr.backend.blocks import map_blocks
-from sklearn_blr.backend.conversion import suits_float32
 from sklearn_blr.backend.sparse import blocks_of, row_slice
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.posterior import Part, Posterior, noise_variance_ratios

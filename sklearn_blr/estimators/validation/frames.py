@@ -14,7 +14,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend.conversion import refuse_masked
+from sklearn_blr.backend.checks import refuse_masked
 
 _ENCODE = "Encode it, for example with a OneHotEncoder in a ColumnTransformer, or drop it."
 _CONVERT = "Convert dates and times to numbers, such as days since a fixed date."

@@ -25,7 +25,7 @@ from sklearn_blr.backend import (
 )
 from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.validation.exposure import feature_names

@@ -12,7 +12,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklearn_blr.backend import Array
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.inference.plan import MANY_CLASSES
 
 

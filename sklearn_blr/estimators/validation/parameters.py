@@ -10,7 +10,7 @@ import numpy as np
 
 from sklearn_blr import priors
 from sklearn_blr.backend import Array, checks
-from sklearn_blr.backend.conversion import as_numpy
+from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.backend.random import generator
 from sklearn_blr.estimators.validation.exposure import feature_names
 from sklearn_blr.inference.settings import Settings
