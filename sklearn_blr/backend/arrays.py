@@ -114,7 +114,7 @@ class Device:
         """Whether so many more bytes can stay here, and leave enough for the work on blocks."""
         return n_bytes <= _RESIDENT_SHARE * self.free_bytes()
 
-    def hold(self, X: Array) -> Array:
+    def move_if_room(self, X: Array) -> Array:
         """As `move`, but the result is on the host if there is no room for X here."""
         if self.is_host or device_of(X) == self:
             return self.move(X)

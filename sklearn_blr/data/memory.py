@@ -30,7 +30,7 @@ class Rows(Source):
     def unlabelled(cls, X: Array, weight: Array | None, device: Device) -> Rows:
         """Return validated rows without a target. Their y is zero, and marks the `device`."""
         y = device.xp.zeros(X.shape[0], dtype=device.xp.float64, device=device.handle)
-        return cls(device.hold(X), y, None if weight is None else device.move(weight))
+        return cls(device.move_if_room(X), y, None if weight is None else device.move(weight))
 
     @cached_property
     def device(self) -> Device:

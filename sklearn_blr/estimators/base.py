@@ -142,7 +142,7 @@ class BLREstimator(FittedEstimator):
         """From checked arrays. An X without room in `device` stays on the host."""
         X, offset = split_exposure(self, X)
         parts = (None if part is None else device.move(part) for part in (y, weight, offset))
-        return Rows(device.hold(X), *parts)
+        return Rows(device.move_if_room(X), *parts)
 
     @contextmanager
     def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:

@@ -7,8 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.data.design import arrow
-from sklearn_blr.data.scaling import Scaling
+from sklearn_blr.data.scaling import Scaling, arrow
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import Covariance, Structure
 from sklearn_blr.inference.problem import Problem

@@ -14,7 +14,7 @@ from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.linalg import identity, invert_upper, weighted_gram
 from sklearn_blr.backend.sparse import dense, times_rows
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
-from sklearn_blr.data.design import Design
+from sklearn_blr.data.scaling import Design
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.models.base import DataTerm

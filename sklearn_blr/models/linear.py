@@ -13,7 +13,7 @@ import numpy as np
 from sklearn_blr.backend import HOST, Array, as_float, namespace
 from sklearn_blr.backend.sparse import times_rows
 from sklearn_blr.data import Batch, BlockHint, Source
-from sklearn_blr.data.design import Design
+from sklearn_blr.data.scaling import Design
 from sklearn_blr.families import Gaussian, MeanOnlyGaussian
 from sklearn_blr.families.covariance import RowForms, SymmetricMatrix
 from sklearn_blr.families.covariance.dense import FLOAT32_INFLATION

@@ -176,10 +176,10 @@ def _joined(parts: Sequence[Rows], device: Device) -> Rows:
         if values[0] is None:
             return None
         if len(values) == 1:
-            return device.hold(values[0])
+            return device.move_if_room(values[0])
         if any(map(is_sparse, values)):
             matrices = [sparse.csr_array(to_host(part)) for part in values]
-            return device.hold(sparse.vstack(matrices, format="csr"))
+            return device.move_if_room(sparse.vstack(matrices, format="csr"))
         *kept, newest = values  # Only the newest can be on a device.
         blocks = np.concatenate(kept), newest
         return device.xp.concat([as_float(device.move(block)) for block in blocks])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.data import Batch, BlockHint, Source
-from sklearn_blr.data.design import Design
+from sklearn_blr.data.scaling import Design
 from sklearn_blr.data.source import add
 from sklearn_blr.families.covariance import DenseMatrix
 from sklearn_blr.families.data_site import DataSite
