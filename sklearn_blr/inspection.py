@@ -18,6 +18,7 @@ from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.left_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.validation.exposure import feature_names
+from sklearn_blr.predictive.predict import weight_distribution
 
 __all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
 
@@ -155,22 +156,22 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     """
     transformers, estimator = _unwrap(model)
     _refuse_drift(estimator, "summary", "Read its coef_path_ and coef_path_std_.")
-    predictor = estimator._predictor
-    if predictor.fitted.hidden_layer_sizes:
+    result = estimator._result
+    if not result.model.is_linear:
         raise ValueError(
             "summary describes a linear model, and this one has hidden_layer_sizes. Use "
             "sklearn.inspection for the effects of its features, or posterior_ for its weights."
         )
     estimator._warn_without_posterior()
     names = feature_names(estimator, _column_names(transformers, estimator))
-    if predictor.fitted.scaling.intercept:
+    if result.scaling.intercept:
         names.append("intercept")
-    weights = predictor.weight_distribution()
+    weights = weight_distribution(result)
     mean, std, (low, high) = weights.mean(), weights.std(), weights.interval(coverage)
     n_blocks = mean.size // len(names)
     table = Summary()
     if n_blocks > 1:
-        key, blocks = ("class", estimator.classes_) if predictor.fitted.n_classes else _TWO_OUTPUTS
+        key, blocks = ("class", estimator.classes_) if result.n_classes else _TWO_OUTPUTS
         table[key] = np.repeat(blocks, len(names))
     features = np.array(names * n_blocks, dtype=object)
     table.update(feature=features, mean=mean, std=std, low=low, high=high)

@@ -2,62 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Protocol
 
 import numpy as np
 from scipy import sparse
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.families.covariance import DiagonalCovariance, StoredCovariance
-from sklearn_blr.likelihoods.gaussian import variance_inflation
-from sklearn_blr.result import BernoulliWeights
+from sklearn_blr.families.covariance import DenseCovariance, DiagonalCovariance
+from sklearn_blr.families.fitted import BernoulliWeights
+from sklearn_blr.models.linear_outputs import LinearOutputs, WeightSpread, noise_variance_ratios
+from sklearn_blr.models.outputs import Outputs
+from sklearn_blr.result import Component, FitResult, Member
 
 __all__ = ["Posterior"]
-
-
-def noise_variance_ratios(dof: float | None, n_samples: int, rng: np.random.Generator) -> Array:
-    """Draw the noise variance as a multiple of its mean. Without `dof` it is known."""
-    return np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
-
-
-@dataclass(frozen=True)
-class WeightSpread:
-    """The covariance of a component's weights, including the uncertainty of a learnt noise.
-
-    Where the rows determine a direction, its variance is proportional to the noise variance. That
-    is uncertain too, which gives the weights the tails of a Student-t.
-    """
-
-    covariance: StoredCovariance
-    noise_dof: float | None = None
-    noise_shares: Array = None  # of each direction's variance
-
-    @classmethod
-    def with_learnt_noise(
-        cls, covariance: StoredCovariance, prior_precisions: Array, scales: Array, dof: float
-    ) -> Self:
-        """Widen q's `covariance` for the noise, and multiply each output by its scale."""
-        inflation = variance_inflation(dof)
-        data_shares = np.clip(1 - covariance.prior_shares(prior_precisions), 0, 1)
-        shares = inflation * data_shares / (1 + data_shares * (inflation - 1))
-        factors = 1 / np.sqrt(1 - shares * (1 - 1 / inflation))
-        return cls(covariance.scaled(scales).scale_directions(factors), dof, shares)
-
-    @property
-    def noise_dependent(self) -> StoredCovariance:
-        """The part of the covariance that is proportional to the noise variance."""
-        return self.covariance.seen_by_rows().scale_directions(np.sqrt(self.noise_shares))
-
-    def sample(self, rng: np.random.Generator, noise_ratios: Array) -> Array:
-        """Draw ``(weights, draws)`` around zero, given each draw's `noise_variance_ratios`."""
-        factors = None
-        if self.noise_dof is not None:
-            factors = np.sqrt(1 + self.noise_shares[:, None] * (noise_ratios - 1))
-        return self.covariance.sample(rng, noise_ratios.size, factors)
 
 
 class Part(Protocol):
@@ -128,11 +90,11 @@ class BernoulliPart:
 
     @cached_property
     def mean(self) -> Array:
-        return self.matrix @ self.weights.moments()[0] + self.offset
+        return self.matrix @ self.weights.mean + self.offset
 
     @cached_property
     def _loadings(self) -> Array:
-        std = self.weights.moments()[1]
+        std = self.weights.std
         entries = (np.sign(self.weights.on) * std, (np.arange(std.size), self.weights.index))
         return self.matrix @ sparse.csr_array(entries)
 
@@ -147,7 +109,65 @@ class BernoulliPart:
 
     def sample(self, n_samples: int, rng: np.random.Generator) -> Array:
         uniform = rng.random((n_samples, self.weights.probability.size))
-        return self.weights.weights(uniform) @ self.matrix.T + self.offset
+        return self.weights.from_uniform(uniform) @ self.matrix.T + self.offset
+
+
+def part_of(result: FitResult, member: Member) -> Part:
+    """Return one member's weights, in the units that `Posterior` reports."""
+    component, outputs = member
+    q = component.q
+    if isinstance(q, BernoulliWeights):
+        return _bernoulli_part(result, q, outputs)
+    if not result.model.is_linear:
+        units = sparse.eye_array(q.mean.size, format="csr")
+        return GaussianPart(q.mean, WeightSpread(result.reported_covariance(component)), units)
+    if not isinstance(outputs, LinearOutputs):  # A point estimate predicts as a network does.
+        outputs = LinearOutputs(
+            result.scaling, q.mean, q.covariance, component.prior.precisions, None
+        )
+    return _linear_part(result, component, outputs)
+
+
+def _linear_part(result: FitResult, component: Component, outputs: LinearOutputs) -> GaussianPart:
+    mean, spread, common_shift = outputs.weights, outputs.spread, None
+    n_classes = result.n_classes if result.n_classes > 2 else 0
+    if (basis := component.likelihood.class_basis) is not None:
+        assert isinstance(spread.covariance, DenseCovariance)
+        mean, spread = basis.T @ mean, WeightSpread(spread.covariance.mixed_outputs(basis.T))
+        # A shift with a flat prior is held at 0.
+        prior = np.where(component.prior.precisions > 0, component.prior.precisions, math.inf)
+        common_shift = DiagonalCovariance(1 / np.sqrt(prior * n_classes))
+    elif n_classes:
+        mean = mean - mean.mean(axis=0)
+    units = outputs.design.to_user_units()
+    mean = mean @ units.T
+    if result.scaling.intercept and not result.n_classes:
+        mean[:, -1] += outputs.output_centers
+    return GaussianPart(mean.ravel(), spread, units, n_classes, common_shift)
+
+
+def _bernoulli_part(result: FitResult, q: BernoulliWeights, outputs: Outputs) -> BernoulliPart:
+    offset, n_outputs = np.zeros(q.mean.size), result.model.sizes[-1]
+    if not result.model.is_linear:  # A binary weight's gain counts as part of the network.
+        gain = np.where(q.off < 0, q.on, 1.0)
+        signs = replace(q, on=q.on / gain, off=q.off / gain)
+        return BernoulliPart(signs, sparse.eye_array(q.mean.size), offset)
+    offset.reshape(n_outputs, -1)[:, -1] = outputs.output_centers * result.model.biases
+    centering = np.diag(outputs.output_scales) - (result.n_classes > 2) / n_outputs
+    return BernoulliPart(q, sparse.kron(centering, outputs.design.to_user_units()), offset)
+
+
+def mean_layers(result: FitResult) -> list[Array]:
+    """Return a network's mean weights ``(units, inputs + 1)``, from raw X to y or to the logits."""
+    scales, centers = result.scaling.output_map(result.model.sizes[-1])
+    layers = result.model.layers(result.only.q.mean)
+    layers[0] = layers[0] @ result.scaling.design.to_user_units().T
+    layers[-1] = scales[:, None] * layers[-1]
+    if result.model.biases:
+        layers[-1][:, -1] += centers
+    if (basis := result.likelihood.class_basis) is not None:
+        layers[-1] = basis.T @ layers[-1]
+    return layers
 
 
 class Posterior:
@@ -165,10 +185,11 @@ class Posterior:
     mean, std : ndarray of shape (d,)
     """
 
-    def __init__(self, parts: Sequence[Part], weights: Array) -> None:
-        self._parts, self._weights = parts, weights
-        means = np.stack([part.mean for part in parts])
-        self.mean = weights @ means
+    def __init__(self, result: FitResult) -> None:
+        self._parts = [part_of(result, member) for member in result.members]
+        self._weights = result.member_weights
+        means = np.stack([part.mean for part in self._parts])
+        self.mean = self._weights @ means
         self._gaps = means - self.mean
 
     def _mixed_std(self, variances: Iterable[Array]) -> Array:

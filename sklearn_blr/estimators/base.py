@@ -36,8 +36,8 @@ from sklearn_blr.estimators.validation.parameters import (
 )
 from sklearn_blr.inference.fit import fit
 from sklearn_blr.inference.online import online_scaling
-from sklearn_blr.inference.plan import choose
-from sklearn_blr.inference.problem import Problem, pose
+from sklearn_blr.inference.plan import plan
+from sklearn_blr.inference.problem import Problem, build_problem
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import (
@@ -48,21 +48,20 @@ from sklearn_blr.likelihoods.registry import (
 )
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive.arguments import check_levels
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import FitResult
 
 F = TypeVar("F")
 # scikit-learn's decorator has no annotations, and would erase those of the methods.
 only_if: Callable[[Callable[[Any], bool]], Callable[[F], F]] = available_if
 
 
-class Posed(NamedTuple):
-    """All that a fit needs, checked."""
+class Prepared(NamedTuple):
+    """What a fit needs, after validation."""
 
     problem: Problem
-    settings: Settings
-    previous: Fitted | None
+    start: FitResult | None  # for a warm start
     likelihood: Likelihood
-    dtype: str
+    dtype: str  # of X
 
 
 class BLREstimator(FittedEstimator):
@@ -96,7 +95,7 @@ class BLREstimator(FittedEstimator):
         if "_pending" in vars(self):
             return self._pending.settings.traits.link
         if self._is_fitted:
-            return self._predictor.fitted.traits.link
+            return self._result.traits.link
         return kind.link if (kind := self._traits) else None
 
     def set_params(self, **params: Any) -> Self:
@@ -122,8 +121,8 @@ class BLREstimator(FittedEstimator):
         sample_weight : array of shape (n,), default=None
             A weight counts as that many copies of the row.
         """
-        with all_or_nothing(self), self._posing(X, y, sample_weight) as posed:
-            self._adopt(fit(posed.problem, posed.settings, posed.previous), posed)
+        with all_or_nothing(self), self._preparing(X, y, sample_weight) as prepared:
+            self._set_new_result(fit(prepared.problem, prepared.start), prepared)
         return self
 
     def _read_parameters(self) -> tuple[Likelihood, Settings]:
@@ -145,10 +144,10 @@ class BLREstimator(FittedEstimator):
         return Rows(device.move_if_room(X), *parts)
 
     @contextmanager
-    def _posing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Posed]:
+    def _preparing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Prepared]:
         """Check the parameters and the rows, and make the fit's device current."""
         (likelihood, settings), device = self._read_parameters(), device_for(self.device, X)
-        previous = self._predictor.fitted if self.warm_start and self._is_fitted else None
+        previous = self._result if self.warm_start and self._is_fitted else None
         old_exposure = self._exposure_index
         lazy, X = (X, stand_in(X)) if is_dask(X) else (None, X)
         X, settings = self._read_columns(X, settings, reset=previous is None)
@@ -162,8 +161,8 @@ class BLREstimator(FittedEstimator):
             else:
                 rows, scaling, settings = self._partitioned(lazy, y, sample_weight, settings)
             refuse_tiny_columns(self, scaling.columns)
-            problem = pose(rows, online_scaling(scaling, settings, previous), settings)
-            yield Posed(problem, settings, previous, likelihood, result_dtype(X))
+            problem = build_problem(rows, online_scaling(scaling, settings, previous), settings)
+            yield Prepared(problem, previous, likelihood, result_dtype(X))
 
     @property
     def _n_features(self) -> int:
@@ -175,7 +174,7 @@ class BLREstimator(FittedEstimator):
         y, weight = check_target(self, y, X.shape[0]), check_weights(weight, X.shape[0])
         settings = self._learn_classes(y, weight, settings)
         y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
-        settings = choose(settings, X.shape[0], self._n_features, settings.n_classes)
+        settings = plan(settings, X.shape[0], self._n_features, settings.n_classes)
         rows = self._rows(X, y, weight, device)
         scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
         if not np.isfinite(scaling.columns.variance).all():
@@ -186,13 +185,14 @@ class BLREstimator(FittedEstimator):
         self, X: Any, y: Any, weight: Any, settings: Settings
     ) -> tuple[Source, Scaling, Settings]:
         settings = replace(settings, is_partitioned=True)
-        choose(settings, 1, self._n_features, 0)  # Refuse what it can before any row is read.
+        plan(settings, 1, self._n_features, 0)  # Refuse what it can before any row is read.
         rows, scaling, settings = read_partitions(self, settings, X, y, weight)
-        return rows, scaling, choose(settings, rows.n_rows, self._n_features, settings.n_classes)
+        return rows, scaling, plan(settings, rows.n_rows, self._n_features, settings.n_classes)
 
-    def _adopt(self, fitted: Fitted, posed: Posed) -> None:
+    def _set_new_result(self, result: FitResult, prepared: Prepared) -> None:
         self.__dict__.pop("_stream", None)
-        self._publish(fitted, with_learnt_values(posed.likelihood, fitted.likelihood), posed.dtype)
+        likelihood = with_learnt_values(prepared.likelihood, result.likelihood)
+        self._set_fitted_attributes(result, likelihood, prepared.dtype)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -211,11 +211,15 @@ def device_for(device: Any, X: Any) -> Device:
     return HOST
 
 
-def _check_warm_start(previous: Fitted, settings: Settings) -> None:
-    for name in ("hidden_layer_sizes", "activation", "fit_intercept"):
-        old = previous.scaling.intercept if name == "fit_intercept" else getattr(previous, name)
-        has_layers = previous.hidden_layer_sizes or settings.hidden_layer_sizes
-        if has_layers and old != getattr(settings, name):
+def _check_warm_start(previous: FitResult, settings: Settings) -> None:
+    model = previous.model
+    earlier = {
+        "hidden_layer_sizes": model.sizes[1:-1],
+        "activation": model.activation,
+        "fit_intercept": model.biases,
+    }
+    for name, old in earlier.items():
+        if (settings.hidden_layer_sizes or not model.is_linear) and old != getattr(settings, name):
             raise ValueError(
                 f"warm_start=True needs the network of the last fit, which had {name}={old!r}. "
                 "Set warm_start=False to start afresh."

@@ -15,7 +15,6 @@ from sklearn.utils import Tags
 from sklearn_blr.backend import Array, as_float, checks, device_of, namespace, to_host
 from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
@@ -31,6 +30,13 @@ from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive.classes import ClassDistribution
+from sklearn_blr.predictive.predict import (
+    class_link,
+    map_logits,
+    mean_output_decides,
+    mean_outputs,
+    sample_probabilities,
+)
 
 _NO_PROBABILITIES = (
     "This likelihood is a loss on the margin, so it cannot give probabilities. Use "
@@ -258,12 +264,12 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         self, X: Any, *summaries: Callable[[Probabilities], Array], spread: bool = False
     ) -> list[Array]:
         with self._predicting(X, spread=spread) as X:
-            link, dtype = self._predictor.link, result_dtype(X)
+            link, dtype = class_link(self._result), result_dtype(X)
 
             def block(*logits: Array) -> list[Array]:
                 return [as_float(summary(link(*logits)), dtype) for summary in summaries]
 
-            return self._predictor.map_logits(X, block)
+            return map_logits(self._result, X, block)
 
     @only_if(_has_probabilities)
     @lazy_on_dask
@@ -298,9 +304,9 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
         For a loss that gives no probabilities, it is the mean margin.
         """
-        if self._is_fitted and self._predictor.fitted.traits.link == "margin":
+        if self._is_fitted and self._result.traits.link == "margin":
             with self._predicting(X) as X:
-                return as_float(self._predictor.outputs(X)[:, 0], result_dtype(X))
+                return as_float(mean_outputs(self._result, X)[:, 0], result_dtype(X))
         scores = self._summarize(X, lambda p: p.log_mean())[0]
         with device_of(scores).active():
             return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
@@ -308,11 +314,10 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
     @lazy_on_dask
     def predict(self, X: Any) -> Array:
         """The class with the highest predictive probability. Text labels are always NumPy's."""
-        predictor = self._predictor if self._is_fitted else None
-        if predictor and (predictor.is_symmetric or predictor.fitted.traits.link == "margin"):
+        if self._is_fitted and mean_output_decides(self._result):
             with self._predicting(X) as X:  # The variance cannot change which side a row is on.
                 xp = namespace(X)
-                indices = xp.astype(self._predictor.outputs(X)[:, 0] > 0, xp.int64)
+                indices = xp.astype(mean_outputs(self._result, X)[:, 0] > 0, xp.int64)
         else:
             proba = self._summarize(X, lambda p: p.mean())[0]
             with device_of(proba).active():
@@ -331,10 +336,10 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             return self._distribution(X)
 
     def _distribution(self, X: Array) -> ClassDistribution:
-        if self._predictor.fitted.traits.link == "margin":
+        if self._result.traits.link == "margin":
             raise ValueError(_NO_PROBABILITIES)
-        logits = self._predictor.map_logits(X)
-        return ClassDistribution(self._predictor.link, logits, self.classes_, result_dtype(X))
+        logits = map_logits(self._result, X)
+        return ClassDistribution(class_link(self._result), logits, self.classes_, result_dtype(X))
 
     @only_if(_has_probabilities)
     def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
@@ -346,12 +351,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         if is_dask(X):
             return LazyRows(self, X).draws(lambda e, X, r, _: e.sample_proba(X, n_samples, r), rng)
         with self._predicting(X, spread=True) as X:
-            logits = self._predictor.sample_outputs(X, np.ones(n_samples), rng)
-            logits = self._predictor.likelihood.to_logits(logits)
-            if len(self.classes_) == 2:
-                proba = expit(namespace(X).concat([-logits, logits], axis=1))
-            else:
-                proba = softmax(logits, axis=1)
+            proba = sample_probabilities(self._result, X, n_samples, rng)
             return as_float(proba, result_dtype(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -31,7 +31,14 @@ from sklearn_blr.estimators.validation.inputs import (
 )
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.latent.kalman.fit import Drifted, Followed, fit_drift, follow_on, weight_units
+from sklearn_blr.latent.kalman.fit import (
+    Drifted,
+    Followed,
+    KalmanSettings,
+    fit_drift,
+    follow_on,
+    weight_units,
+)
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import with_learnt_values
@@ -165,13 +172,14 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             is_flat = is_first or self._first_rows is not None
             if is_flat and np.isnan(y).all():
                 raise ValueError(_NOTHING_SEEN)
+            own = KalmanSettings(
+                settings.likelihood, settings.fit_intercept, settings.tol, settings.max_iter
+            )
             with progress_bar(settings.verbose, "Fitting", "step", None) as report, _bounded():
                 if is_flat:
-                    found = fit_drift(device.move(X), y, drift, settings, report)
+                    found = fit_drift(device.move(X), y, drift, own, report)
                 else:
-                    found = follow_on(
-                        device.move(X), y, self._record, self._centering, settings, report
-                    )
+                    found = follow_on(device.move(X), y, self._record, self._centering, own, report)
             is_short = np.sum(~np.isnan(y)) < _FIRST_ROWS and (is_stream or not found.is_determined)
             keeps = is_flat and y.size < _MOST_KEPT and (is_short or found.lacks_counts)
             self._first_rows = (np.array(to_host(X)), y.copy()) if keeps else None

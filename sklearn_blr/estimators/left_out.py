@@ -11,28 +11,28 @@ from sklearn_blr.estimators.validation.inputs import check_target, check_weights
 from sklearn_blr.likelihoods.gaussian import variance_inflation
 from sklearn_blr.predictive import ClassDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
-from sklearn_blr.predictors import Predictor
-from sklearn_blr.predictors.left_out import left_out
-from sklearn_blr.predictors.mixture import MixedPredictor
+from sklearn_blr.predictive.leave_one_out import left_out
+from sklearn_blr.predictive.predict import class_link
+from sklearn_blr.result import FitResult
 
 
 def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dict[str, Array]:
     with estimator._predicting(X) as X:
-        predictor, fitted = estimator._predictor, estimator._predictor.fitted
-        _check_model(predictor)
+        result = estimator._result
+        _check_model(result)
         y, weight = check_target(estimator, y, X.shape[0]), check_weights(weight, X.shape[0])
         encoded = estimator._encode_target(
-            y, weight, fitted.traits, estimator._class_weights(y, weight)
+            y, weight, result.traits, estimator._class_weights(y, weight)
         )
         rows = estimator._rows(X, *encoded, device_of(X))
-        if abs(rows.total_weight / fitted.total_weight - 1) > 1e-6:
+        if abs(rows.total_weight / result.total_weight - 1) > 1e-6:
             raise ValueError(
                 f"leave_one_out needs the X, y and sample_weight of the fit, which weighed "
-                f"{fitted.total_weight:g} rows; these weigh {rows.total_weight:g}. It cannot tell "
+                f"{result.total_weight:g} rows; these weigh {rows.total_weight:g}. It cannot tell "
                 "how far a half_life has faded each row. For new rows, use "
                 "predict_dist(X).logpdf(y)."
             )
-        *moments, influence, is_lost = left_out(fitted, rows)
+        *moments, influence, is_lost = left_out(result, rows)
         if n_lost := int(rows.device.xp.count_nonzero(is_lost)):
             warn_caller(
                 f"{n_lost} rows alone determine their own predictions, to within rounding, so "
@@ -40,28 +40,30 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
                 "without such a row to score it.",
                 RuntimeWarning,
             )
-        if fitted.n_classes:
-            log_density = ClassDistribution(predictor.link, moments, estimator.classes_).logpdf(y)
+        if result.n_classes:
+            log_density = ClassDistribution(class_link(result), moments, estimator.classes_).logpdf(
+                y
+            )
         else:
-            variance = variance_inflation(fitted.likelihood.noise_dof) * moments[1]
-            log_density = distribution_of_y(fitted.likelihood, moments[0], variance).logpdf(rows.y)
+            variance = variance_inflation(result.likelihood.noise_dof) * moments[1]
+            log_density = distribution_of_y(result.likelihood, moments[0], variance).logpdf(rows.y)
         scores = {"log_density": log_density, "influence": influence}
         return {name: as_float(values, result_dtype(X)) for name, values in scores.items()}
 
 
-def _check_model(predictor: Predictor) -> None:
-    fitted, instead = predictor.fitted, "Use cross_val_score"
-    if fitted.hidden_layer_sizes or isinstance(predictor, MixedPredictor):
+def _check_model(result: FitResult) -> None:
+    instead = "Use cross_val_score"
+    if not result.model.is_linear or result.is_mixture:
         raise ValueError(
             "leave_one_out is for one linear model, not a mixture or one with hidden_layer_sizes. "
             f"{instead}."
         )
-    if not fitted.traits.normalized:
+    if not result.traits.normalized:
         raise ValueError(
-            f"The {fitted.traits.name} loss is no likelihood, so it cannot give the log density "
+            f"The {result.traits.name} loss is no likelihood, so it cannot give the log density "
             f"that leave_one_out reports. {instead}."
         )
-    if not fitted.covariance.keeps_correlations:
+    if not result.only.q.covariance.keeps_correlations:
         raise ValueError(
             "leave_one_out needs the correlations between weights, to tell how they would move. "
             f"{instead}, or covariance_type='full' with solver='auto'."

@@ -22,7 +22,6 @@ from sklearn_blr.estimators.state.schema import FROM_COMPONENTS
 from sklearn_blr.estimators.validation.parameters import read_options
 from sklearn_blr.inference.mixture.fit import MAX_COMPONENTS, fit_mixture
 from sklearn_blr.mixture import Mixture
-from sklearn_blr.predictors.mixture import MixedPredictor
 from sklearn_blr.search import request
 from sklearn_blr.search.approximate import approximate, default_budget
 from sklearn_blr.search.function import Function
@@ -139,15 +138,14 @@ class BLRMixtureOptimizer(MixturePredictions):
                 f"n_components is limited to {MAX_COMPONENTS} in fit; got {options.n_components}."
             )
         template = self._template(options)
-        with np.errstate(all="ignore"), template._posing(X, y, sample_weight) as posed:
-            result = fit_mixture(
-                posed.problem, posed.settings, options.n_components, options.learn_weights
-            )
-            estimators = [copy(template) for _ in result.records]
-            for estimator, record in zip(estimators, result.records, strict=True):
-                estimator._adopt(record, posed)
+        with np.errstate(all="ignore"), template._preparing(X, y, sample_weight) as prepared:
+            result = fit_mixture(prepared.problem, options.n_components, options.learn_weights)
+            estimators = [copy(template) for _ in result.components]
+            for estimator, component in zip(estimators, result.components, strict=True):
+                estimator._set_new_result(result.with_only(component), prepared)
         self._publish(estimators, result.weights)
-        self.elbo_, self.n_iter_, self.converged_ = result.elbo, result.n_iter, result.converged
+        self.elbo_, self.converged_ = result.diagnostics.elbo, result.diagnostics.converged
+        self.n_iter_ = result.diagnostics.loss_curve.size
         return self
 
     def _template(self, options: request.Options) -> BLRClassifier | BLRRegressor:
@@ -165,8 +163,10 @@ class BLRMixtureOptimizer(MixturePredictions):
     def _publish(self, estimators: list[Any], weights: Array) -> None:
         model = copy(estimators[0])
         if len(estimators) > 1:
-            model._predictor = MixedPredictor([each._predictor for each in estimators], weights)
-            model._publish_posterior()
+            components = tuple(each._result.only for each in estimators)
+            model._set_posterior(
+                replace(model._result, components=components, weights=weights), model._dtype
+            )
         kept = {name: value for name, value in vars(self).items() if name not in FROM_COMPONENTS}
         self.__dict__ = kept | {
             n: value for n, value in vars(model).items() if n in FROM_COMPONENTS

@@ -18,23 +18,28 @@ from sklearn_blr.estimators.validation.inputs import (
     refuse_values,
     result_dtype,
 )
-from sklearn_blr.predictors import NonFiniteOutput, Predictor, predictor_for
-from sklearn_blr.predictors.network import NetworkPredictor
-from sklearn_blr.result import Fitted
+from sklearn_blr.likelihoods import Likelihood
+from sklearn_blr.models.outputs import NonFiniteOutput
+from sklearn_blr.posterior import Posterior, mean_layers
+from sklearn_blr.result import FitResult
 
 
 class FittedEstimator(BaseEstimator):
-    _predictor: Predictor
+    _result: FitResult
     _exposure_index: int | None = None
-    _needed_to_predict = ("_predictor", "solver_")
+    _needed_to_predict = ("_result", "solver_")
 
     @property
     def _is_fitted(self) -> bool:
         """A stream's posterior may still be pending."""
-        return "_predictor" in vars(self) or "_pending" in vars(self)
+        return "_result" in vars(self) or "_pending" in vars(self)
 
     def _result_dtype(self, X: Array) -> str:
-        return self._predictor.result_dtype(result_dtype(X))
+        return self._fitting_dtype(result_dtype(X))
+
+    def _fitting_dtype(self, dtype: str) -> str:
+        """Return `dtype`, unless it is float32 and that would round the model's intervals."""
+        return "float64" if dtype == "float32" and not self._result.suits_float32 else dtype
 
     def _distribution(self, X: Array) -> Any:
         """`predict_dist` for rows that have been checked."""
@@ -43,32 +48,32 @@ class FittedEstimator(BaseEstimator):
     def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
         return coefficients, intercepts
 
-    def _publish(self, fitted: Fitted, likelihood: BaseEstimator, dtype: str) -> None:
-        """Set every fitted attribute that the record implies, and drop those of another model."""
+    def _set_fitted_attributes(self, result: FitResult, likelihood: Likelihood, dtype: str) -> None:
+        """Set every attribute that the `result` implies, and drop those of another model."""
         for name in state.PUBLISHED:
             self.__dict__.pop(name, None)
-        self._predictor = predictor_for(fitted)
-        self._dtype = self._predictor.result_dtype(dtype)
-        self._publish_posterior()
-        if fitted.hidden_layer_sizes:
-            assert isinstance(self._predictor, NetworkPredictor)
-            layers = list(map(self._split, self._predictor.layers(), fitted.network.sizes))
+        self._set_posterior(result, dtype)
+        if not result.model.is_linear:
+            layers = list(map(self._split, mean_layers(result), result.model.sizes))
             self.coefs_, self.intercepts_ = [w.T for w, _ in layers], [b for _, b in layers]
-        self.prior_precision_ = _plain(fitted.prior_precision)
+        diagnostics = result.diagnostics
+        self.prior_precision_ = _plain(result.only.prior.reported)
         self.likelihood_ = likelihood
-        self.solver_ = fitted.solver
-        self.covariance_type_ = fitted.covariance_type
-        self.elbo_ = fitted.elbo
-        self.loss_curve_ = fitted.loss_curve.tolist()
+        self.solver_ = result.solver
+        self.covariance_type_ = result.covariance_type
+        self.elbo_ = diagnostics.elbo
+        self.loss_curve_ = diagnostics.loss_curve.tolist()
         self.n_iter_ = len(self.loss_curve_)
-        self.n_rejected_steps_ = fitted.n_rejected
-        self.converged_ = fitted.converged
+        self.n_rejected_steps_ = diagnostics.n_rejected
+        self.converged_ = diagnostics.converged
 
-    def _publish_posterior(self) -> None:
-        fitted = self._predictor.fitted
-        self.posterior_ = self._predictor.posterior()
-        if not fitted.hidden_layer_sizes:
-            width, n_features = fitted.scaling.design.width, fitted.network.sizes[0]
+    def _set_posterior(self, result: FitResult, dtype: str) -> None:
+        """Set what predictions read, and the attributes that describe the weights."""
+        self._result = result
+        self._dtype = self._fitting_dtype(dtype)
+        self.posterior_ = Posterior(result)
+        if result.model.is_linear:
+            width, n_features = result.scaling.design.width, result.model.sizes[0]
             (self.coef_, self.intercept_), (self.coef_std_, self.intercept_std_) = (
                 self._shape_coefficients(*self._split(part.reshape(-1, width), n_features))
                 for part in (self.posterior_.mean, self.posterior_.centered_std)
@@ -83,7 +88,7 @@ class FittedEstimator(BaseEstimator):
     def _predicting(self, X: Any, *, spread: bool = False) -> Iterator[Array]:
         """Check X, make its device current, and explain any output that is not finite."""
         if not self._is_fitted:
-            check_is_fitted(self, "_predictor")
+            check_is_fitted(self, "_result")
         X = check_features(self, X, reset=False)
         if spread:
             self._warn_without_posterior()
@@ -95,7 +100,7 @@ class FittedEstimator(BaseEstimator):
             refuse_values(self, X)
 
     def _warn_without_posterior(self) -> None:
-        if not self._predictor.has_posterior:
+        if not self._result.has_posterior:
             warn_caller(
                 f"solver={self.solver_!r} learns no posterior, so its epistemic uncertainty is "
                 "zero. Use solver='ivon', or 'auto', for one that does.",

@@ -25,6 +25,12 @@ from sklearn_blr.estimators.validation.inputs import (
 )
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive import RegressionDistribution
+from sklearn_blr.predictive.predict import (
+    sample_targets,
+    target_distribution,
+    target_mean,
+    target_moments,
+)
 
 
 class BLRRegressor(RegressorMixin, StreamingEstimator):
@@ -220,8 +226,8 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
                 return self._distribution(X, epistemic=epistemic).ppf(levels)
             dtype, rows = self._result_dtype(X), split_exposure(self, X)
             if not return_std:
-                return as_float(self._predictor.expected_target(*rows), dtype)
-            moments = self._predictor.target_moments(*rows, epistemic=epistemic)
+                return as_float(target_mean(self._result, *rows), dtype)
+            moments = target_moments(self._result, *rows, epistemic=epistemic)
             return tuple(as_float(moment, dtype) for moment in moments)
 
     def predict_dist(self, X: Any) -> RegressionDistribution:
@@ -233,9 +239,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
 
     def _distribution(self, X: Array, *, epistemic: bool = False) -> RegressionDistribution:
         rows = split_exposure(self, X)
-        return self._predictor.target_distribution(
-            *rows, self._result_dtype(X), epistemic=epistemic
-        )
+        return target_distribution(self._result, *rows, self._result_dtype(X), epistemic=epistemic)
 
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
@@ -251,7 +255,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         ) -> Array:
             with model._predicting(X, spread=True) as X:
                 rows, own = split_exposure(model, X), None if epistemic else noise
-                draws = model._predictor.sample_targets(*rows, n_samples, rng, own)
+                draws = sample_targets(model._result, *rows, n_samples, rng, own)
                 return as_float(draws, model._result_dtype(X))
 
         return LazyRows(self, X).draws(draw, rng) if is_dask(X) else draw(self, X, rng, rng)

@@ -30,6 +30,10 @@ class Gaussian:
         """Return the Gaussian with this mean and the identity covariance."""
         return cls(mean, structure.unit(mean))
 
+    def compact(self) -> Self:
+        """Return the same Gaussian without what can be derived, as a fitted model holds it."""
+        return type(self)(self.mean, self.covariance.compact())
+
     @property
     def precision(self) -> SymmetricMatrix:
         return self.covariance.precision

@@ -8,8 +8,8 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.data import Batch
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.models.network.model import Perceptron
-from sklearn_blr.result import Fitted
+from sklearn_blr.models.network.model import NetworkModel
+from sklearn_blr.result import Component
 
 # At this ratio of the true variance to the assumed one, 95% intervals cover 89%.
 _HARMFUL_RATIO = 1.5
@@ -19,7 +19,7 @@ _SIGNIFICANT = 4.0
 _CHECKED_ROWS = 20_000
 
 
-def warn_of_overdispersion(problem: Problem, fitted: Fitted) -> None:
+def warn_of_overdispersion(problem: Problem, component: Component) -> None:
     """Compare the variance of the rows' gradients with their curvature.
 
     The two are equal if the likelihood is right. Their ratio is the factor by which the posterior
@@ -28,8 +28,10 @@ def warn_of_overdispersion(problem: Problem, fitted: Fitted) -> None:
     rows = problem.rows
     if not rows.is_partitioned:
         rows = rows.every(math.ceil(rows.n_rows / _CHECKED_ROWS) | 1)
-    model = Perceptron(fitted.scaling.design.to(rows.device), fitted.network, fitted.likelihood)
-    weights = rows.device.move(fitted.mean)
+    model = NetworkModel(
+        problem.scaling.design.to(rows.device), problem.model, component.likelihood
+    )
+    weights = rows.device.move(component.q.mean)
 
     def sums(batch: Batch) -> tuple[Array, Array, Array]:
         terms = model.row_terms(weights, batch)
@@ -44,7 +46,7 @@ def warn_of_overdispersion(problem: Problem, fitted: Fitted) -> None:
     if observed > max(_HARMFUL_RATIO * expected, expected + _SIGNIFICANT * math.sqrt(variance)):
         warn_caller(
             f"y is overdispersed: its variance is about {observed / expected:.2g} times what "
-            f"likelihood={fitted.traits.name!r} assumes, so the intervals are too narrow. "
+            f"likelihood={problem.traits.name!r} assumes, so the intervals are too narrow. "
             f"{problem.traits.overdispersion_advice}",
             UserWarning,
         )

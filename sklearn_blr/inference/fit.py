@@ -1,4 +1,4 @@
-"""Fit a model: choose how to run the rule, show its progress, and say if it stopped short."""
+"""Fit a model: run the driver that suits the problem, and warn if its result cannot be trusted."""
 
 from __future__ import annotations
 
@@ -9,64 +9,73 @@ from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.inference.dispersion import warn_of_overdispersion
-from sklearn_blr.inference.linear import fit_linear
-from sklearn_blr.inference.network import fit_network
-from sklearn_blr.inference.network_task import NetworkTask
+from sklearn_blr.inference.gauss_newton import fit_by_gauss_newton
+from sklearn_blr.inference.hyperparameters.hierarchy import fit_hierarchy
+from sklearn_blr.inference.linear import explaining_undetermined, linear_driver
+from sklearn_blr.inference.minibatch import fit_by_minibatches
 from sklearn_blr.inference.online import fit_online
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.solution import Task
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.progress import progress_bar
 
-_SILENT_DIGITS = 6
+_ENOUGH_DIGITS = 6  # With fewer correct digits in the weights, a fit warns.
 
 
-def fit(problem: Problem, settings: Settings, previous: Fitted | None) -> Fitted:
-    """Fit from the documented start, or from a `previous` fit."""
-    stochastic, problem = settings.solver.is_stochastic, problem.resumed_from(previous)
-    unit = "epoch" if stochastic or settings.minibatch_for(problem.rows.n_rows) else "step"
-    temperature = settings.temperature
-    settings = replace(settings, temperature=temperature * problem.design_effect)
+def fit(problem: Problem, start: FitResult | None = None) -> FitResult:
+    """Fit from the documented start, or from an earlier result."""
+    settings = problem.settings
+    has_epochs = settings.solver.is_stochastic or settings.minibatch_for(problem.rows.n_rows)
+    unit = "epoch" if has_epochs else "step"
     with progress_bar(settings.verbose, "Fitting", unit, settings.max_iter) as report:
+        problem = replace(problem.resumed_from(start), report=report)
         if settings.solver.is_online:
-            outcome = fit_online(Task(problem, settings, previous, report))
-        elif stochastic or settings.hidden_layer_sizes:
-            outcome = fit_network(NetworkTask(problem, settings, previous, report))
+            result = fit_online(problem, start)
+        elif settings.solver.is_stochastic:
+            result = problem.result(fit_by_minibatches(problem, start))
+        elif settings.hidden_layer_sizes:
+            result = problem.result(fit_by_gauss_newton(problem, start))
         else:
-            outcome = fit_linear(Task(problem, settings, previous, report))
-    fitted, change, digits = outcome
-    fitted = replace(fitted, temperature=temperature, design_effect=problem.design_effect)
-    if not fitted.converged:
+            with explaining_undetermined():
+                driver = fit_hierarchy if settings.has_hierarchy else linear_driver(problem)
+                result = problem.result(driver(problem, start))
+    _warn_of_doubts(problem, result, unit)
+    return result
+
+
+def _warn_of_doubts(problem: Problem, result: FitResult, unit: str) -> None:
+    diagnostics = result.diagnostics
+    if not diagnostics.converged:
+        change, n_steps = diagnostics.change, len(diagnostics.loss_curve)
         distance = (
             f": a full step would still move the posterior by {change:.2g} standard deviations"
         )
-        # A hierarchy's own updates are no steps of the rule.
-        count = "" if settings.has_hierarchy else f" in {len(fitted.loss_curve)} {unit}s"
+        # A hierarchy's own updates are no steps of the rule, so its count would mislead.
+        count = "" if problem.settings.has_hierarchy else f" in {n_steps} {unit}s"
         warn_caller(
             f"The fit did not converge{count}"
-            f"{distance if math.isfinite(change) else ''}. {_advice(problem, settings)}",
+            f"{distance if math.isfinite(change) else ''}. {_advice(problem)}",
             ConvergenceWarning,
         )
-    elif digits < _SILENT_DIGITS:
+        return
+    if diagnostics.digits < _ENOUGH_DIGITS:
         warn_caller(
             "Columns of X are so nearly collinear (ill-conditioned) that the coefficients may have "
-            f"only {digits:.0f} correct digits. Raise prior_precision, or drop or "
+            f"only {diagnostics.digits:.0f} correct digits. Raise prior_precision, or drop or "
             "orthogonalise such columns.",
             RuntimeWarning,
         )
-    if fitted.converged and problem.traits.overdispersion_advice:
-        warn_of_overdispersion(problem, fitted)
-    return fitted
+    if problem.traits.overdispersion_advice:
+        warn_of_overdispersion(problem, result.only)
 
 
-def _advice(problem: Problem, settings: Settings) -> str:
+def _advice(problem: Problem) -> str:
+    settings = problem.settings
     if settings.solver.is_stochastic:
         return "Raise max_iter or tol, or try another learning_rate."
     advice = "Raise max_iter or tol, or leave learning_rate and batch_size at 'auto'."
     if settings.has_hierarchy:
         causes = "An exact fit, duplicated columns or ARD on few rows"
         return f"{causes} can keep the prior from settling. {advice}"
-    if problem.n_classes and not problem.learns_prior:
+    if settings.n_classes and not problem.prior.scale.is_learnt:
         return f"If the classes are separable, raise prior_precision or set it to 'auto'. {advice}"
     return advice

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
-from sklearn_blr.families.covariance import DiagonalCovariance, DiagonalMatrix
+from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import Diagonal, DiagonalCovariance, DiagonalMatrix
 from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.families.fitted import BernoulliWeights, FittedWeights, PointMass
 from sklearn_blr.families.stochastic import (
     Bernoulli,
     FixedCovariance,
@@ -19,12 +22,17 @@ from sklearn_blr.families.stochastic import (
     SpikeAndSlab,
     Stochastic,
 )
-from sklearn_blr.inference.layers import fan_in_strength
-from sklearn_blr.inference.network_task import NetworkSolution, NetworkTask
+from sklearn_blr.inference.hyperparameters.network import after_epoch
+from sklearn_blr.inference.network import first_weights, network_start, prior_values
+from sklearn_blr.inference.network_prior import fan_in_strength
+from sklearn_blr.inference.problem import Problem
+from sklearn_blr.inference.warm_start import has_same_covariance
 from sklearn_blr.models.network.architecture import Network
-from sklearn_blr.result import BernoulliWeights, Fitted
-from sklearn_blr.solvers.minibatch.epochs import Diverged, State, follow
-from sklearn_blr.solvers.minibatch.options import Course, Method
+from sklearn_blr.models.network.model import NetworkModel
+from sklearn_blr.priors.gaussian import GaussianPrior
+from sklearn_blr.result import Component, Diagnostics, FitResult
+from sklearn_blr.solvers.minibatch.epochs import Diverged, State, solve
+from sklearn_blr.solvers.minibatch.options import MinibatchOptions, StepOptions
 from sklearn_blr.solvers.minibatch.tempering import LEAST_SPREAD, hold_out
 from sklearn_blr.solvers.table import Exact, Online
 
@@ -36,52 +44,58 @@ _SMALLEST_BATCH, _LARGEST_BATCH, _BATCHES_PER_EPOCH = 32, 256, 64
 _POWER_STEPS = 8
 
 
-def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
-    settings, problem = task.settings, task.problem
+def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
+    settings, (model, host_prior, noise) = problem.settings, network_start(problem, start)
     rows, past = problem.rows_in_memory, problem.past_site(problem.likelihood)
     n_rows = rows.n_rows
     batch_size = settings.batch_size or min(
         max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
     )
     steps_per_epoch = -(-n_rows // batch_size)
-    wanted = _LINEAR_STEPS if task.network.is_linear or settings.is_stream else _NETWORK_STEPS
-    if problem.n_classes:
+    wanted = _LINEAR_STEPS if problem.model.is_linear or settings.is_stream else _NETWORK_STEPS
+    if problem.settings.n_classes:
         wanted = min(wanted, max(_CLASSIFIER_EPOCHS * steps_per_epoch, _LINEAR_STEPS))
     n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
-    cools = getattr(settings.options, "spread", None) == "auto" and not task.network.is_linear
+    cools = (
+        getattr(settings.solver_parameters, "spread", None) == "auto"
+        and not problem.model.is_linear
+    )
     # A cold mean leaves small residuals, which a predicted noise would take at face value.
     cools = cools and problem.traits.n_outputs == 1
-    warmest = fan_in_strength(task.network)
-    trial = hold_out(rows, _constant_misfit(task), warmest, settings.rng) if cools else None
+    warmest = fan_in_strength(problem.model)
+    validation = (
+        hold_out(rows, _constant_misfit(problem, model), warmest, settings.rng) if cools else None
+    )
     own_share, kind = problem.rows.total_weight / problem.total_weight, problem.traits
-    course = Course(
-        task.model,
+    course = MinibatchOptions(
+        model,
         rows,
         replace(problem.noise, count=problem.noise.count * own_share),
-        settings.temperature,
-        problem.offset * own_share,
-        _method(task, n_epochs * steps_per_epoch, LEAST_SPREAD if trial else 1.0),
+        problem.temperature,
+        problem.constant * own_share,
+        _method(problem, n_epochs * steps_per_epoch, LEAST_SPREAD if validation else 1.0),
         min(batch_size, n_rows),
         n_epochs,
         _TOLERANCE if settings.tol is None else settings.tol,
         stops_early=bool(settings.tol),
-        trial=trial,
-        needs_unit=not (problem.n_classes or kind.conjugate or kind.n_outputs > 1),
+        validation=validation,
+        needs_unit=not (problem.settings.n_classes or kind.conjugate or kind.n_outputs > 1),
         past=past and past.to(rows.device),
     )
-    prior, noise = task.first_prior(rows.device), task.first_noise
-    weights = task.first_weights()
-    unit = course.unit_of(task.model, weights)
+    prior, weights = host_prior.to(rows.device), first_weights(problem, start)
+    unit = course.unit_of(model, weights)
     prior_precision = course.held_by(prior, noise)[0] / course.effective_rows(noise, unit)
-    q = _start(task, weights, prior_precision, unit)
+    q = _start(problem, start, host_prior, weights, prior_precision, unit)
     if not course.method.rate:
-        rate = _stable_rate(course, q, prior_precision, task, unit)
+        rate = _stable_rate(course, q, prior_precision, problem, unit)
         course = replace(course, method=replace(course.method, rate=rate))
     # Signs have a uniform prior. The Gaussian one only gave them their size.
     has_signs = isinstance(q, Bernoulli)
-    acting = replace(prior, initial=0 * prior.initial, flat_normalizer=0.0) if has_signs else prior
+    acting = GaussianPrior(0 * prior.base, (), 0.0) if has_signs else prior
     try:
-        state, progress, curve = follow(course, q, acting, noise, settings.rng, task.report)
+        state, progress, curve = solve(
+            course, q, acting, noise, settings.rng, partial(after_epoch, course), problem.report
+        )
     except Diverged:
         raise ValueError(
             f"The fit diverged: learning_rate={course.method.rate:.3g} is too high for "
@@ -89,66 +103,68 @@ def solve_by_minibatches(task: NetworkTask) -> NetworkSolution:
             + (", or 'auto'." if settings.learning_rate else ".")
         ) from None
     state = replace(state, prior=prior) if has_signs else state
-    return _solution(task, course, state, curve, progress.settled)
+    return _component(problem, course, state, curve, progress.settled)
 
 
-def _constant_misfit(task: NetworkTask) -> float:
-    """Of the best prediction that ignores X."""
-    problem = task.problem
+def _constant_misfit(problem: Problem, model: NetworkModel) -> float:
+    """Return the `log_misfit` of the best prediction that ignores X."""
     # A loss that is no density is compared at the parameters that the fit starts with.
-    likelihood = problem.likelihood if problem.traits.includes_normalizer else task.model.row_loss
+    likelihood = problem.likelihood if problem.traits.includes_normalizer else model.likelihood
     return likelihood.baseline_misfit(problem.rows_in_memory, problem.first_output)
 
 
-def _method(task: NetworkTask, n_steps: int, auto_spread: float) -> Method:
-    solver, options = task.settings.solver, copy(task.settings.options)
+def _method(problem: Problem, n_steps: int, auto_spread: float) -> StepOptions:
+    solver, options = problem.settings.solver, copy(problem.settings.solver_parameters)
     assert not isinstance(solver.curvature, Exact | Online)
     if getattr(options, "curvature_decay", None) == "auto":
         options.curvature_decay = 1 - min(max(10 / n_steps, 1e-3), 0.1)
     spread = getattr(options, "spread", 1.0)
-    return Method(
+    return StepOptions(
         spread=auto_spread if spread == "auto" else spread,
         n_draws=0 if solver.at_mean else options.n_samples,
         curvature=solver.curvature,
         transforms=solver.transforms(options),
         schedule=options.schedule,
-        rate=task.settings.learning_rate or solver.rate or 0.0,
+        rate=problem.settings.learning_rate or solver.rate or 0.0,
     )
 
 
-def _start(task: NetworkTask, weights: Array, prior_precision: Array, unit: float) -> Stochastic:
+def _start(
+    problem: Problem,
+    start: FitResult | None,
+    prior: GaussianPrior,
+    weights: Array,
+    prior_precision: Array,
+    unit: float,
+) -> Stochastic:
     """The solver's family at the first weights, in the dtype of X."""
-    device, options = task.problem.rows.device, task.settings.options
-    family = task.settings.solver.family
-    xp, previous = device.xp, task.previous
-    X = task.problem.rows_in_memory.X
+    device, options = problem.rows.device, problem.settings.solver_parameters
+    family = problem.settings.solver.family
+    xp = device.xp
+    X = problem.rows_in_memory.X
     is_single = X.dtype == namespace(X).float32
-    dtype = "float32" if is_single and task.model.design.fits_float32 else "float64"
+    dtype = "float32" if is_single and problem.scaling.design.fits_float32 else "float64"
     mean = as_float(device.move(weights), dtype)
     if family is FixedCovariance:
         covariance = _preconditioner(options.preconditioner, weights.size)
         return FixedCovariance(mean, None if covariance is None else like(covariance, mean))
     if family is Bernoulli:
-        gain = _gains(task)
+        gain = _gains(problem, prior)
         logit = np.arctanh(np.clip(weights / gain, -0.99, 0.99))
         return Bernoulli(like(logit, mean), like(gain, mean), options.relaxation)
-    if not task.settings.solver.has_posterior:
+    if not problem.settings.solver.has_posterior:
         return MeanField(mean, xp.zeros_like(mean))
     precision = as_float(prior_precision + options.initial_curvature, dtype)
     if family is SpikeAndSlab:
-        units, droppable = _units(task.network)
+        units, droppable = _units(problem.model)
         keep = 1 - options.dropout_rate * droppable
-        mean = mean if previous is None else mean / like(keep[units], mean)
+        mean = mean if start is None else mean / like(keep[units], mean)
         return SpikeAndSlab(mean, precision, device.move(units), like(keep, mean))
-    if previous and previous.data_site and _has_diagonal(previous, weights):
-        curvature = previous.data_site.curvature.without_negatives().diagonal()
-        curvature = curvature / (previous.total_weight * unit)
+    if start and start.only.data_site and has_same_covariance(start, Diagonal(), weights.size):
+        curvature = start.only.data_site.curvature.without_negatives().diagonal()
+        curvature = curvature / (start.total_weight * unit)
         precision = as_float(prior_precision, dtype) + like(curvature, mean)
     return MeanField(mean, precision)
-
-
-def _has_diagonal(previous: Fitted, weights: Array) -> bool:
-    return not previous.covariance.keeps_correlations and previous.mean.shape == weights.shape
 
 
 def _preconditioner(given: Any, size: int) -> Array | None:
@@ -176,21 +192,21 @@ def _units(network: Network) -> tuple[Array, Array]:
     return np.concatenate(units), np.array(droppable)
 
 
-def _gains(task: NetworkTask) -> Array:
+def _gains(problem: Problem, prior: GaussianPrior) -> Array:
     """The size of each binary weight: the prior's standard deviation, as a rule."""
-    problem, network = task.problem, task.network
-    gains = task.layering.precisions**-0.5
-    if network.is_linear and problem.learns_prior and not problem.n_classes:
+    network = problem.model
+    gains = prior.base**-0.5
+    if network.is_linear and problem.prior.scale.is_learnt and not problem.settings.n_classes:
         gains /= math.sqrt(network.sizes[0])  # Together they have y's spread.
     if network.biases:  # A centred y leaves its intercept only the error of a mean.
-        size = 1.0 if problem.n_classes else min(problem.rows.total_weight**-0.5, 1.0)
+        size = 1.0 if problem.settings.n_classes else min(problem.rows.total_weight**-0.5, 1.0)
         size = max(size, abs(problem.first_output))
         network.layers(gains)[-1][:, -1] = size
     return gains
 
 
 def _stable_rate(
-    course: Course, q: Stochastic, prior: Array, task: NetworkTask, unit: float
+    course: MinibatchOptions, q: Stochastic, prior: Array, problem: Problem, unit: float
 ) -> float:
     """Half the rate at which the loss's sharpest direction, or minibatch noise, would diverge."""
     assert isinstance(q, FixedCovariance)
@@ -212,45 +228,50 @@ def _stable_rate(
         direction = curved(direction / xp.linalg.vector_norm(direction))
         if not (largest := float(xp.linalg.vector_norm(direction))):
             return 1.0
-    return 1 / (largest + trace / (course.batch_size * (1 - task.settings.options.momentum))) / 2
+    return (
+        1
+        / (
+            largest
+            + trace / (course.batch_size * (1 - problem.settings.solver_parameters.momentum))
+        )
+        / 2
+    )
 
 
-def _solution(
-    task: NetworkTask, course: Course, state: State, curve: list[float], converged: bool
-) -> NetworkSolution:
-    q, solver = state.q, task.settings.solver
-    mean = to_host(as_float(q.mean))
-    family, stds, switches, site = "point", np.zeros_like(mean), None, None
+def _fitted_weights(
+    problem: Problem, course: MinibatchOptions, state: State
+) -> tuple[FittedWeights, DataSite | None]:
+    """Return q on the host, and the rows' site if q is a Gaussian."""
+    q, mean = state.q, to_host(as_float(state.q.mean))
     if isinstance(q, SpikeAndSlab):
-        switches = BernoulliWeights(mean, 0 * mean, to_host(q.unit), to_host(as_float(q.keep)))
-    elif isinstance(q, Bernoulli):
+        return BernoulliWeights(mean, 0 * mean, to_host(q.unit), to_host(as_float(q.keep))), None
+    if isinstance(q, Bernoulli):
         gain = to_host(as_float(q.gain))
-        switches = BernoulliWeights(gain, -gain, np.arange(mean.size), (1 + mean / gain) / 2)
-    elif solver.has_posterior:
-        assert isinstance(q, MeanField) and state.energy is not None
-        precision = course.effective_rows(state.noise, state.unit) * to_host(as_float(q.precision))
-        family, stds = "gaussian", np.sqrt(state.spread / precision)
-        prior, strength = to_host(state.prior.precisions), state.noise / course.temperature
-        curvature = (precision - prior) / strength
-        at_mean = max(state.energy * course.temperature - float(curvature @ stds**2) / 2, 0.0)
-        site = DataSite(mean, at_mean, prior * mean / strength, DiagonalMatrix(curvature))
-    if switches is not None:
-        family, (mean, stds) = "switches", switches.moments()
-    has_bound = family == "gaussian" or isinstance(q, Bernoulli)
-    noise_rows = course.trial.held.total_weight if course.trial else course.noise.count - 1
-    return NetworkSolution(
-        loss=state.model.row_loss,
-        family=family,
-        mean=mean,
-        covariance=DiagonalCovariance(stds),
-        switches=switches,
-        data_site=site,
-        prior=state.prior,
-        noise=state.noise,
-        noise_dof=noise_rows if family == "gaussian" else None,
-        free_energy=float(np.mean(curve[-course.window :])) if has_bound else None,
-        loss_curve=curve,
-        converged=converged,
-        change=state.change,
-        n_rejected=0,
+        return BernoulliWeights(gain, -gain, np.arange(mean.size), (1 + mean / gain) / 2), None
+    if not problem.settings.solver.has_posterior:
+        return PointMass(mean), None
+    assert isinstance(q, MeanField) and state.energy is not None
+    precision = course.effective_rows(state.noise, state.unit) * to_host(as_float(q.precision))
+    covariance = DiagonalCovariance(np.sqrt(state.spread / precision))
+    prior, data_scale = to_host(state.prior.precisions), state.noise / course.temperature
+    curvature = DiagonalMatrix((precision - prior) / data_scale)
+    at_mean = max(state.energy * course.temperature - covariance.trace_with(curvature) / 2, 0.0)
+    return Gaussian(mean, covariance), DataSite(mean, at_mean, prior * mean / data_scale, curvature)
+
+
+def _component(
+    problem: Problem, course: MinibatchOptions, state: State, curve: list[float], converged: bool
+) -> Component:
+    q, site = _fitted_weights(problem, course, state)
+    elbo, dof = None, None
+    if site is not None or isinstance(state.q, Bernoulli):
+        elbo = problem.noise.hyperprior_loss(state.noise) - float(np.mean(curve[-course.window :]))
+    if site is not None:  # The noise is known only as well as the rows that measured it.
+        dof = course.validation.held.total_weight if course.validation else course.noise.count - 1
+    return Component(
+        q,
+        state.model.likelihood.with_noise(state.noise, dof),
+        prior_values(problem, state.prior),
+        site,
+        Diagnostics(elbo, np.asarray(curve), converged, change=state.change),
     )

@@ -1,51 +1,65 @@
-"""Fit a `Network`, which for a minibatch solver may have no hidden layer, and record the result."""
+"""What the Gauss-Newton and minibatch drivers share: where they start, and what they record.
+
+For a minibatch solver, a linear model is a network without hidden layers.
+"""
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import to_host
-from sklearn_blr.inference.gauss_newton import solve_by_linearization
-from sklearn_blr.inference.minibatch import solve_by_minibatches
-from sklearn_blr.inference.network_task import NetworkTask
-from sklearn_blr.inference.solution import Outcome
-from sklearn_blr.result import Fitted
+from sklearn_blr.backend import Array, to_host
+from sklearn_blr.inference.initialize import FIRST_NOISE_SHARE, first_scales
+from sklearn_blr.inference.network_prior import network_prior, typical_sizes
+from sklearn_blr.inference.problem import Problem
+from sklearn_blr.inference.warm_start import warm_mean
+from sklearn_blr.models.network.model import NetworkModel
+from sklearn_blr.priors.gaussian import GaussianPrior
+from sklearn_blr.result import FitResult, PriorValues
 
 
-def fit_network(task: NetworkTask) -> Outcome:
-    problem, settings, network = task.problem, task.settings, task.network
-    solve = solve_by_minibatches if settings.solver.is_stochastic else solve_by_linearization
-    solution = solve(task)
-    strengths, given = task.layering.strengths(solution.prior), settings.prior_precision
-    stated = task.layering.stated(strengths)
+class NetworkStart(NamedTuple):
+    """The model, the prior and the noise's precision that a fit starts with."""
+
+    model: NetworkModel
+    prior: GaussianPrior  # on the host
+    noise: float
+
+
+def network_start(problem: Problem, start: FitResult | None) -> NetworkStart:
+    likelihood, prior = problem.likelihood, network_prior(problem)
+    noise = first_scales(problem, start).noise
+    if start is not None:
+        prior = prior.with_values(start.only.prior.scales)
+    elif not problem.model.is_linear:
+        noise /= FIRST_NOISE_SHARE if problem.noise.is_learnt else 1.0
+        if likelihood.learnt is not None:
+            likelihood = likelihood.moved_to(likelihood.learnt.with_noise_times(FIRST_NOISE_SHARE))
+    design = problem.scaling.design.to(problem.rows.device)
+    return NetworkStart(NetworkModel(design, problem.model, likelihood), prior, noise)
+
+
+def first_weights(problem: Problem, start: FitResult | None) -> Array:
+    """Return them on the host. Hidden units start at random, or they would all learn the same."""
+    if start is not None:
+        return warm_mean(start, problem)
+    weights = np.zeros(problem.model.n_weights)
+    if not problem.model.is_linear:
+        weights = typical_sizes(problem, problem.model) * problem.settings.rng.standard_normal(
+            weights.size
+        )
+    weights[-1] += problem.first_output
+    return weights
+
+
+def prior_values(problem: Problem, prior: GaussianPrior) -> PriorValues:
+    """Record the prior that a fit ended at."""
+    network, given = problem.model, problem.settings.prior_precision
+    precisions, reported = to_host(prior.precisions), prior.reported()
+    if network.is_linear:
+        precisions = network.layers(precisions)[0][0]
     is_single = network.is_linear or (given is not None and not given.ndim)
-    precisions = to_host(solution.prior.precisions)
-    fitted = Fitted(
-        scaling=problem.scaling,
-        total_weight=problem.total_weight,
-        n_outputs=network.sizes[-1],
-        hidden_layer_sizes=settings.hidden_layer_sizes,
-        activation=settings.activation,
-        family=solution.family,
-        mean=solution.mean,
-        covariance=solution.covariance.compact(),
-        switches=solution.switches,
-        data_site=solution.data_site,
-        prior_precisions=network.layers(precisions)[0][0] if network.is_linear else precisions,
-        prior_strengths=strengths,
-        prior_precision=next(iter(stated.values())) if is_single else stated,
-        solver=settings.solver.name,
-        covariance_type=settings.covariance_type,
-        elbo=None
-        if solution.free_energy is None
-        else problem.noise.hyperprior_loss(solution.noise) - solution.free_energy,
-        loss_curve=np.asarray(solution.loss_curve),
-        converged=solution.converged,
-        n_rejected=solution.n_rejected,
-        score_variance=solution.score_variance,
-        n_classes=problem.n_classes,
-        likelihood=solution.loss.with_noise(solution.noise, solution.noise_dof),
+    return PriorValues(
+        precisions, prior.values, next(iter(reported.values())) if is_single else reported
     )
-    return Outcome(fitted, solution.change, math.inf)

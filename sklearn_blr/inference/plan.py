@@ -1,4 +1,4 @@
-"""Which solver and covariance a fit gets, and which combinations cannot work."""
+"""Decide which solver and covariance a fit gets, and refuse combinations that cannot work."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from sklearn_blr.families.stochastic import Bernoulli, MeanField
-from sklearn_blr.inference.settings import MAX_FULL_WEIGHTS, Settings
+from sklearn_blr.inference.settings import Settings
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.solvers.table import SOLVER_SPECS, Exact, Online
 
@@ -16,9 +16,18 @@ MAX_NETWORK_WEIGHTS = 10**7
 MAX_CLASSES = 10_000
 # Past this many classes a fit takes minutes, so it first checks that y is no identifier.
 MANY_CLASSES = 1000
-# Up to these, a Gauss-Newton step takes about a second on a laptop.
-_AUTO_FULL_WEIGHTS = 2000
-_AUTO_FULL_WORK = 2e10  # rows x outputs x weights^2
+# "auto" keeps a full covariance up to this many weights, where factorising it takes a fraction of
+# a second. The online Newton step, which updates one for every row, is limited to as many.
+_AUTO_FULL_WEIGHTS = 2048
+# A full covariance of this many weights takes 200 MB, and a fit holds several.
+MAX_FULL_WEIGHTS = 5000
+_AUTO_FULL_CLASSES = 64  # Under a full covariance, each row factorises a classes x classes matrix.
+# Blocks are limited by their entries: to as many as those full covariances have, in powers of two.
+_AUTO_BLOCK_ENTRIES, MAX_BLOCK_ENTRIES = 2**22, 2**25
+# Multiplications, rows x weights^2, up to which a Gauss-Newton step takes about a second.
+_AUTO_GAUSS_NEWTON_WORK = 2e10
+# Up to this many weights nothing is slow, so a model need not keep its rows for the row space.
+_ROW_SPACE_WEIGHTS = 256
 
 
 def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
@@ -28,7 +37,7 @@ def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
     return Network(sizes, settings.activation, settings.fit_intercept)
 
 
-def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
+def plan(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
     """Settings whose solver and covariance are decided. Raises if they cannot work together."""
     settings = replace(settings, n_classes=n_classes)
     _check_classes(n_classes, None if settings.is_stream else n_rows)
@@ -49,7 +58,40 @@ def choose(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> 
         return replace(settings, covariance_type="diag" if settings.solver.has_posterior else None)
     if settings.hidden_layer_sizes:
         return replace(settings, covariance_type="full")
-    return replace(settings, covariance_type=settings.covariance_for(n_rows, n_features))
+    return replace(settings, covariance_type=_covariance_type(settings, n_rows, n_features))
+
+
+def uses_row_space(settings: Settings, n_rows: int, n_features: int) -> bool:
+    """Return whether a linear model's full covariance is to be kept in the space of the rows."""
+    width = n_features + settings.fit_intercept
+    is_wide = width > max(min(2 * n_rows, _AUTO_FULL_WEIGHTS), n_rows, _ROW_SPACE_WEIGHTS)
+    is_single = settings.n_outputs == 1 and settings.covariance_type != "diag"
+    return is_wide and is_single and not (settings.is_stream or settings.is_partitioned)
+
+
+def _covariance_type(settings: Settings, n_rows: int, n_features: int) -> str:
+    """Return a linear model's richest affordable type, or the given one if it is within limits."""
+    given, n_blocks = settings.covariance_type, settings.n_outputs
+    is_in_row_space = uses_row_space(settings, n_rows, n_features)
+    width = n_rows if is_in_row_space else n_features + settings.fit_intercept
+    n_weights, n_entries = n_blocks * width, n_blocks * width**2
+    if given is None:
+        if n_weights <= _AUTO_FULL_WEIGHTS and n_blocks <= _AUTO_FULL_CLASSES:
+            return "full"
+        return "block" if n_blocks > 1 and n_entries <= _AUTO_BLOCK_ENTRIES else "diag"
+    is_one_block = given == "full" or (given == "block" and n_blocks == 1)
+    if is_one_block and n_weights > MAX_FULL_WEIGHTS:
+        raise ValueError(
+            f"covariance_type={given!r} is limited to {MAX_FULL_WEIGHTS:,} "
+            f"weights (in fit with one output, weights or rows), and this model has "
+            f"{n_weights:,}. Use covariance_type='diag'."
+        )
+    if given == "block" and n_entries > MAX_BLOCK_ENTRIES:
+        raise ValueError(
+            f"covariance_type='block' is limited to {MAX_BLOCK_ENTRIES:,} entries (classes x "
+            f"features^2), and this model has {n_entries:,}. Use covariance_type='diag'."
+        )
+    return given
 
 
 def _check_classes(n_classes: int, n_rows: int | None) -> None:
@@ -156,7 +198,9 @@ def _check_prior(settings: Settings) -> None:
 
 
 def with_solver(settings: Settings, name: str) -> Settings:
-    return replace(settings, solver=SOLVER_SPECS[name], options=SOLVER_SPECS[name].parameters())
+    return replace(
+        settings, solver=SOLVER_SPECS[name], solver_parameters=SOLVER_SPECS[name].parameters()
+    )
 
 
 def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> bool:
@@ -165,7 +209,7 @@ def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_clas
     if settings.has_hierarchy or settings.is_partitioned:
         return True
     size = network_for(settings, n_features, n_classes).n_weights
-    small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_FULL_WORK
+    small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_GAUSS_NEWTON_WORK
     return small and n_classes <= 2 and not settings.minibatch_for(n_rows)
 
 

@@ -1,10 +1,10 @@
-"""A fit's rows, prior and noise in scaled coordinates."""
+"""All that defines one fit: its rows, likelihood, prior and settings, in scaled coordinates."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,33 +14,30 @@ from sklearn_blr.data.scaling import Scaling, scaled_target
 from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.likelihoods.base import ERRORS_PER_LOG, ObservationModel
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.class_weights import ScoreVariance, design_effect
-from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.likelihoods.traits import Traits
-from sklearn_blr.priors.gaussian import WeightPrior
-from sklearn_blr.priors.hyperparameters import Precision
-from sklearn_blr.priors.hyperpriors import HalfCauchy
-from sklearn_blr.result import Fitted
+from sklearn_blr.loop import Report, silent
+from sklearn_blr.models.network.architecture import Network
+from sklearn_blr.priors.features import FeaturePrior
+from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
+from sklearn_blr.result import Component, FitResult
 
-# Of an intercept or an unshrunk weight that acts on a logit or a log, for a scaled column. An sd of
-# 10 leaves any finite effect alone, but keeps that of an empty cell or a separating dummy finite.
-WEAK_PRECISION = 0.01
-_LARGEST_RATIO = 1e50
-_CLOSE_ENOUGH = 0.005  # for the log of a parameter that is only an average over parts of a stream
+# The rows' weight over the temperature must lie within this factor of 1, or precisions overflow.
+_LARGEST_COUNT = 1e50
 
 
 @dataclass(frozen=True)
 class AccumulatedSite:
-    """Rows that are gone. Their site is on the host, in the coordinates of `scaling`."""
+    """A stream's earlier rows, which are not stored. Their site is in the units of `scaling`."""
 
     site: DataSite
     scaling: Scaling
-    weight: float  # that they still have
+    weight: float  # that the rows still have, after any forgetting
     likelihood_values: dict[str, float]
     design_effect: float = 1.0
-    score_variance: SymmetricMatrix | None = None  # as in `Fitted`
+    score_variance: SymmetricMatrix | None = None  # as in `Component`
 
     def faded(self, kept: float) -> AccumulatedSite:
         """Return these rows with only the share `kept` of their weight."""
@@ -51,33 +48,18 @@ class AccumulatedSite:
 
 @dataclass(frozen=True)
 class Problem:
-    """`fixed` and `shrunk` are one output's prior precisions, as in `WeightPrior`."""
+    """What `fit` solves. The `settings` have been through `plan`, and y is scaled."""
 
     rows: Source
     scaling: Scaling
-    n_classes: int  # 0 for regression
-    fixed: Array
-    shrunk: Array
-    learns_prior: bool
-    prior_unit: float  # turns a learnt strength into the units of `prior_precision`
-    flat_normalizer: float
+    settings: Settings
     likelihood: ObservationModel
-    offset: float
-    first_output: float
+    prior: FeaturePrior  # A network with hidden layers builds its own.
+    first_output: float  # the constant output at which a fit starts
     past: AccumulatedSite | None
     class_weights: Array | None
-    design_effect: float  # as in `Fitted`
-    center: Array | None = None  # of the prior, for all weights
-
-    @property
-    def rows_in_memory(self) -> Rows:
-        """For the methods that `choose` does not give to partitioned rows."""
-        assert isinstance(self.rows, Rows)
-        return self.rows
-
-    @property
-    def total_weight(self) -> float:
-        return self.rows.total_weight + (self.past.weight if self.past else 0.0)
+    design_effect: float  # of the class weights
+    report: Report = silent
 
     @property
     def traits(self) -> Traits:
@@ -87,8 +69,56 @@ class Problem:
     def noise(self) -> Precision:
         return self.likelihood.noise
 
+    @cached_property
+    def model(self) -> Network:
+        settings, n_features = self.settings, self.scaling.columns.mean.size
+        sizes = (n_features, *settings.hidden_layer_sizes, self.likelihood.n_outputs)
+        return Network(sizes, settings.activation, self.scaling.intercept)
+
+    @property
+    def rows_in_memory(self) -> Rows:
+        """The rows, for the methods that `plan` refuses on Dask."""
+        assert isinstance(self.rows, Rows)
+        return self.rows
+
+    @property
+    def total_weight(self) -> float:
+        return self.rows.total_weight + (self.past.weight if self.past else 0.0)
+
+    @property
+    def temperature(self) -> float:
+        """What divides the loss: the user's temperature, times the design effect."""
+        return self.settings.temperature * self.design_effect
+
+    @property
+    def constant(self) -> float:
+        """The part of the free energy that no parameter changes."""
+        return self.likelihood.constant(self.total_weight / self.settings.temperature)
+
+    @property
+    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
+        return (self.prior.scale, *self.likelihood.hyperparameters)
+
+    def fixed_at(self, values: Mapping[str, Array]) -> Problem:
+        """Return the problem with the named hyperparameters fixed. The others are still learnt."""
+        return replace(
+            self, prior=self.prior.fixed_at(values), likelihood=self.likelihood.fixed_at(values)
+        )
+
+    def resumed_from(self, start: FitResult | None) -> Problem:
+        """Return the problem with the likelihood's learnt values starting where a fit left them."""
+        likelihood, learnt = self.likelihood, self.likelihood.learnt
+        if learnt is None or start is None or not likelihood.is_like(start.likelihood):
+            return self
+        return replace(
+            self, likelihood=likelihood.moved_to(learnt.point_of(start.likelihood.values))
+        )
+
     def past_site(self, likelihood: ObservationModel) -> DataSite | None:
-        """Where a learnt noise divides the loss, the site follows it as a Gaussian's does."""
+        """Return the site of a stream's earlier rows under the `likelihood`'s present values.
+
+        Where a learnt noise divides the loss, the site follows it as a Gaussian likelihood's does.
+        """
         if self.past is None:
             return None
         site, learnt = self.past.site, likelihood.learnt
@@ -115,108 +145,51 @@ class Problem:
             return own + past.design_effect * past.site.curvature
         return own + past.score_variance
 
-    def resumed_from(self, previous: Fitted | None) -> Problem:
-        """With the loss's unknown parameters starting where a `previous` fit left them."""
-        likelihood, learnt = self.likelihood, self.likelihood.learnt
-        if learnt is None or previous is None or not likelihood.is_like(previous.likelihood):
-            return self
-        return replace(
-            self, likelihood=likelihood.moved_to(learnt.point_of(previous.likelihood.values))
-        )
-
-    def holding(self, shrunk: Array, center: Array | None, noise: float) -> Problem:
-        """With this prior and this precision of the noise, and neither to be learnt."""
-        likelihood = self.likelihood.fixed_at({"noise_precision": noise})
-        return replace(
-            self, shrunk=shrunk, center=center, learns_prior=False, likelihood=likelihood
-        )
-
-    def relearnt(
-        self, likelihood: ObservationModel, fits: RowFits
-    ) -> tuple[ObservationModel, float]:
-        """As the likelihood's `updated`. Rows that are gone hold its parameters by their weight."""
-        best, change = likelihood.updated(fits)
-        if self.past is None:
-            return best, change
-        assert best.learnt is not None and likelihood.learnt is not None
-        share = self.rows.total_weight / self.total_weight
-        best = best.moved_to(best.learnt.averaged(self.past.likelihood_values, share))
-        assert best.learnt is not None
-        gap = float(np.abs(best.learnt.point - likelihood.learnt.point).max())
-        return best, ERRORS_PER_LOG * gap * (gap > _CLOSE_ENOUGH)
-
-    @property
-    def learns(self) -> bool:
-        return self.learns_prior or self.noise.hyperprior is not None
-
-    def prior(self, n_outputs: int) -> WeightPrior:
-        precisions = self.fixed + self.shrunk
-        proper = precisions[precisions > 0]
-        normalizer = 0.5 * float(np.sum(np.log(2 * math.pi / proper))) + self.flat_normalizer
-        # Vague, but its tail keeps the weights of separable classes finite.
-        hyperprior = HalfCauchy() if self.learns_prior else None
-        return WeightPrior(
-            fixed=np.tile(self.fixed, n_outputs),
-            shrunk=np.tile(self.shrunk, n_outputs),
-            strength=Precision(
-                "prior_scale", 1.0, hyperprior, n_outputs * int(np.count_nonzero(self.shrunk))
-            ),
-            normalizer=n_outputs * normalizer,
-            center=0.0 if self.center is None else self.center,
+    def result(self, component: Component) -> FitResult:
+        """Return the fitted model that has this one component."""
+        settings = self.settings
+        return FitResult(
+            self.model,
+            self.scaling,
+            (component,),
+            np.ones(1),
+            component.diagnostics,
+            self.total_weight,
+            settings.n_classes,
+            settings.solver.name,
+            settings.covariance_type,
+            settings.temperature,
+            self.design_effect,
         )
 
 
-def pose(
+def build_problem(
     rows: Source, scaling: Scaling, settings: Settings, past: AccumulatedSite | None = None
 ) -> Problem:
-    """Scale the target, and express the prior and the noise in the scaled coordinates."""
-    count = (rows.total_weight + (past.weight if past else 0.0)) / settings.temperature
-    if not 1 / _LARGEST_RATIO < count < _LARGEST_RATIO:
+    """Scale the target, and express the likelihood and the prior in the scaled coordinates."""
+    total_weight, traits = rows.total_weight + (past.weight if past else 0.0), settings.traits
+    if not 1 / _LARGEST_COUNT < total_weight / settings.temperature < _LARGEST_COUNT:
         raise ValueError(
             f"sample_weight sums to {rows.total_weight:g} at temperature={settings.temperature:g}. "
             "A weight counts copies of a row: rescale it, or bring the temperature nearer 1."
         )
-    target_scale, given = scaling.target_scale, settings.prior_precision
-    # What one unit of each scaled weight is in the units that the prior is stated in.
-    units = np.append(target_scale / scaling.columns.scale, target_scale)
-    units = (np.ones_like(units) if settings.standardize else units)[: scaling.design.width]
-    n_features = scaling.columns.mean.size
-    fixed, shrunk = np.zeros_like(units), np.zeros_like(units)
-    # The hyperprior refers to a feature of typical scale, whatever the units.
-    prior_unit = math.exp(-2 * np.mean(np.log(units[:n_features]))) / scaling.target_mean_square
-    shrunk[:n_features] = units[:n_features] ** 2 * (prior_unit if given is None else given)
-    kind = settings.traits
-    is_flat = not shrunk.any()
-    if settings.groups is not None:
-        shrunk[:n_features] *= settings.groups.index >= 0
-    if scaling.intercept and not (is_flat or kind.flat_intercept):
-        fixed[-1] = WEAK_PRECISION
-    if not (is_flat or (kind.link == "identity" and kind.flat_intercept)):
-        fixed[:n_features] = WEAK_PRECISION * (shrunk[:n_features] == 0)
-
-    rows = scaled_target(rows, scaling)
-    likelihood = settings.likelihood_for(scaling, count * settings.temperature)
+    prior = FeaturePrior.of(
+        scaling,
+        settings.prior_precision,
+        settings.groups,
+        standardize=settings.standardize,
+        flat_intercept=traits.flat_intercept,
+        flat_unshrunk=traits.flat_intercept and traits.link == "identity",
+    )
+    rows, likelihood = scaled_target(rows, scaling), settings.likelihood_for(scaling, total_weight)
     first_output = likelihood.initial_output(rows) if scaling.intercept else 0.0
     likelihood = likelihood.initialized(rows, first_output, settings.temperature)
-    flat_normalizer = -float(np.sum(np.log(units[fixed + shrunk == 0])))
     class_weights = settings.class_weights
     if class_weights is None and past is not None and past.score_variance is not None:
         class_weights = np.ones(settings.n_classes)  # Earlier rows of the stream had some.
+    effect = past.design_effect if past else _design_effect(rows, settings)
     return Problem(
-        rows,
-        scaling,
-        settings.n_classes,
-        fixed,
-        shrunk,
-        learns_prior=given is None and bool(shrunk.any()),
-        prior_unit=prior_unit,
-        flat_normalizer=flat_normalizer,
-        likelihood=likelihood,
-        offset=likelihood.constant(count),
-        first_output=first_output,
-        past=past,
-        class_weights=class_weights,
-        design_effect=past.design_effect if past else _design_effect(rows, settings),
+        rows, scaling, settings, likelihood, prior, first_output, past, class_weights, effect
     )
 
 

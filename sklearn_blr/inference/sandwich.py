@@ -15,28 +15,27 @@ from sklearn_blr.likelihoods.row_fits import RowFit, smoothing_variance
 from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.rule import Natural
-from sklearn_blr.solvers.full_batch import Result
+from sklearn_blr.solvers.full_batch import Run
 from sklearn_blr.solvers.objective import Objective
 
 _MOST_LEVERAGE = 0.9
 
 
-def sandwich_covariance(objective: Objective, result: Result, problem: Problem) -> Covariance:
+def sandwich_covariance(problem: Problem, objective: Objective, run: Run) -> Covariance:
     """Return ``H^-1 J H^-1``: H is the curvature, and J the variance of the gradient.
 
     The prior adds its precision to both, so a weight that the rows cannot see keeps its prior.
     """
-    model, q = objective.model, result.q
+    model, q = objective.model, run.q
     assert isinstance(model, LinearModel)
     fits = row_fits(objective, q)
     smoothing = smoothing_variance(problem.traits.link, fits)
     weights = problem.class_weights
     weights = None if weights is None else weights / problem.design_effect
-    temperature = objective.temperature / problem.design_effect
-    terms = partial(_row_terms, model.loss, smoothing, temperature, weights)
+    terms = partial(_row_terms, model.likelihood, smoothing, problem.settings.temperature, weights)
 
     def with_prior(gram: SymmetricMatrix) -> SymmetricMatrix:
-        return objective.move(q, Natural((0 * q.mean, gram)), result.strengths).target.parts[1]
+        return objective.update(q, Natural((0 * q.mean, gram)), run.scales).target.parts[1]
 
     grams = model.grams(q, objective.rows.with_cache(fits.cache), terms)
     curvature, score_variance = map(with_prior, grams)

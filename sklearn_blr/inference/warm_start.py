@@ -13,7 +13,7 @@ from sklearn_blr.families.covariance import Covariance, Structure
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.likelihoods.softmax import contrasts
 from sklearn_blr.models.network.architecture import Network
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import FitResult
 from sklearn_blr.rule import Natural
 
 _IDLE_SHARE = 0.01  # of a typical unit's effect
@@ -38,12 +38,14 @@ def carried_weights(network: Network, weights: Array, old: Scaling, new: Scaling
     return layers
 
 
-def warm_mean(previous: Fitted, problem: Problem, n_outputs: int) -> Array:
-    mean = previous.mean if previous.tangent is None else previous.tangent
-    layers = carried_weights(previous.network, mean, previous.scaling, problem.scaling)
-    if n_outputs != previous.n_outputs:
-        basis = contrasts(previous.n_classes)
-        layers[-1] = (basis if previous.likelihood.class_basis is None else basis.T) @ layers[-1]
+def warm_mean(start: FitResult, problem: Problem) -> Array:
+    """Return the weights that give the `start`'s outputs in the coordinates of the problem."""
+    component = start.only
+    mean = component.q.mean if component.tangent is None else component.tangent
+    layers = carried_weights(start.model, mean, start.scaling, problem.scaling)
+    if problem.model.sizes[-1] != start.model.sizes[-1]:  # Only one of the two fits contrasts.
+        basis = contrasts(start.n_classes)
+        layers[-1] = (basis if start.likelihood.class_basis is None else basis.T) @ layers[-1]
     return np.concatenate([layer.ravel() for layer in layers])
 
 
@@ -63,22 +65,22 @@ def with_revived_units(network: Network, weights: Array, fresh: Array, sizes: Ar
     return weights
 
 
-def has_same_covariance(previous: Fitted, structure: Structure, n_weights: int) -> bool:
-    """Return whether the `previous` fit's covariance has this structure and size."""
-    if previous.inner_mean is not None or previous.mean.size != n_weights:
-        return False
-    return previous.q.covariance.structure == structure
+def has_same_covariance(start: FitResult, structure: Structure, n_weights: int) -> bool:
+    """Return whether the `start` is a Gaussian whose covariance has this structure and size."""
+    q = start.only.q
+    return (
+        isinstance(q, Gaussian) and q.mean.size == n_weights and q.covariance.structure == structure
+    )
 
 
-def warm_covariance(previous: Fitted, problem: Problem) -> Covariance:
-    """Return the previous covariance in the coordinates of a problem with as many weights."""
-    return previous.q.covariance.rescaled(rescaling(previous.scaling, problem.scaling))
+def warm_covariance(start: FitResult, problem: Problem) -> Covariance:
+    """Return the `start`'s covariance in the coordinates of a problem with as many weights."""
+    return start.only.gaussian.covariance.rescaled(rescaling(start.scaling, problem.scaling))
 
 
-def warm_candidate(previous: Fitted, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:
-    """A candidate shaped like `q`, and whether the covariance could be carried over too."""
-    shift = warm_mean(previous, problem, q.mean.size // problem.shrunk.size) - q.mean
-    is_alike = has_same_covariance(previous, q.covariance.structure, q.mean.size)
-    if previous.family != "gaussian" or not is_alike:
+def warm_gaussian(start: FitResult, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:
+    """Return `q` moved to the `start`, and whether its covariance could be carried over too."""
+    shift = warm_mean(start, problem) - q.mean
+    if not has_same_covariance(start, q.covariance.structure, q.mean.size):
         return q.with_shift(Natural((shift, q.precision))), False
-    return q.with_shift(Natural((shift, warm_covariance(previous, problem).precision))), True
+    return q.with_shift(Natural((shift, warm_covariance(start, problem).precision))), True

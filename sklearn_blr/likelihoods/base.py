@@ -246,11 +246,15 @@ class ObservationModel:
         assert self.learnt is not None
         return self.with_values(self.learnt.values_at(np.clip(point, *self.learnt.bounds())))
 
-    def moved_towards(self, other: ObservationModel, share: float) -> Self:
-        """Return the model this `share` of the way to the `other`, in unconstrained coordinates."""
+    def step_to(self, other: ObservationModel) -> Array:
+        """Return the difference to the `other` model's values, in unconstrained coordinates."""
         assert self.learnt is not None
-        point = self.learnt.point
-        return self.moved_to(point + share * (self.learnt.point_of(other.values) - point))
+        return self.learnt.point_of(other.values) - self.learnt.point
+
+    def moved_towards(self, other: ObservationModel, share: float) -> Self:
+        """Return the model at this multiple of the `step_to` the `other`."""
+        assert self.learnt is not None
+        return self.moved_to(self.learnt.point + share * self.step_to(other))
 
     def initialized(self, rows: Source, output: float, temperature: float) -> Self:
         """Return the model with the values that suit a constant `output`, where a fit starts."""
@@ -305,8 +309,7 @@ class ObservationModel:
         if self.first_point is not None:
             point += (self.first_point - point) / (1 + fits.total_weight)
         best = self.moved_to(point)
-        assert self.learnt is not None and best.learnt is not None
-        gap = float(np.abs(best.learnt.point - self.learnt.point).max())
+        gap = float(np.abs(self.step_to(best)).max())
         return best, ERRORS_PER_LOG * gap * (gap > _CLOSE_ENOUGH)
 
     def separate_modes(self, X: Array, y: Array, weight: Array, most: int) -> Modes | None:

@@ -18,7 +18,7 @@ class DataTerm:
 
     site: Natural
     loss: float
-    spread_loss: float  # the part of the loss that is due to q's variance, to second order
+    variance_loss: float  # the part of the loss that is due to q's variance, to second order
     rounding: float  # how far rounding may have moved the loss
     # An estimate of the share of a full step's length that is still to go after it.
     contraction: float = 1.0
@@ -27,4 +27,4 @@ class DataTerm:
 
 
 class Model(Protocol):
-    def site(self, q: Gaussian, rows: Source) -> DataTerm: ...
+    def data_term(self, q: Gaussian, rows: Source) -> DataTerm: ...

@@ -74,15 +74,15 @@ class DiagonalLeastSquares:
 
     remainder: float
 
-    def site(self, q: Gaussian, rows: Source) -> DataTerm:
+    def data_term(self, q: Gaussian, rows: Source) -> DataTerm:
         assert isinstance(rows, Rows)
         slope = rows.X[:, 0]
         error, curvature = slope * q.mean - rows.y, slope**2
-        spread_loss = 0.5 * float(curvature @ q.variance)
-        loss = self.remainder + 0.5 * float(error @ error) + spread_loss
+        variance_loss = 0.5 * float(curvature @ q.variance)
+        loss = self.remainder + 0.5 * float(error @ error) + variance_loss
         xp = namespace(error)
         rounding = 1e-15 * (loss + float(xp.abs(error) @ xp.abs(rows.y)))
-        return DataTerm(q.diagonal_site(slope * error, curvature), loss, spread_loss, rounding)
+        return DataTerm(q.diagonal_site(slope * error, curvature), loss, variance_loss, rounding)
 
 
 @dataclass(frozen=True)

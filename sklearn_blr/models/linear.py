@@ -27,7 +27,7 @@ from sklearn_blr.rule import Natural
 
 class _Sums(NamedTuple):
     loss: Array
-    spread_loss: Array
+    variance_loss: Array
     gradient: Array
     curvature: Array
     largest_variance: Array
@@ -39,8 +39,8 @@ def _combine(first: tuple[_Sums, ...], second: tuple[_Sums, ...]) -> tuple[_Sums
 
 def _joined(a: _Sums, b: _Sums) -> _Sums:
     largest = namespace(a.loss).maximum(a.largest_variance, b.largest_variance)
-    loss, spread_loss, gradient, curvature = (x + y for x, y in zip(a[:4], b[:4], strict=True))
-    return _Sums(loss, spread_loss, gradient, curvature, largest)
+    loss, variance_loss, gradient, curvature = (x + y for x, y in zip(a[:4], b[:4], strict=True))
+    return _Sums(loss, variance_loss, gradient, curvature, largest)
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,15 @@ class LinearModel:
     """
 
     design: Design
-    loss: ObservationModel
+    likelihood: ObservationModel
     row_variance: float | None = None
     allow_float32: bool = False
     past: DataSite | None = None  # of rows that are gone
 
-    def site(self, q: Gaussian, rows: Source) -> DataTerm:
-        return self.sites([q], rows)[0]
+    def data_term(self, q: Gaussian, rows: Source) -> DataTerm:
+        return self.data_terms([q], rows)[0]
 
-    def sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[DataTerm]:
+    def data_terms(self, candidates: Sequence[Gaussian], rows: Source) -> list[DataTerm]:
         """Of candidates of one family and shape, from one pass over the rows."""
         if isinstance(candidates[0], MeanOnlyGaussian):
             found = [self._gradient_site(q, rows) for q in candidates]
@@ -71,7 +71,7 @@ class LinearModel:
         if self.past is None:
             return found
         at_mean, pairs = self.row_variance is not None, zip(found, candidates, strict=True)
-        return [_with_past(evidence, self.past, q, at_mean=at_mean) for evidence, q in pairs]
+        return [_with_past(term, self.past, q, at_mean=at_mean) for term, q in pairs]
 
     def _gradient_site(self, q: Gaussian, rows: Source) -> DataTerm:
         weights = self._by_output(q.mean, rows)
@@ -80,7 +80,7 @@ class LinearModel:
         return DataTerm(Natural((-gradient.ravel(),)), float(loss), 0.0, rounding)
 
     def _full_sites(self, candidates: Sequence[Gaussian], rows: Source) -> list[DataTerm]:
-        n_outputs = self.loss.n_outputs
+        n_outputs = self.likelihood.n_outputs
         is_coarse = not rows.is_sparse and all(map(self._suits_float32, candidates))
         dtype = "float32" if is_coarse else "float64"
         views = [
@@ -100,9 +100,9 @@ class LinearModel:
         else:
             totals = rows.reduce(lambda batch: block(batch)[0], _combine, work)
         structure = candidates[0].covariance.structure
-        exact_step = cache is None and self.row_variance is None and self.loss.width > 0
+        exact_step = cache is None and self.row_variance is None and self.likelihood.width > 0
 
-        def evidence(index: int, sums: _Sums) -> DataTerm:
+        def term(index: int, sums: _Sums) -> DataTerm:
             loss, own = float(sums.loss), slice(index * n_outputs, (index + 1) * n_outputs)
             # Rows couple the mean to the covariance in proportion to their standard deviation.
             largest_std = math.sqrt(max(float(sums.largest_variance), 0.0))
@@ -112,13 +112,15 @@ class LinearModel:
                     (-sums.gradient.ravel(), structure.matrix(forms.assemble(sums.curvature)))
                 ),
                 loss=loss,
-                spread_loss=float(sums.spread_loss),
-                rounding=_rounding(loss, rows, candidates[index], dtype) + self.loss.slack,
-                contraction=min(1.0, largest_std / self.loss.width / 2) if exact_step else 1.0,
+                variance_loss=float(sums.variance_loss),
+                rounding=_rounding(loss, rows, candidates[index], dtype) + self.likelihood.slack,
+                contraction=min(1.0, largest_std / self.likelihood.width / 2)
+                if exact_step
+                else 1.0,
                 curvature_product=product,
             )
 
-        return [evidence(index, sums) for index, sums in enumerate(totals)]
+        return [term(index, sums) for index, sums in enumerate(totals)]
 
     def row_fits(self, q: Gaussian, rows: Source, temperature: float) -> RowFits:
         """For a model with one output."""
@@ -145,7 +147,7 @@ class LinearModel:
         return [q.covariance.structure.matrix(forms.assemble(total)) for total in totals]
 
     def _by_output(self, weights: Array, rows: Source) -> Array:
-        return rows.device.move(weights.reshape(self.loss.n_outputs, -1))
+        return rows.device.move(weights.reshape(self.likelihood.n_outputs, -1))
 
     def _work(self, forms: RowForms, rows: Source, dtype: str = "float64") -> BlockHint:
         row_bytes, width = np.dtype(dtype).itemsize * forms.values_per_row, self.design.width
@@ -155,7 +157,7 @@ class LinearModel:
     def _light_hint(self) -> BlockHint:
         """That is linear in a row's width."""
         width = self.design.width
-        return BlockHint(8 * width + 64 * self.loss.n_outputs, MIN_BLOCK_ROWS, width)
+        return BlockHint(8 * width + 64 * self.likelihood.n_outputs, MIN_BLOCK_ROWS, width)
 
     def _suits_float32(self, q: Gaussian) -> bool:
         if not (self.allow_float32 and self.design.fits_float32):
@@ -165,9 +167,9 @@ class LinearModel:
 
     def _shortcut_terms(self, y: Array, outputs: Array) -> RowTerms:
         if not self.row_variance:
-            return self.loss.terms(y, outputs)
+            return self.likelihood.terms(y, outputs)
         variance = namespace(outputs).full_like(outputs, self.row_variance)
-        return self.loss.expected_terms(y, outputs, variance)
+        return self.likelihood.expected_terms(y, outputs, variance)
 
     def _gradient(self, weights: Array, batch: Batch) -> tuple[Array, Array]:
         terms = self._shortcut_terms(batch.y, batch.shifted(self.design.outputs(batch.X, weights)))
@@ -192,14 +194,14 @@ class LinearModel:
         outputs = batch.shifted(as_float(rows @ weights.T))
         if self.row_variance is None:
             variance = forms.variance(rows)
-            terms = self.loss.expected_terms(batch.y, outputs, variance)
+            terms = self.likelihood.expected_terms(batch.y, outputs, variance)
         else:
             terms = self._shortcut_terms(batch.y, outputs)
             variance = xp.zeros_like(terms.curvature)
         curvature, gradient = _weighted(terms.curvature, batch), _weighted(terms.gradient, batch)
         sums = _Sums(
             loss=batch.weight @ terms.loss,
-            spread_loss=0.5 * xp.sum(curvature * variance),
+            variance_loss=0.5 * xp.sum(curvature * variance),
             gradient=as_float(times_rows(as_float(gradient, dtype).T, rows)),
             curvature=as_float(forms.curvature(rows, as_float(curvature, dtype))),
             largest_variance=xp.max(xp.where(curvature != 0, variance, 0.0)),
@@ -213,7 +215,7 @@ class LinearModel:
         def product(batch: Batch) -> tuple[Array]:
             assert batch.cache is not None
             outputs = self.design.outputs(batch.X, direction)
-            change = self.loss.product(batch.cache[:, columns], outputs)
+            change = self.likelihood.product(batch.cache[:, columns], outputs)
             return (self.design.gradient(batch.X, change),)
 
         return rows.sum(product, self._light_hint)[0].ravel()
@@ -232,12 +234,12 @@ def _rounding(loss: float, rows: Source, q: Gaussian, dtype: str) -> float:
 def _with_past(term: DataTerm, past: DataSite, q: Gaussian, *, at_mean: bool) -> DataTerm:
     """Add the quadratic loss of rows that the stream has discarded."""
     here, product = past.at(q.mean), term.curvature_product
-    spread_loss = 0.0 if at_mean else q.covariance.trace_with(past.curvature) / 2
+    variance_loss = 0.0 if at_mean else q.covariance.trace_with(past.curvature) / 2
     return replace(
         term,
         site=term.site + Natural((here.linear, past.curvature)),
-        loss=term.loss + here.loss + spread_loss,
-        spread_loss=term.spread_loss + spread_loss,
+        loss=term.loss + here.loss + variance_loss,
+        variance_loss=term.variance_loss + variance_loss,
         rounding=term.rounding + 1e-14 * abs(past.loss),
         curvature_product=product and (lambda vector: product(vector) + past.curvature @ vector),
     )

@@ -1,93 +1,144 @@
-"""Priors over the weights."""
+"""The Gaussian prior over the weights, for linear models and networks alike."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Self
 
-from sklearn_blr.backend import Array, like, namespace, to_host
+import numpy as np
+
+from sklearn_blr.backend import Array, Device, device_of, like, namespace, to_host
 from sklearn_blr.families import Gaussian
 from sklearn_blr.priors.hyperparameters import Precision
-from sklearn_blr.priors.hyperpriors import PrecisionPrior
 from sklearn_blr.rule import Natural
 
 
 @dataclass(frozen=True)
-class WeightPrior:
-    """A Gaussian prior in the coordinates of a fit, with precisions ``fixed + strength * shrunk``.
+class PriorTerm:
+    """Weights whose prior precisions share one `scale`."""
 
-    A weight with zero in both has a flat prior.
-    """
-
-    fixed: Array
-    shrunk: Array
-    strength: Precision
-    normalizer: float  # the part of minus the log density that is constant
-    center: Array = 0.0
-
-    def precisions(self, strength: float) -> Array:
-        return self.fixed + strength * self.shrunk
-
-    def site(self, q: Gaussian, strength: float) -> Natural:
-        precisions = self.precisions(strength)
-        return q.diagonal_site(precisions * (q.mean - self.center), precisions)
-
-    def shrinkage_site(self, q: Gaussian, strength: float) -> Natural:
-        """The part of the site that is proportional to `strength`."""
-        precisions = strength * self.shrunk
-        return q.diagonal_site(precisions * (q.mean - self.center), precisions)
-
-    def squares(self, q: Gaussian) -> Array:
-        """Of the mean's distances from the centre."""
-        return (q.mean - self.center) ** 2
-
-    def energy(self, squares: Array) -> float:
-        return 0.5 * float(self.shrunk @ squares)
-
-    def loss(self, squares: Array, strength: float) -> float:
-        """Minus the log density, given the weights' squares or the expectations of those."""
-        unshrunk = 0.5 * float(self.fixed @ squares)
-        return self.strength.loss(strength, self.energy(squares)) + unshrunk + self.normalizer
+    indices: Array  # of the weights, on the host
+    scale: Precision
+    # `prior_precision_` reports ``scale.value * unit`` under `label`. Terms may share a label.
+    label: Any = None
+    unit: Array = 1.0
 
 
 @dataclass(frozen=True)
-class GroupedPrior:
-    """A Gaussian prior whose precisions are `initial` times their group's learnt strength.
+class GaussianPrior:
+    """Independent normal weights. A weight's precision is its `base` times its term's scale.
 
-    `members` is ``(groups, weights)``, of zeros and ones. A weight in no group keeps its precision.
+    A weight in no term keeps its base precision, and a precision of zero is a flat prior. All is in
+    the scaled coordinates of a fit.
     """
 
-    initial: Array
-    members: Array
-    strengths: tuple[float, ...]
-    hyperprior: PrecisionPrior
-    flat_normalizer: float = 0.0
+    base: Array
+    terms: tuple[PriorTerm, ...]
+    normalizer: (
+        float  # the part of minus the log density that depends on neither weights nor scales
+    )
+    mean: Array = 0.0
+
+    @classmethod
+    def of(
+        cls, base: Array, terms: Iterable[PriorTerm], flat_normalizer: float, mean: Array = 0.0
+    ) -> Self:
+        """Build it on the host. `flat_normalizer` is minus the log density of the flat weights."""
+        normalizer = 0.5 * float(np.sum(np.log(2 * math.pi / base[base > 0])))
+        return cls(base, tuple(terms), normalizer + flat_normalizer, mean)
+
+    def to(self, device: Device) -> Self:
+        return replace(self, base=device.move(self.base))
+
+    @property
+    def hyperparameters(self) -> tuple[Precision, ...]:
+        return tuple(term.scale for term in self.terms)
+
+    @property
+    def values(self) -> dict[str, float]:
+        return {scale.name: scale.value for scale in self.hyperparameters}
+
+    @cached_property
+    def scales(self) -> tuple[float, ...]:
+        """The value of each term's scale."""
+        return tuple(scale.value for scale in self.hyperparameters)
+
+    def with_values(self, values: Mapping[str, float]) -> Self:
+        """Return the prior with its learnt scales at these values. The others stay as they are."""
+        terms = tuple(
+            replace(term, scale=term.scale.at(values[term.scale.name]))
+            if term.scale.is_learnt and term.scale.name in values
+            else term
+            for term in self.terms
+        )
+        changed = replace(self, terms=terms)
+        if "_term_of_weight" in vars(
+            self
+        ):  # It is costly for a large network, and does not change.
+            vars(changed)["_term_of_weight"] = self._term_of_weight
+        return changed
+
+    @cached_property
+    def _term_of_weight(self) -> Array:
+        """Each weight's position in `terms`, or one past the last if it is in none."""
+        positions = np.full(self.base.shape[0], len(self.terms), dtype=np.int32)
+        for position, term in enumerate(self.terms):
+            positions[term.indices] = position
+        return device_of(self.base).move(positions)
+
+    @cached_property
+    def scaled_base(self) -> Array:
+        """The base precisions of the weights that are in a term, and zero for the others."""
+        return namespace(self.base).where(self._term_of_weight < len(self.terms), self.base, 0.0)
+
+    def precisions_at(self, scales: Sequence[float]) -> Array:
+        """Return each weight's precision, given a scale for each term."""
+        if all(scale == 1 for scale in scales):
+            return self.base
+        factors = like((*scales, 1.0), self.base)
+        return self.base * namespace(factors).take(factors, self._term_of_weight)
 
     @cached_property
     def precisions(self) -> Array:
-        ungrouped = 1 - namespace(self.initial).sum(self.members, axis=0)
-        return self.initial * (ungrouped + like(self.strengths, self.initial) @ self.members)
+        return self.precisions_at(self.scales)
 
-    def loss(self, squares: Array) -> float:
-        """Minus the log density, given the weights' squares or the expectations of those."""
-        xp, precisions = namespace(squares), self.precisions
-        volumes = xp.log(xp.where(precisions > 0, precisions / (2 * math.pi), 1.0))
-        return 0.5 * float(precisions @ squares - xp.sum(volumes)) + self.flat_normalizer
+    def site(self, q: Gaussian, precisions: Array) -> Natural:
+        """Return the prior's site at q, for these precisions of the weights."""
+        return q.diagonal_site(precisions * (q.mean - self.mean), precisions)
 
-    def determined(self, variance: Array) -> Array:
-        """How far the data, and not the prior, determine each weight: from 0 to 1."""
-        return namespace(variance).maximum(1 - self.precisions * variance, 0.0)
+    def term_sums(self, values: Array) -> list[float]:
+        """Sum one value for each weight over each term, and then over the weights in no term."""
+        device, n_sums = device_of(values), len(self.terms) + 1
+        if device.is_host:
+            return np.bincount(self._term_of_weight, values, n_sums).tolist()
+        xp, positions = device.xp, self._term_of_weight
+        sums = [xp.sum(xp.where(positions == each, values, 0.0)) for each in range(n_sums)]
+        return to_host(xp.stack(sums)).tolist()
 
-    def relearnt(self, squares: Array, counts: Array, rate: float) -> GroupedPrior:
-        """Move the strengths, on a log scale, towards those that explain `squares`.
+    def energies(self, squares: Array) -> list[float]:
+        """Return the `term_sums` of half the base precisions times the weights' `squares`.
 
-        Expected squares that count once each give EM. The mean's squares, counted as far as they
-        are `determined`, give MacKay's update: the same fixed point, sooner.
+        The squares are those of the distances from `mean`, or their expectations under q.
         """
-        energies, totals = (to_host(self.members @ v) for v in (self.initial * squares / 2, counts))
-        strengths = (
-            old ** (1 - rate) * self.hyperprior.best(float(energy), float(count)) ** rate
-            for old, energy, count in zip(self.strengths, energies, totals, strict=True)
-        )
-        return replace(self, strengths=tuple(strengths))
+        return [total / 2 for total in self.term_sums(self.base * squares)]
+
+    def loss_at(self, energies: Sequence[float], scales: Sequence[float]) -> float:
+        """Return minus the log density of the weights, given their `energies` and the scales."""
+        total = self.normalizer + energies[-1]
+        for term, energy, scale in zip(self.terms, energies, scales, strict=False):
+            total += scale * energy - term.scale.count / 2 * math.log(scale)
+        return total
+
+    def expected_loss(self, squares: Array) -> float:
+        """Return `loss_at` the prior's own scales, given the weights' `squares`."""
+        return self.loss_at(self.energies(squares), self.scales)
+
+    def reported(self) -> dict[Any, Array]:
+        """Return the precisions in the units of `prior_precision`, by label."""
+        by_label = dict[Any, list[Array]]()
+        for term in self.terms:
+            by_label.setdefault(term.label, []).append(term.scale.value * term.unit)
+        return {label: np.asarray(v if len(v) > 1 else v[0]) for label, v in by_label.items()}

@@ -1,112 +1,101 @@
-"""For convex losses: take a step of the rule, halve it if it did harm, stop when q settles."""
+"""The solver for convex losses: take steps of the rule, shorten harmful ones, stop when q rests."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-
-import numpy as np
+from functools import partial
+from typing import NamedTuple
 
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import Rows
 from sklearn_blr.families import Gaussian, InvalidCandidate
-from sklearn_blr.loop import Progress, Report, run, silent
+from sklearn_blr.loop import Progress, run, step
+from sklearn_blr.solvers.backtracking import backtrack, halved_rates
 from sklearn_blr.solvers.lbfgs import Memory
-from sklearn_blr.solvers.objective import Evaluation, Objective, SearchDirection, Strengths, Update
+from sklearn_blr.solvers.objective import Evaluation, Objective, Scales, SearchDirection, Update
+from sklearn_blr.solvers.options import SolverOptions
 
-_MAX_HALVINGS = 30
+_MAX_HALVINGS = 30  # A step that is a billionth of the first changes nothing but rounding.
+_BOLD_TRIALS = 3  # at the look-ahead direction, before falling back on the natural gradient
 # Far from the solution the plain rule, being Newton's method, is better than any extrapolation.
 _PLAIN_STEPS = 3
-_TRUSTED_CHANGE = 0.4  # the most that an accelerated step may change the covariance
-_NEGLIGIBLE_CHANGE = 1e-10
-_MIRRORED = 0.95  # A step that ends on this share of its first slope, reversed, gained nothing.
-
-
-@dataclass(frozen=True)
-class SolverOptions:
-    """How to run. An update is one full-batch step, or one epoch if there is a `batch_size`."""
-
-    rate: float
-    max_updates: int
-    tolerance: float
-    accelerate: bool = False
-    # Whether `tolerance` applies to the estimated error after the closing step.
-    anticipate: bool = False
-    batch_size: int | None = None
+# The most that an L-BFGS step may change any whitened coordinate of the covariance. Its model is
+# quadratic in those coordinates, which fails for larger changes.
+_TRUSTED_CHANGE = 0.4
+_SHORT_LBFGS_RATE = 0.3  # of a second try along an L-BFGS step that was rejected
+_NEGLIGIBLE_CHANGE = 1e-10  # standard deviations. A closing step so short is only rounding.
+# Reject a step as an overshoot if the slope changes sign and keeps this share of its size.
+_OVERSHOOT_SLOPE = 0.95
+# However small the rows' variances, assume that this share of a step's error survives it.
+_LEAST_CONTRACTION = 0.02
+# The rounding of a large mean may excuse a change of up to this many standard deviations.
+_COARSEST_RESOLUTION = 0.1
 
 
 @dataclass(frozen=True)
 class State:
     """Everything that the next update depends on."""
 
-    point: Evaluation
-    aim: SearchDirection
+    evaluation: Evaluation
+    direction: SearchDirection
     rate: float  # the last full-batch rate, or the level at which the minibatch schedule rests
     memory: Memory = field(default_factory=Memory)
-    leap: Array | None = None  # the accelerated step, in standard coordinates
+    lbfgs_step: Array | None = None  # in whitened coordinates
     n_updates: int = 0
     n_rejected: int = 0
+    # Whether `direction` is at given scales, so that its length says nothing about convergence.
+    is_provisional: bool = False
 
 
 @dataclass(frozen=True)
-class Result:
-    """`point` is the last pass over the rows. `q` is at most one small step past it."""
+class Run:
+    """The end of a solver's run. `q` is at most one small step past the last `evaluation`."""
 
     q: Gaussian
-    point: Evaluation
-    strengths: Strengths
+    evaluation: Evaluation
+    scales: Scales
     loss_curve: list[float]
     converged: bool
-    change: float
+    change: float  # what a full step would still move q by, in standard deviations
     n_rejected: int
 
     @property
     def value(self) -> float:
-        return self.loss_curve[-1] if self.loss_curve else self.point.value
+        return self.loss_curve[-1] if self.loss_curve else self.evaluation.value
 
 
-def descend(
-    objective: Objective,
-    q: Gaussian,
-    plan: SolverOptions,
-    first_strengths: Strengths | None = None,
-    *,
-    rng: np.random.Generator | None = None,
-    report: Report = silent,
-) -> Result:
+class _Trial(NamedTuple):
+    update: Update
+    step: Array  # in whitened coordinates
+    rate: float
+
+
+def solve(
+    objective: Objective, q: Gaussian, options: SolverOptions, first_scales: Scales | None = None
+) -> Run:
     """Update `q` until a step at rate 1 would move it by less than the tolerance.
 
-    The first update uses `first_strengths`, for a start that says nothing about learnt ones.
+    The first update uses `first_scales`, for a start that says nothing about learnt ones.
     """
-    point = objective.evaluate(q)
-    rate = plan.rate
-    if plan.batch_size:
-        rate = min(rate, 2 * plan.batch_size / objective.rows.n_rows, 1.0)
-    start = State(point, objective.aim(point, first_strengths), rate)
-
-    def is_blind(state: State) -> bool:
-        return first_strengths is not None and state is start
-
-    def update(state: State) -> State | None:
-        if plan.batch_size:
-            return _epoch(objective, state, plan, np.random.default_rng(rng))
-        following = _full_step(objective, state, plan)
-        if following is None and is_blind(state):  # Under those strengths the start was the best.
-            return replace(state, aim=objective.aim(state.point), n_updates=1)
-        return following
-
-    def measure(state: State) -> Progress:
-        change = math.inf if is_blind(state) else _change(state)
-        return Progress(state.point.value, change, _has_settled(state, change, plan))
-
-    state, (_, change, converged), curve = run(start, update, measure, plan.max_updates, report)
-    point = state.point
-    result = Result(point.q, point, point.strengths, curve, converged, change, state.n_rejected)
-    worthwhile = change > _NEGLIGIBLE_CHANGE or not curve
-    if converged and worthwhile and state.n_updates < plan.max_updates:
-        result = _close(result, state, plan)
-        report(Progress(result.loss_curve[-1], change, True))
+    evaluation, rate = objective.evaluate(q), options.rate
+    if options.batch_size:
+        rate = min(rate, 2 * options.batch_size / objective.rows.n_rows, 1.0)
+    direction = objective.direction(evaluation, first_scales)
+    state, (_, change, converged), curve = run(
+        State(evaluation, direction, rate, is_provisional=first_scales is not None),
+        partial(_epoch if options.batch_size else _full_step, objective, options),
+        partial(_measure, options),
+        options.max_updates,
+        options.report,
+    )
+    last = state.evaluation
+    result = Run(last.q, last, last.scales, curve, converged, change, state.n_rejected)
+    is_worthwhile = change > _NEGLIGIBLE_CHANGE or not curve
+    if converged and is_worthwhile and state.n_updates < options.max_updates:
+        result = _with_closing_step(result, state, options)
+        options.report(Progress(result.loss_curve[-1], change, True))
     return result
 
 
@@ -115,135 +104,132 @@ def _largest(values: Array) -> float:
     return float(xp.max(xp.abs(values))) if values.shape[0] else 0.0
 
 
-def _change(state: State) -> float:
-    """How far q still has to go, in posterior standard deviations."""
-    return max(_largest(step) for step in (state.aim.step, state.leap) if step is not None)
-
-
-def _has_settled(state: State, change: float, plan: SolverOptions) -> bool:
-    q = state.point.q
+def _measure(options: SolverOptions, state: State) -> Progress:
+    """Return how far q still has to go, in posterior sds, and whether it has converged."""
+    evaluation, q = state.evaluation, state.evaluation.q
+    if state.is_provisional:
+        return Progress(evaluation.value, math.inf, False)
+    steps = (state.direction.step, state.lbfgs_step)
+    change = max(_largest(each) for each in steps if each is not None)
     # A mean cannot be resolved more finely than its own rounding.
-    resolution = 1e-14 * _largest(q.mean * q.precision_diagonal**0.5)
-    contraction = max(state.point.evidence.contraction, 0.02) if plan.anticipate else 1.0
-    return change * contraction <= max(plan.tolerance, min(resolution, 0.1))
+    resolution = min(1e-14 * _largest(q.mean * q.precision_diagonal**0.5), _COARSEST_RESOLUTION)
+    contraction = 1.0
+    if options.anticipate:
+        contraction = max(evaluation.data_term.contraction, _LEAST_CONTRACTION)
+    return Progress(
+        evaluation.value, change, change * contraction <= max(options.tolerance, resolution)
+    )
 
 
-def _close(result: Result, state: State, plan: SolverOptions) -> Result:
+def _with_closing_step(result: Run, state: State, options: SolverOptions) -> Run:
     """Take the step that showed convergence. It is too short to be worth another pass."""
-    move, taken, rate = state.aim.move, state.aim.step, min(plan.rate, 1.0)
-    if state.leap is not None:
-        move, taken = _leap_move(state), state.leap
+    update, taken, rate = state.direction.update, state.direction.step, min(options.rate, 1.0)
+    if state.lbfgs_step is not None:
+        update, taken = _lbfgs_update(state), state.lbfgs_step
     try:
-        q = move.take(result.q, rate)
+        q = update.take(result.q, rate)
     except InvalidCandidate:
-        return replace(result, loss_curve=result.loss_curve or [state.point.value])
-    fall = rate * (1 - rate / 2) * max(float(taken @ state.aim.descent), 0.0)
-    curve = [*result.loss_curve, state.point.value - fall]
-    return replace(result, q=q, loss_curve=curve, strengths=move.strengths)
+        return replace(result, loss_curve=result.loss_curve or [state.evaluation.value])
+    fall = rate * (1 - rate / 2) * max(float(taken @ state.direction.negative_gradient), 0.0)
+    curve = [*result.loss_curve, state.evaluation.value - fall]
+    return replace(result, q=q, loss_curve=curve, scales=update.scales)
 
 
-def _leap_move(state: State) -> Update:
-    return Update(state.point.q.displaced(state.leap), state.aim.move.strengths, solved=True)
+def _lbfgs_update(state: State) -> Update:
+    target = state.evaluation.q.displaced(state.lbfgs_step)
+    return Update(target, state.direction.update.scales, solved=True)
 
 
-def _trials(
-    objective: Objective, state: State, plan: SolverOptions
-) -> Iterator[tuple[Update, Array, float]]:
-    """Moves to try, boldest first, each with its direction in standard coordinates and its rate."""
-    point, rate = state.point, plan.rate
-    if state.leap is not None:
-        leap = _leap_move(state)
-        yield leap, state.leap, 1.0
-        yield leap, state.leap, 0.3
-    if plan.accelerate:
+def _trials(objective: Objective, options: SolverOptions, state: State) -> Iterator[_Trial]:
+    """Yield the steps to try, the boldest first."""
+    evaluation, direction, rate = state.evaluation, state.direction, options.rate
+    if state.lbfgs_step is not None:
+        update = _lbfgs_update(state)
+        yield _Trial(update, state.lbfgs_step, 1.0)
+        yield _Trial(update, state.lbfgs_step, _SHORT_LBFGS_RATE)
+    if options.accelerate:
         rate = min(rate, 2 * state.rate)
-    for _ in range(3):
-        yield state.aim.move, state.aim.step, rate
+    for _ in range(_BOLD_TRIALS):
+        yield _Trial(direction.update, direction.step, rate)
         rate = min(rate / 2, 1.0)
     # Only the natural gradient itself is sure to descend.
-    plain = objective.move(point.q, point.evidence.site, point.strengths)
-    for halvings in range(_MAX_HALVINGS):
-        yield plain, state.aim.descent, rate / 2**halvings
+    plain = objective.update(evaluation.q, evaluation.data_term.site, evaluation.scales)
+    for shorter in halved_rates(rate, rate / 2**_MAX_HALVINGS):
+        yield _Trial(plain, direction.negative_gradient, shorter)
 
 
-def _full_step(objective: Objective, state: State, plan: SolverOptions) -> State | None:
-    """The first trial that does not raise the objective, if there is one."""
-    old, rounding = state.point, objective.rounding(state.point)
-    for n_rejected, (move, direction, rate) in enumerate(_trials(objective, state, plan)):
-        try:
-            point = objective.evaluate(move.take(old.q, rate))
-        except InvalidCandidate:
-            continue
-        rise = objective.rise(old, point, move)
-        if rise > rounding:
-            continue
-        aim = objective.aim(point)
-        # Where rounding hides the objective's change, the slopes at the two ends still show it.
-        if rise > -rounding and direction @ (aim.descent + _MIRRORED * state.aim.descent) <= 0:
-            continue
-        leapt = direction is state.leap
-        following = State(
-            point,
-            aim,
-            rate=state.rate if leapt else rate,
-            n_updates=state.n_updates + 1,
-            n_rejected=state.n_rejected + n_rejected,
-        )
-        if not plan.accelerate or following.n_updates < _PLAIN_STEPS:
-            return following
-        if leapt:
-            memory = state.memory.remember(rate * direction, state.aim, aim)
-            return _with_leap(following, memory)
-        return _with_leap(following, Memory(scale=rate))
-    return None
+def _full_step(objective: Objective, options: SolverOptions, state: State) -> State | None:
+    """Take the first trial step that does not raise the objective, if there is one."""
+    old, rounding = state.evaluation, objective.rounding(state.evaluation)
+
+    def attempt(trial: _Trial) -> tuple[_Trial, Evaluation, SearchDirection] | None:
+        update = trial.update
+        new = objective.evaluate(step(old.q, update.target, trial.rate, update.reader(old.q)))
+        if (rise := objective.rise(old, new, update)) > rounding:
+            return None
+        direction = objective.direction(new)
+        if rise > -rounding:  # Rounding hides the change, but the slopes at the two ends show it.
+            gradients = direction.negative_gradient, state.direction.negative_gradient
+            if trial.step @ (gradients[0] + _OVERSHOOT_SLOPE * gradients[1]) <= 0:
+                return None
+        return trial, new, direction
+
+    if (accepted := backtrack(_trials(objective, options, state), attempt)) is None:
+        if not state.is_provisional:
+            return None
+        # At the given scales the start was already the best, so go on at the learnt ones.
+        return replace(state, direction=objective.direction(old), n_updates=1, is_provisional=False)
+    (trial, evaluation, direction), n_rejected = accepted
+    was_lbfgs = trial.step is state.lbfgs_step
+    following = State(
+        evaluation,
+        direction,
+        rate=state.rate if was_lbfgs else trial.rate,
+        n_updates=state.n_updates + 1,
+        n_rejected=state.n_rejected + n_rejected,
+    )
+    if not options.accelerate or following.n_updates < _PLAIN_STEPS:
+        return following
+    if was_lbfgs:
+        memory = state.memory.remember(trial.rate * trial.step, state.direction, direction)
+        return _with_lbfgs_step(following, memory)
+    return _with_lbfgs_step(following, Memory(scale=trial.rate))
 
 
-def _with_leap(state: State, memory: Memory) -> State:
-    """Add an accelerated step, unless it would climb or the covariance is still far off."""
-    aim, size = state.aim, state.point.q.mean.shape[0]
-    leap = memory.step(aim)
-    if float(leap @ aim.descent) <= 0:
+def _with_lbfgs_step(state: State, memory: Memory) -> State:
+    """Add an L-BFGS step, unless it would go uphill or the covariance is still far off."""
+    proposal, n_weights = memory.step(state.direction), state.evaluation.q.mean.shape[0]
+    if float(proposal @ state.direction.negative_gradient) <= 0:
         return state
-    reach = _largest(leap[size:]) / _TRUSTED_CHANGE
-    if reach > 1 and not memory.pairs:
+    excess = _largest(proposal[n_weights:]) / _TRUSTED_CHANGE
+    if excess > 1 and not memory.pairs:
         return state
-    return replace(state, memory=memory, leap=leap / max(reach, 1.0))
+    return replace(state, memory=memory, lbfgs_step=proposal / max(excess, 1.0))
 
 
-def _epoch(
-    objective: Objective, state: State, plan: SolverOptions, rng: np.random.Generator
-) -> State:
-    """One pass in minibatches, undone if it raised the objective.
+def _epoch(objective: Objective, options: SolverOptions, state: State) -> State:
+    """Make one pass in minibatches, and undo it if it raised the objective.
 
-    In the first epoch, step t has the rate ``1 / (1 / plan.rate + t)``, which averages the sites
+    In the first epoch, step t has the rate ``1 / (1 / options.rate + t)``, which averages the sites
     so far, until that falls to a resting level. The level halves whenever an epoch does not help.
     """
-    assert plan.batch_size
-    q, rows, n_rejected = state.point.q, objective.rows, state.n_rejected
-    assert isinstance(rows, Rows)
-    done = replace(state, n_updates=state.n_updates + 1)
+    old, rows, n_rejected = state.evaluation, objective.rows, state.n_rejected
+    assert options.batch_size and options.rng and isinstance(rows, Rows)
+    q, done = old.q, replace(state, n_updates=state.n_updates + 1, is_provisional=False)
     try:
-        for t, batch in enumerate(rows.batches(plan.batch_size, rng)):
-            rate = state.rate if state.n_updates else max(state.rate, 1 / (1 / plan.rate + t))
-            site = (rows.n_rows / batch.n_rows) * objective.model.site(q, batch).site
-            move = objective.move(q, site, state.aim.move.strengths)
-            q, halvings = _valid_step(q, move, rate)
-            n_rejected += halvings
-        point = objective.evaluate(objective.without_drift(q))
-        helped = objective.rise(state.point, point, move) <= objective.rounding(state.point)
+        for t, batch in enumerate(rows.batches(options.batch_size, options.rng)):
+            rate = state.rate if state.n_updates else max(state.rate, 1 / (1 / options.rate + t))
+            site = (rows.n_rows / batch.n_rows) * objective.model.data_term(q, batch).site
+            update = objective.update(q, site, state.direction.update.scales)
+            valid = backtrack(halved_rates(rate, rate / 2**_MAX_HALVINGS), partial(update.take, q))
+            if valid is None:
+                raise InvalidCandidate("No step along this minibatch's site is valid.")
+            q, n_rejected = valid[0], n_rejected + valid[1]
+        new = objective.evaluate(objective.without_common_shift(q))
+        has_helped = objective.rise(old, new, update) <= objective.rounding(old)
     except InvalidCandidate:
-        helped = False
-    if not helped:
-        aim = objective.aim(state.point)
-        return replace(done, aim=aim, rate=state.rate / 2, n_rejected=n_rejected + 1)
-    return replace(done, point=point, aim=objective.aim(point), n_rejected=n_rejected)
-
-
-def _valid_step(q: Gaussian, move: Update, rate: float) -> tuple[Gaussian, int]:
-    """A step that is halved until it gives a distribution, and the number of halvings."""
-    for halvings in range(_MAX_HALVINGS):
-        try:
-            return move.take(q, rate / 2**halvings), halvings
-        except InvalidCandidate:
-            continue
-    raise InvalidCandidate("No step along this minibatch's site is valid.")
+        has_helped = False
+    if not has_helped:
+        direction = objective.direction(old)
+        return replace(done, direction=direction, rate=state.rate / 2, n_rejected=n_rejected + 1)
+    return replace(done, evaluation=new, direction=objective.direction(new), n_rejected=n_rejected)

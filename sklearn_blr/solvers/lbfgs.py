@@ -20,8 +20,8 @@ _MAX_STORED_VALUES = 2**26
 
 class _Pair(NamedTuple):
     taken: Array
-    descent_change: Array
-    step_change: Array  # the preconditioner times `descent_change`
+    gradient_change: Array
+    step_change: Array  # the preconditioner times `gradient_change`
     curvature: float
 
 
@@ -33,24 +33,30 @@ class Memory:
     scale: float = 1.0
 
     def remember(self, taken: Array, before: SearchDirection, after: SearchDirection) -> Memory:
-        descent_change, step_change = before.descent - after.descent, before.step - after.step
-        curvature, size = float(taken @ descent_change), float(step_change @ descent_change)
+        gradient_change, step_change = (
+            before.negative_gradient - after.negative_gradient,
+            before.step - after.step,
+        )
+        curvature, size = float(taken @ gradient_change), float(step_change @ gradient_change)
         if curvature <= 0 or size <= 0:
             return self
         room = max(1, min(_MAX_PAIRS, _MAX_STORED_VALUES // (3 * taken.shape[0])))
-        pairs = (*self.pairs, _Pair(taken, descent_change, step_change, curvature))
+        pairs = (*self.pairs, _Pair(taken, gradient_change, step_change, curvature))
         return Memory(pairs[-room:], curvature / size)
 
-    def step(self, aim: SearchDirection) -> Array:
+    def step(self, direction: SearchDirection) -> Array:
         """The two-loop recursion, with the preconditioner's products taken from stored steps."""
-        xp = namespace(aim.step)
-        descent, step = xp.asarray(aim.descent, copy=True), xp.asarray(aim.step, copy=True)
+        xp = namespace(direction.step)
+        negative_gradient, step = (
+            xp.asarray(direction.negative_gradient, copy=True),
+            xp.asarray(direction.step, copy=True),
+        )
         shares = []
         for pair in reversed(self.pairs):
-            shares.append((pair.taken @ descent) / pair.curvature)
-            descent -= shares[-1] * pair.descent_change
+            shares.append((pair.taken @ negative_gradient) / pair.curvature)
+            negative_gradient -= shares[-1] * pair.gradient_change
             step -= shares[-1] * pair.step_change
         step *= self.scale
         for pair, share in zip(self.pairs, reversed(shares), strict=True):
-            step += (share - (pair.descent_change @ step) / pair.curvature) * pair.taken
+            step += (share - (pair.gradient_change @ step) / pair.curvature) * pair.taken
         return step

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from sklearn_blr import loop
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import conjugate_gradients
 from sklearn_blr.data import Source
 from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.loop import step
 from sklearn_blr.models.base import DataTerm, Model
-from sklearn_blr.priors.gaussian import WeightPrior
+from sklearn_blr.priors.gaussian import GaussianPrior
 from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 
-_MAX_LOOKAHEAD = 3.0
-_LEAST_STIFFNESS = 0.25  # MacKay's estimate vanishes with the mean, but the true one does not.
+# Conjugate gradients only find a direction, which the next step corrects, so they may stop early:
+# at this relative residual, or after this many products.
+SOLVE_TOLERANCE = 0.03
 _MAX_SOLVE_STEPS = 200
 
 
-class Strengths(NamedTuple):
-    """The precisions that multiply the prior's site and the data's."""
+class Scales(NamedTuple):
+    """The two precisions that multiply sites: the prior's scale, and the noise's precision."""
 
     prior: float
     noise: float
@@ -30,156 +32,152 @@ class Strengths(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A candidate, with what one pass over the rows found there."""
+    """An approximate posterior q, with what one pass over the rows found there."""
 
     q: Gaussian
-    evidence: DataTerm
-    strengths: Strengths
-    value: float
+    data_term: DataTerm
+    scales: Scales  # the best ones for this q, where they are learnt
+    value: float  # of the objective
 
 
 @dataclass(frozen=True)
 class Update:
-    """Where a step at rate 1 lands. If `solved`, the target's first part is the mean's shift."""
+    """The target of a step of the rule, and the scales that it was computed at."""
 
     target: Natural
-    strengths: Strengths
-    solved: bool = False
+    scales: Scales
+    solved: bool = False  # If so, the target's first part is already the shift of the mean.
+
+    def reader(self, q: Gaussian) -> Callable[[Natural], Gaussian] | None:
+        """Return the `read` argument of `loop.step`."""
+        return q.with_shift if self.solved else None
 
     def take(self, q: Gaussian, rate: float) -> Gaussian:
-        return loop.step(q, self.target, rate, q.with_shift if self.solved else None)
+        return step(q, self.target, rate, self.reader(q))
 
 
 @dataclass(frozen=True)
 class SearchDirection:
-    """The rule's move from a point. The vectors are in q's standard coordinates."""
+    """The rule's update from an evaluation. The vectors are in q's whitened coordinates."""
 
-    move: Update
-    step: Array  # the move, to first order
-    descent: Array  # minus the natural gradient
+    update: Update
+    step: Array  # the update at rate 1, to first order
+    negative_gradient: Array  # minus the natural gradient
+
+
+# Adjusts the plain direction for hyperparameters that change along with q.
+LookAhead: TypeAlias = Callable[["Objective", Evaluation, SearchDirection], SearchDirection]
 
 
 @dataclass(frozen=True)
 class Objective:
-    """What a fit minimises. With `at_mean` that is the loss at q's mean: the delta method."""
+    """What a full-batch fit minimises. With `at_mean` that is the penalised loss at q's mean.
+
+    The `prior` has one term. Its scale and the `noise` are minimised over in closed form at each q,
+    so the objective is a function of q alone.
+    """
 
     model: Model
     rows: Source
-    prior: WeightPrior
+    prior: GaussianPrior
     noise: Precision
     temperature: float = 1.0
     at_mean: bool = False
-    offset: float = 0.0
+    constant: float = 0.0
+    look_ahead: LookAhead | None = None
     # The number of outputs, if the loss cannot see a shift that is common to all of them.
     n_shiftable: int = 0
-    solve_tolerance: float = 0.03  # of the conjugate gradients that move a diagonal q's mean
+    solve_tolerance: float = SOLVE_TOLERANCE
+
+    @property
+    def prior_scale(self) -> Precision:
+        return self.prior.terms[0].scale
+
+    def energies_at_mean(self, q: Gaussian) -> list[float]:
+        return self.prior.energies((q.mean - self.prior.mean) ** 2)
+
+    def _prior_loss(self, energies: list[float], scale: float) -> float:
+        return self.prior.loss_at(energies, (scale,)) + self.prior_scale.hyperprior_loss(scale)
 
     def evaluate(self, q: Gaussian) -> Evaluation:
-        return self.point(q, self.model.site(q, self.rows))
+        return self.evaluation(q, self.model.data_term(q, self.rows))
 
-    def point(self, q: Gaussian, evidence: DataTerm) -> Evaluation:
-        squares = self.prior.squares(q) + q.variance
-        energy = evidence.loss / self.temperature
-        if not math.isfinite(energy):
+    def evaluation(self, q: Gaussian, data_term: DataTerm) -> Evaluation:
+        """Complete an evaluation whose pass over the rows has been made."""
+        energies = self.prior.energies((q.mean - self.prior.mean) ** 2 + q.variance)
+        data_energy = data_term.loss / self.temperature
+        if not math.isfinite(data_energy):
             raise InvalidCandidate("The loss is not finite.")
-        strengths = Strengths(
-            self.prior.strength.best(self.prior.energy(squares)), self.noise.best(energy)
-        )
-        value = self.offset + self.noise.loss(strengths.noise, energy)
+        scales = Scales(self.prior_scale.best(energies[0]), self.noise.best(data_energy))
+        value = self.constant + self.noise.loss(scales.noise, data_energy)
         if self.at_mean:
-            value += self.prior.loss(self.prior.squares(q), strengths.prior)
+            value += self._prior_loss(self.energies_at_mean(q), scales.prior)
         else:
-            value += self.prior.loss(squares, strengths.prior) - q.entropy()
+            value += self._prior_loss(energies, scales.prior) - q.entropy()
         if not math.isfinite(value):
             raise InvalidCandidate("The objective is not finite.")
-        return Evaluation(q, evidence, strengths, value)
+        return Evaluation(q, data_term, scales, value)
 
-    def without_drift(self, q: Gaussian) -> Gaussian:
-        """Remove such a shift. Minibatch noise builds one, and only the prior pulls it back."""
+    def without_common_shift(self, q: Gaussian) -> Gaussian:
+        """Centre the outputs' weights. Minibatch noise shifts them, and only the prior resists."""
         if not self.n_shiftable:
             return q
         xp = namespace(q.mean)
-        drift = xp.mean(xp.reshape(q.mean, (self.n_shiftable, -1)), axis=0)
-        return q.with_shift(Natural((-xp.tile(drift, (self.n_shiftable,)), *q.natural().parts[1:])))
+        shift = xp.mean(xp.reshape(q.mean, (self.n_shiftable, -1)), axis=0)
+        return q.with_shift(Natural((-xp.tile(shift, (self.n_shiftable,)), q.precision)))
 
-    def rise(self, old: Evaluation, new: Evaluation, move: Update) -> float:
-        """How much a move raised the objective."""
+    def rise(self, old: Evaluation, new: Evaluation, update: Update) -> float:
+        """Return how much an update raised the objective."""
         if not self.at_mean:
             return new.value - old.value
-        # The loss at the mean has no minimum in the prior's strength, so hold that.
+        # The loss at the mean has no minimum in the prior's scale, so compare at one scale.
         before, after = (
-            point.evidence.loss / self.temperature
-            + self.prior.loss(self.prior.squares(point.q), move.strengths.prior)
-            for point in (old, new)
+            each.data_term.loss / self.temperature
+            + self._prior_loss(self.energies_at_mean(each.q), update.scales.prior)
+            for each in (old, new)
         )
         return after - before
 
-    def rounding(self, point: Evaluation) -> float:
-        """The largest rise that rounding alone could cause."""
-        q = point.q
+    def rounding(self, evaluation: Evaluation) -> float:
+        """Return the largest rise that rounding alone could cause."""
+        q = evaluation.q
+        # The entropy's rounding grows with the sum of the variance inflation factors.
         inflation = float(namespace(q.mean).sum(q.variance * q.precision_diagonal))
-        data = point.evidence.rounding * point.strengths.noise / self.temperature
-        return data + 1e-14 * abs(point.value) + 1e-15 * inflation
+        data = evaluation.data_term.rounding * evaluation.scales.noise / self.temperature
+        return data + 1e-14 * abs(evaluation.value) + 1e-15 * inflation
 
-    def move(self, q: Gaussian, site: Natural, strengths: Strengths) -> Update:
-        """The plain rule's move: the prior's site plus the data's."""
-        data = (strengths.noise / self.temperature) * site
-        return Update(self.prior.site(q, strengths.prior) + data, strengths)
+    def update(self, q: Gaussian, data_site: Natural, scales: Scales) -> Update:
+        """Return the plain rule's update, whose target is the prior's site plus the data's."""
+        prior_site = self.prior.site(q, self.prior.precisions_at((scales.prior,)))
+        return Update(prior_site + (scales.noise / self.temperature) * data_site, scales)
 
-    def aim(self, point: Evaluation, strengths: Strengths | None = None) -> SearchDirection:
-        """The move from a full pass, at the given strengths or else at learnt ones."""
-        q, evidence = point.q, point.evidence
-        move = self.move(q, evidence.site, strengths or point.strengths)
-        step = descent = q.whiten(move.target - q.natural())
-        if strengths is None:
-            move, step = self._look_ahead(point, move, descent)
-        if evidence.curvature_product is not None:
-            move, step = self._couple_mean(point, move, step)
-        return SearchDirection(move, step, descent)
+    def direction(self, evaluation: Evaluation, scales: Scales | None = None) -> SearchDirection:
+        """Return the direction from an evaluation, at the given `scales` or else at learnt ones."""
+        q, data_term = evaluation.q, evaluation.data_term
+        update = self.update(q, data_term.site, scales or evaluation.scales)
+        negative_gradient = q.whiten(update.target - q.natural())
+        direction = SearchDirection(update, negative_gradient, negative_gradient)
+        if scales is None and self.look_ahead is not None:
+            direction = self.look_ahead(self, evaluation, direction)
+        if data_term.curvature_product is not None:
+            direction = self._with_newton_mean(q, data_term.curvature_product, direction)
+        return direction
 
-    def _look_ahead(self, point: Evaluation, move: Update, descent: Array) -> tuple[Update, Array]:
-        """Aim at the strengths that the step is about to bring, as MacKay's update does.
+    def noise_curvature(self, evaluation: Evaluation) -> float:
+        """Return the curvature of minus the log evidence in the log of the noise's precision."""
+        data_term = evaluation.data_term
+        at_mean = max(data_term.loss - data_term.variance_loss, 0.0) / self.temperature
+        return self.noise.evidence_curvature(evaluation.scales.noise, at_mean)
 
-        Those of the current q give EM, which crawls when the data determine few of the weights.
-        The correction vanishes with the natural gradient, so the fixed point is the same.
-        """
-        q, evidence = point.q, point.evidence
-        prior, noise = point.strengths
-        learnt = {}
-        if self.prior.strength.hyperprior:
-            stiffness = self.prior.strength.evidence_curvature(
-                prior, self.prior.energy(self.prior.squares(q))
-            )
-            learnt["prior"] = (
-                self.prior.shrinkage_site(q, prior),
-                max(stiffness, _LEAST_STIFFNESS),
-            )
-        if self.noise.hyperprior:
-            site = (noise / self.temperature) * evidence.site
-            learnt["noise"] = (site, self.noise_stiffness(point))
-        target, step, strengths = move.target, descent, point.strengths._asdict()
-        for name, (site, stiffness) in learnt.items():
-            direction = q.whiten(site)
-            pull = float(direction @ descent) / stiffness
-            factor = min(1 + abs(pull), _MAX_LOOKAHEAD) ** math.copysign(1, pull)
-            target, step = target + (factor - 1) * site, step + (factor - 1) * direction
-            strengths[name] *= factor
-        return Update(target, Strengths(**strengths)), step
-
-    def noise_stiffness(self, point: Evaluation) -> float:
-        at_mean = max(point.evidence.loss - point.evidence.spread_loss, 0.0) / self.temperature
-        return self.noise.evidence_curvature(point.strengths.noise, at_mean)
-
-    def _couple_mean(self, point: Evaluation, move: Update, step: Array) -> tuple[Update, Array]:
+    def _with_newton_mean(
+        self, q: Gaussian, product: Callable[[Array], Array], direction: SearchDirection
+    ) -> SearchDirection:
         """Move the mean by the whole curvature, where q holds only its diagonal blocks.
 
         With the blocks alone, correlated features would force a rate as low as 2 / weights.
         """
-        q, product = point.q, point.evidence.curvature_product
-        assert product is not None
-        linear, *rest = move.target.parts
-        prior = self.prior.precisions(move.strengths.prior)
-        data = move.strengths.noise / self.temperature
+        (linear, *rest), scales = direction.update.target.parts, direction.update.scales
+        prior, data = self.prior.precisions_at((scales.prior,)), scales.noise / self.temperature
         shift = conjugate_gradients(
             lambda vector: data * product(vector) + prior * vector,
             q.covariance.solve,
@@ -187,5 +185,8 @@ class Objective:
             tolerance=self.solve_tolerance,
             max_steps=_MAX_SOLVE_STEPS,
         )
-        step = namespace(step).concat([q.covariance.whiten_shift(shift), step[shift.shape[0] :]])
-        return Update(Natural((shift, *rest)), move.strengths, solved=True), step
+        whitened = [q.covariance.whiten_shift(shift), direction.step[shift.shape[0] :]]
+        update = Update(Natural((shift, *rest)), scales, solved=True)
+        return SearchDirection(
+            update, namespace(shift).concat(whitened), direction.negative_gradient
+        )

@@ -48,8 +48,10 @@ def tall(case):
 def test_the_tall_path_lands_on_the_plain_iteration(monkeypatch, case):
     X, y, weight = tall(case)
     plain = BLRClassifier(learning_rate=0.8, tol=5e-4).fit(X, y, weight)
-    calls, tall_start = [], initialize.tall_start
-    monkeypatch.setattr(initialize, "tall_start", lambda *a: calls.append(a) or tall_start(*a))
+    calls, subsample_start = [], initialize.subsample_start
+    monkeypatch.setattr(
+        initialize, "subsample_start", lambda *a: calls.append(a) or subsample_start(*a)
+    )
     fast = BLRClassifier().fit(X, y, weight)
     assert calls
     assert posterior_gap(fast, plain) < 0.02

@@ -7,7 +7,6 @@ from scipy import stats
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRRegressor
-from sklearn_blr.inference.network_task import NetworkTask
 from sklearn_blr.likelihoods import Gaussian
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.solvers import gauss_newton
@@ -74,7 +73,8 @@ def tangent(network, weights, X):
 def test_gauss_newton_step_by_step(monkeypatch, small):
     model, network, X, y, prior = small
     weights, path, update = np.linspace(-1, 1, 13) ** 3, [], gauss_newton._update
-    monkeypatch.setattr(NetworkTask, "first_weights", lambda _, start=weights: start)
+    first = "sklearn_blr.inference.gauss_newton.first_weights"
+    monkeypatch.setattr(first, lambda problem, start, weights=weights: weights)
     monkeypatch.setattr(gauss_newton, "_update", lambda *a: path.append(update(*a)) or path[-1])
     model.set_params(learning_rate=0.1, max_iter=16).fit(X, y)
     precision = None

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from sklearn_blr import BLRRegressor
-from sklearn_blr.inference import settings
+from sklearn_blr.families.fitted import RowSpaceGaussian
+from sklearn_blr.inference import plan
 from tests.tables import estimator_for, make_table, mean_and_std, posterior_gap, unit_regressor
 
 N_ROWS, N_FEATURES = 30, 260
@@ -16,7 +17,7 @@ UNEVEN = np.linspace(0.5, 20, N_FEATURES)
 
 
 def is_narrowed(model):
-    return model._predictor.fitted.inner_mean is not None
+    return isinstance(model._result.only.q, RowSpaceGaussian)
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
@@ -72,7 +73,7 @@ def test_the_ordinary_path_gives_the_same(monkeypatch, task, parameters, toleran
     X, y = make_table(task, 40, 3)
     X = np.c_[X, np.random.default_rng(1).normal(size=(40, 67))]
     expected = estimator_for(task, **parameters).fit(X[:N_ROWS], y[:N_ROWS])
-    monkeypatch.setattr(settings, "_NARROWED_WEIGHTS", 0)
+    monkeypatch.setattr(plan, "_ROW_SPACE_WEIGHTS", 0)
     model = estimator_for(task, **parameters).fit(X[:N_ROWS], y[:N_ROWS])
     assert is_narrowed(model) and not is_narrowed(expected)
     assert posterior_gap(model, expected) < tolerance

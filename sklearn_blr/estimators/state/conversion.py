@@ -47,7 +47,7 @@ def export(estimator: Any) -> Plain:
     if estimator._is_fitted:
         with suppress(Undetermined):  # A stream under a flat prior may have no posterior yet.
             fit = {
-                "fitted": estimator._predictor.fitted,
+                "fitted": estimator._result,
                 "likelihood": estimator.likelihood_,
                 "dtype": estimator._dtype,
             }
@@ -65,7 +65,7 @@ def restore(estimator: Any, state: Plain) -> None:
         check_shapes(fit["fitted"], estimator)
         if np.dtype(fit["dtype"]).kind != "f":
             raise InvalidState("The saved dtype is not that of real numbers.")
-        estimator._publish(fit["fitted"], fit["likelihood"], fit["dtype"])
+        estimator._set_fitted_attributes(fit["fitted"], fit["likelihood"], fit["dtype"])
 
 
 def check_state(name: str, state: Plain) -> None:

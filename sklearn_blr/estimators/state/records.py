@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from sklearn_blr.backend import Array
 from sklearn_blr.estimators.state.saved_types import require
+from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import (
     DenseCovariance,
     DenseMatrix,
@@ -15,10 +19,12 @@ from sklearn_blr.families.covariance import (
     RowSpaceCovariance,
     SymmetricMatrix,
 )
+from sklearn_blr.families.fitted import BernoulliWeights, FittedWeights, PointMass, RowSpaceGaussian
 from sklearn_blr.latent.kalman.fit import Drifted
 from sklearn_blr.likelihoods.registry import saved_model
 from sklearn_blr.likelihoods.traits import FitContext
-from sklearn_blr.result import Fitted, Learnt
+from sklearn_blr.models.network.architecture import Network
+from sklearn_blr.result import Component, Diagnostics, FitResult, PriorValues
 
 
 def matrix_from_saved(entries: Array) -> SymmetricMatrix:
@@ -26,10 +32,12 @@ def matrix_from_saved(entries: Array) -> SymmetricMatrix:
     return DiagonalMatrix(entries) if entries.ndim == 1 else DenseMatrix(entries)
 
 
-def record_to_saved(record: Learnt) -> dict[str, Any]:
-    """Return the fields of a record, with its likelihood as a name and values."""
+def _shared_to_saved(record: FitResult | Drifted) -> dict[str, Any]:
+    """Return what both kinds of record save: the units, and the likelihood as a name and values."""
     values = record.likelihood.values
-    return {field.name: getattr(record, field.name) for field in fields(record)} | {
+    return {
+        "scaling": record.scaling,
+        "total_weight": record.total_weight,
         "likelihood": record.traits.name,
         "link": record.traits.link,
         "noise_precision": values.pop("noise_precision", 1.0),
@@ -39,7 +47,7 @@ def record_to_saved(record: Learnt) -> dict[str, Any]:
 
 
 def _with_likelihood(record: dict[str, Any]) -> dict[str, Any]:
-    """Reverse `record_to_saved`."""
+    """Return the record with a likelihood object in place of its name and values."""
     is_joint = record.get("covariance_type") == "full"
     context = FitContext(record["scaling"], record["total_weight"], record["n_classes"], is_joint)
     link, values = record.pop("link"), record.pop("likelihood_values")
@@ -53,30 +61,108 @@ def _with_likelihood(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"likelihood": likelihood.with_noise(*noise)}
 
 
+def kalman_to_saved(record: Drifted) -> dict[str, Any]:
+    own = {field.name: getattr(record, field.name) for field in fields(record)}
+    return own | _shared_to_saved(record) | {"n_classes": 0}
+
+
 def kalman_from_saved(record: dict[str, Any]) -> Drifted:
-    return Drifted(**_with_likelihood(record))
-
-
-def fit_to_saved(fitted: Fitted) -> dict[str, Any]:
-    record = record_to_saved(fitted)
-    covariance, row_space = fitted.covariance, None
-    if isinstance(covariance, RowSpaceCovariance):
-        prior = covariance.inner_prior(fitted.prior_precisions)
-        row_space = {"space": covariance.space, "mean": fitted.inner_mean, "prior": prior}
-        covariance = covariance.inner
-    assert isinstance(covariance, DenseCovariance | DiagonalCovariance)
-    root = covariance.stds if isinstance(covariance, DiagonalCovariance) else covariance.root
-    return record | {"root": root, "row_space": row_space}
-
-
-def fit_from_saved(record: dict[str, Any]) -> Fitted:
     record = _with_likelihood(record)
-    root, row_space = record.pop("root"), record.pop("row_space")
+    require(not record.pop("n_classes"))
+    return Drifted(**record)
+
+
+def _weights_to_saved(component: Component) -> dict[str, Any]:
+    """Return q as its family's name, its mean, and a square root of its covariance."""
+    q, covariance, row_space = component.q, component.q.covariance, None
+    if isinstance(q, RowSpaceGaussian):
+        prior = q.covariance.inner_prior(component.prior.precisions)
+        row_space = {"space": q.covariance.space, "mean": q.inner_mean, "prior": prior}
+        covariance = q.covariance.inner
+    assert isinstance(covariance, DenseCovariance | DiagonalCovariance)
+    is_bernoulli = isinstance(q, BernoulliWeights)
+    return {
+        "family": "switches"
+        if is_bernoulli
+        else "point"
+        if isinstance(q, PointMass)
+        else "gaussian",
+        "mean": q.mean,
+        "root": covariance.stds if isinstance(covariance, DiagonalCovariance) else covariance.root,
+        "bernoulli": q if is_bernoulli else None,
+        "row_space": row_space,
+    }
+
+
+def _weights_from_saved(record: dict[str, Any]) -> FittedWeights:
+    family, mean, root, row_space = (record[key] for key in ("family", "mean", "root", "row_space"))
+    require(np.isfinite(mean).all() and np.isfinite(root).all())
+    if family != "gaussian":
+        require(family in ("point", "switches") and root.shape == mean.shape and row_space is None)
+        require((family == "point") == (record["bernoulli"] is None))
+        return record["bernoulli"] or PointMass(mean)
     if root.ndim == 1:
         require(row_space is None)
-        return Fitted(covariance=DiagonalCovariance(root), **record)
+        return Gaussian(mean, DiagonalCovariance(root))
     covariance = DenseCovariance.from_root(root)
     if row_space is None:
-        return Fitted(covariance=covariance, **record)
+        return Gaussian(mean, covariance)
     in_row_space = RowSpaceCovariance(row_space["space"], covariance, float(row_space["prior"][0]))
-    return Fitted(covariance=in_row_space, inner_mean=row_space["mean"], **record)
+    return RowSpaceGaussian(mean, in_row_space, row_space["mean"])
+
+
+def fit_to_saved(result: FitResult) -> dict[str, Any]:
+    """Return a result with one component as one flat record."""
+    component, model = result.only, result.model
+    prior, diagnostics = component.prior, component.diagnostics
+    return {
+        **_shared_to_saved(result),
+        **_weights_to_saved(component),
+        "n_classes": result.n_classes,
+        "n_outputs": model.sizes[-1],
+        "hidden_layer_sizes": model.sizes[1:-1],
+        "activation": model.activation,
+        "data_site": component.data_site,
+        "prior_precisions": prior.precisions,
+        "prior_scales": prior.scales,
+        "prior_precision": prior.reported,
+        "prior_mean": prior.mean,
+        "solver": result.solver,
+        "covariance_type": result.covariance_type,
+        "elbo": diagnostics.elbo,
+        "loss_curve": diagnostics.loss_curve,
+        "converged": diagnostics.converged,
+        "n_rejected": diagnostics.n_rejected,
+        "tangent": component.tangent,
+        "temperature": result.temperature,
+        "design_effect": result.design_effect,
+        "score_variance": component.score_variance,
+    }
+
+
+def fit_from_saved(record: dict[str, Any]) -> FitResult:
+    """Reverse `fit_to_saved`."""
+    record, scaling = _with_likelihood(record), record["scaling"]
+
+    def values(*keys: str) -> Iterator[Any]:
+        return (record[key] for key in keys)
+
+    component = Component(
+        _weights_from_saved(record),
+        record["likelihood"],
+        PriorValues(*values("prior_precisions", "prior_scales", "prior_precision", "prior_mean")),
+        record["data_site"],
+        Diagnostics(*values("elbo", "loss_curve", "converged", "n_rejected")),
+        *values("score_variance", "tangent"),
+    )
+    sizes = (scaling.columns.mean.size, *record["hidden_layer_sizes"], record["n_outputs"])
+    return FitResult(
+        Network(sizes, record["activation"], scaling.intercept),
+        scaling,
+        (component,),
+        np.ones(1),
+        component.diagnostics,
+        *values(
+            "total_weight", "n_classes", "solver", "covariance_type", "temperature", "design_effect"
+        ),
+    )

@@ -20,8 +20,8 @@ from sklearn_blr.estimators.state.records import (
     fit_from_saved,
     fit_to_saved,
     kalman_from_saved,
+    kalman_to_saved,
     matrix_from_saved,
-    record_to_saved,
 )
 from sklearn_blr.estimators.state.saved_types import (
     ArrayLike,
@@ -45,10 +45,10 @@ from sklearn_blr.estimators.state.saved_types import (
 )
 from sklearn_blr.families.covariance import RowSpace
 from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.filtering import FilterState
-from sklearn_blr.result import BernoulliWeights
 
 FORMAT = 4
 
@@ -187,10 +187,10 @@ _FIT_FIELDS = Record(
     Key("family", "family", TEXT),
     Key("mean", "mean", VECTOR),
     Key("root", "root", BLOCKS),
-    Key("switches", "switches", Nullable(BERNOULLI_WEIGHTS)),
+    Key("switches", "bernoulli", Nullable(BERNOULLI_WEIGHTS)),
     Key("data_site", "data_site", Nullable(DATA_SITE)),
     Key("prior_precisions", "prior_precisions", NOT_NEGATIVE_VECTOR),
-    Key("prior_strengths", "prior_strengths", DictOf(TEXT, NUMBER)),
+    Key("prior_strengths", "prior_scales", DictOf(TEXT, NUMBER)),
     Key("prior_precision", "prior_precision", _PRIOR_PRECISION),
     Key("solver", "solver", TEXT),
     Key("covariance_type", "covariance_type", Nullable(TEXT)),
@@ -198,7 +198,7 @@ _FIT_FIELDS = Record(
     Key("loss_curve", "loss_curve", REPORTED_VECTOR),
     Key("converged", "converged", FLAG),
     Key("n_rejected", "n_rejected", COUNT),
-    Key("prior_center", "prior_center", Nullable(VECTOR)),
+    Key("prior_center", "prior_mean", Nullable(VECTOR)),
     Key("tangent", "tangent", Nullable(VECTOR)),
     Key("narrowed", "row_space", Nullable(ROW_SPACE_FIT)),
     Key("temperature", "temperature", POSITIVE),
@@ -215,7 +215,7 @@ _KALMAN_FIELDS = Record(
     Key("covariance", "covariance", MATRIX),
     Key("elbo", "elbo", REPORTED),
 )
-KALMAN_RECORD = Converted(_KALMAN_FIELDS, record_to_saved, kalman_from_saved)
+KALMAN_RECORD = Converted(_KALMAN_FIELDS, kalman_to_saved, kalman_from_saved)
 
 # What `partial_fit` keeps between calls.
 
@@ -261,7 +261,7 @@ STREAM = Record(
     Key("past", "past", Nullable(ACCUMULATED_SITE)),
     Key("recent", "recent", SequenceOf(tuple, ROWS)),
     Key("n_recent", "n_recent", COUNT),
-    Key("fitted", "fitted", Nullable(FIT_RECORD)),
+    Key("fitted", "result", Nullable(FIT_RECORD)),
     Key("unfitted", "unfitted", NOT_NEGATIVE),
     Key("belief", "filter_state", Nullable(FILTER_STATE)),
 )
@@ -285,7 +285,7 @@ PUBLISHED = frozenset(
     {
         "_dtype",
         "_pending",
-        "_predictor",
+        "_result",
         "coefs_",
         "intercepts_",
         "coef_",

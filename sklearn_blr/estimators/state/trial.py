@@ -13,6 +13,7 @@ import numpy as np
 
 from sklearn_blr.backend import HOST, Array
 from sklearn_blr.estimators.state.saved_types import InvalidState, require
+from sklearn_blr.predictive.predict import output_moments
 
 
 def trial_prediction(model: Any) -> None:
@@ -26,9 +27,9 @@ def trial_prediction(model: Any) -> None:
 
 
 def _supervised(model: Any) -> Sequence[Array]:
-    if (predictor := vars(model).get("_predictor")) is None:
+    if (result := vars(model).get("_result")) is None:
         return []  # It is a stream whose rows do not determine the weights yet.
-    return predictor.map_moments(predictor.fitted.scaling.columns.mean[None])
+    return output_moments(result, result.scaling.columns.mean[None])
 
 
 def _mixture_optimizer(model: Any) -> Sequence[Array]:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.estimators.state.records import fit_to_saved
 from sklearn_blr.estimators.state.saved_types import csr_matrix, require
 from sklearn_blr.estimators.state.schema import COLUMN_STATISTICS
 from sklearn_blr.families.covariance import RowSpace, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.families.fitted import BernoulliWeights, RowSpaceGaussian
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.models.network.activations import ACTIVATIONS
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import FitResult
 
 
 def _check_vectors(size: int, *vectors: Any) -> None:
@@ -53,28 +52,29 @@ def _check_span(span: RowSpace, width: int) -> None:
         require(span.stored.shape == (n_rows, width))
 
 
-def check_shapes(fitted: Fitted, estimator: Any) -> None:
-    _check_scaling(fitted.scaling, estimator._n_features)
+def check_shapes(result: FitResult, estimator: Any) -> None:
+    """Require that a result's arrays fit each other and the estimator's attributes."""
+    model, component = result.model, result.only
+    _check_scaling(result.scaling, estimator._n_features)
     require(
-        fitted.n_outputs == fitted.likelihood.n_outputs
-        and fitted.activation in ACTIVATIONS
-        and len(getattr(estimator, "classes_", ())) == fitted.n_classes
+        model.sizes[-1] == result.likelihood.n_outputs
+        and model.activation in ACTIVATIONS
+        and len(getattr(estimator, "classes_", ())) == result.n_classes
         and estimator._exposure_index in (None, *range(estimator.n_features_in_))
     )
-    width, size = fitted.scaling.design.width, fitted.network.n_weights
-    _check_vectors(size, fitted.mean, fitted.prior_center, fitted.tangent)
-    _check_vectors(size if fitted.hidden_layer_sizes else width, fitted.prior_precisions)
-    if (switches := fitted.switches) is not None:
-        _check_vectors(size, switches.on, switches.off, switches.index)
-    saved = fit_to_saved(fitted)
-    if (row_space := saved["row_space"]) is not None:
-        _check_span(row_space["space"], width)
-        size = row_space["mean"].size
-    _check_blocks(size, saved["root"])
-    _check_alike(saved["root"], fitted.score_variance)
-    if fitted.data_site is not None:
-        _check_site(size, fitted.data_site)
-    require(np.isfinite(fitted.mean).all() and np.isfinite(saved["root"]).all())
+    q, width, size = component.q, result.scaling.design.width, model.n_weights
+    if isinstance(q, BernoulliWeights):
+        _check_vectors(size, q.on, q.off, q.index)
+    _check_vectors(size, q.mean, component.prior.mean, component.tangent)
+    _check_vectors(width if model.is_linear else size, component.prior.precisions)
+    if isinstance(q, RowSpaceGaussian):
+        _check_span(q.covariance.space, width)
+        size = q.inner_mean.size
+    root = fit_to_saved(result)["root"]
+    _check_blocks(size, root)
+    _check_alike(root, component.score_variance)
+    if component.data_site is not None:
+        _check_site(size, component.data_site)
 
 
 def check_stream(stream: Stream, estimator: Any) -> None:
@@ -85,9 +85,9 @@ def check_stream(stream: Stream, estimator: Any) -> None:
         _check_scaling(past.scaling, estimator._n_features)
         _check_site(past.site.anchor.size, past.site)
         _check_alike(past.site.curvature.entries, past.score_variance)
-    if (fitted := stream.fitted) is not None:
+    if (fitted := stream.result) is not None:
         check_shapes(fitted, estimator)
         if stream.filter_state is not None:
-            _check_vectors(fitted.mean.size, stream.filter_state.mean)
-            _check_blocks(fitted.mean.size, stream.filter_state.precision.entries)
+            _check_vectors(fitted.model.n_weights, stream.filter_state.mean)
+            _check_blocks(fitted.model.n_weights, stream.filter_state.precision.entries)
             _check_alike(stream.filter_state.precision.entries, stream.filter_state.score_variance)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.estimators.validation.exposure import feature_names
-from sklearn_blr.inference.settings import Groups, Settings
+from sklearn_blr.inference.settings import Settings
+from sklearn_blr.priors.features import Groups
 
 
 def group_labels(estimator: Any) -> list[Any] | None:

@@ -55,7 +55,7 @@ def read_settings(estimator: Any, likelihood: Likelihood, *, for_classes: bool) 
     return Settings(
         solver=spec,
         solver_is_auto=checks.is_auto(estimator.solver),
-        options=solver,
+        solver_parameters=solver,
         hidden_layer_sizes=_layer_sizes(estimator.hidden_layer_sizes),
         activation=checks.one_of(ACTIVATIONS, "activation", estimator.activation),
         likelihood=observation_model(likelihood, for_classes=for_classes),

@@ -7,77 +7,78 @@ change the posterior's precision but not its mean.
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from sklearn_blr.families.covariance import DiagonalCovariance
+from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import DiagonalMatrix
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.inference.fit import fit
+from sklearn_blr.inference.hyperparameters.mackay import effective_parameters, part_way
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.inference.settings import Settings
 from sklearn_blr.models.linear import LinearModel
-from sklearn_blr.priors.hyperpriors import HalfCauchy
-from sklearn_blr.result import Fitted
+from sklearn_blr.priors.features import SHARED_SCALE
+from sklearn_blr.result import Component, FitResult, PriorValues
 
 
-def fit_diagonal(problem: Problem, settings: Settings, previous: Fitted, *, tunes: bool) -> Fitted:
-    """Only the last fit of some rows `tunes`, or they would count more than once."""
-    shrunk = np.maximum(previous.prior_precisions - problem.fixed, 0.0)
-    noise = previous.likelihood.noise.value if problem.noise.hyperprior else problem.noise.value
-    held = problem.holding(shrunk, previous.prior_center, noise)
-    plain = replace(settings, prior="gaussian", groups=None)
-    fitted = fit(held, plain, previous)
-    likelihood = problem.likelihood.with_values(fitted.likelihood.values)
-    fitted = replace(
-        fitted,
-        likelihood=likelihood.with_noise(noise, previous.likelihood.noise_dof),
-        prior_precision=previous.prior_precision,
-        prior_strengths=previous.prior_strengths,
-        elbo=None,
+def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitResult:
+    """Fit a stream's recent rows at the `start`'s hyperparameters.
+
+    Only the last fit of some rows updates those afterwards, or the rows would count more than once.
+    """
+    earlier, noise = start.only, problem.noise.value
+    if problem.noise.is_learnt:
+        noise = earlier.likelihood.noise.value
+    values = {
+        "prior_precisions": np.maximum(earlier.prior.precisions - problem.prior.fixed, 0.0),
+        "prior_mean": earlier.prior.mean,
+        "noise_precision": noise,
+    }
+    plain = replace(problem, settings=replace(problem.settings, prior="gaussian", groups=None))
+    component = fit(plain.fixed_at(values), start).only.with_diagnostics(elbo=None)
+    likelihood = problem.likelihood.with_values(component.likelihood.values)
+    component = replace(
+        component,
+        likelihood=likelihood.with_noise(noise, earlier.likelihood.noise_dof),
+        prior=replace(
+            component.prior, reported=earlier.prior.reported, scales=earlier.prior.scales
+        ),
     )
-    return _tuned(fitted, problem, settings) if tunes else fitted
+    return problem.result(_updated(problem, component) if is_last else component)
 
 
-def _tuned(fitted: Fitted, problem: Problem, settings: Settings) -> Fitted:
-    """Half of MacKay's update for one precision, and the noise's average over all rows."""
-    site, mean, noise, rows = (
-        fitted.data_site,
-        fitted.mean,
-        fitted.likelihood.noise.value,
-        problem.rows,
-    )
+def _updated(problem: Problem, component: Component) -> Component:
+    """Take half of MacKay's update for the prior, and average the noise over all rows."""
+    q, site, prior, rows = component.gaussian, component.data_site, component.prior, problem.rows
     assert site is not None
-    if problem.learns_prior and not settings.has_hierarchy:
-        shrunk, old = np.resize(problem.shrunk, mean.shape), fitted.prior_strengths["layer_1"]
-        determined = np.maximum(1 - old * shrunk * fitted.covariance.diagonal(), 0)[
-            shrunk > 0
-        ].sum()
-        new = math.sqrt(old * HalfCauchy().best(float(shrunk @ mean**2) / 2 + 1e-100, determined))
-        fitted = replace(
-            fitted,
-            prior_precisions=problem.fixed + new * problem.shrunk,
-            prior_strengths={"layer_1": new},
-            prior_precision=np.asarray(new * problem.prior_unit),
+    if problem.prior.scale.is_learnt and not problem.settings.has_hierarchy:
+        shrunk, old = np.resize(problem.prior.shrunk, q.mean.shape), prior.scales[SHARED_SCALE]
+        count = effective_parameters(old * shrunk, q.variance)[shrunk > 0].sum()
+        best = problem.prior.scale.best(float(shrunk @ q.mean**2) / 2 + 1e-100, count)
+        scale = part_way(old, best, 0.5)
+        reported = np.asarray(scale * problem.prior.unit)
+        prior = PriorValues(
+            problem.prior.precisions_at(scale), {SHARED_SCALE: scale}, reported, prior.mean
         )
-    if problem.noise.hyperprior:
-        own = (
-            LinearModel(problem.scaling.design.to(rows.device), problem.likelihood)
-            .site(fitted.q, rows)
-            .loss
+    noise, dof = component.likelihood.noise.value, component.likelihood.noise_dof
+    if problem.noise.is_learnt:
+        model = LinearModel(problem.scaling.design.to(rows.device), problem.likelihood)
+        earlier_energy = (problem.total_weight - rows.total_weight) / noise / 2
+        noise = problem.noise.best(
+            (model.data_term(q, rows).loss + earlier_energy) / problem.temperature
         )
-        energy = own + (problem.total_weight - rows.total_weight) / noise / 2
-        noise = problem.noise.best(energy / settings.temperature)
-    strength, precisions = (
-        noise / fitted.loss_divisor,
-        np.resize(fitted.prior_precisions, mean.shape),
-    )
-    pull = precisions * (mean if fitted.prior_center is None else mean - fitted.prior_center)
-    curvature, dof = site.curvature.without_negatives(), fitted.likelihood.noise_dof
+    # The site's gradient is set to cancel the new prior's, so that the mean stays where it is.
+    data_scale, precisions = noise / problem.temperature, np.resize(prior.precisions, q.mean.shape)
+    prior_gradient = precisions * (q.mean if prior.mean is None else q.mean - prior.mean)
+    curvature = site.curvature.without_negatives()
+    precision = DiagonalMatrix(precisions + data_scale * curvature.diagonal())
     return replace(
-        fitted,
-        covariance=DiagonalCovariance((precisions + strength * curvature.diagonal()) ** -0.5),
-        data_site=DataSite(mean, site.loss, pull / strength, curvature),
-        likelihood=fitted.likelihood.with_noise(noise, dof and max(dof, problem.noise.count / 2)),
+        component,
+        q=Gaussian(q.mean, precision.factorize().compact()),
+        prior=prior,
+        data_site=DataSite(q.mean, site.loss, prior_gradient / data_scale, curvature),
+        likelihood=component.likelihood.with_noise(
+            noise, dof and max(dof, problem.noise.count / 2)
+        ),
     )

@@ -7,7 +7,6 @@ settle against the data's site, which takes no pass over the rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.caller import warn_caller
+from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.inference.hyperparameters.response import Marginals, Response, response_of
 from sklearn_blr.inference.hyperparameters.shrinkage import (
     ByFeature,
@@ -24,13 +24,15 @@ from sklearn_blr.inference.hyperparameters.shrinkage import (
     Shrinkage,
     Sites,
 )
-from sklearn_blr.inference.solution import Outcome, Task
+from sklearn_blr.inference.initialize import FIRST_NOISE_SHARE, first_scales
+from sklearn_blr.inference.linear import fit_fixed
+from sklearn_blr.inference.problem import Problem
 from sklearn_blr.loop import Progress, run, silent
-from sklearn_blr.result import Fitted
+from sklearn_blr.priors.features import SHARED_SCALE
+from sklearn_blr.result import Component, FitResult
 
 _TOLERANCE, _ROUND_TOLERANCE = 1e-3, 0.01
 _MAX_UPDATES, _MAX_ROUNDS = 2000, 100  # in all
-_FIRST_NOISE_SHARE = 0.1
 _INTERPOLATES = (
     "With no more rows than features, prior='ard' fits the noise, and its intervals are far too "
     "narrow. Use prior='horseshoe', or give likelihood__scale."
@@ -50,74 +52,82 @@ class _State(NamedTuple):
 class _Hierarchy:
     """Sites cover the shrunk features, in units where their `shrunk` precision is 1."""
 
-    task: Task
+    problem: Problem
 
     @cached_property
     def members(self) -> Array:
-        return np.flatnonzero(self.task.problem.shrunk)
+        return np.flatnonzero(self.problem.prior.shrunk)
 
     @cached_property
     def unit(self) -> Array:
-        return self.task.problem.shrunk[self.members] ** -0.5
+        return self.problem.prior.shrunk[self.members] ** -0.5
 
     @cached_property
     def shrinkage(self) -> Shrinkage:
-        problem, settings = self.task.problem, self.task.settings
+        problem, settings = self.problem, self.problem.settings
         if settings.prior == "horseshoe":
-            return ByMoments(problem.learns_prior)
+            return ByMoments(problem.prior.scale.is_learnt)
         if settings.groups is None:
             return ByFeature(problem.traits.link == "identity")
         return ByGroup(settings.groups.index[self.members], not problem.traits.conjugate)
 
     def _by_output(self, values: Array) -> Array:
-        return values.reshape(self.task.problem.likelihood.n_outputs, -1)[:, self.members]
+        return values.reshape(self.problem.likelihood.n_outputs, -1)[:, self.members]
 
-    def start(self) -> _State:
-        problem, previous, count = self.task.problem, self.task.previous, self.members.size
-        is_sparse = self.task.settings.prior == "horseshoe" and problem.learns_prior
-        overall = float(count) if is_sparse else 1.0
-        sites = Sites(
-            np.full(count, overall), np.zeros((problem.likelihood.n_outputs, count)), overall
+    def first_state(self, start: FitResult | None) -> _State:
+        problem, count, n_outputs = (
+            self.problem,
+            self.members.size,
+            self.problem.likelihood.n_outputs,
         )
-        noise = self.task.first_strengths.noise
-        if previous is None or previous.prior_precisions.shape != problem.shrunk.shape:
-            return _State(sites, noise / (_FIRST_NOISE_SHARE if problem.noise.hyperprior else 1))
-        precisions = previous.prior_precisions[self.members] * self.unit**2
+        is_sparse = problem.settings.prior == "horseshoe" and problem.prior.scale.is_learnt
+        overall = float(count) if is_sparse else 1.0
+        sites = Sites(np.full(count, overall), np.zeros((n_outputs, count)), overall)
+        noise = first_scales(problem, start).noise
+        if start is None or start.only.prior.precisions.size != problem.prior.width:
+            return _State(sites, noise / (FIRST_NOISE_SHARE if problem.noise.is_learnt else 1))
+        earlier = start.only.prior
+        precisions = earlier.precisions[self.members] * self.unit**2
         sites = replace(sites, precisions=np.where(precisions > 0, precisions, overall))
-        if previous.prior_center is not None and previous.n_outputs == problem.likelihood.n_outputs:
-            sites = replace(sites, center=self._by_output(previous.prior_center) / self.unit)
+        if earlier.mean is not None and start.model.sizes[-1] == n_outputs:
+            sites = replace(sites, center=self._by_output(earlier.mean) / self.unit)
         if is_sparse:
-            sites = replace(sites, overall=previous.prior_strengths["layer_1"])
+            sites = replace(sites, overall=earlier.scales[SHARED_SCALE])
         return _State(sites, noise)
 
     def _prior(self, sites: Sites) -> tuple[Array, Array]:
         """One output's `shrunk` precisions, and every weight's centre."""
-        shrunk = np.zeros_like(self.task.problem.shrunk)
+        shrunk = np.zeros_like(self.problem.prior.shrunk)
         center = np.zeros((len(sites.center), shrunk.size))
         shrunk[self.members] = sites.precisions / self.unit**2
         center[:, self.members] = sites.center * self.unit
         return shrunk, center.ravel()
 
-    def task_at(self, state: _State, previous: Fitted | None, n_steps: int = 0) -> Task:
-        """Return the fit at this prior, with what `n_steps` so far have left of `max_iter`."""
-        settings = self.task.settings
+    def fit_at(self, state: _State, start: FitResult | None, n_steps: int = 0) -> Component:
+        """Fit q at this prior and noise, with what `n_steps` so far have left of `max_iter`."""
+        problem, settings = self.problem, self.problem.settings
         if settings.max_iter is not None:
-            settings = replace(settings, max_iter=settings.max_iter - n_steps)
+            problem = replace(
+                problem, settings=replace(settings, max_iter=settings.max_iter - n_steps)
+            )
         shrunk, center = self._prior(state.sites)
-        problem = self.task.problem.resumed_from(previous)
-        problem = problem.holding(shrunk, center if center.any() else None, state.noise)
-        return replace(self.task, problem=problem, settings=settings, previous=previous)
+        values = {
+            "prior_precisions": shrunk,
+            "prior_mean": center if center.any() else None,
+            "noise_precision": state.noise,
+        }
+        return fit_fixed(problem, values, start)
 
     def update(self, respond: Response, state: _State) -> _State:
-        problem, temperature = self.task.problem, self.task.settings.temperature
+        problem, temperature = self.problem, self.problem.temperature
         shrunk, center = self._prior(state.sites)
-        precisions = np.tile(problem.fixed + shrunk, problem.likelihood.n_outputs)
+        precisions = np.tile(problem.prior.fixed + shrunk, problem.likelihood.n_outputs)
         marginals = respond(precisions, center, state.noise / temperature)
         mean, variance = self._by_output(marginals.mean), self._by_output(marginals.variance)
         sites, change = self.shrinkage.updated(
             state.sites, mean / self.unit, variance / self.unit**2, state.noise
         )
-        determined = float(np.sum(np.maximum(1 - precisions * marginals.variance, 0)))
+        determined = float(np.sum(effective_parameters(precisions, marginals.variance)))
         best = problem.noise.best(
             max(marginals.loss, 0) / temperature, problem.noise.count - determined
         )
@@ -127,25 +137,25 @@ class _Hierarchy:
         noise = state.noise * growth ** min(2 * abs(sites.pace), 1.0)
         return _State(sites, noise, marginals, change)
 
-    def published(self, fitted: Fitted, state: _State) -> Fitted:
-        problem, settings, sites = self.task.problem, self.task.settings, state.sites
-        stated: Any = np.zeros(problem.scaling.columns.mean.size)
-        stated[self.members] = sites.precisions * problem.prior_unit
+    def with_learnt_values(self, component: Component, state: _State) -> Component:
+        """Return the last fit's component, with what it was fixed at reported as learnt."""
+        problem, settings, sites = self.problem, self.problem.settings, state.sites
+        reported: Any = np.zeros(problem.model.sizes[0])
+        reported[self.members] = sites.precisions * problem.prior.unit
         if settings.prior == "horseshoe":
             given = settings.prior_precision
-            stated = np.asarray(sites.overall * problem.prior_unit) if given is None else given
+            reported = np.asarray(sites.overall * problem.prior.unit) if given is None else given
+            component = component.with_diagnostics(elbo=None)  # Moment matching has no bound.
         elif settings.groups is not None:
-            stated = settings.groups.by_label(stated)
-        assert fitted.data_site is not None
-        energy = max(fitted.data_site.loss, 0.0) / settings.temperature
-        likelihood = problem.likelihood.with_values(fitted.likelihood.values)
+            reported = settings.groups.by_label(reported)
+        assert component.data_site is not None
+        energy = max(component.data_site.loss, 0.0) / problem.temperature
+        likelihood = problem.likelihood.with_values(component.likelihood.values)
         dof = 2 * problem.noise.evidence_curvature(state.noise, energy)
         return replace(
-            fitted,
-            prior_precision=stated,
-            prior_strengths={"layer_1": sites.overall},
+            component,
+            prior=replace(component.prior, reported=reported, scales={SHARED_SCALE: sites.overall}),
             likelihood=likelihood.with_noise(likelihood.noise.value, dof),
-            elbo=None if settings.prior == "horseshoe" else fitted.elbo,
         )
 
 
@@ -155,25 +165,25 @@ def _distance(before: Marginals | None, after: Marginals) -> float:
     return float(np.max(np.abs(after.mean - before.mean) / np.sqrt(after.variance)))
 
 
-def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
-    """`fit` takes a task whose prior and noise are fixed."""
-    hierarchy, settings = _Hierarchy(task), task.settings
-    is_wide = hierarchy.members.size >= task.problem.total_weight and not settings.is_stream
+def fit_hierarchy(problem: Problem, start: FitResult | None) -> Component:
+    """Alternate between fitting q at a fixed prior and updating that prior."""
+    hierarchy, settings = _Hierarchy(problem), problem.settings
+    is_wide = hierarchy.members.size >= problem.total_weight and not settings.is_stream
     learns_noise = settings.traits.link == "identity" and "scale" not in settings.likelihood.fixed
     if settings.prior == "ard" and is_wide and learns_noise:
         warn_caller(_INTERPOLATES, UserWarning)
-    state = hierarchy.start()
-    outcome = fit(hierarchy.task_at(state, task.previous))
+    state = hierarchy.first_state(start)
+    component = hierarchy.fit_at(state, start)
     # A diagonal site cannot tell how the other weights would answer, so it is never held for long.
-    is_whole = outcome.fitted.covariance.keeps_correlations
-    is_exact = is_whole and task.problem.traits.conjugate
+    is_whole = component.q.covariance.keeps_correlations
+    is_exact = is_whole and problem.traits.conjugate
     tolerance = _TOLERANCE if settings.tol is None else settings.tol
-    curve, change, converged = [outcome.fitted.loss_curve], math.inf, False
+    curve, change, converged = [component.diagnostics.loss_curve], math.inf, False
     n_updates = 0
     for _ in range(settings.max_iter or (_MAX_ROUNDS if is_whole else 5 * _MAX_ROUNDS)):
         if (n_steps := sum(map(len, curve))) == settings.max_iter:
             break
-        respond = response_of(outcome.fitted, task.problem)
+        respond = response_of(component, problem)
         first = hierarchy.update(respond, state)
         state, progress, updates = run(
             first,
@@ -185,16 +195,16 @@ def fit_hierarchy(task: Task, fit: Callable[[Task], Outcome]) -> Outcome:
         n_updates += len(updates)
         assert state.marginals is not None
         change = max(_distance(first.marginals, state.marginals), first.change, state.change)
-        outcome = fit(hierarchy.task_at(state, outcome.fitted, n_steps))
-        curve.append(outcome.fitted.loss_curve)
+        component = hierarchy.fit_at(state, problem.result(component), n_steps)
+        curve.append(component.diagnostics.loss_curve)
         converged = change <= _ROUND_TOLERANCE / _TOLERANCE * tolerance
         if is_exact:
             change, converged = state.change, progress.settled
         if converged or is_exact or (is_whole and not progress.settled):
             break
-    fitted = replace(
-        hierarchy.published(outcome.fitted, state),
+    last = component.diagnostics
+    return hierarchy.with_learnt_values(component, state).with_diagnostics(
         loss_curve=np.concatenate(curve),
-        converged=converged and outcome.fitted.converged,
+        converged=converged and last.converged,
+        change=max(change, last.change),
     )
-    return Outcome(fitted, max(change, outcome.change), outcome.digits)

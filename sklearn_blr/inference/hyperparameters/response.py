@@ -8,16 +8,16 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Device, read_back
+from sklearn_blr.backend import Array, device_of, read_back
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.backend.sparse import inner_products
 from sklearn_blr.families import Gaussian
-from sklearn_blr.families.covariance import RowSpace, RowSpaceCovariance
+from sklearn_blr.families.covariance import RowSpace
 from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.inference.row_space import row_space_device
-from sklearn_blr.loop import step
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import Component
 from sklearn_blr.rule import Natural
 
 
@@ -33,36 +33,41 @@ class Marginals(NamedTuple):
 Response: TypeAlias = Callable[[Array, Array, float], Marginals]
 
 
-def response_of(fitted: Fitted, problem: Problem) -> Response:
-    site = fitted.data_site
+def response_of(component: Component, problem: Problem) -> Response:
+    """Return the function from a new prior to the posterior, given the component's data site."""
+    site, q = component.data_site, component.q
     assert site is not None
-    if isinstance(fitted.covariance, RowSpaceCovariance):
-        device = row_space_device(problem)
-        return partial(_in_span, device, site, fitted.covariance.space.to(device), fitted)
-    return partial(_by_a_step, site, Gaussian.unit(site.anchor, site.curvature.structure))
+    if isinstance(q, RowSpaceGaussian):
+        device, origin = row_space_device(problem), component.prior.mean
+        space = q.covariance.space
+        return partial(_in_row_space, site, space.to(device), space.prior_std, origin)
+    return partial(_directly, site, Gaussian.unit(site.anchor, site.curvature.structure))
 
 
-def _by_a_step(
+def _directly(
     site: DataSite, q: Gaussian, precisions: Array, center: Array, strength: float
 ) -> Marginals:
     prior = q.diagonal_site(precisions * (q.mean - center), precisions)
-    q = step(q, prior + strength * Natural((site.linear, site.curvature)), 1.0)
+    q = q.with_natural(prior + strength * Natural((site.linear, site.curvature)))
     return Marginals(q.mean, q.variance, site.at(q.mean).loss)
 
 
-def _in_span(
-    device: Device,
+def _in_row_space(
     site: DataSite,
     span: RowSpace,
-    fitted: Fitted,
+    std: Array,
+    origin: Array | None,
     precisions: Array,
     center: Array,
     strength: float,
 ) -> Marginals:
-    """By Woodbury's identity, after the unshrunk weights are integrated out of the site."""
-    assert isinstance(fitted.covariance, RowSpaceCovariance)
-    xp, rank, std = device.xp, span.rank, fitted.covariance.space.prior_std
-    origin = 0.0 if fitted.prior_center is None else fitted.prior_center
+    """Use Woodbury's identity, after integrating the unshrunk weights out of the site.
+
+    `std` and `origin` are the standard deviations and the mean of the prior that the row space was
+    built for, on the host.
+    """
+    device, origin = device_of(span.loadings), 0.0 if origin is None else origin
+    xp, rank = device.xp, span.rank
     ratio = device.move(np.where(std > 0, 1 / (precisions * std**2), 0.0))
     start = device.move(np.where(std > 0, (center - origin) / std, 0.0))[:, None]
 

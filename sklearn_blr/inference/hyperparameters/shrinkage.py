@@ -16,6 +16,7 @@ import numpy as np
 from sklearn_blr.backend import HOST, Array
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.special import softmax
+from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.priors.hyperpriors import GammaPrior
 
 _VAGUENESS = 1e-6
@@ -45,7 +46,7 @@ class Shrinkage(Protocol):
 
 
 def _determined(old: Sites, variance: Array) -> Array:
-    return np.maximum(1 - old.precisions * variance, 0).sum(axis=0)
+    return effective_parameters(old.precisions, variance).sum(axis=0)
 
 
 @dataclass(frozen=True)

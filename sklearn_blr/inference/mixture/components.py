@@ -7,153 +7,171 @@ and the likelihood stay as the single Gaussian learnt them.
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
 from sklearn_blr.backend import Array, like, namespace
-from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.families import Gaussian
 from sklearn_blr.families.mixture import Categorical
-from sklearn_blr.inference.full_batch import data_site_at, pass_objective, structure_for
+from sklearn_blr.inference.full_batch import data_site_at, linear_objective
 from sklearn_blr.inference.mixture.overlap import overlap, overlap_points
-from sklearn_blr.inference.solution import Task
-from sklearn_blr.inference.warm_start import warm_candidate
+from sklearn_blr.inference.problem import Problem
+from sklearn_blr.inference.warm_start import warm_gaussian
 from sklearn_blr.loop import Progress, run
 from sklearn_blr.models.linear import LinearModel
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import Component, FitResult
 from sklearn_blr.rule import Natural
+from sklearn_blr.solvers.backtracking import backtrack, halved_rates
 from sklearn_blr.solvers.objective import Evaluation, Objective, SearchDirection
 from sklearn_blr.solvers.trust_region import reweighted
 
-_RATE, _MAX_STEPS = 0.7, 500
+_RATE = 0.7  # Components push on each other, so whole steps overshoot.
+_MAX_STEPS, _SLOWEST_RATE = 500, 0.1  # A lower rate than 1 gets more steps, down to that one.
+# The tolerance is on the length of the whole natural gradient, whose noise grows with the root of
+# the number of weights.
 _TOLERANCE, _TOLERANCE_PER_WEIGHT = 0.05, 0.008
-_FIRST_SPREAD = 0.7  # of the means, in the single Gaussian's standard deviations
-_CROWDING = 0.5  # how stiffly its neighbours hold a mean, as a share of its own precision
-_OVERSHOOT, _LEAST_RATE, _RECOVERY = 1.05, 1e-3, 1.1
-
-
-class Components(NamedTuple):
-    """A fitted mixture. `change` is what a full step would still move it by."""
-
-    records: list[Fitted]
-    weights: Array
-    elbo: float | None
-    n_iter: int
-    converged: bool
-    change: float = 0.0
+_FIRST_SPACING = 0.7  # the sd of the first means, in the single Gaussian's standard deviations
+# The curvature that overlapping components add to a mean, as a share of its own precision.
+_OVERLAP_CURVATURE = 0.5
+_OVERSHOOT = 1.05  # A step is harmful if the natural gradient grows by this factor.
+_LEAST_RATE = 1e-3  # as a share of the first. Below it no step helps, and the fit stops.
+_RECOVERY = 1.1  # The rate grows by this factor after each step that does not reverse.
 
 
 @dataclass(frozen=True)
 class _State:
     """`logits` are the weights' target: each component's ELBO plus its mean log responsibility."""
 
-    points: list[Evaluation]
+    evaluations: list[Evaluation]
     shares: Categorical
-    aims: list[SearchDirection]
+    directions: list[SearchDirection]
     logits: Array
     free_energy: float
     change: float  # the natural gradient's length, in the Fisher norm of the whole mixture
+    rate: float  # of the next step
 
 
-@dataclass
-class _Stepper:
+@dataclass(frozen=True)
+class _Solver:
     objective: Objective
-    z: Array
+    z: Array  # standard normal points, at which the overlap is measured
     learn_weights: bool
     tolerance: float
     top_rate: float
-    rate: float
 
-    def evaluate(self, components: list[Gaussian], shares: Categorical) -> _State:
-        objective, aims, logits = self.objective, [], []
+    def evaluate(self, components: list[Gaussian], shares: Categorical, rate: float) -> _State:
+        objective, directions, logits = self.objective, [], []
         assert isinstance(objective.model, LinearModel)
-        evidence = objective.model.sites(components, objective.rows)
-        points = list(map(objective.point, components, evidence))
-        for index, point in enumerate(points):
+        data_terms = objective.model.data_terms(components, objective.rows)
+        evaluations = list(map(objective.evaluation, components, data_terms))
+        for index, evaluation in enumerate(evaluations):
             site, cost = overlap(components, shares.log_weights, index, self.z)
-            aims.append(objective.aim(self._with_overlap(point, site), point.strengths))
-            logits.append(-point.value - cost)
+            directions.append(
+                objective.direction(self._with_overlap(evaluation, site), evaluation.scales)
+            )
+            logits.append(-evaluation.value - cost)
         target = like(logits, self.z)
         free_energy = float(shares.weights @ (shares.log_weights - target))
-        squares = like([float(aim.step @ aim.step) for aim in aims], self.z)
+        squares = like([float(each.step @ each.step) for each in directions], self.z)
         if self.learn_weights:
             squares += (target - shares.log_weights + free_energy) ** 2
         change = math.sqrt(float(shares.weights @ squares))
-        return _State(points, shares, aims, target, free_energy, change)
+        return _State(evaluations, shares, directions, target, free_energy, change, rate)
 
-    def _with_overlap(self, point: Evaluation, site: Natural) -> Evaluation:
-        # The objective scales what the rows say, and the entropy is not to be scaled.
-        evidence, unit = point.evidence, self.objective.temperature / point.strengths.noise
-        rows_product = evidence.curvature_product
+    def _with_overlap(self, evaluation: Evaluation, site: Natural) -> Evaluation:
+        # The objective scales the data term, and the overlap, which is entropy, must not be scaled.
+        term, unit = evaluation.data_term, self.objective.temperature / evaluation.scales.noise
+        rows_product = term.curvature_product
 
         def product(vector: Array) -> Array:
-            """Where the rows hardly hold a mean, its neighbours do."""
+            """Add part of the component's precision, for the curvature from overlapping ones."""
             assert rows_product is not None
-            return rows_product(vector) + unit * _CROWDING * (point.q.precision @ vector)
+            return rows_product(vector) + unit * _OVERLAP_CURVATURE * (
+                evaluation.q.precision @ vector
+            )
 
         joint = replace(
-            evidence, site=evidence.site + unit * site, curvature_product=rows_product and product
+            term, site=term.site + unit * site, curvature_product=rows_product and product
         )
-        return replace(point, evidence=joint)
+        return replace(evaluation, data_term=joint)
 
     def update(self, state: _State) -> _State | None:
-        while self.rate > _LEAST_RATE * self.top_rate:
-            with suppress(InvalidCandidate):
-                following = self._step(state)
-                # The overlap's mean and site are separate estimates: a rise alone proves nothing.
-                has_risen = following.free_energy > state.free_energy
-                if not (has_risen and following.change > _OVERSHOOT * state.change):
-                    growth = 0.5 if _reverses(state, following) else _RECOVERY
-                    self.rate = min(growth * self.rate, self.top_rate)
-                    return following
-            self.rate /= 2
-        return None
+        def attempt(rate: float) -> _State | None:
+            pairs, shares = zip(state.evaluations, state.directions, strict=True), state.shares
+            new = self.evaluate(
+                [direction.update.take(evaluation.q, rate) for evaluation, direction in pairs],
+                reweighted(shares, state.logits, rate) if self.learn_weights else shares,
+                rate,
+            )
+            # The overlap's mean and its site are separate estimates, so a rise proves nothing.
+            if new.free_energy > state.free_energy and new.change > _OVERSHOOT * state.change:
+                return None
+            growth = 0.5 if _reverses(state, new) else _RECOVERY
+            return replace(new, rate=min(growth * rate, self.top_rate))
 
-    def _step(self, state: _State) -> _State:
-        pairs, shares = zip(state.points, state.aims, strict=True), state.shares
-        return self.evaluate(
-            [aim.move.take(point.q, self.rate) for point, aim in pairs],
-            reweighted(shares, state.logits, self.rate) if self.learn_weights else shares,
-        )
+        accepted = backtrack(halved_rates(state.rate, _LEAST_RATE * self.top_rate), attempt)
+        return None if accepted is None else accepted[0]
 
     def measure(self, state: _State) -> Progress:
         return Progress(state.free_energy, state.change, state.change <= self.tolerance)
 
 
 def _reverses(state: _State, following: _State) -> bool:
-    pairs = zip(state.aims, following.aims, strict=True)
+    pairs = zip(state.directions, following.directions, strict=True)
     return any(float(before.step @ after.step) < 0 for before, after in pairs)
 
 
-def solve_by_components(task: Task, count: int, *, learn_weights: bool) -> Components:
-    """`task.previous` is the single Gaussian's fit."""
-    single, problem, settings = task.previous, task.problem, task.settings
-    assert single is not None
-    held = problem.holding(
-        np.zeros_like(problem.shrunk), problem.center, single.likelihood.noise.value
-    )
-    held = replace(held, fixed=single.prior_precisions)
-    automatic = max(_TOLERANCE, _TOLERANCE_PER_WEIGHT * math.sqrt(single.mean.size))
+def fit_components(
+    problem: Problem, single: Component, count: int, *, learn_weights: bool
+) -> FitResult:
+    """Fit `count` components together, starting from the `single` Gaussian."""
+    settings, n_weights = problem.settings, problem.model.n_weights
+    values = {
+        "prior_precisions": np.zeros(problem.prior.width),
+        "prior_mean": problem.prior.mean,
+        "noise_precision": single.likelihood.noise.value,
+    }
+    fixed = problem.fixed_at(values)
+    fixed = replace(fixed, prior=replace(fixed.prior, fixed=single.prior.precisions))
+    automatic = max(_TOLERANCE, _TOLERANCE_PER_WEIGHT * math.sqrt(n_weights))
     tolerance = automatic if settings.tol is None else settings.tol
-    objective = pass_objective(replace(task, problem=held), tolerance)
-    unit = Gaussian.unit(np.zeros(single.mean.size), structure_for(settings, single.n_outputs))
     rate = settings.learning_rate or _RATE
-    stepper = _Stepper(
-        objective, overlap_points(single.mean.size), learn_weights, tolerance, rate, rate
+    solver = _Solver(
+        linear_objective(fixed, tolerance),
+        overlap_points(n_weights),
+        learn_weights,
+        tolerance,
+        rate,
     )
-    first = stepper.evaluate(
-        _split(warm_candidate(single, problem, unit)[0], count),
-        Categorical.from_logits(np.zeros(count)),
+    unit = Gaussian.unit(np.zeros(n_weights), settings.structure(problem.likelihood.n_outputs))
+    q, _ = warm_gaussian(problem.result(single), problem, unit)
+    first = solver.evaluate(_split(q, count), Categorical.from_logits(np.zeros(count)), rate)
+    max_steps = settings.max_iter or math.ceil(_MAX_STEPS / min(max(rate, _SLOWEST_RATE), 1.0))
+    state, progress, curve = run(first, solver.update, solver.measure, max_steps, problem.report)
+
+    whole = replace(
+        single.diagnostics,
+        elbo=-progress.value,
+        loss_curve=np.asarray(curve),
+        converged=progress.settled,
+        change=progress.change,
     )
-    max_steps = settings.max_iter or math.ceil(_MAX_STEPS / min(max(rate, 0.1), 1.0))
-    state, progress, curve = run(first, stepper.update, stepper.measure, max_steps, task.report)
-    records = [_record(single, point, curve, progress) for point in state.points]
-    weights = state.shares.weights
-    return Components(
-        records, weights, -progress.value, len(curve), progress.settled, progress.change
+    components = tuple(
+        replace(
+            single,
+            q=each.q.compact(),
+            data_site=data_site_at(each),
+            diagnostics=replace(whole, elbo=-each.value),
+        )
+        for each in state.evaluations
+    )
+    return replace(
+        problem.result(single),
+        components=components,
+        weights=state.shares.weights,
+        diagnostics=whole,
     )
 
 
@@ -162,18 +180,6 @@ def _split(q: Gaussian, count: int) -> list[Gaussian]:
     xp = namespace(q.mean)
     direction = q.mean if bool(xp.any(q.mean != 0)) else xp.ones_like(q.mean)
     direction = direction / xp.linalg.vector_norm(q.covariance.whiten_shift(direction))
-    offsets = _FIRST_SPREAD * ndtri((np.arange(count) + 0.5) / count)
-    precision = q.natural().parts[1]
+    offsets = _FIRST_SPACING * ndtri((np.arange(count) + 0.5) / count)
+    precision = q.precision
     return [q.with_shift(Natural((float(offset) * direction, precision))) for offset in offsets]
-
-
-def _record(single: Fitted, point: Evaluation, curve: list[float], progress: Progress) -> Fitted:
-    return replace(
-        single,
-        mean=point.q.mean,
-        covariance=point.q.covariance.compact(),
-        data_site=data_site_at(point),
-        elbo=-point.value,
-        loss_curve=np.asarray(curve),
-        converged=progress.settled,
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
@@ -11,11 +12,11 @@ from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.caller import warn_caller
-from sklearn_blr.families.covariance import RowSpaceCovariance
+from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.families.mixture import Categorical
 from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.inference.fit import fit
-from sklearn_blr.inference.mixture.components import Components, solve_by_components
+from sklearn_blr.inference.mixture.components import fit_components
 from sklearn_blr.inference.mixture.overlap import (
     log_densities,
     log_responsibilities,
@@ -24,11 +25,10 @@ from sklearn_blr.inference.mixture.overlap import (
 from sklearn_blr.inference.mixture.restarts import separate_modes
 from sklearn_blr.inference.mixture.symmetries import images, n_symmetries
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.inference.row_space import lifted, lowered, narrowed, row_space_device
-from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.solution import Task
+from sklearn_blr.inference.row_space import in_row_space, mapped_back, projected, row_space_device
 from sklearn_blr.loop import step
-from sklearn_blr.result import Fitted
+from sklearn_blr.models.network.architecture import Network
+from sklearn_blr.result import Component, Diagnostics, FitResult
 from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.progress import progress_bar
 
@@ -38,27 +38,32 @@ _N_WEIGHT_STEPS = 50
 _SAME_MODE = 1.0  # standard deviations between two means
 
 
-def fit_mixture(
-    problem: Problem, settings: Settings, count: int | None, learn_weights: bool | None
-) -> Components:
-    """None means "auto"."""
+def fit_mixture(problem: Problem, count: int | None, learn_weights: bool | None) -> FitResult:
+    """Fit a mixture of `count` components. For both arguments None means "auto"."""
     if count == 1:
-        return _copies(fit(problem, settings, None), 1)
-    if settings.hidden_layer_sizes:
-        return _fit_networks(problem, settings, count, learn_weights=bool(learn_weights))
-    return _fit_linear(problem, settings, count, learn_weights)
+        return fit(problem)
+    if problem.settings.hidden_layer_sizes:
+        return _fit_networks(problem, count, learn_weights=bool(learn_weights))
+    return _fit_linear(problem, count, learn_weights)
 
 
-def _copies(single: Fitted, count: int) -> Components:
-    weights = np.full(count, 1 / count)
-    return Components(
-        [single] * count, weights, single.elbo, single.loss_curve.size, single.converged
+def _mixed(
+    problem: Problem, components: Sequence[Component], weights: Array, elbo: float | None
+) -> FitResult:
+    """Return the mixture of components that were fitted separately."""
+    runs = [component.diagnostics for component in components]
+    longest = max((run.loss_curve for run in runs), key=len)
+    diagnostics = Diagnostics(elbo, longest, all(run.converged for run in runs))
+    return replace(
+        problem.result(components[0]),
+        components=tuple(components),
+        weights=weights,
+        diagnostics=diagnostics,
     )
 
 
-def _fit_linear(
-    problem: Problem, settings: Settings, count: int | None, learn_weights: bool | None
-) -> Components:
+def _fit_linear(problem: Problem, count: int | None, learn_weights: bool | None) -> FitResult:
+    settings = problem.settings
     solver = settings.solver
     if solver.is_stochastic and not (solver.has_posterior and solver.family is MeanField):
         raise ValueError(
@@ -71,67 +76,70 @@ def _fit_linear(
             f"Dask. Use BLRRegressor({problem.traits.name!r}), or call X.compute() if it fits in "
             "memory."
         )
-    single = fit(problem, settings, None)
+    result = fit(problem)
     is_exact = problem.traits.conjugate and settings.covariance_type != "diag"
     # A sandwich covariance is no posterior that more components could refine.
     if is_exact or problem.traits.needs_sandwich or problem.class_weights is not None:
-        return _copies(single, count or 1)
-    if found := separate_modes(problem, settings, single, count or _N_LINEAR):
-        return _of_modes(*found, count, learn_weights)
+        n_copies = count or 1
+        return replace(
+            result, components=result.components * n_copies, weights=np.full(n_copies, 1 / n_copies)
+        )
+    if found := separate_modes(problem, result.only, count or _N_LINEAR):
+        return _of_modes(problem, *found, count, learn_weights)
     with progress_bar(settings.verbose, "Mixing", "step", settings.max_iter) as report:
-        task = Task(problem.resumed_from(single), settings, single, report)
-        result = _refined(task, count or _N_LINEAR, learn_weights=learn_weights is not False)
-    if not result.converged:
+        problem = replace(problem.resumed_from(result), report=report)
+        result = _refined(
+            problem, result.only, count or _N_LINEAR, learn_weights=learn_weights is not False
+        )
+    if not (diagnostics := result.diagnostics).converged:
         warn_caller(
-            f"The mixture did not converge in {result.n_iter} steps: a full step would still move "
-            f"it by {result.change:.2g} standard deviations. Raise max_iter or tol.",
+            f"The mixture did not converge in {diagnostics.loss_curve.size} steps: a full step "
+            f"would still move it by {diagnostics.change:.2g} standard deviations. Raise max_iter "
+            "or tol.",
             ConvergenceWarning,
         )
     return result
 
 
-def _refined(task: Task, count: int, *, learn_weights: bool) -> Components:
-    """Components around the single Gaussian, in the coordinates that it was fitted in."""
-    single = task.previous
-    assert single is not None
-    problem = replace(task.problem, center=single.prior_center)
-    if not isinstance(single.covariance, RowSpaceCovariance):
-        return solve_by_components(
-            replace(task, problem=problem), count, learn_weights=learn_weights
-        )
-    span = single.covariance.space.to(row_space_device(problem))
-    inner = replace(task, problem=narrowed(problem, span), previous=lowered(single))
-    result = solve_by_components(inner, count, learn_weights=learn_weights)
-    records = (lifted(record, problem, span) for record in result.records)
-    return result._replace(
-        records=[replace(record, prior_precisions=single.prior_precisions) for record in records]
+def _refined(problem: Problem, single: Component, count: int, *, learn_weights: bool) -> FitResult:
+    """Fit components around the `single` Gaussian, in the coordinates that it was fitted in."""
+    problem = replace(problem, prior=replace(problem.prior, mean=single.prior.mean))
+    if not isinstance(single.q, RowSpaceGaussian):
+        return fit_components(problem, single, count, learn_weights=learn_weights)
+    space = single.q.covariance.space.to(row_space_device(problem))
+    inner = fit_components(
+        projected(problem, space), in_row_space(single), count, learn_weights=learn_weights
     )
+    components = tuple(
+        replace(mapped_back(each, problem, space), prior=single.prior) for each in inner.components
+    )
+    return replace(inner, model=problem.model, scaling=problem.scaling, components=components)
 
 
 def _of_modes(
-    modes: list[Fitted], shares: Array, count: int | None, learn_weights: bool | None
-) -> Components:
-    """By their evidence one mode would take all the weight. "auto" goes by their rows."""
-    elbos = np.array([mode.elbo or 0.0 for mode in modes])
+    problem: Problem,
+    modes: list[Component],
+    shares: Array,
+    count: int | None,
+    learn_weights: bool | None,
+) -> FitResult:
+    """Weigh separate modes. "auto" uses their `shares` of the rows, as the evidence favours one."""
+    elbos = np.array([mode.diagnostics.elbo or 0.0 for mode in modes])
     if learn_weights is not None:
         shares = Categorical.from_logits(elbos * learn_weights).weights
     shares = shares / shares.sum()
-    elbo = None if modes[0].elbo is None else float(shares @ elbos + entr(shares).sum())
+    has_bound = modes[0].diagnostics.elbo is not None
+    elbo = float(shares @ elbos + entr(shares).sum()) if has_bound else None
     index = np.arange(count or len(modes)) % len(modes)
     weights = (shares / np.bincount(index))[index]
-    return Components(
-        [modes[i] for i in index],
-        np.full(index.size, 1 / index.size) if learn_weights is False else weights,
-        elbo,
-        max(mode.loss_curve.size for mode in modes),
-        all(mode.converged for mode in modes),
-    )
+    if learn_weights is False:
+        weights = np.full(index.size, 1 / index.size)
+    return _mixed(problem, [modes[i] for i in index], weights, elbo)
 
 
-def _fit_networks(
-    problem: Problem, settings: Settings, count: int | None, *, learn_weights: bool
-) -> Components:
-    """Fresh starts end so far apart that their overlap, and its push, is nothing."""
+def _fit_networks(problem: Problem, count: int | None, *, learn_weights: bool) -> FitResult:
+    """Fit each network alone. Fresh starts end so far apart that they do not overlap."""
+    settings, network = problem.settings, problem.model
     if learn_weights and settings.solver.is_stochastic:
         raise ValueError(
             f"learn_weights=True weighs networks by their ELBOs, which solver="
@@ -139,42 +147,43 @@ def _fit_networks(
             "estimator__solver='gauss_newton', or leave learn_weights at 'auto'."
         )
     count = count or (_N_WEIGHTED_NETWORKS if learn_weights else _N_NETWORKS)
-    records = [fit(problem, settings, None) for _ in range(count)]
-    n_iter = max(record.loss_curve.size for record in records)
-    converged = all(record.converged for record in records)
+    components = [fit(problem).only for _ in range(count)]
+    result = _mixed(problem, components, np.full(count, 1 / count), None)
     if not learn_weights:
-        return Components(records, np.full(count, 1 / count), None, n_iter, converged)
-    records.sort(key=lambda record: -(record.elbo or 0.0))
-    if n_symmetries(records[0].network) <= count:
-        records = _with_images(records)
-    return Components(records, *_weigh(records), n_iter, converged)
+        return result
+    components.sort(key=lambda component: -(component.diagnostics.elbo or 0.0))
+    if n_symmetries(network) <= count:
+        components = _with_images(network, components)
+    weights, elbo = _learnt_weights(components)
+    diagnostics = replace(result.diagnostics, elbo=elbo)
+    return replace(result, components=tuple(components), weights=weights, diagnostics=diagnostics)
 
 
-def _with_images(records: list[Fitted]) -> list[Fitted]:
-    """As many records: all the images of the best distinct ones, then repeats of those."""
-    chosen: list[Fitted] = []
-    for record in records:
-        q = record.q
+def _with_images(network: Network, components: list[Component]) -> list[Component]:
+    """Return as many components: all images of the best distinct ones, and then repeats."""
+    chosen: list[Component] = []
+    for component in components:
+        q = component.gaussian
         distances = (
-            np.linalg.norm(q.covariance.whiten_shift(known.mean - q.mean)) for known in chosen
+            np.linalg.norm(q.covariance.whiten_shift(known.q.mean - q.mean)) for known in chosen
         )
-        has_room = len(chosen) + n_symmetries(record.network) <= len(records)
+        has_room = len(chosen) + n_symmetries(network) <= len(components)
         if has_room and all(distance > _SAME_MODE for distance in distances):
-            chosen += images(record)
-    return list(islice(cycle(chosen), len(records)))
+            chosen += images(network, component)
+    return list(islice(cycle(chosen), len(components)))
 
 
-def _weigh(records: list[Fitted]) -> tuple[Array, float]:
-    """The weights and the ELBO, by the rule on the weights alone."""
-    components, z = [record.q for record in records], overlap_points(records[0].mean.size)
+def _learnt_weights(fitted: list[Component]) -> tuple[Array, float]:
+    """Return the mixture's weights and its ELBO, from the rule on the weights alone."""
+    components, z = [each.gaussian for each in fitted], overlap_points(fitted[0].q.mean.size)
     densities = [log_densities(components, own, z)[0] for own in components]
-    elbos = np.array([record.elbo for record in records])
+    elbos = np.array([each.diagnostics.elbo for each in fitted])
 
     def logits(shares: Categorical) -> Array:
         logs = (log_responsibilities(values, shares.log_weights) for values in densities)
         return elbos + [values[index].mean() for index, values in enumerate(logs)]
 
-    shares = Categorical.from_logits(np.zeros(len(records)))
+    shares = Categorical.from_logits(np.zeros(len(fitted)))
     for _ in range(_N_WEIGHT_STEPS):
         shares = step(shares, Natural((logits(shares),)), 1.0)
     return shares.weights, float(shares.weights @ (logits(shares) - shares.log_weights))

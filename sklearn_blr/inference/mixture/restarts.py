@@ -13,20 +13,21 @@ import numpy as np
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.sparse import dense
+from sklearn_blr.families.fitted import PointMass
 from sklearn_blr.inference.fit import fit
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.inference.settings import Settings
-from sklearn_blr.result import Fitted
+from sklearn_blr.priors.features import SHARED_SCALE
+from sklearn_blr.result import Component, PriorValues
 
 _MAX_WIDTH, _MAX_ROWS = 64, 1000
 _SAME_MODE = 3.0  # standard deviations between two means
 
 
 def separate_modes(
-    problem: Problem, settings: Settings, single: Fitted, most: int
-) -> tuple[list[Fitted], Array] | None:
+    problem: Problem, single: Component, most: int
+) -> tuple[list[Component], Array] | None:
     """Two or more modes, and the share of the rows that follows each, or None."""
-    if not problem.traits.multimodal or problem.shrunk.size > _MAX_WIDTH:
+    if not problem.traits.multimodal or problem.prior.width > _MAX_WIDTH:
         return None
     rng, rows = np.random.RandomState(0), problem.rows_in_memory
     weight = to_host(rows.batch(slice(None)).weight)
@@ -36,17 +37,16 @@ def separate_modes(
     if (best := problem.likelihood.separate_modes(X, sample.y, weight[chosen], most)) is None:
         return None
 
-    held = replace(problem, likelihood=problem.likelihood.fixed_at(best.values))
+    fixed = problem.fixed_at(best.values)
     blank = replace(
         single,
-        family="point",
-        prior_precisions=problem.fixed + problem.shrunk,
-        prior_strengths={"layer_1": 1.0},
-        prior_center=None,
+        prior=PriorValues(
+            problem.prior.precisions_at(1.0), {SHARED_SCALE: 1.0}, single.prior.reported
+        ),
     )
-    modes, shares = list[Fitted](), list[float]()
+    modes, shares = list[Component](), list[float]()
     for index in np.argsort(-best.shares):
-        mode = fit(held, settings, replace(blank, mean=best.means[index]))
+        mode = fit(fixed, problem.result(replace(blank, q=PointMass(best.means[index])))).only
         distances = [_distance(mode, known) for known in modes]
         if min(distances, default=math.inf) > _SAME_MODE:
             modes, shares = [*modes, mode], [*shares, best.shares[index]]
@@ -55,5 +55,7 @@ def separate_modes(
     return (modes, np.array(shares)) if len(modes) > 1 else None
 
 
-def _distance(first: Fitted, second: Fitted) -> float:
-    return float(np.linalg.norm(first.q.covariance.whiten_shift(first.mean - second.mean)))
+def _distance(first: Component, second: Component) -> float:
+    return float(
+        np.linalg.norm(first.gaussian.covariance.whiten_shift(first.q.mean - second.q.mean))
+    )

@@ -10,10 +10,11 @@ from itertools import permutations, product
 import numpy as np
 
 from sklearn_blr.backend import Array
+from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import DenseMatrix, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.models.network.architecture import Network
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import Component
 
 
 def _signs(network: Network) -> tuple[int, ...]:
@@ -41,25 +42,24 @@ def _symmetries(network: Network) -> Iterator[tuple[Array, Array]]:
         yield np.abs(labels) - 1, np.sign(labels)
 
 
-def images(fitted: Fitted) -> list[Fitted]:
-    """All of a fit with a full covariance, itself first."""
-    site, precision, scores = fitted.data_site, fitted.q.precision, fitted.score_variance
+def images(network: Network, component: Component) -> list[Component]:
+    """Return all symmetric images of a component with a full covariance, itself first."""
+    q, site, scores = component.gaussian, component.data_site, component.score_variance
     assert site is not None
 
-    def image(order: Array, signs: Array) -> Fitted:
-        mean, anchor, linear = (signs * v[order] for v in (fitted.mean, site.anchor, site.linear))
+    def image(order: Array, signs: Array) -> Component:
+        mean, anchor, linear = (signs * v[order] for v in (q.mean, site.anchor, site.linear))
 
         def permuted(matrix: SymmetricMatrix) -> DenseMatrix:
             assert isinstance(matrix, DenseMatrix)
             return matrix.permuted(order, signs)
 
         return replace(
-            fitted,
-            mean=mean,
-            covariance=permuted(precision).factorize().compact(),
+            component,
+            q=Gaussian(mean, permuted(q.precision).factorize().compact()),
             data_site=DataSite(anchor, site.loss, linear, permuted(site.curvature)),
             score_variance=scores and permuted(scores),
-            prior_precisions=fitted.prior_precisions[order],
+            prior=replace(component.prior, precisions=component.prior.precisions[order]),
         )
 
-    return [fitted, *(image(*symmetry) for symmetry in list(_symmetries(fitted.network))[1:])]
+    return [component, *(image(*symmetry) for symmetry in list(_symmetries(network))[1:])]

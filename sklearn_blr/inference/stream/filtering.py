@@ -16,14 +16,14 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.backend.sparse import dense
 from sklearn_blr.data import Batch, Rows
-from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream.forgetting import forgetting
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.class_weights import ScoreVariance
 from sklearn_blr.loop import step
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import FitResult
 from sklearn_blr.rule import Natural
 
 _TOLERANCE, _MAX_STEPS = 0.05, 40  # The next refit revises these sites in any case.
@@ -36,22 +36,23 @@ class FilterState:
 
     mean: Array
     precision: SymmetricMatrix
-    score_variance: SymmetricMatrix | None = None  # as in `Fitted`
+    score_variance: SymmetricMatrix | None = None  # as in `Component`
 
     @classmethod
-    def of(cls, fitted: Fitted) -> Self:
-        return cls(fitted.mean, fitted.q.precision, fitted.score_variance)
+    def of(cls, result: FitResult) -> Self:
+        component = result.only
+        return cls(component.q.mean, component.gaussian.precision, component.score_variance)
 
-    def recorded(self, fitted: Fitted) -> Fitted:
-        return replace(
-            fitted,
-            mean=self.mean,
-            covariance=self.precision.factorize().compact(),
+    def applied_to(self, result: FitResult) -> FitResult:
+        """Return the last refit's `result`, with this posterior in place of its own."""
+        component = replace(
+            result.only.with_diagnostics(elbo=None),
+            q=Gaussian(self.mean, self.precision.factorize().compact()),
             data_site=None,
-            elbo=None,
-            tangent=_tangent(fitted),
+            tangent=_tangent(result),
             score_variance=self.score_variance,
         )
+        return result.with_only(component)
 
     def natural(self) -> Natural:
         return Natural((0.0, self.precision))
@@ -87,55 +88,57 @@ class _Outputs(NamedTuple):
 
 def filtered(
     filter_state: FilterState,
-    fitted: Fitted,
+    result: FitResult,
     loss: ObservationModel,
     rows: Rows,
     settings: Settings,
 ) -> FilterState:
-    """`fitted` supplies the coordinates and hyperparameters. May raise `InvalidCandidate`."""
-    n_outputs, scaling = loss.n_outputs, fitted.scaling
+    """`result` supplies the coordinates and hyperparameters. May raise `InvalidCandidate`."""
+    n_outputs, scaling = loss.n_outputs, result.scaling
     size = max(min(_MAX_OUTPUTS, _MAX_LOADINGS // filter_state.mean.size) // n_outputs, 1)
     for start in range(0, rows.n_rows, size):
         batch = rows.batch(slice(start, start + size))
         kept, weight = forgetting(batch, settings)
         if kept < 1:
-            filter_state = step(filter_state, _prior_site(filter_state, fitted), 1 - kept)
+            filter_state = step(filter_state, _prior_site(filter_state, result), 1 - kept)
             if filter_state.score_variance is not None:
                 filter_state = replace(
                     filter_state, score_variance=kept * filter_state.score_variance
                 )
-        strength = fitted.likelihood.noise.value / fitted.loss_divisor
+        strength = result.likelihood.noise.value / result.loss_divisor
         batch = batch._replace(
             y=(batch.y - scaling.target_center) / scaling.target_scale,
             weight=strength * weight,
         )
-        filter_state = _updated(filter_state, fitted, loss, batch, settings)
+        filter_state = _updated(filter_state, result, loss, batch, settings)
     return filter_state
 
 
-def _prior_site(filter_state: FilterState, fitted: Fitted) -> Natural:
-    precisions = np.resize(fitted.prior_precisions, filter_state.mean.shape)
+def _prior_site(filter_state: FilterState, result: FitResult) -> Natural:
+    precisions = np.resize(result.only.prior.precisions, filter_state.mean.shape)
     pull = precisions * (
-        (0.0 if fitted.prior_center is None else fitted.prior_center) - filter_state.mean
+        (0.0 if result.only.prior.mean is None else result.only.prior.mean) - filter_state.mean
     )
     return Natural((pull, filter_state.precision.structure.embed(precisions)))
 
 
-def _tangent(fitted: Fitted) -> Array | None:
-    return (
-        fitted.mean if fitted.hidden_layer_sizes and fitted.covariance.keeps_correlations else None
-    )
+def _tangent(result: FitResult) -> Array | None:
+    """Return the weights at which a network with a full covariance stays linearised."""
+    q = result.only.q
+    return q.mean if not result.model.is_linear and q.covariance.keeps_correlations else None
 
 
-def _linearized(fitted: Fitted, mean: Array, X: Array) -> tuple[Array, Array]:
+def _linearized(result: FitResult, mean: Array, X: Array) -> tuple[Array, Array]:
     """The outputs ``(rows, outputs)``, and their gradients, one under the other."""
-    design, xp = fitted.scaling.design, namespace(mean)
-    if mean.shape[0] == design.width and not fitted.hidden_layer_sizes:
+    design, xp = result.scaling.design, namespace(mean)
+    if mean.shape[0] == design.width and result.model.is_linear:
         loadings = dense(design.rows(X))
         return (loadings @ mean)[:, None], loadings
-    network, point = fitted.network, mean if (tangent := _tangent(fitted)) is None else tangent
+    network, point = result.model, mean if (tangent := _tangent(result)) is None else tangent
     trace = network.forward(point, design.features(X))
-    seeds = (xp.broadcast_to(s, trace.outputs.shape) for s in identity(fitted.n_outputs, mean))
+    seeds = (
+        xp.broadcast_to(s, trace.outputs.shape) for s in identity(result.model.sizes[-1], mean)
+    )
     jacobians = [network.jacobian(trace, network.backward(trace, seed)) for seed in seeds]
     loadings = xp.stack(jacobians, axis=1)
     return trace.outputs + loadings @ (mean - point), xp.reshape(loadings, (-1, mean.shape[0]))
@@ -143,12 +146,12 @@ def _linearized(fitted: Fitted, mean: Array, X: Array) -> tuple[Array, Array]:
 
 def _updated(
     filter_state: FilterState,
-    fitted: Fitted,
+    result: FitResult,
     loss: ObservationModel,
     batch: Batch,
     settings: Settings,
 ) -> FilterState:
-    outputs, loadings = _linearized(fitted, filter_state.mean, batch.X)
+    outputs, loadings = _linearized(result, filter_state.mean, batch.X)
     outputs, gains = batch.shifted(outputs), filter_state.precision.solve(loadings.T)
     covariance, zeros = loadings @ gains, np.zeros(loadings.shape[0])
     q = _Outputs(covariance, Natural((zeros, 0 * covariance)), zeros, zeros, covariance)
@@ -163,7 +166,7 @@ def _updated(
                 weights = settings.class_weights
                 own = loss if weights is None else ScoreVariance(loss, weights)
                 variances = _target(q, outputs, own, batch, settings).parts[1]
-                scores = scores + fitted.loss_divisor * filter_state.gram(loadings, variances)
+                scores = scores + result.loss_divisor * filter_state.gram(loadings, variances)
             return FilterState(filter_state.mean + gains @ q.dual, precision, scores)
         if not math.isfinite(change):
             break

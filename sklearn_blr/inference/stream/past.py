@@ -8,31 +8,30 @@ from dataclasses import replace
 import numpy as np
 
 from sklearn_blr.data.scaling import Scaling
-from sklearn_blr.families.covariance import RowSpaceCovariance
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.inference.full_batch import structure_for
+from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.warm_start import carried_weights, rescaling
 from sklearn_blr.models.network.architecture import Network
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import FitResult
 
 
-def past_of(fitted: Fitted, settings: Settings) -> AccumulatedSite:
-    site = fitted.data_site
+def past_of(result: FitResult, settings: Settings) -> AccumulatedSite:
+    """Return the site that stands for a fit's rows from now on."""
+    component = result.only
+    q, site, scores = component.q, component.data_site, component.score_variance
     assert site is not None
-    scores = fitted.score_variance
-    if isinstance(fitted.covariance, RowSpaceCovariance):  # New rows need not lie in that space.
-        space, site = fitted.covariance.space, site.at(fitted.inner_mean)
-        structure = structure_for(settings, 1)
+    if isinstance(q, RowSpaceGaussian):  # New rows need not lie in that space.
+        space, site, structure = q.covariance.space, site.at(q.inner_mean), settings.structure(1)
         linear = space.transposed().to_weights(site.linear[:, None])[:, 0]
-        site = DataSite(fitted.mean, site.loss, linear, space.widened(site.curvature, structure))
+        site = DataSite(q.mean, site.loss, linear, space.widened(site.curvature, structure))
         scores = scores and space.widened(scores, structure)
     # Nothing would ever repair a negative estimate.
     site = replace(site, curvature=site.curvature.without_negatives())
-    parameters = fitted.likelihood.values
+    parameters = result.likelihood.values
     return AccumulatedSite(
-        site, fitted.scaling, fitted.total_weight, parameters, fitted.design_effect, scores
+        site, result.scaling, result.total_weight, parameters, result.design_effect, scores
     )
 
 

@@ -16,16 +16,17 @@ from sklearn_blr.backend import Array, Device, as_float, is_sparse, to_host
 from sklearn_blr.data import Rows
 from sklearn_blr.data.scaling import scaling_of
 from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.fit import fit
 from sklearn_blr.inference.hyperparameters.diagonal_stream import fit_diagonal
 from sklearn_blr.inference.linear import Undetermined
 from sklearn_blr.inference.online import online_scaling
-from sklearn_blr.inference.problem import AccumulatedSite, pose
+from sklearn_blr.inference.problem import AccumulatedSite, build_problem
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream.filtering import FilterState, filtered
 from sklearn_blr.inference.stream.forgetting import forgetting, kept_share
 from sklearn_blr.inference.stream.past import carried, past_of
-from sklearn_blr.result import Fitted
+from sklearn_blr.result import FitResult
 
 _LINEAR_ROWS, NETWORK_ROWS = 256, 1024  # the most that are kept
 _GROWTH = 0.5  # of the evidence, after which the hyperparameters are learnt again
@@ -37,29 +38,31 @@ _FILTERED_OUTPUTS = 256
 
 @dataclass(frozen=True)
 class Stream:
-    """All on the host. Without a `filter_state`, `fitted` is up to date unless `unfitted`."""
+    """All on the host. Without a `filter_state`, `result` is up to date unless `unfitted`."""
 
     structure: dict[str, Any]  # the estimator's parameters that may not change
     past: AccumulatedSite | None = None
     recent: tuple[Rows, ...] = ()
     n_recent: int = 0
-    fitted: Fitted | None = None  # at the last refit
+    result: FitResult | None = None  # at the last refit
     unfitted: float = 0.0  # the weight that has come since
     filter_state: FilterState | None = None
 
     @classmethod
-    def after(cls, fitted: Fitted | None, structure: dict[str, Any], settings: Settings) -> Stream:
-        if fitted is None or settings.solver.is_online:
-            return cls(structure, fitted=fitted)
-        return cls(structure, past_of(fitted, settings), fitted=fitted)
+    def after(
+        cls, result: FitResult | None, structure: dict[str, Any], settings: Settings
+    ) -> Stream:
+        if result is None or settings.solver.is_online:
+            return cls(structure, result=result)
+        return cls(structure, past_of(result, settings), result=result)
 
     def including(self, rows: Rows, settings: Settings) -> Stream:
         if settings.solver.is_online:
             return self._stepped(rows, settings)
         device, n_recent = rows.device, self.n_recent + rows.n_rows
         if n_recent >= _capacity(settings, rows.X.shape[1]):
-            fitted = self._refit(_joined((*self.recent, rows), device), settings, is_last=True)
-            return Stream.after(fitted, self.structure, settings)
+            result = self._refit(_joined((*self.recent, rows), device), settings, is_last=True)
+            return Stream.after(result, self.structure, settings)
         rows = _kept(rows)
         recent, unfitted = (*self.recent, rows), self.unfitted + rows.total_weight
         grown = replace(
@@ -68,7 +71,7 @@ class Stream:
         # A squared loss's sites never change, so that fit can wait until it is needed.
         if settings.traits.conjugate and not _is_network(settings):
             return grown
-        if (last := self.fitted) is not None and self._can_filter(rows, settings):
+        if (last := self.result) is not None and self._can_filter(rows, settings):
             with suppress(InvalidCandidate, LinAlgError):
                 filter_state = self.filter_state or FilterState.of(last)
                 loss = settings.likelihood_for(last.scaling, last.total_weight)
@@ -77,13 +80,13 @@ class Stream:
                     grown, filter_state=filtered(filter_state, last, loss, rows, settings)
                 )
         try:
-            return replace(grown, fitted=grown.posterior(settings, device), unfitted=0.0)
+            return replace(grown, result=grown.posterior(settings, device), unfitted=0.0)
         except Undetermined:  # Under a flat prior, more rows may yet determine the weights.
-            return replace(grown, fitted=None)
+            return replace(grown, result=None)
 
     def _stepped(self, rows: Rows, settings: Settings) -> Stream:
         """An online solver's scales are those of the first rows, replayed as they double."""
-        previous, recent, count = self.fitted, self.recent, self.n_recent + rows.n_rows
+        previous, recent, count = self.result, self.recent, self.n_recent + rows.n_rows
         if settings.standardize and (previous is None or recent):
             recent = (*recent, rows)
             if count.bit_length() > self.n_recent.bit_length():
@@ -91,35 +94,37 @@ class Stream:
             recent = (*recent[:-1], _kept(recent[-1])) if count < _LINEAR_ROWS else ()
         link, intercept = settings.traits.link, settings.fit_intercept
         scaling = previous.scaling if previous else scaling_of(rows, link, intercept)
-        problem = pose(rows, online_scaling(scaling, settings, previous), settings)
-        fitted = fit(problem, settings, previous)
-        return Stream(self.structure, None, recent, count * bool(recent), fitted)
+        problem = build_problem(rows, online_scaling(scaling, settings, previous), settings)
+        result = fit(problem, previous)
+        return Stream(self.structure, None, recent, count * bool(recent), result)
 
     def _can_filter(self, rows: Rows, settings: Settings) -> bool:
-        fitted = self.fitted
+        result = self.result
         if (
-            fitted is None
-            or fitted.inner_mean is not None
+            result is None
+            or isinstance(result.only.q, RowSpaceGaussian)
             or (self.unfitted and not self.filter_state)
         ):
             return False
-        if fitted.n_outputs > _FILTERED_OUTPUTS or _has_other_values(fitted, settings):
+        if result.model.sizes[-1] > _FILTERED_OUTPUTS or _has_other_values(result, settings):
             return False
-        is_due = self.unfitted + rows.total_weight >= _GROWTH * fitted.total_weight
-        is_small = rows.n_rows <= min(_FILTERED_ROWS, max(_FILTERED_ENTRIES // fitted.mean.size, 1))
+        is_due = self.unfitted + rows.total_weight >= _GROWTH * result.total_weight
+        is_small = rows.n_rows <= min(
+            _FILTERED_ROWS, max(_FILTERED_ENTRIES // result.model.n_weights, 1)
+        )
         return not is_due and (is_small or _is_network(settings))
 
-    def posterior(self, settings: Settings, device: Device) -> Fitted:
-        if self.fitted is not None and self.filter_state is not None:
+    def posterior(self, settings: Settings, device: Device) -> FitResult:
+        if self.result is not None and self.filter_state is not None:
             kept = kept_share(self.unfitted, settings.half_life)
-            weight = kept * self.fitted.total_weight + self.unfitted
-            return replace(self.filter_state.recorded(self.fitted), total_weight=weight)
-        if self.fitted is not None and not self.unfitted:
-            return self.fitted
+            weight = kept * self.result.total_weight + self.unfitted
+            return replace(self.filter_state.applied_to(self.result), total_weight=weight)
+        if self.result is not None and not self.unfitted:
+            return self.result
         return self._refit(_joined(self.recent, device), settings)
 
-    def _refit(self, rows: Rows, settings: Settings, *, is_last: bool = False) -> Fitted:
-        past, weight, previous = self.past, rows.total_weight, self.fitted
+    def _refit(self, rows: Rows, settings: Settings, *, is_last: bool = False) -> FitResult:
+        past, weight, previous = self.past, rows.total_weight, self.result
         kept, faded = forgetting(rows.batch(slice(None)), settings)
         past = past and past.faded(kept)
         # Only a linear model's dense site can follow a change of scale.
@@ -133,28 +138,30 @@ class Stream:
                 past = carried(past, scaling, settings)
         if settings.half_life is not None:
             rows = replace(rows, weight=faded)
-        problem = pose(rows, scaling, settings, past)
+        problem = build_problem(rows, scaling, settings, past)
         if (
             past
             and previous
-            and not (past.site.curvature.keeps_correlations or previous.hidden_layer_sizes)
+            and previous.model.is_linear
+            and not past.site.curvature.keeps_correlations
         ):
-            return fit_diagonal(problem, settings, previous, tunes=is_last)
+            return fit_diagonal(problem, previous, is_last=is_last)
         if past is None or (settings.traits.conjugate and not _is_network(settings)):
             previous = None  # It then ends exactly where `fit` would.
-        return fit(problem, settings, previous)
+        return fit(problem, previous)
 
 
-def _has_other_values(fitted: Fitted, settings: Settings) -> bool:
-    """Return whether `set_params` has changed a value that the filter would take from `fitted`."""
-    used, prior = fitted.likelihood.reported_values, settings.prior_precision
+def _has_other_values(result: FitResult, settings: Settings) -> bool:
+    """Return whether `set_params` has changed a value that the filter would take from `result`."""
+    used, prior = result.likelihood.reported_values, settings.prior_precision
     if not all(math.isclose(used[name], v) for name, v in settings.likelihood.given_values.items()):
         return True
     if prior is not None and not (
-        isinstance(fitted.prior_precision, dict) or np.array_equal(prior, fitted.prior_precision)
+        isinstance(result.only.prior.reported, dict)
+        or np.array_equal(prior, result.only.prior.reported)
     ):
         return True
-    return fitted.temperature != settings.temperature
+    return result.temperature != settings.temperature
 
 
 def _kept(rows: Rows) -> Rows:

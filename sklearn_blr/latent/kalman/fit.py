@@ -20,17 +20,15 @@ from sklearn_blr.backend import (
 )
 from sklearn_blr.backend.scan import scan
 from sklearn_blr.data import Rows
-from sklearn_blr.data.scaling import Scaling, scaling_of
-from sklearn_blr.inference.problem import pose
-from sklearn_blr.inference.settings import Settings
+from sklearn_blr.data.scaling import Scaling, scaled_target, scaling_of
 from sklearn_blr.latent.kalman.noises import Series, Tracked, track
 from sklearn_blr.latent.kalman.paths import Path
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.gaussian import variance_inflation
+from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.loop import Report
 from sklearn_blr.priors.hyperparameters import Precision
-from sklearn_blr.result import Learnt
 from sklearn_blr.rule import Natural
 
 _TOLERANCE, _MAX_UPDATES = 0.01, 200
@@ -43,14 +41,21 @@ _START_VARIANCE = 10.0
 
 
 @dataclass(frozen=True)
-class Drifted(Learnt):
+class Drifted:
     """How the scaled weights move, and their distribution at the last step."""
 
+    scaling: Scaling
+    total_weight: float
+    likelihood: ObservationModel
     transition: Array
     variances: Array
     mean: Array
     covariance: Array
     elbo: float
+
+    @property
+    def traits(self) -> Traits:
+        return self.likelihood.traits
 
     @property
     def ahead(self) -> Drift:
@@ -73,6 +78,23 @@ class Drifted(Learnt):
             scaling.target_center + scaling.target_scale * mean,
             scaling.target_scale**2 * variance,
         )
+
+
+class KalmanSettings(NamedTuple):
+    """The estimator's validated parameters. None stands for "auto"."""
+
+    likelihood: ObservationModel  # with the values that are given
+    fit_intercept: bool
+    tol: float | None
+    max_iter: int | None
+
+
+class _Learnt(NamedTuple):
+    """The fields of `Drifted` that the filter leaves as the first fit set them."""
+
+    scaling: Scaling
+    total_weight: float
+    likelihood: ObservationModel
 
 
 class Followed(NamedTuple):
@@ -161,21 +183,29 @@ def _without_learning(series: Series) -> Series:
     return replace(series, drift=drift, loss=_fixed(series.loss))
 
 
-def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Report) -> Followed:
+def fit_drift(
+    X: Array, y: Array, drift: Drift, settings: KalmanSettings, report: Report
+) -> Followed:
     """From a flat start. y is on the host and NaN where missing; `drift` is in the user's units."""
     device, seen = device_of(X), np.flatnonzero(~np.isnan(y))
-    rows = Rows(X, device.move(y))
-    rows = rows if seen.size == y.size else rows.take(seen)
-    scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
+    observed = Rows(X, device.move(y))
+    observed = observed if seen.size == y.size else observed.take(seen)
+    scaling = scaling_of(observed, settings.likelihood.traits.link, settings.fit_intercept)
     # A dispersion starts from y's own level even if a column, and no intercept, is to carry that.
-    levelled = replace(scaling, intercept=True) if settings.traits.link == "log" else scaling
-    problem, centering = pose(rows, levelled, settings), _centering(scaling, drift.transition)
+    levelled = (
+        replace(scaling, intercept=True) if settings.likelihood.traits.link == "log" else scaling
+    )
+    likelihood = settings.likelihood.configured(FitContext(levelled, observed.total_weight))
+    rows = scaled_target(observed, levelled)
+    first_output = likelihood.initial_output(rows) if levelled.intercept else 0.0
+    likelihood = likelihood.initialized(rows, first_output, 1.0)
+    centering = _centering(scaling, drift.transition)
     units = weight_units(scaling, centering)
     drift = Drift(drift.transition * units / units[:, None], drift.variances / units**2)
     design = _scaled(X, scaling, centering)
-    series = _series(design, y, scaling, drift, problem.likelihood, problem.noise, settings)
+    series = _series(design, y, scaling, drift, likelihood, likelihood.noise, settings)
     log_start = float(np.log(units).sum())  # A flat start has a density of one in the user's units.
-    has_zeros = settings.traits.link == "log" and bool(np.any(y == 0))
+    has_zeros = settings.likelihood.traits.link == "log" and bool(np.any(y == 0))
     if has_zeros and _is_held_by_zeros(series):
         start = np.zeros(units.size), np.diag(_START_VARIANCE / _largest_effects(series))
         series, log_start = replace(series, drift=drift._replace(start=start)), 0.0
@@ -183,15 +213,14 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
     if lacks_counts:
         series = _without_learning(series)
     tracked, dof = track(series, report), None
-    if problem.noise.hyperprior:
+    if likelihood.noise.hyperprior:
         q = tracked.settled.q
         errors = series.seen * (series.y - q.outputs[0][:, 0])
         energy = float(errors @ errors / 2 + q.drift_energy() / tracked.noise)
-        dof = 2 * problem.noise.evidence_curvature(tracked.noise, energy)
-    learnt = Learnt(
+        dof = 2 * likelihood.noise.evidence_curvature(tracked.noise, energy)
+    learnt = _Learnt(
         scaling=scaling,
         total_weight=float(seen.size),
-        n_classes=0,
         likelihood=tracked.loss.with_noise(tracked.noise, dof),
     )
     return _followed(learnt, centering, series, tracked, log_start)._replace(
@@ -200,16 +229,22 @@ def fit_drift(X: Array, y: Array, drift: Drift, settings: Settings, report: Repo
 
 
 def follow_on(
-    X: Array, y: Array, last: Drifted, centering: Array | None, settings: Settings, report: Report
+    X: Array,
+    y: Array,
+    last: Drifted,
+    centering: Array | None,
+    settings: KalmanSettings,
+    report: Report,
 ) -> Followed:
     """Kalman's filter: the `last` step is the start, and nothing else is learnt again."""
-    loss = settings.likelihood_for(last.scaling, last.total_weight).fixed_at(last.likelihood.values)
+    loss = settings.likelihood.configured(FitContext(last.scaling, last.total_weight))
+    loss = loss.fixed_at(last.likelihood.values)
     design = _scaled(X, last.scaling, centering)
     series = _series(
         design, y, last.scaling, last.ahead, loss, replace(loss.noise, count=0.0), settings
     )
-    last = replace(last, total_weight=last.total_weight + float(np.sum(~np.isnan(y))))
-    return _followed(last, centering, series, track(series, report), last.elbo)
+    learnt = _Learnt(last.scaling, last.total_weight + float(np.sum(~np.isnan(y))), last.likelihood)
+    return _followed(learnt, centering, series, track(series, report), last.elbo)
 
 
 def _series(
@@ -219,7 +254,7 @@ def _series(
     drift: Drift,
     loss: ObservationModel,
     noise: Precision,
-    settings: Settings,
+    settings: KalmanSettings,
 ) -> Series:
     device, seen = device_of(design), ~np.isnan(y)
     y = np.where(seen, (y - scaling.target_center) / scaling.target_scale, 1.0)
@@ -227,7 +262,7 @@ def _series(
         design,
         device.move(y),
         as_float(device.move(seen)),
-        settings.traits.link,
+        settings.likelihood.traits.link,
         drift,
         loss,
         noise,
@@ -237,7 +272,7 @@ def _series(
 
 
 def _followed(
-    learnt: Learnt, centering: Array | None, series: Series, tracked: Tracked, elbo: float
+    learnt: _Learnt, centering: Array | None, series: Series, tracked: Tracked, elbo: float
 ) -> Followed:
     """`elbo` is what comes before these rows' own."""
     q, scaling, xp = tracked.settled.q, learnt.scaling, namespace(series.X)
@@ -263,5 +298,5 @@ def _followed(
     )
     means = means if centering is None else means @ centering.T
     means[:, -1] += scaling.target_center
-    record, is_determined = Drifted(**(vars(learnt) | own)), not q.smoothed.n_unseen
+    record, is_determined = Drifted(*learnt, **own), not q.smoothed.n_unseen
     return Followed(record, centering, means, stds, tracked.curve, tracked.converged, is_determined)

@@ -6,7 +6,6 @@ Its natural parameters are the drift's, which are fixed, plus one site for each 
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -17,6 +16,7 @@ from sklearn_blr.latent.kalman.smoother import Drift, Smoothed, smooth
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.loop import Progress, run, silent, step
 from sklearn_blr.rule import Natural
+from sklearn_blr.solvers.backtracking import backtrack, halved_rates
 
 _MAX_STEPS, _LEAST_RATE, _RECOVERY = 300, 1e-4, 1.5
 
@@ -118,18 +118,20 @@ def settle(q: Path, observed: Observed, tolerance: float) -> Settled:
         return _evaluated(step(q, sites, 1.0), observed)
 
     def update(state: Settled) -> Settled | None:
-        rate, slack = state.rate, observed.loss.slack + 1e-12 * abs(state.free_energy)
-        while rate > _LEAST_RATE:
-            with suppress(InvalidCandidate):
-                new = _evaluated(step(state.q, state.target, rate), observed, state.q)
-                # With large counts the rounding of the free energy exceeds a last step's gain.
-                is_last = new.change <= rate * tolerance
-                if is_last or new.free_energy <= state.free_energy + slack:
-                    helped = new.free_energy <= state.free_energy
-                    following = min(rate * _RECOVERY, 1.0) if helped else rate / 2
-                    return new._replace(change=new.change / rate, rate=following)
-            rate /= 2
-        return None
+        slack = observed.loss.slack + 1e-12 * abs(state.free_energy)
+
+        def attempt(rate: float) -> Settled | None:
+            new = _evaluated(step(state.q, state.target, rate), observed, state.q)
+            # With large counts the rounding of the free energy exceeds a last step's gain.
+            is_last = new.change <= rate * tolerance
+            if not is_last and new.free_energy > state.free_energy + slack:
+                return None
+            has_helped = new.free_energy <= state.free_energy
+            following = min(rate * _RECOVERY, 1.0) if has_helped else rate / 2
+            return new._replace(change=new.change / rate, rate=following)
+
+        accepted = backtrack(halved_rates(state.rate, _LEAST_RATE), attempt)
+        return None if accepted is None else accepted[0]
 
     return run(
         _evaluated(q, observed)._replace(change=math.inf),

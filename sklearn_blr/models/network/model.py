@@ -32,12 +32,12 @@ class Slope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Perceptron:
+class NetworkModel:
     """`design` scales the columns. The network adds its own biases. Sums come to the host."""
 
     design: Design
     network: Network
-    row_loss: ObservationModel
+    likelihood: ObservationModel
     past: DataSite | None = None  # of rows that are gone. Only `loss` and `linearized` add it.
 
     def _pass(self, weights: Array, batch: Batch) -> tuple[Trace, RowTerms]:
@@ -45,7 +45,7 @@ class Perceptron:
         dtype = "float32" if weights.dtype == xp.float32 else "float64"
         trace = self.network.forward(weights, self.design.features(batch.X, dtype))
         outputs = xp.astype(batch.shifted(trace.outputs), weights.dtype, copy=False)
-        return trace, self.row_loss.terms(as_float(batch.y, dtype), outputs)
+        return trace, self.likelihood.terms(as_float(batch.y, dtype), outputs)
 
     def row_terms(self, weights: Array, batch: Batch) -> RowTerms:
         """Return each row's loss and its derivatives in the outputs, at these weights."""
@@ -94,7 +94,7 @@ class Perceptron:
     def _seeded(self, trace: Trace, terms: RowTerms, batch: Batch) -> Iterator[list[Array]]:
         """Backward passes whose Jacobians' Gram matrices add up to Gauss-Newton's matrix."""
         xp = namespace(terms.loss)
-        if not self.row_loss.is_joint:
+        if not self.likelihood.is_joint:
             roots = xp.sqrt(terms.curvature)[..., None]
         else:
             roots = rounded_cholesky(terms.curvature)
@@ -125,13 +125,13 @@ class Perceptron:
         past = self.past.at(weights)
         return loss + past.loss, site + Natural((past.linear, past.curvature))
 
-    def spread_gradient(self, weights: Array, covariance: Array, rows: Source) -> Array:
+    def variance_loss_gradient(self, weights: Array, covariance: Array, rows: Source) -> Array:
         """The gradient of ``trace(covariance @ curvature) / 2``, the loss which q's spread adds.
 
         Through the Jacobian, it pulls the mean to where the network is flat. Through the loss's
         `curvature_slopes`, it keeps a predicted noise from falling below the mean's own error.
         """
-        network, slopes, xp = self.network, self.row_loss.curvature_slopes, rows.device.xp
+        network, slopes, xp = self.network, self.likelihood.curvature_slopes, rows.device.xp
         weights, covariance = rows.device.move(weights), rows.device.move(covariance)
 
         def block(batch: Batch) -> tuple[Array]:

@@ -7,23 +7,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.random import generator_for
-from sklearn_blr.data import Batch, Rows
+from sklearn_blr.data import Batch
 from sklearn_blr.families.stochastic import Bernoulli, Draw, Stochastic
 from sklearn_blr.loop import Progress, Report, run, step
-from sklearn_blr.models.network.model import Perceptron
-from sklearn_blr.priors.gaussian import GroupedPrior
+from sklearn_blr.models.network.model import NetworkModel
+from sklearn_blr.priors.gaussian import GaussianPrior
 from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.minibatch.convergence import Pull
-from sklearn_blr.solvers.minibatch.options import SMOOTHING_STEPS, Course
+from sklearn_blr.solvers.minibatch.options import SMOOTHING_STEPS, MinibatchOptions
 from sklearn_blr.solvers.minibatch.transforms import (
     MinibatchStatistics,
-    Update,
+    StepArguments,
     squared_row_gradients,
 )
 
@@ -48,9 +48,9 @@ class State:
     """Everything that the next epoch depends on."""
 
     q: Stochastic
-    model: Perceptron
+    model: NetworkModel
     unit: float
-    prior: GroupedPrior
+    prior: GaussianPrior
     noise: float
     memories: tuple[Any, ...]
     spread: float
@@ -61,46 +61,59 @@ class State:
     change: float = math.inf
 
 
-def follow(
-    course: Course,
+# Takes the state after an epoch, the weights' expected squares, and the rate to learn at.
+HyperparameterUpdate: TypeAlias = Callable[[State, Array, float], State]
+
+
+def solve(
+    options: MinibatchOptions,
     q: Stochastic,
-    prior: GroupedPrior,
+    prior: GaussianPrior,
     noise: float,
     rng: np.random.Generator,
+    update_hyperparameters: HyperparameterUpdate,
     report: Report,
 ) -> tuple[State, Progress, list[float]]:
     """Raises `Diverged` if the weights overflow, or end far worse than they began."""
-    unit, memories = course.unit_of(course.model, q.mean), (None,) * len(course.method.transforms)
+    unit, memories = (
+        options.unit_of(options.model, q.mean),
+        (None,) * len(options.method.transforms),
+    )
     state, progress, curve = run(
-        State(q, course.model, unit, prior, noise, memories, course.method.spread),
-        lambda state: _epoch(course, state, rng),
-        lambda state: Progress(state.value, state.change, state.change <= course.tolerance),
-        course.n_epochs,
+        State(q, options.model, unit, prior, noise, memories, options.method.spread),
+        lambda state: _epoch(options, state, rng, update_hyperparameters),
+        lambda state: Progress(state.value, state.change, state.change <= options.tolerance),
+        options.n_epochs,
         report,
     )
-    before, after = (_misfit(course, state, as_float(each.mean)) for each in (q, state.q))
+    before, after = (_misfit(options, state, as_float(each.mean)) for each in (q, state.q))
     if not after <= math.log(_DIVERGED_LOSS) + max(before, math.log(0.5)):
         raise Diverged
     return state, progress, curve
 
 
-def _misfit(course: Course, state: State, weights: Array) -> float:
-    rows = course.checked_rows
-    return state.model.row_loss.log_misfit(state.model.loss(weights, rows) / rows.total_weight)
+def _misfit(options: MinibatchOptions, state: State, weights: Array) -> float:
+    rows = options.checked_rows
+    return state.model.likelihood.log_misfit(state.model.loss(weights, rows) / rows.total_weight)
 
 
-def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
-    method, q, memories = course.method, state.q, list(state.memories)
-    xp, n_steps = namespace(q.mean), course.steps_per_epoch
-    n_rows = course.effective_rows(state.noise, state.unit)
-    precisions, center = course.held_by(state.prior, state.noise)
+def _epoch(
+    options: MinibatchOptions,
+    state: State,
+    rng: np.random.Generator,
+    update_hyperparameters: HyperparameterUpdate,
+) -> State:
+    method, q, memories = options.method, state.q, list(state.memories)
+    xp, n_steps = namespace(q.mean), options.steps_per_epoch
+    n_rows = options.effective_rows(state.noise, state.unit)
+    precisions, center = options.held_by(state.prior, state.noise)
     prior = tuple(
         None if part is None else xp.astype(part, q.mean.dtype)
         for part in (precisions / n_rows, center)
     )
-    rows, is_judged = course.rows_for(state.n_epochs), course.is_judged(state.n_epochs)
+    rows, is_judged = options.rows_for(state.n_epochs), options.is_judged(state.n_epochs)
     loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
-    minibatches, noise = rows.batches(course.batch_size, rng), generator_for(rng, q.mean)
+    minibatches, noise = rows.batches(options.batch_size, rng), generator_for(rng, q.mean)
     total_weight = rows.total_weight  # The first use reads it from the device.
     for done, minibatch in enumerate(minibatches, start=state.n_epochs * n_steps):
         batch = minibatch.batch(slice(None))
@@ -108,8 +121,8 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
         batch = batch._replace(weight=share * batch.weight)
         draws = [q.draw(noise, n_rows / state.spread) for _ in range(method.n_draws)]
         draws = draws or [Draw(q.mean)]
-        mean_loss, seen, target = _target(course, state.model, q, done + 1, batch, draws, *prior)
-        update = Update(target, method.rate * schedule(done / (course.n_epochs * n_steps)))
+        mean_loss, seen, target = _target(options, state.model, q, done + 1, batch, draws, *prior)
+        update = StepArguments(target, method.rate * schedule(done / (options.n_epochs * n_steps)))
         for index, departure in enumerate(method.transforms):
             update, memories[index] = departure(update, seen, memories[index])
         q = step(q, *update)
@@ -117,17 +130,17 @@ def _epoch(course: Course, state: State, rng: np.random.Generator) -> State:
         if is_judged:
             pull = pull.including(seen.total_descent)
 
-    energy = float(loss) * state.unit * course.rows.total_weight / course.temperature
+    energy = float(loss) * state.unit * options.rows.total_weight / options.temperature
     state = replace(state, q=q, memories=tuple(memories), n_epochs=state.n_epochs + 1, pull=pull)
-    state = _relearnt(course, state, energy)
-    if is_judged and not (course.n_epochs - state.n_epochs) % course.window:
-        return replace(state, pull=Pull(), change=_distance(course, state))
+    state = _end_epoch(options, state, energy, update_hyperparameters)
+    if is_judged and not (options.n_epochs - state.n_epochs) % options.window:
+        return replace(state, pull=Pull(), change=_distance(options, state))
     return state
 
 
 def _target(
-    course: Course,
-    model: Perceptron,
+    options: MinibatchOptions,
+    model: NetworkModel,
     q: Stochastic,
     count: int,
     batch: Batch,
@@ -136,7 +149,7 @@ def _target(
     center: Array | None,
 ) -> tuple[Array, MinibatchStatistics, Natural]:
     """The minibatch's mean loss, and the rule's target, averaged over the draws."""
-    curvature = course.method.curvature
+    curvature = options.method.curvature
     prior_descent = prior * (q.mean if center is None else q.mean - center)
     prior_descent *= -1.0
     losses, glimpses = [], []
@@ -163,73 +176,59 @@ def _mean(values: list[Array]) -> Array:
     return values[0] if len(values) == 1 else reduce(add, values) / len(values)
 
 
-def _relearnt(course: Course, state: State, energy: float) -> State:
-    """Score an epoch whose loss was `energy`, and learn the prior and the noise from it."""
+def _end_epoch(
+    options: MinibatchOptions,
+    state: State,
+    energy: float,
+    update_hyperparameters: HyperparameterUpdate,
+) -> State:
+    """Score an epoch whose loss was `energy`, and let the hyperparameters learn from it."""
     q, prior = state.q, state.prior
-    n_rows = course.effective_rows(state.noise, state.unit)
-    variance, entropy = q.dispersion(n_rows / state.spread) if course.method.n_draws else (0.0, 0.0)
+    n_rows = options.effective_rows(state.noise, state.unit)
+    variance, entropy = (
+        q.dispersion(n_rows / state.spread) if options.method.n_draws else (0.0, 0.0)
+    )
     squares = as_float(q.mean) ** 2 + variance
-    value = course.offset + course.noise.loss(state.noise, energy) + prior.loss(squares) - entropy
+    value = (
+        options.constant
+        + options.noise.loss(state.noise, energy)
+        + prior.expected_loss(squares)
+        - entropy
+    )
     if not math.isfinite(value):
         raise Diverged
-    rate = min(course.steps_per_epoch / SMOOTHING_STEPS, 1.0)
+    rate = min(options.steps_per_epoch / SMOOTHING_STEPS, 1.0)
     if state.energy is not None:
-        share = max(rate, 1 / course.window)
+        share = max(rate, 1 / options.window)
         if min(state.energy, energy) > 0:
             energy = state.energy ** (1 - share) * energy**share
-    if course.model.network.is_linear:
-        prior = prior.relearnt(squares, namespace(squares).ones_like(squares), rate)
-    state = replace(state, prior=prior, energy=energy, value=value)
-    if course.trial is None:
-        if not state.n_epochs % course.window:
-            state = _with_learnt_loss(course, state, course.checked_rows)
-        return replace(state, noise=course.noise.best(energy))
-    if not course.trial.is_due(state.n_epochs, course.n_epochs, course.window):
-        return state
-    state = _with_learnt_loss(course, state, course.trial.held)
-    # A density is judged at its best parameters, and any other loss at the same ones throughout.
-    model = state.model if state.model.row_loss.traits.includes_normalizer else course.model
-    held_loss = course.trial.loss(model, as_float(q.mean))
-    noise = course.noise.best(held_loss * course.rows.total_weight / course.temperature)
-    # Half of the way, on a log scale: a few rows measure both roughly.
-    spread = math.sqrt(state.spread * course.trial.spread(model.row_loss.log_misfit(held_loss)))
-    prior = course.trial.prior(prior, spread)
-    return replace(state, noise=math.sqrt(state.noise * noise), spread=spread, prior=prior)
+    state = replace(state, energy=energy, value=value)
+    return update_hyperparameters(state, squares, rate)
 
 
-def _with_learnt_loss(course: Course, state: State, rows: Rows) -> State:
-    """Half of the way to the loss's best parameters on these rows."""
-    if (loss := state.model.row_loss).learnt is None:
-        return state
-    mean = as_float(state.q.mean)
-    best = loss.updated(state.model.row_fits(mean, rows, course.temperature)[0])[0]
-    model = replace(state.model, row_loss=loss.moved_towards(best, 0.5))
-    return replace(state, model=model, unit=course.unit_of(model, mean))
-
-
-def _is_unfinished(course: Course, state: State, mean: Array) -> bool:
+def _is_unfinished(options: MinibatchOptions, state: State, mean: Array) -> bool:
     """The noise of draws can hide a pull: of a start not yet forgotten, or of a fit gone wrong."""
-    shares = (np.arange(state.n_epochs) + 0.5) / course.n_epochs
-    rates = course.method.rate * sum(map(SCHEDULES[course.method.schedule], shares))
-    if math.exp(-rates * course.steps_per_epoch) > _REMEMBERED_START:
+    shares = (np.arange(state.n_epochs) + 0.5) / options.n_epochs
+    rates = options.method.rate * sum(map(SCHEDULES[options.method.schedule], shares))
+    if math.exp(-rates * options.steps_per_epoch) > _REMEMBERED_START:
         return True
-    fitted, zero = (_misfit(course, state, weights) for weights in (mean, 0 * mean))
-    return course.past is None and fitted > math.log(_FAILED_LOSS) + zero
+    fitted, zero = (_misfit(options, state, weights) for weights in (mean, 0 * mean))
+    return options.past is None and fitted > math.log(_FAILED_LOSS) + zero
 
 
-def _distance(course: Course, state: State) -> float:
-    rows, mean = course.checked_rows, as_float(state.q.mean)
-    if course.method.n_draws and _is_unfinished(course, state, mean):
+def _distance(options: MinibatchOptions, state: State) -> float:
+    rows, mean = options.checked_rows, as_float(state.q.mean)
+    if options.method.n_draws and _is_unfinished(options, state, mean):
         return math.inf
     if isinstance(state.q, Bernoulli):
         return state.pull.on_signs(as_float(state.q.logit))
 
     (squares,) = rows.sum(
         lambda batch: (state.model.slope(mean, batch, squares=True).squares,),
-        course.model.light_hint(rows),
+        options.model.light_hint(rows),
     )
     squares = rows.device.move(squares)
-    information = squares * (course.effective_rows(state.noise) * state.noise / rows.total_weight)
-    n_rows = course.effective_rows(state.noise, state.unit)
-    precisions, _ = course.held_by(state.prior, state.noise)
-    return state.pull.in_standard_errors(information, precisions, n_rows, course.window)
+    information = squares * (options.effective_rows(state.noise) * state.noise / rows.total_weight)
+    n_rows = options.effective_rows(state.noise, state.unit)
+    precisions, _ = options.held_by(state.prior, state.noise)
+    return state.pull.in_standard_errors(information, precisions, n_rows, options.window)

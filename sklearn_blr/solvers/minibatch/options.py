@@ -8,10 +8,10 @@ from functools import cached_property
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.data import Rows
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.models.network.model import Perceptron
-from sklearn_blr.priors.gaussian import GroupedPrior
+from sklearn_blr.models.network.model import NetworkModel
+from sklearn_blr.priors.gaussian import GaussianPrior
 from sklearn_blr.priors.hyperparameters import Precision
-from sklearn_blr.solvers.minibatch.tempering import Trial
+from sklearn_blr.solvers.minibatch.tempering import Validation
 from sklearn_blr.solvers.minibatch.transforms import Curvature, UpdateTransform
 
 # So many steps average out the noise of their draws.
@@ -20,7 +20,7 @@ _CHECKED_ROWS = 2048
 
 
 @dataclass(frozen=True)
-class Method:
+class StepOptions:
     """A minibatch solver's row of the table, with its parameters filled in."""
 
     n_draws: int  # 0 is the delta method
@@ -32,20 +32,20 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Course:
+class MinibatchOptions:
     """Without `stops_early`, only the last epoch is judged."""
 
-    model: Perceptron  # with the loss's first parameters
+    model: NetworkModel  # with the loss's first parameters
     rows: Rows
     noise: Precision
     temperature: float
-    offset: float
-    method: Method
+    constant: float
+    method: StepOptions
     batch_size: int
     n_epochs: int
     tolerance: float
     stops_early: bool
-    trial: Trial | None
+    validation: Validation | None
     # Whether the loss's curvature can be far from 1, as that of large counts is.
     needs_unit: bool
     past: DataSite | None  # of rows that are gone, with a diagonal curvature
@@ -60,8 +60,8 @@ class Course:
         return max(1, min(-(-SMOOTHING_STEPS // self.steps_per_epoch), self.n_epochs // 10))
 
     def rows_for(self, epoch: int) -> Rows:
-        if self.trial and epoch < self.trial.length(self.n_epochs):
-            return self.trial.kept
+        if self.validation and epoch < self.validation.length(self.n_epochs):
+            return self.validation.kept
         return self.rows
 
     def is_judged(self, epoch: int) -> bool:
@@ -79,13 +79,13 @@ class Course:
     def effective_rows(self, noise: float, unit: float = 1.0) -> float:
         return self.rows.total_weight * noise * unit / self.temperature
 
-    def unit_of(self, model: Perceptron, weights: Array) -> float:
+    def unit_of(self, model: NetworkModel, weights: Array) -> float:
         """Steps divide the loss by this, so that a learning rate means the same for every loss."""
         if not self.needs_unit:
             return 1.0
         return max(model.row_fits(as_float(weights), self.checked_rows, 1.0)[1], 1e-100)
 
-    def held_by(self, prior: GroupedPrior, noise: float) -> tuple[Array, Array | None]:
+    def held_by(self, prior: GaussianPrior, noise: float) -> tuple[Array, Array | None]:
         """The precisions and the centre of the prior together with the rows that are gone."""
         if (past := self.past) is None:
             return prior.precisions, None

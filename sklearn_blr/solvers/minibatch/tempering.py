@@ -16,8 +16,8 @@ import numpy as np
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.data import Rows
-from sklearn_blr.models.network.model import Perceptron
-from sklearn_blr.priors.gaussian import GroupedPrior
+from sklearn_blr.models.network.model import NetworkModel
+from sklearn_blr.priors.gaussian import GaussianPrior
 
 LEAST_SPREAD = 0.02
 _HELD_SHARE, _MOST_HELD, _FEWEST_HELD = 0.15, 2048, 3
@@ -26,7 +26,7 @@ _FIRST_LOOK, _LAST_LOOK = 0.2, 0.7
 
 
 @dataclass(frozen=True)
-class Trial:
+class Validation:
     """`kept` has all the rows, with no weight on those that are `held`."""
 
     kept: Rows
@@ -42,19 +42,19 @@ class Trial:
         is_open = _FIRST_LOOK * n_epochs <= epochs_done <= max(self.length(n_epochs), 1)
         return is_open and not epochs_done % interval
 
-    def loss(self, model: Perceptron, weights: Array) -> float:
+    def loss(self, model: NetworkModel, weights: Array) -> float:
         return model.loss(weights, self.held) / self.held.total_weight
 
     def spread(self, misfit: float) -> float:
         return max(math.exp(2 * min(misfit - self.constant_misfit, 0.0)), LEAST_SPREAD)
 
-    def prior(self, prior: GroupedPrior, spread: float) -> GroupedPrior:
-        return replace(prior, strengths=(self.warmest_strength**spread,) * len(prior.strengths))
+    def prior(self, prior: GaussianPrior, spread: float) -> GaussianPrior:
+        return prior.with_values(dict.fromkeys(prior.values, self.warmest_strength**spread))
 
 
 def hold_out(
     rows: Rows, constant_misfit: float, warmest_strength: float, rng: np.random.Generator
-) -> Trial | None:
+) -> Validation | None:
     """None if the rows are too few to spare any."""
     weight = to_host(rows.batch(slice(None)).weight)
     counted = np.flatnonzero(weight)
@@ -64,4 +64,4 @@ def hold_out(
     held, kept = rng.choice(counted, size, replace=False), weight.copy()
     kept[held] = 0
     kept_rows = replace(rows, weight=rows.device.move(kept))
-    return Trial(kept_rows, rows.take(held), constant_misfit, warmest_strength)
+    return Validation(kept_rows, rows.take(held), constant_misfit, warmest_strength)

@@ -51,22 +51,22 @@ def squared_total_gradient(seen: MinibatchStatistics) -> Array:
     return seen.total_descent * seen.total_descent
 
 
-class Update(NamedTuple):
+class StepArguments(NamedTuple):
     """The arguments of `loop.step`."""
 
     target: Natural
     rate: float
     read: Callable[[Natural], Any] | None = None
 
-    def with_part(self, index: int, part: Array) -> Update:
+    def with_part(self, index: int, part: Array) -> StepArguments:
         parts = self.target.parts
         return self._replace(target=Natural((*parts[:index], part, *parts[index + 1 :])))
 
 
 class UpdateTransform(Protocol):
     def __call__(
-        self, update: Update, seen: MinibatchStatistics, memory: Any
-    ) -> tuple[Update, Any]:
+        self, update: StepArguments, seen: MinibatchStatistics, memory: Any
+    ) -> tuple[StepArguments, Any]:
         """The changed update, and the `memory` for the next step. It starts as None."""
 
 
@@ -77,8 +77,8 @@ class NaturalMomentum:
     strength: float
 
     def __call__(
-        self, update: Update, seen: MinibatchStatistics, memory: Any
-    ) -> tuple[Update, Any]:
+        self, update: StepArguments, seen: MinibatchStatistics, memory: Any
+    ) -> tuple[StepArguments, Any]:
         if memory is None or not self.strength:
             return update, seen.q
         push = (self.strength / update.rate) * seen.q.since(memory)
@@ -93,8 +93,8 @@ class AveragedGradient:
     with_prior: bool = True
 
     def __call__(
-        self, update: Update, seen: MinibatchStatistics, memory: Any
-    ) -> tuple[Update, Any]:
+        self, update: StepArguments, seen: MinibatchStatistics, memory: Any
+    ) -> tuple[StepArguments, Any]:
         descent = seen.total_descent if self.with_prior else seen.descent
         total = self.decay * (0.0 if memory is None else memory)
         total += descent
@@ -111,13 +111,15 @@ class SeparateRates:
     rate: float
 
     def __call__(
-        self, update: Update, seen: MinibatchStatistics, memory: Any
-    ) -> tuple[Update, Any]:
+        self, update: StepArguments, seen: MinibatchStatistics, memory: Any
+    ) -> tuple[StepArguments, Any]:
         linear = (update.rate / self.rate) * update.target.parts[0]
         return update.with_part(0, linear)._replace(rate=self.rate), None
 
 
-def keep_positive(update: Update, seen: MinibatchStatistics, memory: Any) -> tuple[Update, Any]:
+def keep_positive(
+    update: StepArguments, seen: MinibatchStatistics, memory: Any
+) -> tuple[StepArguments, Any]:
     """A second-order term that keeps at least half of the precision (Lin et al., 2020)."""
     current, target = seen.q.precision, update.target.parts[1]
     gap = target - current
@@ -138,8 +140,8 @@ class SquareRoot:
     debias: bool
 
     def __call__(
-        self, update: Update, seen: MinibatchStatistics, memory: Any
-    ) -> tuple[Update, Any]:
+        self, update: StepArguments, seen: MinibatchStatistics, memory: Any
+    ) -> tuple[StepArguments, Any]:
         xp = namespace(seen.descent)
         correction = math.sqrt(1 - (1 - update.rate) ** seen.n_steps) if self.debias else 1.0
         floor = seen.prior_precision if self.epsilon is None else self.epsilon
@@ -167,8 +169,8 @@ class Clipped:
     limit: float | None
 
     def __call__(
-        self, update: Update, seen: MinibatchStatistics, memory: Any
-    ) -> tuple[Update, Any]:
+        self, update: StepArguments, seen: MinibatchStatistics, memory: Any
+    ) -> tuple[StepArguments, Any]:
         if self.limit is None:
             return update, None
         bound = self.limit * update.rate

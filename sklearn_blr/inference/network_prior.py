@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Device
+from sklearn_blr.backend import Array
 from sklearn_blr.families.stochastic import Bernoulli
 from sklearn_blr.inference.plan import learns_prior
-from sklearn_blr.inference.problem import WEAK_PRECISION, Problem
+from sklearn_blr.inference.problem import Problem
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.models.network.architecture import Network
-from sklearn_blr.priors.gaussian import GroupedPrior
-from sklearn_blr.priors.hyperpriors import GammaPrior, HalfCauchy, PrecisionPrior
+from sklearn_blr.priors.features import WEAK_PRECISION
+from sklearn_blr.priors.gaussian import GaussianPrior, PriorTerm
+from sklearn_blr.priors.hyperparameters import Precision
+from sklearn_blr.priors.hyperpriors import GammaPrior
 
 # Of a first-layer unit's sum, and of a hidden bias. At 1, tanh units stay too smooth to bend.
 _FIRST_VARIANCE = 4.0
@@ -23,62 +25,21 @@ _FIRST_VARIANCE = 4.0
 _LOGIT_WEIGHT_VARIANCE = 3.0
 # An input or a unit that explains nothing ends at 100 times its usual precision.
 _RELEVANCE = GammaPrior(0.05, 0.0005)
+_ONE_WEIGHT = GammaPrior(0.5, 0.5)  # It is worth one more weight of the usual size.
 
 
-class Group(NamedTuple):
-    """Weights that share a strength. At strength 1 their `prior_precision` is `stated`."""
-
-    label: str
-    members: Array
-    stated: Array
-    is_learnt: bool
-    name: Any  # its key in `prior_precision_`. Groups that share one make an array.
-
-
-@dataclass(frozen=True)
-class Layering:
-    """On the host. `precisions` are the prior's at strengths of 1, in scaled coordinates."""
-
-    precisions: Array
-    groups: list[Group]
-    hyperprior: PrecisionPrior
-    flat_normalizer: float
-
-    def prior(self, device: Device, strengths: dict[str, float]) -> GroupedPrior:
-        learnt = [group for group in self.groups if group.is_learnt]
-        members = np.array([group.members for group in learnt], dtype=np.float64)
-        return GroupedPrior(
-            device.move(self.precisions),
-            device.move(members.reshape(-1, self.precisions.size)),
-            tuple(strengths.get(group.label, 1.0) for group in learnt),
-            self.hyperprior,
-            self.flat_normalizer,
-        )
-
-    def strengths(self, prior: GroupedPrior) -> dict[str, float]:
-        learnt = iter(prior.strengths)
-        return {group.label: next(learnt) if group.is_learnt else 1.0 for group in self.groups}
-
-    def stated(self, strengths: dict[str, float]) -> dict[Any, Array]:
-        by_name = dict[Any, list[Array]]()
-        for group in self.groups:
-            by_name.setdefault(group.name, []).append(strengths[group.label] * group.stated)
-        return {name: np.asarray(v if len(v) > 1 else v[0]) for name, v in by_name.items()}
-
-
-def layering_for(problem: Problem, settings: Settings, network: Network) -> Layering:
-    if not network.is_linear:
-        return _hidden_layering(problem, settings, network)
-    n_outputs, given = network.sizes[-1], settings.prior_precision
-    group = Group(
-        "layer_1",
-        np.tile(problem.shrunk > 0, n_outputs),
-        np.asarray(problem.prior_unit) if given is None else given,
-        is_learnt=problem.learns_prior and learns_prior(settings),
-        name="layer_1",
+def network_prior(problem: Problem) -> GaussianPrior:
+    """Return the prior for a solver that sees the model as a network, on the host."""
+    if not problem.model.is_linear:
+        return _layered_prior(problem, problem.settings, problem.model)
+    prior, given = (
+        problem.prior.over_outputs(problem.model.sizes[-1]),
+        problem.settings.prior_precision,
     )
-    precisions = np.tile(problem.fixed + problem.shrunk, n_outputs)
-    return Layering(precisions, [group], HalfCauchy(), n_outputs * problem.flat_normalizer)
+    (term,) = prior.terms
+    if not learns_prior(problem.settings):
+        term = replace(term, scale=term.scale.fixed_at(term.scale.value))
+    return replace(prior, terms=(term if given is None else replace(term, unit=given),))
 
 
 def _sum_variances(problem: Problem, network: Network) -> list[float]:
@@ -96,16 +57,17 @@ def _sum_variances(problem: Problem, network: Network) -> list[float]:
 
 def _widening(problem: Problem, settings: Settings, network: Network) -> float:
     """A regression's prior that is not learnt still gives way where many rows ask for detail."""
-    if problem.n_classes or learns_prior(settings) or settings.solver.family is Bernoulli:
+    if settings.n_classes or learns_prior(settings) or settings.solver.family is Bernoulli:
         return 1.0
     return max(problem.total_weight / network.n_weights, 1.0)
 
 
-def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> Layering:
+def _layered_prior(problem: Problem, settings: Settings, network: Network) -> GaussianPrior:
     scaling, given, named = problem.scaling, settings.prior_precision, settings.named_precisions
-    precisions, groups = np.zeros(network.n_weights), list[Group]()
+    precisions, terms = np.zeros(network.n_weights), list[PriorTerm]()
+    hyperprior = _RELEVANCE if settings.prior == "ard" else _ONE_WEIGHT
     depth = len(network.shapes)
-    has_bold_logits = bool(problem.n_classes) and settings.solver.is_stochastic
+    has_bold_logits = bool(settings.n_classes) and settings.solver.is_stochastic
 
     def add(label: str, layer: int, columns: slice, variance: float, units: Array) -> None:
         """`units` is what one scaled weight is in the units that the prior is stated in."""
@@ -122,8 +84,11 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
             stated = default if named is None else _named(named, name, matrix[0, some].size)
             matrix[:, some] = stated * squared_units[some]
             key = f"{label}[{index}]" if index else label
-            learns = is_learnt and name is not None
-            groups.append(Group(key, members, np.asarray(stated), learns, name))
+            indices = np.flatnonzero(members)
+            scale = Precision(
+                key, 1.0, hyperprior if is_learnt and name is not None else None, indices.size
+            )
+            terms.append(PriorTerm(indices, scale, name, np.asarray(stated)))
 
     for layer, variance in enumerate(_sum_variances(problem, network)):
         units = np.asarray(scaling.target_scale if layer == depth - 1 else 1.0)
@@ -134,18 +99,17 @@ def _hidden_layering(problem: Problem, settings: Settings, network: Network) -> 
         add(f"layer_{layer + 1}", layer, slice(network.sizes[layer]), variance, units)
         if network.biases and layer < depth - 1:
             add(f"biases_{layer + 1}", layer, slice(-1, None), _FIRST_VARIANCE, np.ones(()))
-    if named is not None and (unknown := named.keys() - {group.name for group in groups}):
+    if named is not None and (unknown := named.keys() - {term.label for term in terms}):
         raise ValueError(
             f"prior_precision has the key {unknown.pop()!r}, which is no part of this network. "
-            f"Its parts are {[group.name for group in groups]}."
+            f"Its parts are {[term.label for term in terms]}."
         )
     flat_normalizer = 0.0
     if network.biases and not problem.traits.flat_intercept and precisions.any():
         network.layers(precisions)[-1][:, -1] = WEAK_PRECISION
     elif network.biases and not settings.standardize:
         flat_normalizer = -math.log(scaling.target_scale)
-    hyperprior = _RELEVANCE if settings.prior == "ard" else GammaPrior(0.5, 0.5)
-    return Layering(precisions, groups, hyperprior, flat_normalizer)
+    return GaussianPrior.of(precisions, terms, flat_normalizer)
 
 
 def _named(precisions: dict[Any, Array], name: Any, n_inputs: int) -> Array:

@@ -1,0 +1,139 @@
+"""The outputs of a fitted linear model, which are Gaussian because its weights are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from sklearn_blr.backend import HOST, Array, device_of, like, namespace
+from sklearn_blr.data.scaling import Scaling
+from sklearn_blr.families.covariance import RowVariance, StoredCovariance
+from sklearn_blr.likelihoods.gaussian import variance_inflation
+from sklearn_blr.models.outputs import Outputs, Summaries, finite, map_rows, unchanged
+
+
+def noise_variance_ratios(dof: float | None, n_samples: int, rng: np.random.Generator) -> Array:
+    """Draw the noise variance as a multiple of its mean. Without `dof` it is known."""
+    return np.ones(n_samples) if dof is None else (dof - 2) / rng.chisquare(dof, n_samples)
+
+
+@dataclass(frozen=True)
+class WeightSpread:
+    """The covariance of a component's weights, including the uncertainty of a learnt noise.
+
+    Where the rows determine a direction, its variance is proportional to the noise variance. That
+    is uncertain too, which gives the weights the tails of a Student-t.
+    """
+
+    covariance: StoredCovariance
+    noise_dof: float | None = None
+    noise_shares: Array = None  # of each direction's variance
+
+    @classmethod
+    def with_learnt_noise(
+        cls, covariance: StoredCovariance, prior_precisions: Array, scales: Array, dof: float
+    ) -> Self:
+        """Widen q's `covariance` for the noise, and multiply each output by its scale."""
+        inflation = variance_inflation(dof)
+        data_shares = np.clip(1 - covariance.prior_shares(prior_precisions), 0, 1)
+        shares = inflation * data_shares / (1 + data_shares * (inflation - 1))
+        factors = 1 / np.sqrt(1 - shares * (1 - 1 / inflation))
+        return cls(covariance.scaled(scales).scale_directions(factors), dof, shares)
+
+    @property
+    def noise_dependent(self) -> StoredCovariance:
+        """The part of the covariance that is proportional to the noise variance."""
+        return self.covariance.seen_by_rows().scale_directions(np.sqrt(self.noise_shares))
+
+    def sample(self, rng: np.random.Generator, noise_ratios: Array) -> Array:
+        """Draw ``(weights, draws)`` around zero, given each draw's `noise_variance_ratios`."""
+        factors = None
+        if self.noise_dof is not None:
+            factors = np.sqrt(1 + self.noise_shares[:, None] * (noise_ratios - 1))
+        return self.covariance.sample(rng, noise_ratios.size, factors)
+
+
+class LinearOutputs(Outputs):
+    """The `Outputs` of a linear model whose weights have this `mean` and `covariance`."""
+
+    def __init__(
+        self,
+        scaling: Scaling,
+        mean: Array,
+        covariance: StoredCovariance,
+        prior_precisions: Array,
+        noise_dof: float | None,
+    ) -> None:
+        weights = mean.reshape(-1, scaling.design.width)
+        super().__init__(scaling, len(weights))
+        # The weights of the scaled columns, of shape (outputs, width), for outputs in y's units.
+        self.weights = weights * self.output_scales[:, None]
+        self._covariance, self._prior, self._noise_dof = covariance, prior_precisions, noise_dof
+
+    @cached_property
+    def spread(self) -> WeightSpread:
+        """The covariance of `weights`."""
+        covariance, scales = self._covariance, self.output_scales
+        if self._noise_dof is None:
+            return WeightSpread(covariance.scaled(scales))
+        return WeightSpread.with_learnt_noise(covariance, self._prior, scales, self._noise_dof)
+
+    @cached_property
+    def _host_variance(self) -> RowVariance:
+        return self.spread.covariance.output_variance(len(self.weights), HOST)
+
+    def mean(self, X: Array) -> Array:
+        return self._outputs(X, self.weights, self.output_centers)
+
+    def _outputs(self, X: Array, weights: Array, centers: Array) -> Array:
+        device = device_of(X)
+        design, weights, centers = (
+            self.design.to(device),
+            device.move(weights),
+            device.move(centers),
+        )
+
+        def block(rows: Array) -> tuple[Array]:
+            return (finite(design.outputs(rows, weights)) + centers,)
+
+        return map_rows(X, design.width + weights.shape[0], block, stays_sparse=True)[0]
+
+    def map_moments(
+        self, X: Array, function: Summaries = unchanged, covariance: StoredCovariance | None = None
+    ) -> list[Array]:
+        """Another `covariance` may stand in for that of the weights."""
+        device = device_of(X)
+        design, weights = self.design.to(device), device.move(self.weights)
+        centers = like(self.output_centers, weights)
+        if covariance is None and device == HOST:
+            forms = self._host_variance
+        else:
+            forms = (covariance or self.spread.covariance).output_variance(
+                len(self.weights), device
+            )
+
+        def block(rows: Array) -> Iterable[Array]:
+            scaled = design.rows(rows)
+            return function(scaled @ weights.T + centers, finite(forms.variance(scaled)))
+
+        stays_sparse = forms.sparse_sums(design.width, device) is not None
+        return map_rows(X, forms.values_per_row, block, stays_sparse=stays_sparse)
+
+    def training_moments(self, X: Array) -> list[Array]:
+        """Return the moments at the training rows, which are known to lie in their own span."""
+        return self.map_moments(X, covariance=self.spread.covariance.seen_by_rows())
+
+    def noise_dependent_variance(self, X: Array) -> Array:
+        covariance = self.spread.noise_dependent
+        return self.map_moments(X, lambda _, variance: (variance[:, 0],), covariance)[0]
+
+    def sample(self, X: Array, noise_ratios: Array, rng: np.random.Generator) -> Array:
+        n_samples = noise_ratios.size
+        shifts = self.spread.sample(rng, noise_ratios).reshape(*self.weights.shape, n_samples)
+        weights = (self.weights[..., None] + shifts).mT.reshape(-1, self.design.width)
+        outputs = self._outputs(X, weights, self.output_centers.repeat(n_samples))
+        return namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))

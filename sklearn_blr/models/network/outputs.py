@@ -1,0 +1,183 @@
+"""The outputs of a fitted network: through its linearisation, or through draws of its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from sklearn_blr.backend import Array, device_of, is_sparse, like, namespace
+from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.sparse import squared
+from sklearn_blr.data.scaling import Scaling
+from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import DenseCovariance
+from sklearn_blr.families.fitted import BernoulliWeights, PointMass
+from sklearn_blr.models.network.architecture import Network, Trace
+from sklearn_blr.models.outputs import Outputs, Summaries, finite, map_rows, unchanged
+
+# Draws that a sampled prediction averages over. Their error is a tenth of the outputs' sd.
+_N_DRAWS = 128
+_MIN_BLOCK_ROWS = 256  # Reading the draws or the covariance must stay cheap beside using them.
+
+
+class NetworkOutputs(Outputs):
+    """What the two ways of predicting with a network share."""
+
+    def __init__(self, scaling: Scaling, network: Network) -> None:
+        super().__init__(scaling, network.sizes[-1])
+        self.network = network
+
+    def _map_features(self, X: Array, n_values: int, function: Summaries) -> list[Array]:
+        design = self.design.to(device_of(X))
+
+        def block(rows: Array) -> Iterable[Array]:
+            features = design.features(rows)
+            # A saturating unit would hide an infinite input.
+            finite(squared(features) @ device_of(X).xp.ones_like(design.scale[:, None]))
+            return function(features)
+
+        return map_rows(X, n_values, block, _MIN_BLOCK_ROWS)
+
+    def _in_user_units(self, outputs: Array) -> Array:
+        """From ``(rows, outputs, ...)``."""
+        shape = (-1,) + (1,) * (outputs.ndim - 2)
+        scale, center = (
+            like(part.reshape(shape), outputs) for part in (self.output_scales, self.output_centers)
+        )
+        return finite(scale * outputs + center)
+
+
+class LinearizedOutputs(NetworkOutputs):
+    """The outputs under a full covariance, which is valid only for the linearised network.
+
+    The network is linearised at `tangent` if that is given, and otherwise at the `mean`.
+    """
+
+    def __init__(
+        self,
+        scaling: Scaling,
+        network: Network,
+        mean: Array,
+        covariance: DenseCovariance,
+        tangent: Array | None,
+    ) -> None:
+        super().__init__(scaling, network)
+        self._mean, self._covariance, self._tangent = mean, covariance, tangent
+
+    def _forward(self, X: Array) -> Callable[[Array], tuple[Trace, Array]]:
+        """From features to a pass through the network, and the mean outputs in user units."""
+        device, mean, tangent = device_of(X), self._mean, self._tangent
+        point = device.move(mean if tangent is None else tangent)
+        shift = None if tangent is None else device.move(mean - tangent)
+
+        def forward(features: Array) -> tuple[Trace, Array]:
+            trace = self.network.forward(point, features)
+            outputs = self._in_user_units(trace.outputs)
+            if shift is not None:
+                outputs += device.xp.stack([j @ shift for j in self._jacobians(trace)], axis=1)
+            return trace, outputs
+
+        return forward
+
+    def mean(self, X: Array) -> Array:
+        forward = self._forward(X)
+        n_values = 2 * sum(self.network.sizes) if self._tangent is None else self._mean.size
+        return self._map_features(X, n_values, lambda features: forward(features)[1:])[0]
+
+    def _jacobians(self, trace: Trace) -> Iterable[Array]:
+        xp, outputs = namespace(trace.outputs), trace.outputs
+        seeds = like(np.diag(self.output_scales), outputs)
+        for k in range(outputs.shape[1]):
+            deltas = self.network.backward(trace, xp.broadcast_to(seeds[k, :], outputs.shape))
+            yield self.network.jacobian(trace, deltas)
+
+    def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
+        device = device_of(X)
+        forward, covariance = self._forward(X), self._covariance.to(device)
+
+        def block(features: Array) -> Iterable[Array]:
+            trace, outputs = forward(features)
+            variance = covariance.linearized_variance(self._jacobians(trace))
+            return function(outputs, finite(variance))
+
+        return self._map_features(X, 2 * self._mean.size * self.network.sizes[-1], block)
+
+    def sample(self, X: Array, noise_ratios: Array, rng: np.random.Generator) -> Array:
+        device = device_of(X)
+        shifts = device.move(self._covariance.sample(rng, noise_ratios.size))
+        forward = self._forward(X)
+
+        def block(features: Array) -> tuple[Array]:
+            trace, outputs = forward(features)
+            changes = device.xp.stack([j @ shifts for j in self._jacobians(trace)], axis=1)
+            return (outputs[..., None] + changes,)
+
+        return self._map_features(X, self._mean.size, block)[0]
+
+
+class SampledOutputs(NetworkOutputs):
+    """The outputs averaged over fixed draws of the weights, the same for every row and call."""
+
+    def __init__(
+        self, scaling: Scaling, network: Network, q: Gaussian | PointMass | BernoulliWeights
+    ) -> None:
+        super().__init__(scaling, network)
+        self._q = q
+
+    @cached_property
+    def _fixed_draws(self) -> Array:
+        """Antithetic pairs, from the generator whose stream NumPy guarantees."""
+        q, rng = self._q, np.random.RandomState(0)
+        if isinstance(q, PointMass):
+            return q.mean[None, :]
+        draws = np.empty((_N_DRAWS, q.mean.size), dtype=np.float32)
+        for pair in draws.reshape(-1, 2, q.mean.size):
+            if isinstance(q, BernoulliWeights):
+                uniform = rng.random(q.probability.size)
+                pair[:] = q.from_uniform(np.stack([uniform, 1 - uniform]))
+            else:
+                shift = q.covariance.unwhiten_shifts(rng.standard_normal(q.mean.size))
+                pair[:] = q.mean + shift, q.mean - shift
+        return draws
+
+    def map_draws(self, X: Array, function: Summaries) -> list[Array]:
+        """Apply `function` to the outputs ``(rows, outputs, draws)`` at the fixed draws."""
+        return self._map_draws(X, self._fixed_draws, function)
+
+    def _map_draws(
+        self, X: Array, draws: Array, function: Callable[[Array], Iterable[Array]]
+    ) -> list[Array]:
+        """Apply `function` to the outputs ``(rows, outputs, draws)`` of each block of rows."""
+        device, network = device_of(X), self.network
+        xp, draws, width = device.xp, device.move(draws), 2 * sum(network.sizes)
+
+        def block(features: Array) -> Iterable[Array]:
+            draw_bytes = 8 * (features.shape[0] * width + network.n_weights)
+            outputs = [
+                network.forward(xp.astype(draws[some, :], xp.float64), features).outputs
+                for some in row_blocks(draws.shape[0], draw_bytes, device)
+            ]
+            return function(self._in_user_units(xp.permute_dims(xp.concat(outputs), (1, 2, 0))))
+
+        width -= 2 * network.sizes[0] * is_sparse(X)
+        return self._map_features(X, width + 4 * network.sizes[-1] * draws.shape[0], block)
+
+    def mean(self, X: Array) -> Array:
+        return self.map_moments(X)[0]
+
+    def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
+        xp = namespace(X)
+        return self._map_draws(
+            X, self._fixed_draws, lambda f: function(xp.mean(f, axis=2), finite(xp.var(f, axis=2)))
+        )
+
+    def sample(self, X: Array, noise_ratios: Array, rng: np.random.Generator) -> Array:
+        q, n_samples = self._q, noise_ratios.size
+        if isinstance(q, BernoulliWeights):
+            draws = q.from_uniform(rng.random((n_samples, q.probability.size)))
+        else:
+            whitened = rng.standard_normal((n_samples, q.mean.size))
+            draws = q.mean + q.covariance.unwhiten_shifts(whitened)
+        return self._map_draws(X, draws, unchanged)[0]

@@ -1,0 +1,234 @@
+"""Predictions from a `FitResult`.
+
+Each component's outputs go through its likelihood, and the results are mixed by weight. `offset` is
+a known part of each row's output, such as the log of an exposure.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from sklearn_blr.backend import Array, device_of, like, namespace
+from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.special import expit, softmax
+from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxDraws
+from sklearn_blr.models.linear_outputs import noise_variance_ratios
+from sklearn_blr.models.network.outputs import SampledOutputs
+from sklearn_blr.models.outputs import Summaries, unchanged
+from sklearn_blr.posterior import GaussianPart, part_of
+from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y
+from sklearn_blr.predictive.mixed import (
+    MixedProbabilities,
+    MixedRegressionDistribution,
+    average,
+    mixed_moments,
+)
+from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
+from sklearn_blr.result import FitResult, Member
+
+# A mixture's class probabilities are computed in blocks of at least this many rows, and each of
+# a row's outputs needs about this many numbers of working memory.
+_MIN_BLOCK_ROWS, _VALUES_PER_OUTPUT = 1024, 256
+
+
+def _averaged(result: FitResult, function: Callable[[Member], Array]) -> Array:
+    if not result.is_mixture:
+        return function(result.members[0])
+    return average(result.member_weights, map(function, result.members))
+
+
+def _shifted(outputs: Array, offset: Array | None) -> Array:
+    return outputs if offset is None else outputs + offset[:, None]
+
+
+def mean_outputs(result: FitResult, X: Array) -> Array:
+    """Return the posterior mean of the outputs, of shape (n, outputs)."""
+    return _averaged(result, lambda member: member.outputs.mean(X))
+
+
+def output_moments(result: FitResult, X: Array) -> Sequence[Array]:
+    """Return the posterior mean and variance of the outputs."""
+    if not result.is_mixture:
+        return result.members[0].outputs.map_moments(X)
+    moments = (member.outputs.map_moments(X) for member in result.members)
+    return mixed_moments(result.member_weights, *zip(*moments, strict=True))
+
+
+def target_mean(result: FitResult, X: Array, offset: Array | None) -> Array:
+    """Return a regressor's predictive mean, of shape (n,)."""
+    if (
+        result.traits.link == "identity"
+    ):  # The variance is not needed, which saves most of the work.
+        return mean_outputs(result, X)[:, 0]
+
+    def mean(member: Member) -> Array:
+        outputs, variance = member.outputs.map_moments(X)
+        return mean_of_y(member.component.likelihood, _shifted(outputs, offset), variance)
+
+    return _averaged(result, mean)
+
+
+def target_moments(
+    result: FitResult, X: Array, offset: Array | None, *, epistemic: bool
+) -> tuple[Array, Array]:
+    """Return a regressor's predictive mean and standard deviation, each of shape (n,)."""
+    if not result.traits.conjugate:
+        distribution = target_distribution(result, X, offset, epistemic=epistemic)
+        return distribution.mean(), distribution.std()
+    # The degrees of freedom are not needed, which saves a second pass over the rows.
+    mean, variance = (moment[:, 0] for moment in output_moments(result, X))
+    noise = 0.0 if epistemic else _averaged(result, lambda m: m.component.likelihood.noise_variance)
+    return mean, namespace(mean).sqrt(variance + noise)
+
+
+def target_distribution(
+    result: FitResult,
+    X: Array,
+    offset: Array | None,
+    dtype: str = "float64",
+    *,
+    epistemic: bool = False,
+) -> RegressionDistribution:
+    """Return the distribution of a new y or, if `epistemic`, of its expected value."""
+
+    def distribution(member: Member, dtype: str) -> RegressionDistribution:
+        likelihood, (mean, variance) = member.component.likelihood, member.outputs.map_moments(X)
+        dependent = likelihood.noise_dof and member.outputs.noise_dependent_variance(X)
+        return distribution_of_y(
+            likelihood,
+            _shifted(mean, offset),
+            variance,
+            dtype,
+            epistemic=epistemic,
+            noise_dependent=dependent,
+        )
+
+    if not result.is_mixture:
+        return distribution(result.members[0], dtype)
+    parts = [distribution(member, "float64") for member in result.members]
+    return MixedRegressionDistribution(parts, result.member_weights, dtype)
+
+
+def weight_distribution(result: FitResult) -> RegressionDistribution:
+    """Return the distribution of each weight of a linear model, centred over any classes."""
+
+    def distribution(member: Member) -> RegressionDistribution:
+        part, dof = part_of(result, member), member.component.likelihood.noise_dof
+        variance = part.centered_variance()
+        if dof is not None:
+            assert isinstance(part, GaussianPart)
+            dof = student_dof(
+                dof, variance, part.spread.noise_dependent.variances_after(part.units)
+            )
+        return RegressionDistribution(part.mean, variance, 0.0, dof)
+
+    parts = list(map(distribution, result.members))
+    return (
+        MixedRegressionDistribution(parts, result.member_weights) if result.is_mixture else parts[0]
+    )
+
+
+def _sample_members(
+    result: FitResult,
+    draw: Callable[[Member, int], Array],
+    n_samples: int,
+    rng: np.random.Generator,
+) -> Array:
+    """Return draws along the last axis, each from one member, which is chosen by its weight."""
+    if not result.is_mixture:
+        return draw(result.members[0], n_samples)
+    chosen = rng.choice(len(result.members), size=n_samples, p=result.member_weights)
+    columns = {index: np.flatnonzero(chosen == index) for index in np.unique(chosen)}
+    draws = [draw(result.members[index], own.size) for index, own in columns.items()]
+    device, order = device_of(draws[0]), np.argsort(np.concatenate(list(columns.values())))
+    return device.xp.take(device.xp.concat(draws, axis=-1), device.move(order), axis=-1)
+
+
+def sample_targets(
+    result: FitResult,
+    X: Array,
+    offset: Array | None,
+    n_samples: int,
+    rng: np.random.Generator,
+    noise_rng: np.random.Generator | None,
+) -> Array:
+    """Return draws of y, of shape (n, draws), or without `noise_rng` of its expected value.
+
+    `rng` draws what all rows share, which is the weights and the noise variance.
+    """
+
+    def draw(member: Member, count: int) -> Array:
+        likelihood = member.component.likelihood
+        noise_ratios = noise_variance_ratios(likelihood.noise_dof, count, rng)
+        outputs = member.outputs.sample(X, noise_ratios, rng)
+        if noise_rng is None or not likelihood.traits.conjugate:
+            outputs = outputs if offset is None else outputs + offset[:, None, None]
+            return draws_of_y(likelihood, outputs, noise_rng)
+        means, noise_std = outputs[:, 0, :], (likelihood.noise_variance * noise_ratios) ** 0.5
+        return means + like(noise_std * noise_rng.standard_normal(means.shape), means)
+
+    return _sample_members(result, draw, n_samples, rng)
+
+
+def sample_probabilities(
+    result: FitResult, X: Array, n_samples: int, rng: np.random.Generator
+) -> Array:
+    """Return draws of a classifier's probabilities, of shape (n, K, draws)."""
+    outputs = _sample_members(
+        result, lambda member, count: member.outputs.sample(X, np.ones(count), rng), n_samples, rng
+    )
+    logits = result.likelihood.to_logits(outputs)
+    if result.n_classes == 2:
+        return expit(namespace(logits).concat([-logits, logits], axis=1))
+    return softmax(logits, axis=1)
+
+
+def _is_sampled(result: FitResult) -> bool:
+    return isinstance(result.members[0].outputs, SampledOutputs)
+
+
+def mean_output_decides(result: FitResult) -> bool:
+    """Return whether the sign of the mean output tells the more likely of two classes."""
+    is_gaussian = not (result.is_mixture or _is_sampled(result))
+    return result.n_classes == 2 and (is_gaussian or result.traits.link == "margin")
+
+
+def class_link(result: FitResult) -> Callable[..., Probabilities]:
+    """Return the function from what `map_logits` gives to the class probabilities."""
+    link: Callable[..., Probabilities]
+    link = SoftmaxDraws if _is_sampled(result) else result.likelihood.probabilities
+    if not result.is_mixture:
+        return link
+    return partial(MixedProbabilities.from_logits, link, result.member_weights)
+
+
+def map_logits(result: FitResult, X: Array, function: Summaries = unchanged) -> list[Array]:
+    """Apply `function` to the arguments of `class_link`, a block of rows at a time.
+
+    They are the moments of the outputs, or draws of the logits, for one member after another.
+    """
+
+    def of_member(member: Member, rows: Array, function: Summaries) -> list[Array]:
+        if not isinstance(member.outputs, SampledOutputs):
+            return member.outputs.map_moments(rows, function)
+        to_logits = result.likelihood.to_logits
+        return member.outputs.map_draws(rows, lambda outputs: function(to_logits(outputs)))
+
+    if not result.is_mixture:
+        return of_member(result.members[0], X, function)
+    device, n_outputs = device_of(X), len(result.members) * result.model.sizes[-1]
+    blocks = row_blocks(X.shape[0], 8 * _VALUES_PER_OUTPUT * n_outputs, device, _MIN_BLOCK_ROWS)
+    pieces = [
+        function(
+            *(
+                part
+                for member in result.members
+                for part in of_member(member, X[rows, :], unchanged)
+            )
+        )
+        for rows in blocks
+    ]
+    return [device.xp.concat(column, axis=0) for column in zip(*pieces, strict=True)]
