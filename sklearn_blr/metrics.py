@@ -22,19 +22,22 @@ __all__ = ["interval_coverage", "log_density_scorer", "neg_crps_scorer"]
 
 
 class _Scorer:
-    """``scorer(model, X, y, sample_weight=None)``: a weighted mean over rows; higher is better.
+    """A scikit-learn scorer that returns the weighted mean of a score over rows. Higher is better.
 
-    With metadata routing on it receives `sample_weight`, unless `set_score_request` says otherwise.
+    Call it as ``scorer(model, X, y, sample_weight=None)``. With metadata routing on, the scorer
+    receives `sample_weight` unless `set_score_request` says otherwise.
     """
 
     def __init__(
         self, name: str, row_scores: Callable[[Any, Any], Array], request: bool | str | None = True
     ) -> None:
-        self._name, self._row_scores, self._request = name, row_scores, request
+        self._name = name
+        self._row_scores = row_scores
+        self._request = request
 
     def __call__(self, model: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
         estimator, X = reach(model, X)
-        if isinstance(estimator, BLRKalmanRegressor):  # As its own `score` has it.
+        if isinstance(estimator, BLRKalmanRegressor):  # Score the forecast, as its `score` does.
             dist = estimator.forecast_dist(X)
             y, sample_weight = estimator._scored(y, sample_weight, len(dist))
         elif is_dask(X):
@@ -45,7 +48,7 @@ class _Scorer:
         return float(np.average(scores, weights=check_weights(sample_weight, len(scores))))
 
     def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
-        """A copy of this scorer that asks for the weights, declines them, or gives them a name."""
+        """Return a copy of this scorer that requests the weights, declines them or renames them."""
         return type(self)(self._name, self._row_scores, sample_weight)
 
     def get_metadata_routing(self) -> MetadataRequest:
@@ -54,22 +57,25 @@ class _Scorer:
         return request
 
     def _accept_sample_weight(self) -> bool:
-        """Searches ask this of each scorer in a dict when routing is off."""
+        """Return True. With routing off, scikit-learn's searches ask this of a dict's scorers."""
         return True
 
     def __repr__(self) -> str:
         return self._name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickled searches hold their scorer, so record only what is promised to stay.
+        # A pickled search holds its scorer. Record only the public name and the request, so that
+        # the pickle still opens after this class changes.
         return _restore_scorer, (self._name, self._request)
 
 
 def _lazy_mean(rows: LazyRows, scores: Callable[[Any, Any], Array], y: Any, weight: Any) -> float:
+    """Return the weighted mean of ``scores(distribution, y)`` over Dask partitions."""
     return rows.means(lambda model, X, y: [scores(distribution_of(model, X), y)], y, weight)[0]
 
 
 def _restore_scorer(name: str, request: bool | str | None) -> _Scorer:
+    """Rebuild a pickled scorer. Pickles refer to this function by name, so do not rename it."""
     return globals()[name].set_score_request(sample_weight=request)
 
 
@@ -92,17 +98,24 @@ With metadata routing it asks for `sample_weight`, and ``set_score_request(sampl
 returns a copy that asks otherwise.
 """
 neg_crps_scorer = _Scorer("neg_crps_scorer", _negative_crps)
-"""Minus a regressor's mean continuous ranked probability score. Use it as `log_density_scorer`."""
+"""The negative of a regressor's mean continuous ranked probability score.
+
+Use it in the same way as `log_density_scorer`.
+"""
 
 
 def interval_coverage(y: Any, dist: RegressionDistribution, coverage: float = 0.9) -> float:
-    """The share of `y` inside the central intervals of `dist` that should hold `coverage`."""
+    """Return the fraction of `y` that lies in the central intervals of `dist`.
+
+    Each interval holds the probability `coverage`, so a calibrated model gives about that value.
+    """
     if isinstance(lazy := cast(Any, dist), LazyDistribution):
         return _lazy_mean(lazy._rows, partial(_is_covered, coverage), y, None)
     return float(np.mean(_is_covered(coverage, dist, y)))
 
 
 def _is_covered(coverage: float, dist: Any, y: Any) -> Array:
+    """Return whether each y lies in its central interval, as a boolean array of shape (n,)."""
     _require_regression(dist, "interval_coverage", "Pass predict_dist(regressor, X).")
     low, high = map(to_host, dist.interval(coverage))
     values = one_per_row(y, len(dist)).astype(np.float64)

@@ -29,8 +29,8 @@ from sklearn_blr.estimators.validation.groups import group_labels
 __all__ = ["load", "save"]
 
 _ESTIMATORS = {
-    kind.__name__: kind
-    for kind in (
+    estimator_class.__name__: estimator_class
+    for estimator_class in (
         BLRRegressor,
         BLRClassifier,
         BLRMixtureOptimizer,
@@ -40,8 +40,11 @@ _ESTIMATORS = {
         BLRExpertAggregator,
     )
 }
+# The name of the array in the archive that holds the JSON description, as UTF-8 bytes.
 _HEADER = "sklearn_blr.json"
+# The only classes of `numpy.random` that a file may name, so that it cannot call anything else.
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+# The length of the Mersenne Twister's state in 32-bit words, the longest buffer of any of these.
 _MT19937_WORDS = 624
 
 
@@ -61,7 +64,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:
         try:
             return _rebuild(_read(Archive(file)))
-        # zipfile, zlib, NumPy and json share no exception type for damaged input.
+        # zipfile, zlib, NumPy and json share no exception type for corrupt input.
         except Exception as error:
             raise ValueError(
                 f"Cannot load {os.fspath(path)!r}: it is truncated, damaged or not a model that "
@@ -70,6 +73,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def _describe(model: Any) -> dict[str, Any]:
+    """Return an estimator's class name, saved state and metadata routing requests."""
     if type(model) not in _ESTIMATORS.values():
         raise TypeError(
             f"save stores one of this library's estimators, not a {type(model).__name__}. Use "
@@ -95,6 +99,7 @@ def _name_groups(model: Any, attributes: dict[str, Any]) -> None:
 
 
 def _rebuild(description: dict[str, Any]) -> Any:
+    """Build an estimator from the result of `_describe`, validate it, and try a prediction."""
     model = _ESTIMATORS[description["estimator"]]()
     state = description["state"] | {"requests": description["requests"]}
     check_state(description["estimator"], state)
@@ -104,6 +109,7 @@ def _rebuild(description: dict[str, Any]) -> Any:
 
 
 def _read(archive: Archive) -> Any:
+    """Return the decoded description of the estimator in an archive."""
     if _HEADER not in archive:
         raise ValueError("It was not written by sklearn_blr.save.")
     return _decode(json.loads(archive[_HEADER].tobytes()), archive)
@@ -112,7 +118,7 @@ def _read(archive: Archive) -> Any:
 def _encode_estimator(model: Any, arrays: dict[str, Array]) -> Any:
     """Encode an estimator, and refuse one that `load` would refuse."""
     description = _describe(model)
-    encoded = _encode(description, arrays)  # First, as its errors explain unsupported objects.
+    encoded = _encode(description, arrays)  # This goes first, as its errors are clearer.
     try:
         check_state(description["estimator"], description["state"])
     except InvalidState as error:
@@ -121,7 +127,11 @@ def _encode_estimator(model: Any, arrays: dict[str, Array]) -> Any:
 
 
 def _encode(value: Any, arrays: dict[str, Array]) -> Any:
-    """JSON in which every object is one tagged value. Arrays go into `arrays`."""
+    """Return `value` in a form that JSON can hold, and move its arrays into `arrays`.
+
+    Lists and JSON's scalars stand for themselves. Any other value becomes a dict with one key,
+    which is a tag that names its type.
+    """
     value = to_host(value)
     if isinstance(value, np.generic):
         return {"scalar": _encode(np.asarray(value), arrays)}
@@ -152,6 +162,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
 
 
 def _decode(value: Any, archive: Archive) -> Any:
+    """Return the value that `_encode` encoded, reading its arrays from the archive."""
     if isinstance(value, list):
         return [_decode(item, archive) for item in value]
     if not isinstance(value, dict):
@@ -172,7 +183,7 @@ def _decode(value: Any, archive: Archive) -> Any:
         case "dict":
             return dict(content)
         case "random_state" | "generator" if content["bit_generator"] in _BIT_GENERATORS:
-            # NumPy reads its tables at these positions without looking at their bounds.
+            # NumPy indexes the generator's buffer at this position without a bounds check.
             if not 0 <= content["state"].get("pos", content.get("buffer_pos", 0)) <= _MT19937_WORDS:
                 raise ValueError("The state of its random generator is out of range.")
             bits = getattr(np.random, content["bit_generator"])()

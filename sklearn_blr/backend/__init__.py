@@ -1,4 +1,4 @@
-"""The array-API shim: the only code that knows whether an array is NumPy's or CuPy's."""
+"""Arrays, devices and numerical routines. Only this package tells NumPy arrays from CuPy's."""
 
 from sklearn_blr.backend.arrays import (
     HOST,

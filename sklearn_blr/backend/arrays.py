@@ -1,4 +1,4 @@
-"""Where arrays live, and how they move."""
+"""Find the device that holds an array, and move arrays between the host and devices."""
 
 from __future__ import annotations
 
@@ -19,16 +19,20 @@ from sklearn_blr.backend.device_sparse import DeviceSparse
 Array: TypeAlias = Any
 T = TypeVar("T")
 
-# Of a GPU's free memory. The rest is for the work on blocks.
+# The largest fraction of a GPU's free memory that a copy of X may take. The rest is left for the
+# temporary arrays of each block.
 _RESIDENT_SHARE = 0.6
-# Rounding by this share of a standard deviation changes an interval's coverage by under 0.1%.
+# The most bytes that an entry of a `DeviceSparse` takes: 8 each for its value, column and row.
+_SPARSE_ENTRY_BYTES = 24
+# A rounding error of this many standard deviations changes an interval's coverage by under 0.1%.
 _HARMLESS_ROUNDING = 0.05
-# Far enough inside float32's range (1e-38 to 3e38) to leave room for tails and unusual rows.
-_FLOAT32_REACH = 1e30
+# The largest magnitude to return in float32, and the inverse of the smallest. This is far enough
+# inside float32's range (1e-38 to 3e38) to leave room for tails and unusual rows.
+_FLOAT32_LIMIT = 1e30
 
 
 def is_device_array(x: object) -> bool:
-    """Whether `x` is computed on in its own library. All else is converted to NumPy."""
+    """Return whether `x` is computed on in its own library. Other input is converted to NumPy."""
     if isinstance(x, np.ndarray):
         return False
     if isinstance(x, DeviceSparse):
@@ -41,18 +45,20 @@ def is_cupy_sparse(x: object) -> bool:
 
 
 def is_sparse(x: object) -> bool:
+    """Return whether `x` is a SciPy sparse matrix or a `DeviceSparse`."""
     return not isinstance(x, np.ndarray) and (isinstance(x, DeviceSparse) or sparse.issparse(x))
 
 
 def namespace(x: Array) -> Any:
-    # NumPy 2 follows the standard itself, and the wrappers cost as much as a small operation.
+    """Return the array API namespace of `x`, which is NumPy for anything on the host."""
+    # NumPy 2 follows the standard itself. array-api-compat's wrappers would add overhead.
     if not is_device_array(x):
         return np
     return compat.array_namespace(x.data if isinstance(x, DeviceSparse) else x)
 
 
 def to_host(x: Any) -> Any:
-    """A device array as a NumPy array; anything else as it is."""
+    """Return a device array as a NumPy array or SciPy matrix, and anything else unchanged."""
     if not is_device_array(x):
         return x
     if isinstance(x, DeviceSparse):
@@ -61,9 +67,10 @@ def to_host(x: Any) -> Any:
 
 
 def read_back(values: T) -> T:
-    """A device's array, or nested tuples of them, on the host as float64, in one transfer.
+    """Copy a device array, or nested tuples of them, to the host in one float64 transfer.
 
-    Each transfer waits until the device has finished all its work, and leaves it idle.
+    Each transfer waits until the device has finished all its work, so one is faster than several.
+    Values that are already on the host are returned unchanged.
     """
     arrays = list(_leaves(values))
     if not (arrays and is_device_array(arrays[0])):
@@ -81,6 +88,7 @@ def read_back(values: T) -> T:
 
 
 def _leaves(value: Any) -> Iterator[Array]:
+    """Yield the arrays in nested tuples, depth first."""
     if isinstance(value, tuple):
         for item in value:
             yield from _leaves(item)
@@ -93,14 +101,14 @@ class Device:
     """An array library and one of its devices."""
 
     xp: Any
-    handle: Any  # the library's own object for the device
+    handle: Any  # The library's own object for the device.
 
     @property
     def is_host(self) -> bool:
         return self.xp is np
 
     def move(self, x: Array) -> Array:
-        """`x` in this place, copied only if it lives elsewhere."""
+        """Return `x` on this device. The array is copied only if it is elsewhere."""
         if is_device_array(x) and device_of(x) == self:
             return x
         if is_sparse(x):
@@ -111,19 +119,22 @@ class Device:
         return free_bytes(self.xp, self.handle)
 
     def has_room(self, n_bytes: int) -> bool:
-        """Whether so many more bytes can stay here, and leave enough for the work on blocks."""
+        """Return whether `n_bytes` more can stay here, and leave enough for temporary arrays."""
         return n_bytes <= _RESIDENT_SHARE * self.free_bytes()
 
     def move_if_room(self, X: Array) -> Array:
-        """As `move`, but the result is on the host if there is no room for X here."""
+        """Return X on this device if there is room for it, and otherwise on the host."""
         if self.is_host or device_of(X) == self:
             return self.move(X)
-        X = to_host(X)  # From another GPU it comes by way of the host in any case.
-        size = 24 * X.nnz if is_sparse(X) else X.nbytes
+        X = to_host(X)  # A copy from another GPU passes through the host in any case.
+        size = _SPARSE_ENTRY_BYTES * X.nnz if is_sparse(X) else X.nbytes
         return self.move(X) if self.has_room(size) else X
 
     def active(self) -> AbstractContextManager[Any]:
-        """CuPy launches kernels on the current device, wherever their operands live."""
+        """Return a context manager that makes this device current.
+
+        CuPy launches kernels on the current device, whichever device holds their operands.
+        """
         if compat.is_cupy_namespace(self.xp):
             return type(self.handle)(self.handle.id)  # Device objects are not thread-safe.
         return nullcontext()
@@ -133,6 +144,7 @@ HOST = Device(np, "cpu")
 
 
 def device_of(x: Array) -> Device:
+    """Return the device that holds `x`. Anything but a device array counts as on the host."""
     if isinstance(x, np.ndarray):
         return HOST
     if isinstance(x, DeviceSparse) or is_cupy_sparse(x):
@@ -141,12 +153,13 @@ def device_of(x: Array) -> Device:
 
 
 def like(values: Any, reference: Array) -> Array:
-    """Host values with the library, device and dtype of `reference`."""
+    """Return host `values` as an array with the library, device and dtype of `reference`."""
     device = device_of(reference)
     return upload(values, device.xp, device.handle, reference.dtype)
 
 
 def as_float(x: Array, dtype: str = "float64") -> Array:
+    """Return `x` in the named floating-point dtype, copied only if its dtype differs."""
     xp = namespace(x)
     return xp.astype(x, getattr(xp, dtype), copy=False)
 
@@ -154,11 +167,14 @@ def as_float(x: Array, dtype: str = "float64") -> Array:
 def suits_float32(size: float, std: float) -> bool:
     """Return whether float32 can hold values of this `size` that are known to within `std`."""
     rounding = size * float(np.finfo(np.float32).eps) / 2
-    return rounding <= _HARMLESS_ROUNDING * std and 1 / _FLOAT32_REACH < size < _FLOAT32_REACH
+    return rounding <= _HARMLESS_ROUNDING * std and 1 / _FLOAT32_LIMIT < size < _FLOAT32_LIMIT
 
 
 def clip(x: Array, low: float, high: float) -> Array:
-    """For work that must not wait: on CuPy, `xp.clip` indexes by masks, and reads their counts."""
+    """Clip `x` to ``[low, high]`` without making the host wait for a GPU.
+
+    On CuPy, `xp.clip` indexes by boolean masks, and so reads their counts back to the host.
+    """
     if not is_device_array(x) or compat.is_cupy_array(x):
         return x.clip(low, high)
     xp = namespace(x)
@@ -166,7 +182,7 @@ def clip(x: Array, low: float, high: float) -> Array:
 
 
 def resolve_device(device: object, X: Array) -> Device:
-    """The place that an estimator's `device` parameter asks for."""
+    """Return the device that an estimator's `device` parameter selects for this X."""
     if device is None:
         return device_of(X)
     if not isinstance(device, str) or not re.fullmatch(r"cpu|auto|cuda(:\d+)?", device):
@@ -184,6 +200,7 @@ def resolve_device(device: object, X: Array) -> Device:
 
 
 def _gpu(device: str) -> Device:
+    """Return the GPU named "auto", "cuda" or "cuda:N". Raise ValueError if it is unavailable."""
     try:
         import cupy
     except ImportError as error:
@@ -204,18 +221,21 @@ def _gpu(device: str) -> Device:
 
 
 def scaled_columns(X: Array, center: Array, scale: Array, *, ones: bool, dtype: str) -> Array:
-    """``(X - center) / scale`` for a dense X, in the place of `center`, then a column of ones.
+    """Return ``(X - center) / scale`` for a dense X, on the device of `center`.
 
-    The subtraction is in float64 whatever `dtype` is, so large offsets cost no digits.
+    With `ones`, a column of ones is appended. The subtraction is in float64 whatever `dtype` is, so
+    a large offset loses no digits.
     """
     device = device_of(center)
-    xp, (n_rows, n_columns) = device.xp, X.shape
+    xp = device.xp
+    n_rows, n_columns = X.shape
     X = X if device.is_host else device.move(X)
     if not (device.is_host or compat.is_cupy_array(X)):
         scaled = as_float((as_float(X) - center) / scale, dtype)
         extra = xp.ones((n_rows, int(ones)), dtype=scaled.dtype, device=device.handle)
         return xp.concat([scaled, extra], axis=1)
-    # The same without temporaries, in the memory order of X. The standard has no `out`.
+    # NumPy and CuPy have an `out` argument, which avoids temporary arrays. The result takes the
+    # memory order of X, so that the copy is sequential.
     by_column = abs(X.strides[0]) < abs(X.strides[1])
     out = xp.empty((n_rows, n_columns + ones), dtype=dtype, order="F" if by_column else "C")
     xp.subtract(X, center, out=out[:, :n_columns], casting="unsafe")

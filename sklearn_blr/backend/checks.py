@@ -1,4 +1,8 @@
-"""Check one parameter's value. What is "auto" comes back as None."""
+"""Check one value that a user gave, and convert it to a plain Python or NumPy type.
+
+Each check raises a ValueError that names the parameter. A check that accepts "auto" returns None
+for it. An `otherwise` argument names the other accepted values in the message.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +16,28 @@ from sklearn.base import BaseEstimator, clone
 
 from sklearn_blr.backend.arrays import Array, to_host
 
+# How far from 1 probabilities may sum. This admits values that were rounded to float32.
+_SUM_TOLERANCE = 1e-6
+
 
 def is_auto(value: object) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
 def verbosity(value: object) -> bool:
+    """Return `verbose` as a bool. Integers are accepted, as in scikit-learn."""
     if not isinstance(value, Integral | np.bool_):
         raise ValueError(f"verbose must be True or False; got {value!r}.")
     return bool(value)
 
 
 def is_number(value: object) -> bool:
+    """Return whether `value` is a real number. Booleans do not count."""
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def positive(name: str, value: Any, otherwise: str = "") -> float:
+    """Return `value` as a float, which must be positive and finite."""
     if not (is_number(value) and 0 < value < math.inf):
         raise ValueError(f"{name} must be {otherwise}a positive, finite number; got {value!r}.")
     return float(value)
@@ -38,6 +48,7 @@ def auto_or_positive(name: str, value: Any) -> float | None:
 
 
 def tolerance(value: Any, name: str = "tol") -> float | None:
+    """Return a tolerance, which may be 0, or None for "auto"."""
     if is_number(value) and value == 0:
         return 0.0
     return None if is_auto(value) else positive(name, value, "'auto', 0 or ")
@@ -52,6 +63,7 @@ def is_count(value: Any) -> bool:
 
 
 def count(name: str, value: Any, otherwise: str = "", least: int = 1) -> int:
+    """Return `value` as an int, which must be at least `least`."""
     if not (is_count(value) and value >= least):
         wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
         raise ValueError(f"{name} must be {otherwise}{wanted}; got {value!r}.")
@@ -65,6 +77,7 @@ def one_of(choices: Collection[str], name: str, value: Any) -> str:
 
 
 def share(name: str, value: Any, otherwise: str = "") -> float:
+    """Return `value` as a float, which must be a fraction in [0, 1)."""
     if not (is_number(value) and 0 <= value < 1):
         raise ValueError(f"{name} must be {otherwise}at least 0 and below 1; got {value!r}.")
     return float(value)
@@ -77,34 +90,40 @@ def flag(name: str, value: Any) -> bool:
 
 
 def numbers(name: str, value: Any, shape: tuple[int, ...], hint: str = "") -> Array:
-    """A copy, in float64."""
+    """Return a float64 copy of `value`, which must be finite and have this `shape`."""
     try:
         array = np.array(as_numpy(name, value), dtype=np.float64)
     except (TypeError, ValueError):
         array = np.array(math.nan)
     if array.shape != shape or not np.isfinite(array).all():
-        found = f"shape {array.shape}" if np.isfinite(array).all() else repr(value)
-        raise ValueError(f"{name} must be finite numbers of shape {shape}{hint}; got {found}.")
+        description = f"shape {array.shape}" if np.isfinite(array).all() else repr(value)
+        raise ValueError(
+            f"{name} must be finite numbers of shape {shape}{hint}; got {description}."
+        )
     return array
 
 
 def probabilities(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """Return a float64 copy of `value`, which must be probabilities along its last axis."""
     array = numbers(name, value, shape)
-    if array.min() < 0 or np.abs(array.sum(axis=-1) - 1).max() > 1e-6:
+    if array.min() < 0 or np.abs(array.sum(axis=-1) - 1).max() > _SUM_TOLERANCE:
         raise ValueError(f"{name} must hold probabilities that sum to 1 along its last axis.")
     return array
 
 
-def component(name: str, value: object, kinds: Mapping[str, type[BaseEstimator]]) -> Any:
-    """A fresh likelihood, prior or solver object, from one of those or from its name."""
-    if isinstance(value, str) and value in kinds:
-        return kinds[value]()
-    if isinstance(value, tuple(kinds.values())):
+def component(name: str, value: object, classes: Mapping[str, type[BaseEstimator]]) -> Any:
+    """Return a new likelihood, prior or solver object, given such an object or its name.
+
+    `classes` maps each accepted name to its class.
+    """
+    if isinstance(value, str) and value in classes:
+        return classes[value]()
+    if isinstance(value, tuple(classes.values())):
         return clone(value)
-    classes = dict.fromkeys(kind.__name__ for kind in kinds.values())
+    class_names = dict.fromkeys(cls.__name__ for cls in classes.values())
     raise ValueError(
-        f"{name} must be {' or '.join(map(repr, kinds))}, or a {' or '.join(classes)} object from "
-        f"sklearn_blr.{name}s; got {value!r}."
+        f"{name} must be {' or '.join(map(repr, classes))}, or a {' or '.join(class_names)} "
+        f"object from sklearn_blr.{name}s; got {value!r}."
     )
 
 

@@ -1,4 +1,4 @@
-"""A GPU's memory: how much of it is free, and copies into it from the host."""
+"""Measure a GPU's free memory, and copy arrays from the host into it."""
 
 from __future__ import annotations
 
@@ -8,27 +8,28 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-# `cupy.asarray` copies through pinned host memory, rounded up to a power of two, and keeps that
-# memory. In return the host does not wait for the GPU, which matters for the small arrays of each
-# step. Arrays of more bytes than this go without pinning.
+# Arrays of more bytes than this are uploaded without pinned host memory. `cupy.asarray` pins a
+# buffer, rounded up to a power of two, and then keeps it. In return the host does not wait for the
+# GPU, which matters only for the small arrays of each step.
 _MAX_PINNED_BYTES = 2**20
-# An array that must be gathered or converted on the host goes in pieces of at most this size, so
-# that one mapped from a file is never in memory whole.
+# An array that must first be made contiguous or converted is uploaded in pieces of at most this
+# many bytes, so that a memory-mapped file is never loaded whole.
 _PIECE_BYTES = 2**24
-# One block of work plans for this share of the free memory. Estimates of its size leave out
-# temporary arrays, which take several times as much, and the pool cannot join all its gaps.
+# The fraction of free memory that one block is sized for. The fraction is small because estimates
+# leave out temporary arrays, which take several times as much, and because the pool fragments.
 _WORK_SHARE = 1 / 16
-# Smaller blocks would only multiply kernel launches: the pool's gaps are of this order anyway.
+# The fewest bytes that a block is shrunk to. Smaller blocks would need more kernel launches, and
+# would save no more than the pool loses to fragmentation.
 _MIN_WORK_BYTES = 2**20
 
 
 def free_bytes(xp: Any, device: Any) -> float:
-    """The bytes that CuPy can still allocate on `device`. Infinite for any other library."""
+    """Return the bytes that CuPy can allocate on `device`, or infinity for other libraries."""
     if not compat.is_cupy_namespace(xp):
         return math.inf
     import cupy
 
-    with cupy.cuda.Device(device.id):  # A pool answers for the current device.
+    with cupy.cuda.Device(device.id):  # A memory pool reports on the current device.
         free = device.mem_info[0]
         pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
         if not isinstance(pool, cupy.cuda.MemoryPool):
@@ -38,7 +39,7 @@ def free_bytes(xp: Any, device: Any) -> float:
 
 
 def work_bytes(xp: Any, device: Any, wanted: int) -> int:
-    """The working memory for one block on `device`: the `wanted` bytes, or fewer if it is short."""
+    """Return the working memory for one block: the `wanted` bytes, or fewer if memory is short."""
     if wanted <= _MIN_WORK_BYTES:
         return wanted
     available = max(_WORK_SHARE * free_bytes(xp, device), _MIN_WORK_BYTES)
@@ -47,7 +48,7 @@ def work_bytes(xp: Any, device: Any, wanted: int) -> int:
 
 
 def upload(values: Any, xp: Any, device: Any, dtype: Any = None) -> Any:
-    """As ``xp.asarray``, but a large NumPy array goes to a GPU without pinning host memory."""
+    """Return ``xp.asarray(values)`` on `device`, without pinning host memory for a large array."""
     if xp is np or not (
         isinstance(values, np.ndarray)
         and values.nbytes > _MAX_PINNED_BYTES

@@ -1,4 +1,4 @@
-"""A sparse matrix on a device. Beyond the array API it needs one operation: `add_at`."""
+"""A sparse matrix on a device. Beyond the array API, it needs only `add_at`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ import numpy as np
 
 from sklearn_blr.backend.device_memory import upload, work_bytes
 
-_MOST_TERMS = 2**26  # of a product, that are in memory at once
+# The most terms of a sparse product that are in memory at once. In float64 they take 512 MB.
+_MOST_TERMS = 2**26
 
 
 def add_at(total: Any, indices: Any, values: Any) -> Any:
-    """``total[indices] += values`` along the first axis, where an index may come many times."""
+    """Return `total` with `values` added at `indices` along the first axis. Indices may repeat.
+
+    On CuPy, `total` is changed in place.
+    """
     if compat.is_cupy_array(total):
         import cupy
 
@@ -28,7 +32,11 @@ def add_at(total: Any, indices: Any, values: Any) -> Any:
 
 @dataclass(frozen=True)
 class DeviceSparse:
-    """CSR, with each entry's row too. `indptr` is on the host, so a slice reads nothing back."""
+    """A matrix in CSR format that also stores the row of each entry.
+
+    `data`, `indices` and `row_indices` have shape (nnz,) and are on the device. `indptr` is on the
+    host, so that slicing the rows reads nothing from the device.
+    """
 
     data: Any
     indices: Any
@@ -39,7 +47,7 @@ class DeviceSparse:
 
     @classmethod
     def of(cls, X: Any, xp: Any, device: Any) -> Self:
-        """From SciPy's CSR."""
+        """Copy a SciPy CSR matrix to the device."""
         row_indices = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
         parts = (upload(part, xp, device) for part in (X.data, X.indices, row_indices))
         return cls(next(parts), next(parts), next(parts), X.indptr, X.shape[1])
@@ -64,7 +72,7 @@ class DeviceSparse:
         return self._xp.zeros(shape, dtype=dtype, device=compat.device(self.data))
 
     def __getitem__(self, key: tuple[slice, Any]) -> Self:
-        """Some of the rows, and all columns."""
+        """Return a slice of the rows. All columns are kept, whatever the second index is."""
         start, stop, step = key[0].indices(self.shape[0])
         if step > 1:
             return self.take(np.arange(start, stop, step))
@@ -76,25 +84,35 @@ class DeviceSparse:
         return type(self)(*parts, indptr - indptr[0], self.n_columns)
 
     def take(self, rows: Any) -> Self:
-        """A copy of the rows whose indices, on the host, are given."""
+        """Return a copy of the given rows. The indices `rows` are on the host."""
         xp, device = self._xp, compat.device(self.data)
         counts = self.indptr[rows + 1] - self.indptr[rows]
-        indptr, row_indices = np.append(0, counts.cumsum()), np.repeat(np.arange(rows.size), counts)
+        indptr = np.append(0, counts.cumsum())
+        row_indices = np.repeat(np.arange(rows.size), counts)
         entries = np.arange(indptr[-1]) + (self.indptr[rows] - indptr[:-1])[row_indices]
         entries, row_indices = (upload(part, xp, device) for part in (entries, row_indices))
         data, indices = xp.take(self.data, entries), xp.take(self.indices, entries)
         return type(self)(data, indices, row_indices, indptr, self.n_columns)
 
-    def less(self, shift: Any) -> Self:
-        """``self - shift`` in float64, for a row on the host. Its nonzero columns are filled in."""
-        xp, (n_rows, _), (columns,) = self._xp, self.shape, np.nonzero(shift)
-        move, count = partial(upload, xp=xp, device=compat.device(self.data)), columns.size
+    def minus_row(self, shift: Any) -> Self:
+        """Return ``self - shift`` in float64, for a host vector `shift` of shape (n_columns,).
+
+        A column with a nonzero shift gets a stored entry in every row.
+        """
+        xp = self._xp
+        move = partial(upload, xp=xp, device=compat.device(self.data))
+        n_rows = self.shape[0]
+        (columns,) = np.nonzero(shift)
+        count = columns.size
+        # Gather the shifted columns into a dense array, and subtract there.
         slot_of = np.full(self.n_columns, count)  # The other columns share a spare slot.
         slot_of[columns] = np.arange(count)
-        slots, data = xp.take(move(slot_of), self.indices), xp.astype(self.data, xp.float64)
+        slots = xp.take(move(slot_of), self.indices)
+        data = xp.astype(self.data, xp.float64)
         filled = replace(self, data=data, indices=slots, n_columns=count + 1).toarray()[:, :count]
         filled = xp.reshape(filled - move(shift[columns]), (-1,))
-        # Each row keeps its entries, zeroed in those columns, and gains the new ones at its end.
+        # Each row keeps its entries, with those in the shifted columns set to zero. The new values
+        # of those columns are appended to the row.
         rows = np.arange(n_rows)
         rows = np.append(rows.repeat(np.diff(self.indptr)), rows.repeat(count))
         order = move(np.argsort(rows, kind="stable"))
@@ -108,21 +126,26 @@ class DeviceSparse:
         return type(self)(data, indices, row_indices, indptr, self.n_columns)
 
     def _product(self, matrix: Any, sources: Any, targets: Any, size: int) -> Any:
-        xp, total = self._xp, self._zeros((size, matrix.shape[1]), matrix.dtype)
+        """Return a product with `size` rows, by gathering and scattering rows of `matrix`.
+
+        Entry i adds ``data[i] * matrix[sources[i]]`` to row ``targets[i]`` of the result.
+        """
+        xp = self._xp
+        total = self._zeros((size, matrix.shape[1]), matrix.dtype)
         wanted = 8 * min(self.nnz * matrix.shape[1], _MOST_TERMS)
         length = max(work_bytes(xp, compat.device(matrix), wanted) // (8 * matrix.shape[1]), 1)
         for start in range(0, self.nnz, length):
-            some = slice(start, min(start + length, self.nnz))
-            terms = xp.take(matrix, sources[some], axis=0)
-            terms *= xp.astype(self.data[some, None], matrix.dtype, copy=False)
-            total = add_at(total, targets[some], terms)
+            entries = slice(start, min(start + length, self.nnz))
+            terms = xp.take(matrix, sources[entries], axis=0)
+            terms *= xp.astype(self.data[entries, None], matrix.dtype, copy=False)
+            total = add_at(total, targets[entries], terms)
         return total
 
     def __matmul__(self, matrix: Any) -> Any:
         return self._product(matrix, self.indices, self.row_indices, self.shape[0])
 
     def transposed_times(self, matrix: Any) -> Any:
-        """``self.T @ matrix``."""
+        """Return ``self.T @ matrix``."""
         return self._product(matrix, self.row_indices, self.indices, self.n_columns)
 
     def astype(self, dtype: str, copy: bool = False) -> Self:
@@ -130,7 +153,7 @@ class DeviceSparse:
         return replace(self, data=xp.astype(self.data, getattr(xp, dtype), copy=copy))
 
     def toarray(self) -> Any:
-        """In float32 if the entries are, else in float64."""
+        """Return the dense matrix, in float32 if the entries are, and otherwise in float64."""
         xp = self._xp
         data = self.data if self.dtype == xp.float32 else xp.astype(self.data, xp.float64)
         cells = self.row_indices * self.n_columns + xp.astype(self.indices, xp.int64)

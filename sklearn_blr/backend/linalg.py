@@ -1,6 +1,7 @@
-"""Linear algebra that the array API lacks. Leading axes are batches.
+"""Linear algebra that the array API lacks. Leading axes are batch axes.
 
-None of it calls SciPy, whose BLAS has a thread pool of its own that fights NumPy's.
+Nothing here calls SciPy's linear algebra. Its BLAS has a thread pool of its own, which would
+compete with NumPy's for the cores.
 """
 
 from __future__ import annotations
@@ -14,13 +15,19 @@ from sklearn_blr.backend.arrays import Array, as_float, device_of, namespace
 from sklearn_blr.backend.blocks import even_slices
 from sklearn_blr.backend.sparse import SparseRows, dense, sparse_gram
 
-# Below this size one LAPACK call beats splitting a triangular matrix into matrix products.
+# A triangular matrix with at most this many rows is inverted by one LAPACK call. For so small a
+# matrix, splitting it further would cost more in overhead than it saves.
 _LEAF_SIZE = 32
+# The fewest columns in a panel, which is a group of columns of a triangular matrix. Narrower panels
+# skip more zeros, but make smaller and less efficient matrix products.
 _PANEL_WIDTH = 100
 
 
 def cholesky(matrix: Array) -> Array:
-    """The lower factor. Raises `LinAlgError` unless the matrix is finite and positive-definite."""
+    """Return the lower Cholesky factor.
+
+    Raises `LinAlgError` unless the matrix is finite and positive-definite.
+    """
     xp = namespace(matrix)
     factor = xp.linalg.cholesky(matrix)
     # CuPy signals failure with NaN, and NumPy lets NaN through.
@@ -30,20 +37,21 @@ def cholesky(matrix: Array) -> Array:
 
 
 def rounded_cholesky(covariance: Array) -> Array:
-    """Lower factors, in float64, of covariances that may be singular to their dtype's rounding.
+    """Return float64 lower Cholesky factors of covariances (n, k, k) that may be singular.
 
-    A failure may show only as NaN, because a check for each block would make a GPU wait.
+    A jitter of the size of the input dtype's rounding error is added to each diagonal. A failure
+    may show only as NaN, because checking each block would make the host wait for a GPU.
     """
     xp = namespace(covariance)
     epsilon = float(xp.finfo(covariance.dtype).eps)
     covariance = as_float(covariance)
-    slack = epsilon * (1 + 4 * xp.linalg.trace(covariance))
-    covariance = covariance + slack[:, None, None] * identity(covariance.shape[-1], slack)
+    jitter = epsilon * (1 + 4 * xp.linalg.trace(covariance))
+    covariance = covariance + jitter[:, None, None] * identity(covariance.shape[-1], jitter)
     return xp.linalg.cholesky(covariance)
 
 
 def invert_upper(upper: Array) -> Array:
-    """The inverse of an upper-triangular matrix."""
+    """Return the inverse of an upper-triangular matrix, by recursive block inversion."""
     xp = namespace(upper)
     size = upper.shape[-1]
     if size <= _LEAF_SIZE:
@@ -59,51 +67,57 @@ def invert_upper(upper: Array) -> Array:
 
 
 def identity(size: int, reference: Array) -> Array:
+    """Return an identity matrix with the dtype and device of `reference`."""
     device = device_of(reference)
     return device.xp.eye(size, dtype=reference.dtype, device=device.handle)
 
 
 def matvec(matrices: Array, vector: Array) -> Array:
-    """A block-diagonal matrix, given as ``(blocks, n, n)``, times a flat vector."""
+    """Multiply a block-diagonal matrix, given as (blocks, n, n), by a vector (blocks * n,)."""
     xp = namespace(vector)
     return xp.reshape(matrices @ xp.reshape(vector, (*matrices.shape[:2], 1)), (-1,))
 
 
 def _panels(size: int) -> list[tuple[int, int]]:
+    """Return the start and stop of each panel, for a matrix with `size` columns."""
     return [(part.start, part.stop) for part in even_slices(size, max(1, size // _PANEL_WIDTH))]
 
 
 def times_upper(matrix: Array, upper: Array) -> Array:
-    """``matrix @ upper``, skipping most of the zeros of the upper-triangular factor."""
+    """Return ``matrix @ upper``, skipping most of the zeros of the upper-triangular factor."""
     panels = [matrix[..., :j] @ upper[..., :j, i:j] for i, j in _panels(upper.shape[-1])]
     return panels[0] if len(panels) == 1 else namespace(upper).concat(panels, axis=-1)
 
 
 def congruence(upper: Array, symmetric: Array) -> Array:
-    """``upper.T @ symmetric @ upper``."""
+    """Return ``upper.T @ symmetric @ upper``, for an upper-triangular `upper`."""
     return times_upper(times_upper(symmetric, upper).mT, upper)
 
 
 def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
-    """``|rows[i] @ matrix|^2`` for each row, skipping the zeros of an `upper` triangle."""
-    xp, is_host = namespace(rows), device_of(rows).is_host
+    """Return the squared norm of each row of ``rows @ matrix``, with shape (n,).
+
+    If `upper` is true, the matrix is upper-triangular and most of its zeros are skipped.
+    """
+    xp = namespace(rows)
+    is_host = device_of(rows).is_host
     size = matrix.shape[1]
     total = 0.0
     for start, stop in _panels(size) if upper else [(0, size)]:
         product = rows[:, :stop] @ matrix[:stop, start:stop]
-        # On CuPy, `vecdot` is a batch of 1 x 1 matrix products.
+        # On CuPy, `vecdot` runs as a batch of 1 x 1 matrix products, so a plain sum is used.
         total = total + (xp.vecdot(product, product) if is_host else xp.sum(product**2, axis=1))
     return total
 
 
 def weighted_gram(rows: Array, weights: Array) -> Array:
-    """``rows.T @ diag(weights) @ rows``."""
+    """Return ``rows.T @ diag(weights) @ rows``, for dense rows or `SparseRows`."""
     device = device_of(weights)
     if isinstance(rows, SparseRows) and device.is_host:
         return sparse_gram(rows, weights)
     rows = dense(rows)
     if device.is_host and weights.min() >= 0:
-        # NumPy recognises `a.T @ a` and computes one triangle.
+        # NumPy recognises `a.T @ a` as symmetric, and computes only one triangle.
         rows = rows * device.xp.sqrt(weights)[:, None]
         return rows.T @ rows
     return rows.T @ (rows * weights[:, None])
@@ -117,21 +131,28 @@ def conjugate_gradients(
     tolerance: float,
     max_steps: int,
 ) -> Array:
-    """Solve ``product(x) = vector`` to a relative `tolerance`, for a positive-definite product."""
+    """Solve ``product(x) = vector`` by preconditioned conjugate gradients.
+
+    `product` must be positive-definite. The iteration stops when the residual, in the
+    preconditioner's norm, has shrunk by the factor `tolerance`. It also stops after `max_steps`, or
+    at a direction without positive curvature.
+    """
     solution = namespace(vector).zeros_like(vector)
-    residual, direction = vector, precondition(vector)
-    size = float(residual @ direction)
-    enough = tolerance**2 * size
+    residual = vector
+    direction = precondition(vector)
+    squared_norm = float(residual @ direction)
+    threshold = tolerance**2 * squared_norm
     for _ in range(max_steps):
         image = product(direction)
         curvature = float(direction @ image)
         if curvature <= 0:
             break
-        solution = solution + (size / curvature) * direction
-        residual = residual - (size / curvature) * image
+        solution = solution + (squared_norm / curvature) * direction
+        residual = residual - (squared_norm / curvature) * image
         preconditioned = precondition(residual)
-        size, last_size = float(residual @ preconditioned), size
-        if size <= enough:
+        last_squared_norm = squared_norm
+        squared_norm = float(residual @ preconditioned)
+        if squared_norm <= threshold:
             break
-        direction = preconditioned + (size / last_size) * direction
+        direction = preconditioned + (squared_norm / last_squared_norm) * direction
     return solution

@@ -1,4 +1,4 @@
-"""Expectations under a Gaussian, by fixed weighted points. They make a fit deterministic."""
+"""Expectations under a Gaussian, by quadrature. Fixed points make a fit deterministic."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from scipy.stats import qmc
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.special import normal_cdf, normal_pdf
 
-# Widened points keep about this share of their effective number.
+# The effective sample size of importance-weighted points, as a fraction of their number. A smaller
+# fraction reaches further into the tails, and leaves fewer points for the centre.
 _EFFECTIVE_SHARE = 0.55
 
 
@@ -24,7 +25,7 @@ def _hermite_rule(n_nodes: int) -> tuple[Array, Array]:
 
 
 def hermite_rule(n_nodes: int, reference: Array) -> tuple[Array, Array]:
-    """Nodes and weights for a standard normal, with the dtype and device of `reference`."""
+    """Return Gauss-Hermite nodes and weights for a standard normal, as arrays like `reference`."""
     nodes, weights = _hermite_rule(n_nodes)
     return like(nodes, reference), like(weights, reference)
 
@@ -32,7 +33,11 @@ def hermite_rule(n_nodes: int, reference: Array) -> tuple[Array, Array]:
 def gauss_hermite(
     function: Callable[[Array], tuple[Array, ...]], mean: Array, variance: Array, n_nodes: int
 ) -> tuple[Array, ...]:
-    """E[function(f)] for f ~ N(mean, variance), row by row. `function` sees ``(nodes, rows)``."""
+    """Return E[function(f)] for f ~ N(mean, variance), by Gauss-Hermite quadrature.
+
+    `mean` and `variance` have shape (n,). `function` takes an array (n_nodes, n) and returns a
+    tuple of such arrays. Each expectation has shape (n,).
+    """
     nodes, weights = hermite_rule(n_nodes, mean)
     values = function(mean + nodes[:, None] * namespace(mean).sqrt(variance))
     return tuple(weights @ value for value in values)
@@ -40,19 +45,24 @@ def gauss_hermite(
 
 @lru_cache(maxsize=16)
 def normal_points(n_dimensions: int, n_points: int, *, widen: bool = True) -> tuple[Array, Array]:
-    """Points ``(n_points, n_dimensions)`` and weights that stand in for a standard normal.
+    """Return quasi-Monte Carlo points (n_points, n_dimensions) and weights for a standard normal.
 
-    They are antithetic Sobol points, whitened so that the first three moments are exact. The
-    expected loss of a confident row lies in the tails, and a fit would exploit the gaps that plain
-    points leave there, so `widen` draws them from a wider normal and weights them back.
+    The points are antithetic Sobol points, whitened so that the first three moments are exact.
+
+    With `cover_tails`, the points come from a normal with a larger variance and have importance
+    weights. Otherwise the weights are equal. The expected loss of a confidently classified row
+    comes from the tails, and a fit would exploit the gaps that unweighted points leave there.
     """
     half = ndtri(_sobol(n_dimensions, n_points // 2))
+    # For a proposal with variance v in d dimensions, the effective fraction of the points is
+    # (v**2 / (2 v - 1)) ** (-d / 2). The next two lines solve that for v.
     inflation = _EFFECTIVE_SHARE ** (-2 / n_dimensions) if widen else 1.0
     variance = inflation + math.sqrt(inflation**2 - inflation)
     half *= math.sqrt(variance)
     log_weights = -0.5 * (1 - 1 / variance) * np.sum(half**2, axis=1)
     weights = np.exp(log_weights - log_weights.max())
     weights /= weights.sum()
+    # Whiten the points, so that their weighted covariance is the identity.
     root = np.sqrt(weights)[:, None]
     left, _, right = np.linalg.svd(root * half, full_matrices=False)
     half = left @ right / root
@@ -61,27 +71,32 @@ def normal_points(n_dimensions: int, n_points: int, *, widen: bool = True) -> tu
 
 
 def _sobol(n_dimensions: int, n_points: int) -> Array:
-    """Sobol points in the open unit cube, the same with every version of SciPy and NumPy."""
+    """Return Sobol points in the open unit cube, the same in every version of SciPy and NumPy."""
     bits = 30
     sequence = qmc.Sobol(n_dimensions, scramble=False, bits=bits).random(n_points)
-    # A digital shift, from the generator whose stream NumPy guarantees.
+    # Randomise by a digital shift. NumPy guarantees that the stream of RandomState never changes.
     shift = np.random.RandomState(0).randint(2**bits, size=n_dimensions)
     cells = (sequence * 2**bits).astype(np.int64) ^ shift
     return (np.floor(cells * (n_points / 2**bits)) + 0.5) / n_points
 
 
 def logistic_normal(mean: Array, variance: Array) -> tuple[Array, Array, Array]:
-    """E[softplus(f)], E[sigmoid(f)] and E[sigmoid'(f)], within 1e-7 at any variance."""
-    shares, spread = logistic_mixture(variance)
-    z = mean / spread
+    """Return E[softplus(f)], E[sigmoid(f)] and E[sigmoid'(f)] for f ~ N(mean, variance).
+
+    The sigmoid is replaced by a mixture of normal cdfs, whose expectations have closed forms. The
+    results have shape (n,), and are accurate to 1e-7 at any variance.
+    """
+    weights, std = logistic_mixture(variance)
+    z = mean / std
     density = normal_pdf(z)
-    probability = shares @ normal_cdf(z)
-    softplus = mean * probability + shares @ (density * spread)
-    return softplus, probability, shares @ (density / spread)
+    probability = weights @ normal_cdf(z)
+    softplus = mean * probability + weights @ (density * std)
+    return softplus, probability, weights @ (density / std)
 
 
-# The logistic distribution as a mixture of normals (Monahan and Stefanski, 1992): shares and
-# variances, fitted by least squares to its cdf, which they match within 3e-8.
+# The logistic distribution as a scale mixture of normals (Monahan and Stefanski, 1992). Each row is
+# a weight and a variance. They were fitted by least squares to the logistic cdf, which they match
+# within 3e-8.
 _LOGISTIC_MIXTURE = np.array(
     [
         (0.00042662417925531097, 20.214944713797863),
@@ -97,6 +112,9 @@ _LOGISTIC_MIXTURE = np.array(
 
 
 def logistic_mixture(variance: Array) -> tuple[Array, Array]:
-    """Shares, and sds ``(terms, rows)``, of logistic noise plus N(0, variance), widest first."""
+    """Return the mixture of normals that approximates logistic noise plus N(0, variance).
+
+    The result is the weights (terms,) and the standard deviations (terms, n), largest first.
+    """
     mixture = like(_LOGISTIC_MIXTURE, variance)
     return mixture[:, 0], namespace(variance).sqrt(mixture[:, 1:] + variance)

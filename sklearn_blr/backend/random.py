@@ -1,4 +1,7 @@
-"""Random numbers. All but long vectors are drawn on the host, so a seed means the same anywhere."""
+"""Draw random numbers.
+
+All but long vectors are drawn on the host, so that a seed gives the same numbers on any device.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,9 @@ from sklearn_blr.backend.arrays import Array, clip, like
 
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None
 
-_LONG_VECTOR = 2**14  # From here the host would take longer to draw than a GPU to take a step.
+# Vectors with at least this many entries are drawn on the GPU that holds them. The host would take
+# longer to draw them than the GPU takes for a step.
+_LONG_VECTOR = 2**14
 
 
 def generator(random_state: Seed) -> np.random.Generator:
@@ -34,7 +39,11 @@ def generator(random_state: Seed) -> np.random.Generator:
 
 
 def generator_for(rng: np.random.Generator, reference: Array) -> Any:
-    """For many draws like the vector `reference`: `rng`, or one on the GPU that it seeds."""
+    """Return the generator for repeated draws shaped like the vector `reference`.
+
+    For a long CuPy vector, this is a GPU generator that is seeded from `rng`. Otherwise it is
+    `rng`.
+    """
     if not compat.is_cupy_array(reference) or reference.shape[0] < _LONG_VECTOR:
         return rng
     import cupy
@@ -43,19 +52,22 @@ def generator_for(rng: np.random.Generator, reference: Array) -> Any:
 
 
 def normal_like(rng: Any, reference: Array) -> Array:
-    """Standard normal draws with the shape, dtype and device of the vector `reference`.
+    """Return standard normal draws with the shape, dtype and device of the vector `reference`.
 
-    Box and Muller's transform vectorises, and so takes a third of the time of NumPy's ziggurat.
+    The host uses the Box-Muller transform. That vectorises, and so takes a third of the time of
+    NumPy's ziggurat method.
     """
     if not isinstance(rng, np.random.Generator):
         return rng.standard_normal(reference.shape, dtype=reference.dtype)
     (size,) = reference.shape
-    area, turn = rng.random((2, -(-size // 2)), dtype=np.float32)
-    radius, angle = np.sqrt(-2 * np.log(1 - area)), 2 * np.pi * turn
+    radial, angular = rng.random((2, -(-size // 2)), dtype=np.float32)
+    radius = np.sqrt(-2 * np.log(1 - radial))
+    angle = 2 * np.pi * angular
     return like(np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:size], reference)
 
 
 def uniform_like(rng: Any, reference: Array) -> Array:
-    """As `normal_like`, in the open interval (0, 1)."""
+    """Return uniform draws in (0, 1) with the shape, dtype and device of `reference`."""
     draws = rng.random(reference.shape, dtype=np.float32)
+    # The draws are multiples of 2**-24 and may be 0, whose logarithm would be infinite.
     return like(clip(draws, 2.0**-25, 1 - 2.0**-24), reference)

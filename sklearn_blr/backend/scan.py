@@ -1,4 +1,4 @@
-"""Recurrences over time without a loop over it: pairs are joined, level by level."""
+"""A parallel prefix scan, which solves a recurrence over n times in O(log n) array operations."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from sklearn_blr.backend.arrays import Array, namespace
 
 
 def interleaved(even: Array, odd: Array) -> Array:
-    """Along the first axis. `even` may have one more."""
+    """Alternate the items of two arrays along the first axis. `even` may have one item more."""
     xp, count = namespace(even), odd.shape[0]
     pairs = xp.reshape(xp.stack([even[:count, ...], odd], axis=1), (2 * count, *odd.shape[1:]))
     return pairs if count == even.shape[0] else xp.concat([pairs, even[count:, ...]])
 
 
 def scan(join: Callable[[Array, Array], Array], items: Array) -> Array:
-    """Item t becomes the join of items 0 to t. `join` is associative, and takes batches."""
+    """Return the cumulative joins along the first axis: item t is the join of items 0 to t.
+
+    ``join(earlier, later)`` must be associative, and must accept batches of items.
+    """
     count = items.shape[0]
     if count < 2:
         return items

@@ -12,6 +12,10 @@ from sklearn_blr.backend.arrays import Array, is_device_array, like, namespace, 
 
 
 def _special(name: str, *, in_cupy: bool = True) -> Callable[..., Array]:
+    """Wrap the function `name` of `scipy.special`, so that it runs where its last argument is.
+
+    If the device's library lacks the function, the arguments are copied to the host and back.
+    """
     on_host = getattr(scipy.special, name)
 
     def function(*arrays: Array) -> Array:
@@ -45,10 +49,10 @@ def normal_pdf(z: Array) -> Array:
 
 
 def log_sum_exp(x: Array, axis: int) -> Array:
-    """Keeps the reduced axis."""
+    """Return ``log(sum(exp(x)))`` along `axis` without overflow. The axis is kept, with size 1."""
     xp = namespace(x)
-    top = xp.max(x, axis=axis, keepdims=True)
-    return top + xp.log(xp.sum(xp.exp(x - top), axis=axis, keepdims=True))
+    peak = xp.max(x, axis=axis, keepdims=True)
+    return peak + xp.log(xp.sum(xp.exp(x - peak), axis=axis, keepdims=True))
 
 
 def softmax(x: Array, axis: int) -> Array:

@@ -1,4 +1,4 @@
-"""Training rows. A source adds things up over its rows and knows no statistics."""
+"""The training rows, in memory or on Dask: sums over them, and the scaling of their columns."""
 
 from sklearn_blr.data.memory import Rows
 from sklearn_blr.data.source import Batch, BlockHint, Source

@@ -1,6 +1,6 @@
-"""Run a function on each partition of a Dask array or data frame. Nothing else imports Dask.
+"""Run a function on each partition of a Dask array or data frame. No other module imports Dask.
 
-Tasks are pure and no data is scattered, so the scheduler can redo whatever a lost worker held.
+Tasks are pure and no data is scattered, so the scheduler can recompute whatever a lost worker held.
 """
 
 from __future__ import annotations
@@ -28,21 +28,28 @@ from sklearn_blr.data.shuffles import (
 )
 from sklearn_blr.data.source import Combine, T
 
+# The number of results that one task of a tree reduction combines. A larger number needs fewer
+# tasks, but holds more results in one worker's memory.
 _FAN_IN = 8
-# The kinds of step in a frame whose rows are the same wherever its partitions begin and end.
+# The classes of Dask expression that give the same rows wherever the partitions begin and end.
 _ROW_WISE_STEPS = frozenset({"IO", "Elemwise", "Filter", "DropnaFrame"})
 
 
 def is_dask(x: object) -> bool:
+    """Return whether `x` is a Dask collection, without importing Dask."""
     return hasattr(type(x), "__dask_graph__")
 
 
 def _is_frame(x: Any) -> bool:
+    """Return whether `x` is a Dask data frame or series."""
     return is_dask(x) and hasattr(type(x), "map_partitions") and x.ndim > 0
 
 
 def _refuse_without_rows(name: str, x: Any) -> None:
-    """A lazy scalar or a `Delayed`, which makes up any attribute, so that its type is asked."""
+    """Raise if `x` is a Dask object that has no partitions of rows, such as a lazy scalar.
+
+    The attributes are looked up on the type, because a `Delayed` claims to have every attribute.
+    """
     if is_dask(x) and not (_is_frame(x) or (hasattr(type(x), "chunks") and x.ndim)):
         raise ValueError(
             f"{name} is a Dask {type(x).__name__} without partitions of rows. Compute it, or make "
@@ -51,7 +58,7 @@ def _refuse_without_rows(name: str, x: Any) -> None:
 
 
 def stand_in(X: Any) -> Any:
-    """One row of ones, with the columns of X and the dtype that its partitions will have.
+    """Return a dummy row of ones, with the columns of X and the dtype of its partitions.
 
     A frame's columns that are not numeric keep their own dtypes, so that they can be refused before
     any partition is read.
@@ -64,7 +71,12 @@ def stand_in(X: Any) -> Any:
         )
     if not _is_frame(X):
         return np.ones((1, X.shape[1]), np.float32 if X.dtype == np.float32 else np.float64)
-    dtypes = [kind if getattr(kind, "num", 24) < 13 else np.float64 for kind in X.dtypes]
+    # NumPy numbers its booleans, integers, float32 and float64 up to `float64.num`. Other dtypes,
+    # including those of pandas, which have no number, count as float64.
+    last = np.dtype(np.float64).num
+    dtypes = [
+        dtype if getattr(dtype, "num", math.inf) <= last else np.float64 for dtype in X.dtypes
+    ]
     row = type(X._meta)(np.ones((1, len(dtypes)), np.result_type(bool, *dtypes)), None, X.columns)
     for position, dtype in enumerate(X.dtypes):
         if dtype.kind not in "biufc":
@@ -85,36 +97,41 @@ def _packed(*parts: Any) -> tuple[Any, ...]:
     return parts
 
 
-def _node(value: Any) -> Any:
-    """Sent once to each worker, however many tasks take it."""
+def _constant(value: Any) -> Any:
+    """Wrap `value` as one node of the graph, which Dask sends only once to each worker."""
     from dask import delayed
 
     return delayed(value, pure=False, traverse=False)
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the lazy result of ``function(*arguments)``."""
     from dask import delayed
 
     return delayed(function, pure=False)(*arguments)
 
 
 def _run(job: tuple[Callable[..., T]], index: int, *parts: Any) -> T:
+    """Run the function in `job` on partition `index`, and name the partition in any input error."""
     try:
         with np.errstate(all="ignore"), one_thread():
             return job[0](*parts)
     except (TypeError, ValueError) as error:
-        error.add_note(f"That is in partition {index}, whose rows count from 0.")
+        error.add_note(
+            f"This happened in partition {index}. Row numbers start at 0 in each partition."
+        )
         raise
 
 
 def _computed(*tasks: Any) -> tuple[Any, ...]:
+    """Compute lazy results from the graph as it stands, without optimising it."""
     import dask
 
     return dask.compute(*tasks, optimize_graph=False)
 
 
-def _tree(combine: Combine[T], tasks: list[Any]) -> Any:
-    """In a fixed order, so that a sum does not depend on which worker was first."""
+def _tree_reduction(combine: Combine[T], tasks: list[Any]) -> Any:
+    """Combine lazy results in a fixed order, so that a sum does not depend on workers' timing."""
     join = partial(_joined, combine)
     while len(tasks) > 1:
         tasks = [_call(join, *tasks[i : i + _FAN_IN]) for i in range(0, len(tasks), _FAN_IN)]
@@ -128,9 +145,11 @@ def _joined(combine: Combine[T], *results: T) -> T:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Each partition's number, and then lazy or plain arguments for a function of it.
+    """The arguments for one task on each partition.
 
-    If the rows come from any `shuffles`, their order may differ from one pass to the next.
+    Each tuple in `arguments` holds the partition's number, and then the lazy or plain arguments of
+    the task. `shuffles` names the shuffles that the rows come from. If there are any, the order of
+    the rows may differ from one pass to the next.
     """
 
     arguments: list[tuple[Any, ...]]
@@ -140,31 +159,40 @@ class Blocks:
         raise TypeError("A task must not refer to all the partitions.")
 
     def where(self, keep: Sequence[Any]) -> Blocks:
+        """Return the partitions for which `keep` is true."""
         pairs = zip(self.arguments, keep, strict=True)
         return replace(self, arguments=[each for each, kept in pairs if kept])
 
     def with_argument(self, values: Sequence[Any]) -> Blocks:
-        """With one more argument."""
+        """Append one argument to each partition, from a sequence with one value for each."""
         pairs = zip(self.arguments, values, strict=True)
         return replace(self, arguments=[(*each, value) for each, value in pairs])
 
     @property
-    def last(self) -> list[Any]:
+    def last_arguments(self) -> list[Any]:
         return [each[-1] for each in self.arguments]
 
     def tasks(self, function: Callable[..., Any]) -> list[Any]:
-        job = _node((function,))
+        """Return the lazy result of `function` for each partition."""
+        job = _constant((function,))
         return [_call(_run, job, *each) for each in self.arguments]
 
     def reduce(self, function: Callable[..., T], combine: Combine[T]) -> T:
-        return _computed(_tree(combine, self.tasks(function)))[0]
+        """Run `function` on each partition, and return its results merged by `combine`."""
+        return _computed(_tree_reduction(combine, self.tasks(function)))[0]
 
-    def keep(self, function: Callable[..., tuple[T, Any]], combine: Combine[T]) -> tuple[T, Blocks]:
-        """As `reduce` for the first of each pair. The second stays with the worker that made it."""
+    def reduce_and_persist(
+        self, function: Callable[..., tuple[T, Any]], combine: Combine[T]
+    ) -> tuple[T, Blocks]:
+        """Run a `function` that returns a pair on each partition.
+
+        The first items are combined as in `reduce`. The second items stay on the workers that made
+        them, and are the arguments of the returned `Blocks`.
+        """
         import dask
 
         pairs = self.tasks(function)
-        total = _tree(combine, [pair[0] for pair in pairs])
+        total = _tree_reduction(combine, [pair[0] for pair in pairs])
         total, *kept = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)
         numbers = Blocks([each[:1] for each in self.arguments])
         return _computed(total)[0], numbers.with_argument(kept)
@@ -172,14 +200,21 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Table:
-    """X and its columns, such as y, in matching partitions. A length is NaN if it is unknown."""
+    """X and its columns, such as y and the weights, in matching partitions.
+
+    `lengths` has the number of rows in each partition, or NaN where that is unknown.
+    """
 
     blocks: Blocks
     lengths: tuple[float, ...]
 
     @classmethod
     def of(cls, X: Any, **columns: Any) -> Table:
-        """A function of its `blocks` is given one tuple: X and the columns, in this order."""
+        """Align the `columns` with the partitions of X.
+
+        A function of the resulting `blocks` receives one tuple: X, and then the columns in the
+        order given. A column may be a Dask collection, an array in memory, a scalar or None.
+        """
         for name, column in columns.items():
             _refuse_without_rows(name, column)
         if _is_frame(X):
@@ -196,7 +231,7 @@ class Table:
 
     @classmethod
     def _of_array(cls, X: Any) -> Table:
-        pieces = _blocks(X)
+        pieces = _row_partitions(X)
         blocks = (_call(_packed, piece) for piece in pieces)
         return cls(Blocks(list(enumerate(blocks)), _shuffles_of(X, pieces)), X.chunks[0])
 
@@ -216,41 +251,46 @@ class Table:
         return cls(blocks, (math.nan,) * len(pieces)), rest
 
     def _with_column(self, name: str, column: Any) -> Table:
-        """Partitions that are as many are taken to match. A task refuses them if they do not."""
+        """Add a column, and cut it to the partitions of X if its own differ.
+
+        If lengths are unknown and the numbers of partitions are equal, the partitions are assumed
+        to match. `_arranged` checks that when they are read.
+        """
         count = len(self.lengths)
         if column is None or (not is_dask(column) and np.ndim(column) == 0):
             return replace(self, blocks=self.blocks.with_argument([column] * count))
         if is_dask(column):
-            pieces = _blocks(column)
+            pieces = _row_partitions(column)
             check_same_shuffles(name, _shuffles_of(column, pieces), self.blocks.shuffles)
             check_same_splits(name, pieces[0].dask, self.blocks.arguments[0][1].dask)
             lengths = (math.nan,) if _is_frame(column) else column.chunks[0]
             is_known = math.isfinite(sum(lengths) + sum(self.lengths))
             if len(pieces) == count and (lengths == self.lengths or not is_known):
                 return replace(self, blocks=self.blocks.with_argument(pieces))
-            lengths = _measured(lengths, [_call(_packed, piece) for piece in pieces])
+            lengths = _known_lengths(lengths, [_call(_packed, piece) for piece in pieces])
         else:
             check_same_shuffles(name, frozenset(), self.blocks.shuffles)
             column = as_numpy(name, column)
             lengths = (len(column),)
-        wanted = _measured(self.lengths, [each[1] for each in self.blocks.arguments])
-        if sum(wanted) != sum(lengths):
+        X_lengths = _known_lengths(self.lengths, [each[1] for each in self.blocks.arguments])
+        if sum(X_lengths) != sum(lengths):
             raise ValueError(
-                f"X and {name} have inconsistent numbers of samples: {sum(wanted)} rows against "
+                f"X and {name} have inconsistent numbers of samples: {sum(X_lengths)} rows against "
                 f"{sum(lengths)}."
             )
-        ranges = pairwise(accumulate(wanted, initial=0))
+        ranges = pairwise(accumulate(X_lengths, initial=0))
         if is_dask(column):
             bounds = np.cumsum([0, *lengths])
-            cut = [_cut(pieces, bounds, start, stop) for start, stop in ranges]
+            cut = [_row_range(pieces, bounds, start, stop) for start, stop in ranges]
         else:
-            cut = [_node(column[start:stop]) for start, stop in ranges]
-        return Table(self.blocks.with_argument(cut), wanted)
+            cut = [_constant(column[start:stop]) for start, stop in ranges]
+        return Table(self.blocks.with_argument(cut), X_lengths)
 
     def arrays(self, function: Callable[..., Sequence[Array]], examples: Sequence[Array]) -> Any:
-        """Dask arrays, from a function of a partition's number and tuple.
+        """Return a tuple of Dask arrays, computed by ``function(partition number, parts)``.
 
-        They are shaped like the `examples`, with the rows along the first axis.
+        Each array has its rows along the first axis. Its other axes and its dtype are those of the
+        corresponding item of `examples`.
         """
         from dask.array import concatenate, from_delayed
 
@@ -271,7 +311,10 @@ class Table:
 
 
 def _are_persisted_apart(X: Any, column: Any) -> bool:
-    """Such frames may each have had a shuffle of their own, of which no task is left."""
+    """Return whether X and `column` are frames that were persisted separately.
+
+    Each may have been shuffled differently, and their graphs no longer show that.
+    """
     if not (_is_frame(X) and _is_frame(column)):
         return False
     first, second = (
@@ -284,9 +327,10 @@ def _are_persisted_apart(X: Any, column: Any) -> bool:
 def _arranged(
     positions: dict[str, int], apart: list[str], number: int, first: Any, *others: Any
 ) -> tuple[Any, ...]:
-    """X and then its columns, which must be as long, or scalars.
+    """Return one partition's X and columns in order, after checking that their rows match.
 
-    The columns that were persisted `apart` from X have their index compared with its index.
+    Each column must be a scalar or as long as X. A column that was persisted `apart` from X also
+    has its index compared with that of X.
     """
     X, parts = first[0], (*first[1:], *others)
     for name, position in positions.items():
@@ -301,8 +345,12 @@ def _arranged(
     return X, *(parts[position] for position in positions.values())
 
 
-def _blocks(collection: Any) -> list[Any]:
-    """An array is not optimised: X and y would each get a copy of the work that they share."""
+def _row_partitions(collection: Any) -> list[Any]:
+    """Return a `Delayed` for each partition of rows, with all columns together.
+
+    An array's graph is not optimised, because X and y would each get a copy of the tasks that they
+    share.
+    """
     if _is_frame(collection):
         return _partitions(next(_plans(_unchanged, collection)))
     whole_rows = collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
@@ -315,11 +363,11 @@ def _shuffles_of(collection: Any, pieces: list[Any]) -> frozenset[str]:
     A `random_split` without a seed is one of them, if the optimiser rewrites it. Dask then draws a
     new split for each computation, so the name for it is new too.
     """
-    found = shuffles_in(pieces[0].__dask_graph__())  # The pieces share one graph.
+    names = shuffles_in(pieces[0].__dask_graph__())  # The pieces share one graph.
     for step in collection.expr.walk() if _is_frame(collection) else ():
         if type(step).__name__ == "Split" and not isinstance(step.random_state, Integral):
-            found |= set() if step.optimize(fuse=False) is step else {uuid4().hex}
-    return found
+            names |= set() if step.optimize(fuse=False) is step else {uuid4().hex}
+    return names
 
 
 def _packed_frames(*frames: Any) -> list[Any] | None:
@@ -357,13 +405,16 @@ def _unchanged(value: T) -> T:
 
 
 def _is_row_wise(step: Any) -> bool:
-    """`random_split` counts as elementwise in Dask, but it has one seed for each partition."""
-    kinds = {kind.__name__ for kind in type(step).__mro__}
-    return bool(kinds & _ROW_WISE_STEPS) and "Split" not in kinds
+    """Return whether a step gives the same rows however the frame is partitioned.
+
+    Dask counts `random_split` as elementwise, but that step has one seed for each partition.
+    """
+    class_names = {base.__name__ for base in type(step).__mro__}
+    return bool(class_names & _ROW_WISE_STEPS) and "Split" not in class_names
 
 
 def _is_aligned(plan: Any) -> bool:
-    """Whether the frames that a plan packs have as many partitions, and the same shuffles."""
+    """Return whether the frames in a plan have equally many partitions, and the same shuffles."""
     from dask.optimization import cull
 
     frames = plan.dependencies()
@@ -402,7 +453,8 @@ def _with_aliases_repaired(pieces: list[Any]) -> list[Any]:
     return [Delayed(piece.key, graph, layer=layer) for piece in pieces]
 
 
-def _measured(lengths: tuple[Any, ...], tuples: list[Any]) -> tuple[int, ...]:
+def _known_lengths(lengths: tuple[Any, ...], tuples: list[Any]) -> tuple[int, ...]:
+    """Return the partitions' lengths, computed from the lazy `tuples` if they are unknown."""
     if math.isfinite(sum(lengths)):
         return lengths
     return _computed(*(_call(_length, each) for each in tuples))
@@ -412,10 +464,11 @@ def _length(parts: tuple[Any, ...]) -> int:
     return parts[0].shape[0]
 
 
-def _cut(pieces: list[Any], bounds: Array, start: int, stop: int) -> Any:
-    """Rows `start` to `stop` of pieces that begin at these `bounds`."""
+def _row_range(pieces: list[Any], bounds: Array, start: int, stop: int) -> Any:
+    """Return rows `start` to `stop`, lazily, of a column whose `pieces` begin at `bounds`."""
     first = min(int(np.searchsorted(bounds, start, side="right")) - 1, len(pieces) - 1)
-    last, skipped = max(int(np.searchsorted(bounds, stop)), first + 1), int(bounds[first])
+    last = max(int(np.searchsorted(bounds, stop)), first + 1)
+    skipped = int(bounds[first])
     return _call(partial(_rows_of, start - skipped, stop - skipped), *pieces[first:last])
 
 

@@ -1,4 +1,4 @@
-"""Rows held in the memory of the host or of one device."""
+"""Rows in the memory of the host or of one device."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ from sklearn_blr.data.source import Batch, BlockHint, Combine, Source, T
 
 @dataclass(frozen=True)
 class Rows(Source):
-    """Without `weight` every row counts once. `offset` is a known part of each row's output.
+    """A `Source` in memory. X has shape (n, n_features), and the other arrays have shape (n,).
 
-    The work is done where y is. An X that does not fit there stays on the host, and goes by blocks.
+    Without `weight`, every row counts once. `offset` is a known term of each row's output.
+
+    The device of y is where the computation runs. An X that does not fit on that device stays on
+    the host, and is sent a block at a time.
     """
 
     X: Array
@@ -57,37 +60,41 @@ class Rows(Source):
         return self.X, self.y, self.weight, self.offset
 
     def batch(self, rows: slice) -> Batch:
+        """Return a slice of the rows, with weights of 1 if they have none."""
         y = self.y[rows]
         weight = self.device.xp.ones_like(y) if self.weight is None else self.weight[rows]
         offset = None if self.offset is None else self.offset[rows]
         return Batch(row_slice(self.X, rows), y, weight, rows, offset)
 
-    def reduce(self, function: Callable[[Batch], T], combine: Combine[T], work: BlockHint) -> T:
-        """The order is fixed by the threads. A device is read once, at the end."""
+    def reduce(self, function: Callable[[Batch], T], combine: Combine[T], hint: BlockHint) -> T:
+        """Make one pass. A device is read only once, at the end.
+
+        The order of the sum depends on the number of threads allowed, but not on their timing.
+        """
 
         def share(blocks: list[slice]) -> T:
             return reduce(combine, (function(self.batch(rows)) for rows in blocks))
 
-        blocks = blocks_of(self.X, self.device, *work)
+        blocks = blocks_of(self.X, self.device, *hint)
         return read_back(reduce(combine, share_blocks(share, blocks, self.device)))
 
     def reduce_and_cache(
-        self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], work: BlockHint
+        self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], hint: BlockHint
     ) -> tuple[T, Rows]:
-        cache = dict[int, Array]()  # Threads finish in any order.
+        cache = dict[int, Array]()  # By first row, because threads finish in any order.
 
         def block(batch: Batch) -> T:
             result, cache[batch.rows.start] = function(batch)
             return result
 
-        total = self.reduce(block, combine, work)
+        total = self.reduce(block, combine, hint)
         return total, replace(self, X=self.device.xp.concat([cache[at] for at in sorted(cache)]))
 
     def with_cache(self, cache: Rows) -> Rows:
         return _CachedRows(*self.parts, cache.X)
 
     def every(self, stride: int, start: int = 0) -> Rows:
-        """For dense X it copies nothing."""
+        """Return every `stride`-th row from `start` on. A dense X is not copied."""
         return self.mapped(lambda values: values[start::stride, ...])
 
     def altered(self, function: Callable[[Rows], Rows]) -> Rows:
@@ -101,30 +108,42 @@ class Rows(Source):
         return read_back((function(batch), batch.weight))
 
     def mapped(self, function: Callable[[Array], Array]) -> Rows:
+        """Return rows made by applying `function` to X, y, the weights and the offsets."""
         return Rows(*(None if part is None else function(part) for part in self.parts))
 
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
-        """One shuffled epoch, in minibatches of near-equal size and at most `size` rows."""
-        order, start = rng.permutation(self.n_rows), 0
-        order_there = self.device.move(order)
+        """Yield one shuffled epoch, in minibatches of nearly equal size and at most `size` rows."""
+        order = rng.permutation(self.n_rows)
+        start = 0
+        device_order = self.device.move(order)
         for rows in np.array_split(order, -(-self.n_rows // size)):
-            yield self.take(rows, order_there[start : (start := start + rows.size)])
+            yield self.take(rows, device_order[start : start + rows.size])
+            start += rows.size
 
-    def take(self, rows: Array, there: Array | None = None) -> Rows:
-        """A copy of the rows whose indices are given on the host, and perhaps in `device` too."""
-        there = self.device.move(rows) if there is None else there
+    def take(self, rows: Array, device_rows: Array | None = None) -> Rows:
+        """Return a copy of the rows with the host indices `rows`.
+
+        `device_rows` may give the same indices on the device, which saves a transfer.
+        """
+        device_rows = self.device.move(rows) if device_rows is None else device_rows
 
         def take(values: Array) -> Array:
             device = device_of(values)
             if device.is_host:
                 return values[rows]
-            return values.take(rows) if is_sparse(values) else device.xp.take(values, there, axis=0)
+            return (
+                values.take(rows)
+                if is_sparse(values)
+                else device.xp.take(values, device_rows, axis=0)
+            )
 
         return self.mapped(take)
 
 
 @dataclass(frozen=True)
 class _CachedRows(Rows):
+    """Rows whose batches carry a row cache."""
+
     cache: Array = None
 
     def batch(self, rows: slice) -> Batch:
@@ -132,7 +151,7 @@ class _CachedRows(Rows):
 
 
 def take_columns(X: Array, columns: Array) -> Array:
-    """A copy of the columns whose indices, on the host, are given."""
+    """Return a copy of the given columns of X. The indices `columns` are on the host."""
     device = device_of(X)
     if device.is_host or is_sparse(X):
         return device.move(to_host(X)[:, columns])

@@ -1,4 +1,4 @@
-"""Rows in the partitions of a Dask collection. Each pass reads them afresh, where they lie."""
+"""Rows in the partitions of a Dask collection. Each pass reads them again, on the workers."""
 
 from __future__ import annotations
 
@@ -21,11 +21,16 @@ from sklearn_blr.data.row_order import (
 )
 from sklearn_blr.data.source import Batch, BlockHint, Combine, Source, T, add
 
+# The most points in the sketch of a distribution. Each point holds about 1/4096 of the weight, so
+# quantiles stay accurate to a thousandth after several merges, and a sketch takes only 64 kB.
 _SKETCH_SIZE = 4096
 
 
 class PartitionMetadata(NamedTuple):
-    """What must be known of partitions without reading them again."""
+    """The sizes and weights of partitions, which a fit needs without reading them again.
+
+    `lengths` has the number of rows in each partition. The other fields are as in `Source`.
+    """
 
     lengths: tuple[int, ...]
     total_weight: float = 0.0
@@ -37,6 +42,7 @@ class PartitionMetadata(NamedTuple):
         return cls((rows.n_rows,), rows.total_weight, rows.is_weighted, rows.n_entries)
 
     def joined(self, other: PartitionMetadata) -> PartitionMetadata:
+        """Return the metadata of these partitions followed by the `other` ones."""
         counts = [each.n_entries for each in (self, other) if each.n_entries is not None]
         return PartitionMetadata(
             self.lengths + other.lengths,
@@ -48,7 +54,10 @@ class PartitionMetadata(NamedTuple):
 
 @dataclass(frozen=True)
 class Partitions(Source):
-    """`read` makes `Rows` of the arguments in one of the `blocks`. No partition is empty."""
+    """A `Source` on Dask. No partition is empty.
+
+    On a worker, `read` turns the arguments that `blocks` holds for one partition into `Rows`.
+    """
 
     blocks: Blocks
     read: Callable[..., Rows]
@@ -61,6 +70,7 @@ class Partitions(Source):
     def without_empty(
         cls, blocks: Blocks, read: Callable[..., Rows], metadata: PartitionMetadata
     ) -> Partitions:
+        """Return the partitions that have rows. Shuffled rows are sorted at every read."""
         lengths = tuple(filter(None, metadata.lengths))
         in_order = (lambda *parts: in_fixed_order(read(*parts))) if blocks.shuffles else read
         return cls(blocks.where(metadata.lengths), in_order, metadata._replace(lengths=lengths))
@@ -86,12 +96,13 @@ class Partitions(Source):
         return self.metadata.is_weighted
 
     def _on_rows(self, function: Callable[[Rows], T]) -> Callable[..., T]:
+        """Return a task that reads a partition and calls `function`, without referring to self."""
         read = self.read
         return lambda *parts: function(read(*parts))
 
-    def reduce(self, function: Callable[[Batch], T], combine: Combine[T], work: BlockHint) -> T:
+    def reduce(self, function: Callable[[Batch], T], combine: Combine[T], hint: BlockHint) -> T:
         def on_rows(rows: Rows) -> T:
-            return rows.reduce(function, combine, work)
+            return rows.reduce(function, combine, hint)
 
         if not self.blocks.shuffles:
             return self.blocks.reduce(self._on_rows(on_rows), combine)
@@ -107,47 +118,56 @@ class Partitions(Source):
         return result
 
     def reduce_and_cache(
-        self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], work: BlockHint
+        self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], hint: BlockHint
     ) -> tuple[T, Partitions]:
         is_shuffled = bool(self.blocks.shuffles)
 
-        def note(rows: Rows) -> tuple[T, Any]:
-            total, cache = rows.reduce_and_cache(function, combine, work)
+        def on_rows(rows: Rows) -> tuple[T, Any]:
+            total, cache = rows.reduce_and_cache(function, combine, hint)
             return total, (_stored(cache), Fingerprint.of(rows, is_shuffled=is_shuffled))
 
-        total, kept = self.blocks.keep(self._on_rows(note), combine)
+        total, kept = self.blocks.reduce_and_persist(self._on_rows(on_rows), combine)
         metadata = self.metadata._replace(n_entries=None)
         return total, Partitions(kept, lambda cache_rows: _restored(cache_rows[0]), metadata)
 
     def with_cache(self, cache: Partitions) -> Partitions:
-        read, is_shuffled = self.read, bool(self.blocks.shuffles)
+        """Attach a row cache. Each pass checks that the rows are still the same."""
+        read = self.read
+        is_shuffled = bool(self.blocks.shuffles)
 
-        def with_notes(*parts: Any) -> Rows:
-            rows, (stored, expected) = read(*parts[:-1]), parts[-1]
-            own, found = _restored(stored), Fingerprint.of(rows, is_shuffled=is_shuffled)
-            if not (found.matches(expected) and np.array_equal(rows.y, own.y)):
+        def read_with_cache(*parts: Any) -> Rows:
+            rows = read(*parts[:-1])
+            stored, expected = parts[-1]
+            cached = _restored(stored)
+            fingerprint = Fingerprint.of(rows, is_shuffled=is_shuffled)
+            if not (fingerprint.matches(expected) and np.array_equal(rows.y, cached.y)):
                 refuse_changed_rows()
-            return rows.with_cache(own)
+            return rows.with_cache(cached)
 
-        return Partitions(self.blocks.with_argument(cache.blocks.last), with_notes, self.metadata)
+        return Partitions(
+            self.blocks.with_argument(cache.blocks.last_arguments), read_with_cache, self.metadata
+        )
 
     def every(self, stride: int) -> Partitions:
-        """The rows that the same table in memory would give. The workers keep a copy of them."""
-        read, lengths = self.read, self.metadata.lengths
+        """Return the subsample that the same table in memory would give. The workers store it."""
+        read = self.read
+        lengths = self.metadata.lengths
         starts = [-passed % stride for passed in accumulate(lengths[:-1], initial=0)]
 
         def subsample(*parts: Any) -> tuple[PartitionMetadata, Any]:
             rows = read(*parts[:-1]).every(stride, parts[-1])
             return PartitionMetadata.of(rows), _stored(rows)
 
-        metadata, kept = self.blocks.with_argument(starts).keep(subsample, PartitionMetadata.joined)
+        metadata, kept = self.blocks.with_argument(starts).reduce_and_persist(
+            subsample, PartitionMetadata.joined
+        )
         return Partitions.without_empty(kept, _restored, metadata)
 
     def altered(self, function: Callable[[Rows], Rows]) -> Partitions:
         return replace(self, read=self._on_rows(function))
 
     def gathered(self, function: Callable[[Rows], T]) -> T:
-        """On a worker."""
+        """Collect all rows on one worker, and call `function` there."""
 
         def on_all(*pieces: Rows) -> T:
             batches = (piece.batch(slice(None))[:3] for piece in pieces)
@@ -156,7 +176,7 @@ class Partitions(Source):
         return Blocks([(0, *self.blocks.tasks(self.read))]).reduce(on_all, add)
 
     def distribution(self, function: Callable[[Batch], Array]) -> tuple[Array, Array]:
-        """A sketch of a fixed size. Its quantiles are right to a thousandth of the weight."""
+        """Return a sketch of bounded size, whose quantile levels are accurate to about 0.001."""
         return self.blocks.reduce(
             self._on_rows(lambda rows: _sketch(*rows.distribution(function))),
             lambda first, second: _sketch(*map(np.concatenate, zip(first, second, strict=True))),
@@ -164,7 +184,11 @@ class Partitions(Source):
 
 
 def _stored(rows: Rows) -> tuple[Any, ...]:
-    """Copies, as a view would keep its whole partition alive, in a tuple, which Dask can weigh."""
+    """Return the rows in the form that a worker stores between passes.
+
+    The arrays are copied, because a view would keep its whole partition in memory. They are in a
+    plain tuple, because Dask can measure the size of that when it decides what to spill to disk.
+    """
     return rows.mapped(lambda part: part.copy()).parts
 
 
@@ -173,7 +197,11 @@ def _restored(parts: tuple[Any, ...]) -> Rows:
 
 
 def _sketch(values: Array, weight: Array) -> tuple[Array, Array]:
-    """The means of runs of sorted values with equal weight. Ties and the mean survive that."""
+    """Compress weighted values to at most `_SKETCH_SIZE` points.
+
+    The sorted values are cut into runs of equal weight, and each run is replaced by its mean. This
+    preserves the overall mean, and any value that is tied across a whole run.
+    """
     values, weight = values[weight > 0], weight[weight > 0]
     if values.size <= _SKETCH_SIZE:
         return values, weight
@@ -181,6 +209,7 @@ def _sketch(values: Array, weight: Array) -> tuple[Array, Array]:
     values, weight = values[order], weight[order]
     runs = np.floor((np.cumsum(weight) - weight / 2) / weight.sum() * _SKETCH_SIZE)
     firsts = np.flatnonzero(np.diff(runs, prepend=-1))
-    totals, lasts = np.add.reduceat(weight, firsts), np.append(firsts[1:], values.size) - 1
+    lasts = np.append(firsts[1:], values.size) - 1
+    totals = np.add.reduceat(weight, firsts)
     means = np.add.reduceat(weight * values, firsts) / totals
     return np.clip(means, values[firsts], values[lasts]), totals

@@ -1,6 +1,6 @@
-"""Give a shuffled partition the same order in every pass, and notice rows that have changed.
+"""Give a shuffled partition the same order in every pass, and detect rows that have changed.
 
-Some fits keep a few numbers for each row from one pass to the next, and pair them by position.
+Some fits keep a row cache from one pass to the next, and pair it with the rows by position.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from sklearn_blr.data.memory import Rows
 # Rows that are not shuffled change only if the user's own functions are random. Comparing this many
 # rows of a partition shows that, and costs next to nothing beside a pass.
 _COMPARED_ROWS = 64
-# A sum of magnitudes that changes by this share comes from other rows. Less may be float32's
-# rounding, which can differ by worker, or with the order in which a groupby adds.
+# The relative change in a sum of absolute values that shows that the rows have changed. A smaller
+# change may be float32 rounding, which can differ between workers or with the order of a groupby.
 _TOLERANCE = 1e-6
 
 
@@ -32,21 +32,22 @@ def in_fixed_order(rows: Rows) -> Rows:
 
 
 class Fingerprint(NamedTuple):
-    """What tells whether a partition has the same X, in the same order, as in an earlier pass."""
+    """A summary that shows whether a partition has the same X, in the same order, as before."""
 
-    row_sums: Array  # Of the magnitudes in a few evenly spaced rows.
-    checksum: int  # Of all rows if they are shuffled, and otherwise 0.
+    row_sums: Array  # The sum of absolute values in each of a few evenly spaced rows.
+    checksum: int  # The CRC-32 of all rows if they are shuffled, and otherwise 0.
 
     @classmethod
     def of(cls, rows: Rows, *, is_shuffled: bool) -> Fingerprint:
-        some = rows.X[:: max(rows.n_rows // _COMPARED_ROWS, 1)]
-        return cls(abs(some).sum(axis=1, dtype=np.float64), _checksum(rows) if is_shuffled else 0)
+        sample = rows.X[:: max(rows.n_rows // _COMPARED_ROWS, 1)]
+        return cls(abs(sample).sum(axis=1, dtype=np.float64), _checksum(rows) if is_shuffled else 0)
 
     def matches(self, other: Fingerprint) -> bool:
         return self.checksum == other.checksum and are_same_sums(self.row_sums, other.row_sums)
 
 
 def _checksum(rows: Rows) -> int:
+    """Return the CRC-32 of X, the weights and the offsets."""
     X = [rows.X.indptr, rows.X.indices, rows.X.data] if sparse.issparse(rows.X) else [rows.X]
     value = 0
     for part in (*X, rows.weight, rows.offset):
@@ -55,6 +56,7 @@ def _checksum(rows: Rows) -> int:
 
 
 def are_same_sums(first: Array, second: Array) -> bool:
+    """Return whether two arrays of sums are equal to within rounding."""
     return first.shape == second.shape and np.allclose(first, second, rtol=_TOLERANCE, atol=0)
 
 

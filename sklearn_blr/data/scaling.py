@@ -1,4 +1,7 @@
-"""The map between the user's units and a fit's."""
+"""Centre and scale X and y for a fit, and map the results back to the user's units.
+
+X itself is never copied whole or changed. Blocks of its rows are scaled as they are needed.
+"""
 
 from __future__ import annotations
 
@@ -29,24 +32,38 @@ from sklearn_blr.backend.sparse import (
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.columns import ColumnStatistics, column_statistics
 
-_SMALLEST_SCALE = 1e-150  # The square of a smaller one underflows.
-# Up to this many scales from zero, centring after a product loses at most three digits.
+# The smallest scale of a constant y, in its own units. The square of a smaller one may underflow.
+_SMALLEST_SCALE = 1e-150
+# If every column's centre is within this many scales of zero, X is multiplied first and centred
+# afterwards. That saves a copy, and loses at most three digits.
 _NEAR_ORIGIN = 1e3
+# The largest scale of a column that float32 may be used for, and the inverse of the smallest. The
+# square of such a scale is still well inside float32's range (1e-38 to 3e38).
 _FLOAT32_RANGE = 1e15
 
 
 @dataclass(frozen=True)
 class Design:
+    """Maps rows of X to rows of the design matrix.
+
+    The design matrix has the columns ``(X - center) / scale`` and then, if there is an intercept, a
+    column of ones. `center` and `scale` have shape (n_features,).
+    """
+
     center: Array
     scale: Array
     intercept: bool
-    origin: Design | None = field(default=None, repr=False)  # on the host, if this is not
+    origin: Design | None = field(
+        default=None, repr=False
+    )  # The host's copy, if this is on a device.
 
     @property
     def width(self) -> int:
+        """The number of columns in the design matrix, which is the number of weights per output."""
         return self.scale.shape[0] + self.intercept
 
     def to(self, device: Device) -> Design:
+        """Return this design with its arrays on `device`."""
         if device == device_of(self.scale):
             return self
         host = self.origin or self
@@ -56,42 +73,45 @@ class Design:
 
     @cached_property
     def fits_float32(self) -> bool:
+        """Whether every column's scale is far enough inside float32's range."""
         scale = self.to(HOST).scale
         return bool(((scale < _FLOAT32_RANGE) & (scale > 1 / _FLOAT32_RANGE)).all())
 
     @cached_property
     def _largest_offset(self) -> float:
-        """In scales."""
+        """The largest distance of a column's centre from zero, in units of its scale."""
         host = self.to(HOST)
         return float((abs(host.center) / host.scale).max())
 
     def rows(self, X: Array, dtype: str = "float64") -> Array:
-        """An array, or for sparse X `SparseRows`."""
+        """Return the design matrix (n, width) of X. For a sparse X, the result is `SparseRows`."""
         if is_sparse(X):
             features = self.features(X, dtype)
             return with_constant(features, 1.0) if self.intercept else features
         return scaled_columns(X, self.center, self.scale, ones=self.intercept, dtype=dtype)
 
     def features(self, X: Array, dtype: str = "float64") -> Array:
-        """As `rows`, without the intercept's column."""
+        """Return the design matrix without the intercept's column, with shape (n, n_features)."""
         if not is_sparse(X):
             return scaled_columns(X, self.center, self.scale, ones=False, dtype=dtype)
         device = device_of(self.scale)
-        X, center = device.move(X), self.center
+        X = device.move(X)
+        center = self.center
         if not device.is_host and self._largest_offset > FAR_OFFSET:
-            host = self.to(HOST)  # It knows the far columns without a read.
+            host = self.to(HOST)  # The host's copy finds the far columns without a device read.
             shift = host.center * (abs(host.center) > FAR_OFFSET * host.scale)
-            X, center = X.less(shift), center - device.move(shift)
+            X = X.minus_row(shift)
+            center = center - device.move(shift)
         return SparseRows.scaled(X, center, self.scale, dtype)
 
     def _unscaled(self, X: Array) -> Array | None:
-        """X ready for a product that scales afterwards, if that is accurate and saves a copy."""
+        """Return X for a product that is scaled afterwards, or None if X must be scaled first."""
         if not self._largest_offset < _NEAR_ORIGIN or device_of(X) != device_of(self.scale):
             return None
         return X if is_sparse(X) else as_float(X)
 
     def outputs(self, X: Array, weights: Array) -> Array:
-        """``rows(X) @ weights.T`` for weights ``(outputs, width)``."""
+        """Return ``rows(X) @ weights.T``, of shape (n, outputs), for weights (outputs, width)."""
         unscaled = self._unscaled(X)
         if unscaled is None:
             return self.rows(X) @ weights.T
@@ -100,7 +120,7 @@ class Design:
         return unscaled @ slopes.T + offset
 
     def gradient(self, X: Array, row_gradient: Array) -> Array:
-        """``row_gradient.T @ rows(X)``."""
+        """Return ``row_gradient.T @ rows(X)``, of shape (outputs, width)."""
         unscaled = self._unscaled(X)
         if unscaled is None:
             return times_rows(row_gradient.T, self.rows(X))
@@ -111,24 +131,34 @@ class Design:
         return xp.concat([slopes, total], axis=1) if self.intercept else slopes
 
     def to_user_units(self) -> Array:
-        """The sparse matrix that turns one output's weights into slopes and an intercept."""
+        """Return the sparse matrix that maps one output's weights to slopes and an intercept."""
         last_row = np.append(-self.center / self.scale, 1.0) if self.intercept else None
         return arrow(1 / self.scale, last_row, self.width)
 
 
 def arrow(diagonal: Array, last_row: Array | None, width: int) -> Array:
-    """A sparse matrix: a row for each entry of the `diagonal`, and perhaps a dense one below."""
-    values, starts = diagonal, np.arange(diagonal.size + 1)
+    """Return a sparse matrix with the given `diagonal`, and the dense `last_row` below it.
+
+    This is the shape of a change of units, in which the intercept depends on every slope. Without
+    `last_row`, the matrix is diagonal.
+    """
+    values = diagonal
+    starts = np.arange(diagonal.size + 1)
     columns = starts[:-1]
     if last_row is not None:
-        values, columns = np.append(values, last_row), np.append(columns, np.arange(width))
+        values = np.append(values, last_row)
+        columns = np.append(columns, np.arange(width))
         starts = np.append(starts, values.size)
     return sparse.csr_array((values, columns, starts), (starts.size - 1, width))
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """`target` is None unless the link is the identity."""
+    """The statistics of X and y, and the scaling that follows from them.
+
+    `target` holds the statistics of y if the link is the identity. Otherwise it is None, and y is
+    not scaled. Nothing is centred unless there is an `intercept`.
+    """
 
     columns: ColumnStatistics
     target: ColumnStatistics | None
@@ -145,17 +175,18 @@ class Scaling:
 
     @cached_property
     def target_scale(self) -> float:
-        """The target's sd. A constant target has only its size to go by, or 1 if that is zero."""
+        """The standard deviation of y. For a constant y it is the magnitude, or 1 if y is zero."""
         if self.target is None:
             return 1.0
-        std, size = math.sqrt(self.target.variance[0]), abs(float(self.target.mean[0]))
+        std = math.sqrt(self.target.variance[0])
+        size = abs(float(self.target.mean[0]))
         if std > 2 * math.ulp(size):
             return std
         return size if size > _SMALLEST_SCALE else 1.0
 
     @cached_property
     def target_mean_square(self) -> float:
-        """Of the scaled target: 1, unless it is not centred."""
+        """The mean square of the scaled y, which is 1 if y is centred."""
         offset = float(self.target.mean[0]) - self.target_center if self.target else 0.0
         return 1 + (offset / self.target_scale) ** 2
 
@@ -172,16 +203,18 @@ class Scaling:
         return max(gap, 1.0) / math.sqrt(total_weight + 2)
 
     def output_map(self, n_outputs: int) -> tuple[Array, Array]:
-        """Each output's factor and shift into the user's units.
+        """Return the factor and the shift that map each output to the user's units.
 
-        Only the first can be in the units of y. Any other is a logit, or the log of a scale.
+        Both have shape (n_outputs,). Only the first output can be in the units of y. Any other is a
+        logit, or the logarithm of a scale.
         """
-        scale, center = np.ones(n_outputs), np.full(n_outputs, math.log(self.target_scale))
+        scale = np.ones(n_outputs)
+        center = np.full(n_outputs, math.log(self.target_scale))
         scale[0], center[0] = self.target_scale, self.target_center
         return scale, center
 
     def merged(self, other: Scaling, share: float, *, forgets: bool) -> Scaling:
-        """As `ColumnStatistics.merged`."""
+        """Return the scaling of both sets of rows. See `ColumnStatistics.merged`."""
         target = (
             self.target
             and other.target
@@ -193,6 +226,7 @@ class Scaling:
 
 
 def scaling_of(rows: Rows, link: str, intercept: bool) -> Scaling:
+    """Measure the columns of X and, if the link is the identity, also y."""
     target = column_statistics(replace(rows, X=rows.y[:, None])) if link == "identity" else None
     return Scaling(column_statistics(rows), target, intercept)
 
@@ -202,4 +236,4 @@ def scaled_target(rows: Source, scaling: Scaling) -> Source:
     if scaling.target is None:
         return rows
     center, scale = scaling.target_center, scaling.target_scale
-    return rows.altered(lambda some: replace(some, y=(some.y - center) / scale))
+    return rows.altered(lambda part: replace(part, y=(part.y - center) / scale))

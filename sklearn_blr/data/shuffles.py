@@ -45,6 +45,7 @@ def shuffles_in(graph: Mapping[Any, Any]) -> frozenset[str]:
 
 
 def _is_shuffle(name: str, function: Any) -> bool:
+    """Return whether a step of the graph is a shuffle, judged by its name or its function."""
     path = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
     return bool(_SHUFFLE_KEY.fullmatch(name) or _SHUFFLE_FUNCTION.fullmatch(path))
 
@@ -64,6 +65,7 @@ def _steps(graph: Mapping[Any, Any]) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _function_and_arguments(task: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Return the function and arguments of a task, in Dask's tuple form or its class form."""
     if isinstance(task, tuple) and task:
         return task[0], task[1:]
     if type(task).__module__.startswith("dask."):
@@ -94,13 +96,14 @@ def check_same_splits(name: str, of_column: Mapping[Any, Any], of_X: Mapping[Any
 
 
 def _split_seeds(graph: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the `random_state` of each `random_split` in the graph, by the name of its step."""
     splits = ((name, task) for name, _, task in _steps(graph) if _SPLIT_KEY.fullmatch(name))
     return {name: task.kwargs.get("random_state") for name, task in splits}
 
 
 def check_same_index_order(name: str, column: Any, X: Any) -> None:
     """Refuse pandas partitions whose indexes hold the same labels in different orders."""
-    index = getattr(column, "index", X.index)  # A column that had to be cut again has none.
+    index = getattr(column, "index", X.index)  # A column that was repartitioned has no index.
     if not index.equals(X.index) and index.isin(X.index).all() and X.index.isin(index).all():
         raise ValueError(
             f"The rows of X and {name} may not match: they were persisted separately, and have the "
@@ -110,7 +113,7 @@ def check_same_index_order(name: str, column: Any, X: Any) -> None:
 
 
 def check_fixed_order(of_X: frozenset[str]) -> None:
-    """Refuse to return one result for each row of X, if nothing could be paired with them."""
+    """Refuse lazy predictions for a shuffled X, because they could not be paired with its rows."""
     if of_X:
         raise ValueError(
             f"Lazy predictions may not match the rows of X. X {_CAUSE}. {_FIX_THE_ORDER}, and "

@@ -1,4 +1,4 @@
-"""What a fit may ask of its rows, wherever they are."""
+"""The interface through which a fit reads its rows, whether they are in memory or on Dask."""
 
 from __future__ import annotations
 
@@ -16,24 +16,29 @@ Combine: TypeAlias = Callable[[T, T], T]
 
 
 class Batch(NamedTuple):
-    """Consecutive rows. X has the user's dtype and may be sparse; the rest is float64."""
+    """A block of consecutive rows.
+
+    X has the user's dtype and may be sparse. The other arrays are float64.
+    """
 
     X: Array
     y: Array
     weight: Array
-    rows: slice
-    offset: Array | None = None
-    cache: Array | None = None
+    rows: slice  # Their position in the rows in memory, or in their Dask partition.
+    offset: Array | None = None  # A known term of each row's output, such as the log exposure.
+    cache: Array | None = None  # What an earlier pass stored for each row. See `with_cache`.
 
     def shifted(self, outputs: Array) -> Array:
-        """A model's outputs ``(n, 1)`` with the rows' offsets."""
+        """Add the rows' offsets, if there are any, to a model's outputs of shape (n, 1)."""
         return outputs if self.offset is None else outputs + self.offset[:, None]
 
 
 class BlockHint(NamedTuple):
-    """What decides the size of a block. `row_bytes` is the working memory that a dense row needs.
+    """What a source needs to know about a function to choose the size of its blocks.
 
-    Work that leaves sparse rows sparse gives `n_sums`, the size of what it makes of a block.
+    `row_bytes` is the working memory that one dense row needs. `min_rows` is the size below which
+    blocks are inefficient. A function that keeps sparse rows sparse also gives `n_sums`, which is
+    the number of values in its result for one block.
     """
 
     row_bytes: int
@@ -42,13 +47,15 @@ class BlockHint(NamedTuple):
 
 
 def add(first: Any, second: Any) -> Any:
+    """Add two tuples, item by item."""
     return tuple(a + b for a, b in zip(first, second, strict=True))
 
 
 class Source(ABC):
-    """Functions of a `Batch` run in `device`, or on a worker. Their results come to the host.
+    """Rows that a fit reads by passing in a function of a `Batch`.
 
-    Such a function may have to travel, so it must not refer to the source itself.
+    The function runs on `device` or on a Dask worker, and its results are returned on the host.
+    Dask may pickle the function, so it must not refer to the source itself.
     """
 
     is_partitioned: ClassVar[bool] = False
@@ -64,7 +71,7 @@ class Source(ABC):
     @property
     @abstractmethod
     def n_entries(self) -> int | None:
-        """That a sparse X stores. None if X is dense."""
+        """The number of entries that a sparse X stores, or None if X is dense."""
 
     @property
     @abstractmethod
@@ -79,43 +86,51 @@ class Source(ABC):
         return self.n_entries is not None
 
     @abstractmethod
-    def reduce(self, function: Callable[[Batch], T], combine: Combine[T], work: BlockHint) -> T:
-        """One pass: combine the results of `function`, which are arrays or tuples of them."""
+    def reduce(self, function: Callable[[Batch], T], combine: Combine[T], hint: BlockHint) -> T:
+        """Make one pass: call `function` on each block, and merge the results with `combine`.
+
+        The results are arrays or tuples of arrays.
+        """
 
     @abstractmethod
     def reduce_and_cache(
-        self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], work: BlockHint
+        self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], hint: BlockHint
     ) -> tuple[T, Source]:
-        """As `reduce`, where `function` also gives a few numbers for each row.
+        """Make a pass as `reduce` does, and also store a few numbers for each row.
 
-        Those notes stay with the rows. They are the X of the source that is returned.
+        `function` returns its result and an array with one item for each row of the block. These
+        arrays are the row cache. They stay where the rows are, as the X of the returned source.
         """
 
     @abstractmethod
     def with_cache(self, cache: Any) -> Source:
-        """These rows, with the `cache` that were made of them in every batch."""
+        """Return these rows with a row cache, made from them earlier, in each `Batch.cache`."""
 
     @abstractmethod
     def every(self, stride: int) -> Source:
-        """A subsample that is spread over all rows."""
+        """Return the subsample of every `stride`-th row."""
 
     @abstractmethod
     def altered(self, function: Callable[[Rows], Rows]) -> Source:
-        """`function` keeps the rows and their weights."""
+        """Return the rows transformed by `function`, which must keep their order and weights."""
 
     @abstractmethod
     def gathered(self, function: Callable[[Rows], T]) -> T:
-        """Of all rows at once, in one place. For a small subsample."""
+        """Call `function` once on all rows together. Use this only on a small subsample."""
 
     @abstractmethod
     def distribution(self, function: Callable[[Batch], Array]) -> tuple[Array, Array]:
-        """On the host: values and weights that are distributed as one number of each row is."""
+        """Return weighted values that have the distribution of `function` over the rows.
+
+        `function` gives one number for each row. The values and their weights are on the host.
+        """
 
     def sum(
-        self, function: Callable[[Batch], tuple[Array, ...]], work: BlockHint
+        self, function: Callable[[Batch], tuple[Array, ...]], hint: BlockHint
     ) -> tuple[Array, ...]:
-        return self.reduce(function, add, work)
+        """Make one pass, and return the sum over blocks of each array that `function` returns."""
+        return self.reduce(function, add, hint)
 
-    def cache_rows(self, function: Callable[[Batch], Array], work: BlockHint) -> Source:
-        """`reduce_and_cache`, with nothing to combine."""
-        return self.reduce_and_cache(lambda batch: ((), function(batch)), add, work)[1]
+    def cache_rows(self, function: Callable[[Batch], Array], hint: BlockHint) -> Source:
+        """Make one pass that only builds a row cache. See `reduce_and_cache`."""
+        return self.reduce_and_cache(lambda batch: ((), function(batch)), add, hint)[1]

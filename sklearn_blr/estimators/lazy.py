@@ -1,4 +1,4 @@
-"""Predictions for a Dask X. Once computed, each partition has what it would get in memory."""
+"""Lazy predictions for a Dask X. Each partition gets the result that it would get in memory."""
 
 from __future__ import annotations
 
@@ -24,18 +24,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class LazyRows:
-    """A fitted estimator and a Dask X."""
+    """A fitted estimator and a Dask X, for running the estimator on each partition."""
 
     def __init__(self, estimator: Any, X: Any) -> None:
-        self.X, self.one_row = X, stand_in(X)
+        self.X = X
+        self.one_row = stand_in(X)
         with estimator._predicting(self.one_row):
             self.snapshot = EstimatorSnapshot.of(estimator, *estimator._needed_to_predict)
 
     def map(self, function: Callable[..., Any], example: Sequence[Any] = (), **columns: Any) -> Any:
-        """``function(estimator, partition's number, X, *columns)`` as a Dask array, or a tuple.
+        """Return ``function(estimator, partition number, X, *columns)`` as Dask arrays.
 
-        It is first called on a made-up row, with the `example` of the columns. That gives the
-        shapes, and refuses bad arguments at once.
+        The result is one array, or a tuple if `function` returns a tuple. `function` is first
+        called on a dummy row, with the values in `example` as its columns. That call gives the
+        shapes of the results, and fails early on invalid arguments.
         """
         snapshot = self.snapshot
         first = function(snapshot.restored(), 0, self.one_row, *example)
@@ -51,7 +53,11 @@ class LazyRows:
         return arrays if isinstance(first, tuple) else arrays[0]
 
     def draws(self, function: Callable[..., Array], rng: np.random.Generator) -> Any:
-        """``function(estimator, X, shared generator, the partition's own generator)``."""
+        """Return ``function(estimator, X, shared_rng, partition_rng)`` as a Dask array.
+
+        `shared_rng` gives the same draws in every partition, as sampled weights need.
+        `partition_rng` gives independent draws in each partition, as noise needs.
+        """
         shared = deepcopy(rng)
         # This advances `rng` past the shared draws, so that the next call does not reuse them.
         function(self.snapshot.restored(), self.one_row, rng, deepcopy(rng))
@@ -63,22 +69,28 @@ class LazyRows:
         return self.map(partition)
 
     def means(self, function: Callable[..., Sequence[Array]], y: Any, weight: Any) -> list[float]:
+        """Return the weighted mean of each array that ``function(estimator, X, y)`` returns."""
         total, sums = self.sums(function, y, weight)
         return (sums / total).tolist()
 
     def sums(self, function: Callable[..., Sequence[Array]], y: Any, weight: Any) -> Any:
-        """The rows' weight, and the weighted sum of each array in ``function(estimator, X, y)``."""
+        """Return the total weight, and the weighted sum of each array that `function` returns.
+
+        ``function(estimator, X, y)`` returns arrays with one number for each row.
+        """
         snapshot = self.snapshot
 
         def partition(parts: tuple[Any, ...]) -> tuple[Any, ...]:
-            (X, y, weight), estimator = map(to_host, parts), snapshot.restored()
+            X, y, weight = map(to_host, parts)
+            estimator = snapshot.restored()
             if not (n_rows := X.shape[0]):
                 return 0, 0.0, 0.0
             weight = check_weights(1.0 if weight is None else weight, n_rows, may_be_zero=True)
             assert weight is not None
             if get_tags(estimator).target_tags.required:
                 y = check_target(estimator, y, n_rows)
-            if is_classifier(estimator):  # Refuse labels that could only count as mistakes.
+            if is_classifier(estimator):
+                # This refuses labels of another type than the classes, which could never match.
                 unique_labels(check_labels(y).repeat(2), estimator.classes_.repeat(2))
             return n_rows, weight.sum(), np.stack(function(estimator, X, y)) @ weight
 
@@ -93,7 +105,10 @@ def _as_tuple(result: Any) -> tuple[Array, ...]:
 
 
 def lazy_on_dask(method: F) -> F:
-    """For a method whose result for a row does not depend on the other rows."""
+    """Make a prediction method return Dask arrays when X is a Dask collection.
+
+    The method's result for a row must not depend on the other rows.
+    """
 
     @wraps(method)
     def dispatched(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,10 +120,10 @@ def lazy_on_dask(method: F) -> F:
 
 
 class LazyDistribution:
-    """What `predict_dist` gives for a Dask X.
+    """The result of `predict_dist` for a Dask X.
 
-    It has the methods of the distribution that the same rows would get in memory, and they return
-    Dask arrays. Their `y` may be a Dask array or series too.
+    The methods are those of the distribution that the same rows would get in memory, but they
+    return Dask arrays. Their `y` may also be a Dask array or series.
     """
 
     def __init__(self, estimator: Any, X: Any) -> None:
@@ -133,7 +148,9 @@ class LazyDistribution:
 
         def sample(n_samples: int = 1, random_state: Seed = None) -> Any:
             rng = generator(random_state)
-            return self._rows.draws(lambda e, X, _, own: _method(e, X, name)(n_samples, own), rng)
+            return self._rows.draws(
+                lambda e, X, _, partition_rng: _method(e, X, name)(n_samples, partition_rng), rng
+            )
 
         def other(*args: Any, **kwargs: Any) -> Any:
             return self._rows.map(lambda e, _, X: _method(e, X, name)(*args, **kwargs))
@@ -142,10 +159,11 @@ class LazyDistribution:
 
 
 def distribution_of(estimator: Any, X: Any) -> Any:
-    """`predict_dist` for rows in memory, without its warning of a point estimate."""
+    """Return `predict_dist` for rows in memory, without its warning about point estimates."""
     with estimator._predicting(X) as X:
         return estimator._distribution(X)
 
 
 def _method(estimator: Any, X: Any, name: str) -> Callable[..., Any]:
+    """Return the method `name` of the predictive distribution at X."""
     return getattr(distribution_of(estimator, X), name)

@@ -12,7 +12,7 @@ from sklearn_blr.backend.checks import as_numpy
 
 
 def check_levels(q: Any, name: str = "q") -> Array:
-    """A scalar or 1-D array of probabilities, on the host."""
+    """Return quantile levels as a scalar or 1-D host array. Each must be in [0, 1]."""
     try:
         levels = np.asarray(to_host(q), dtype=np.float64)
     except (TypeError, ValueError):
@@ -23,13 +23,14 @@ def check_levels(q: Any, name: str = "q") -> Array:
 
 
 def central_levels(coverage: float) -> Array:
+    """Return the two quantile levels that bound a central interval with this `coverage`."""
     if not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
         raise ValueError(f"coverage must be a number between 0 and 1, like 0.9; got {coverage!r}.")
     return np.array([1 - float(coverage), 1 + float(coverage)]) / 2
 
 
 def one_per_row(y: Any, n_rows: int) -> Array:
-    """`y` on the host with shape ``(n_rows,)``, from a scalar or one value for each row."""
+    """Return `y` as a host array (n_rows,), given a scalar or one value for each row."""
     values = as_numpy("y", y)
     if values.shape not in ((), (n_rows,), (n_rows, 1)):
         raise ValueError(

@@ -14,14 +14,20 @@ from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
 
+# A row's working memory in bytes for each class, which allows for 32 quadrature nodes in float64.
+_BYTES_PER_CLASS = 256
+# A row's working memory in bytes for each stored logit, which allows for four float64 temporaries.
+_BYTES_PER_LOGIT = 32
+
 
 def entropy_of(log_probability: Array) -> Array:
+    """Return the entropy in nats of distributions given as log probabilities on the last axis."""
     xp = namespace(log_probability)
     return -xp.vecdot(xp.exp(log_probability), log_probability)
 
 
 class ClassDistribution:
-    """For each of n rows, the posterior over its K class probabilities.
+    """The posterior over the K class probabilities of each of n rows.
 
     Results are in the array type, device and dtype of X.
 
@@ -39,7 +45,9 @@ class ClassDistribution:
         dtype: str = "float64",
     ) -> None:
         self.classes = classes
-        self._link, self._logits, self._dtype = link, logits, dtype
+        self._link = link  # Turns a block of each array in `logits` into `Probabilities`.
+        self._logits = logits
+        self._dtype = dtype
 
     @property
     def _device(self) -> Device:
@@ -52,40 +60,48 @@ class ClassDistribution:
         return f"ClassDistribution({len(self)} rows, {len(self.classes)} classes)"
 
     def _map(self, summary: Callable[[Probabilities], Array]) -> Array:
+        """Compute a `summary` of the probabilities block by block, and join the results."""
+
         def block(rows: slice) -> tuple[Array]:
             probabilities = self._link(*(part[rows, ...] for part in self._logits))
             return (as_float(summary(probabilities), self._dtype),)
 
         device = self._device
-        row_bytes = max(256 * len(self.classes), 32 * math.prod(self._logits[0].shape[1:]))
+        row_bytes = max(
+            _BYTES_PER_CLASS * len(self.classes),
+            _BYTES_PER_LOGIT * math.prod(self._logits[0].shape[1:]),
+        )
         return map_blocks(block, row_blocks(len(self), row_bytes, device), device)[0]
 
     @on_own_device
     def mean(self) -> Array:
-        """The predictive probabilities, of shape (n, K)."""
+        """Return the predictive probabilities, of shape (n, K)."""
         return self._map(lambda probabilities: probabilities.mean())
 
     @on_own_device
     def std(self) -> Array:
-        """The posterior standard deviation of each probability, of shape (n, K)."""
+        """Return the posterior standard deviation of each probability, of shape (n, K)."""
         return self._map(lambda probabilities: probabilities.std())
 
     @on_own_device
     def ppf(self, q: Any) -> Array:
-        """Quantiles of each probability, of shape (n, K). A 1-D `q` adds a last axis."""
+        """Return quantiles of each probability, of shape (n, K). A 1-D `q` adds a last axis."""
         levels = check_levels(q)
         quantiles = self._map(lambda probabilities: probabilities.quantiles(levels.reshape(-1)))
         return quantiles if levels.ndim else quantiles[..., 0]
 
     @on_own_device
     def interval(self, coverage: float = 0.9) -> tuple[Array, Array]:
-        """A central credible interval for each probability: ``(low, high)``, each (n, K)."""
+        """Return a central credible interval ``(low, high)`` for each probability, each (n, K)."""
         bounds = self.ppf(central_levels(coverage))
         return bounds[..., 0], bounds[..., 1]
 
     @on_own_device
     def logpdf(self, y: Any) -> Array:
-        """The log predictive probability of label `y`, or of one label for each row: (n,)."""
+        """Return the log predictive probability of `y`, of shape (n,).
+
+        `y` is one label, or one label for each row.
+        """
         labels = one_per_row(y, len(self))
         matches = labels[:, None] == self.classes
         known = matches.any(axis=1)
@@ -101,12 +117,15 @@ class ClassDistribution:
 
     @on_own_device
     def entropy(self) -> Array:
-        """The entropy of the predictive probabilities in nats, of shape (n,)."""
+        """Return the entropy of the predictive probabilities in nats, of shape (n,)."""
         return self._map(lambda probabilities: entropy_of(probabilities.log_mean()))
 
     @on_own_device
     def mutual_information(self) -> Array:
-        """The part of `entropy` that knowing the weights would remove, of shape (n,)."""
+        """Return the mutual information between the label and the weights, of shape (n,).
+
+        This is the part of `entropy` that knowing the weights would remove.
+        """
 
         def information(probabilities: Probabilities) -> Array:
             entropy = entropy_of(probabilities.log_mean())

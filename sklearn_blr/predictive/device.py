@@ -10,10 +10,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def on_own_device(method: F) -> F:
-    """Make the device of ``self._device`` current during the call.
+    """Make ``self._device`` the current device while the method runs.
 
-    CuPy computes on the current GPU, and a distribution outlives the prediction that made its GPU
-    current. Every public method that computes needs this decorator.
+    CuPy computes on the current GPU. A distribution's methods are called after the prediction has
+    returned, when another GPU may be current. Every public method that computes needs this
+    decorator.
     """
 
     @wraps(method)

@@ -17,35 +17,45 @@ from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.numerical import NumericalDistribution
 from sklearn_blr.predictive.regression import RegressionDistribution
 
-_N_POOLED = 256  # quantiles that stand in for one component
+# The number of quantiles that represent each component when they are pooled. The levels of the
+# pooled quantiles are then accurate to about 1/256, at the cost of sorting that many values.
+_N_POOLED = 256
 
 
 def average(weights: Array, values: Iterable[Array]) -> Array:
-    """`weights` are on the host."""
+    """Return the weighted sum of `values`, for host `weights` that sum to 1."""
     return sum(float(weight) * value for weight, value in zip(weights, values, strict=True))
 
 
 def mixed_moments(
     weights: Array, means: Sequence[Array], variances: Iterable[Array]
 ) -> tuple[Array, Array]:
+    """Return the mean and variance of a mixture, by the law of total variance."""
     mean = average(weights, means)
     return mean, average(weights, variances) + average(weights, ((m - mean) ** 2 for m in means))
 
 
 def _log_average(weights: Array, logs: Iterable[Array]) -> Array:
+    """Return the logarithm of the weighted average of ``exp(logs)``, without overflow."""
     terms = (float(np.log(weight)) + value for weight, value in zip(weights, logs, strict=True))
     return reduce(lambda a, b: namespace(a).logaddexp(a, b), terms)
 
 
 class MixedRegressionDistribution(NumericalDistribution):
-    """The `parts` are float64 and of one kind, and the `weights` positive."""
+    """A weighted mixture of the predictive distributions of a real target.
+
+    The `parts` must be in float64 and have the same likelihood. The `weights` must be positive.
+    """
 
     def __init__(
         self, parts: Sequence[RegressionDistribution], weights: Array, dtype: str = "float64"
     ) -> None:
-        self._parts, self._weights, self._dtype = parts, np.divide(weights, np.sum(weights)), dtype
+        self._parts = parts
+        self._weights = np.divide(weights, np.sum(weights))
+        self._dtype = dtype
         self._mean = average(self._weights, (part._mean for part in parts))
-        self._lowest, self._unit = parts[0]._lowest, parts[0]._unit
+        self._lowest = parts[0]._lowest
+        self._unit = parts[0]._unit
         self._n_knots = max(part._n_knots for part in parts)
         self._has_crps = all(part._has_crps for part in parts)
 
@@ -53,27 +63,29 @@ class MixedRegressionDistribution(NumericalDistribution):
         return f"RegressionDistribution(mixture of {len(self._parts)}, {len(self)} rows)"
 
     @np.errstate(all="ignore")
-    def _spread(self, stds: Iterable[Array]) -> Array:
-        xp, means = namespace(self._mean), [part._mean for part in self._parts]
+    def _mixed_std(self, stds: Iterable[Array]) -> Array:
+        """Return the mixture's standard deviation, given that of each part."""
+        xp = namespace(self._mean)
+        means = [part._mean for part in self._parts]
         _, variance = mixed_moments(self._weights, means, (std**2 for std in stds))
         return self._result(xp.where(xp.isinf(self._mean), math.inf, xp.sqrt(variance)))
 
     @on_own_device
     def std(self) -> Array:
-        return self._spread(part.std() for part in self._parts)
+        return self._mixed_std(part.std() for part in self._parts)
 
     @on_own_device
     def epistemic_std(self) -> Array:
-        return self._spread(part.epistemic_std() for part in self._parts)
+        return self._mixed_std(part.epistemic_std() for part in self._parts)
 
     def _cdf_at(self, y: Array, rows: Array) -> Array:
         mass = average(self._weights, (part._cdf_at(y, rows) for part in self._parts))
-        # The same sum with every cdf at 1, so that rounding cannot keep the top from being 1.
+        # Divide by the same sum with every cdf at 1, so that the cdf reaches 1 despite rounding.
         return mass / average(self._weights, [1.0] * len(self._parts))
 
     def _rough_quantiles(self, levels: Array, rows: Array) -> Array:
-        own = [part._rough_quantiles(levels, rows) for part in self._parts]
-        return namespace(self._mean).concat(own, axis=2)
+        by_part = [part._rough_quantiles(levels, rows) for part in self._parts]
+        return namespace(self._mean).concat(by_part, axis=2)
 
     @on_own_device
     def logpdf(self, y: Any) -> Array:
@@ -83,7 +95,8 @@ class MixedRegressionDistribution(NumericalDistribution):
 
     @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        rng, device = generator(random_state), self._device
+        rng = generator(random_state)
+        device = self._device
         shape = (len(self), checks.count("n_samples", n_samples))
         chosen = device.move(rng.choice(len(self._parts), size=shape, p=self._weights))
         draws = self._parts[0].sample(n_samples, rng)
@@ -94,6 +107,8 @@ class MixedRegressionDistribution(NumericalDistribution):
 
 @dataclass(frozen=True)
 class MixedProbabilities:
+    """A weighted mixture of posteriors over class probabilities. See `Probabilities`."""
+
     parts: Sequence[Probabilities]
     weights: Array
 
@@ -101,7 +116,7 @@ class MixedProbabilities:
     def from_logits(
         cls, link: Callable[..., Probabilities], weights: Array, *logits: Array
     ) -> MixedProbabilities:
-        """`logits` holds the arguments of `link` for one component after another."""
+        """Build a mixture from `logits`, the arguments of `link` for each component in turn."""
         size = len(logits) // len(weights)
         return cls([link(*logits[i : i + size]) for i in range(0, len(logits), size)], weights)
 
@@ -121,6 +136,11 @@ class MixedProbabilities:
         return average(self.weights, (part.expected_entropy() for part in self.parts))
 
     def quantiles(self, levels: Array) -> Array:
+        """Return quantiles of each probability, of shape (n, K, levels).
+
+        With two classes and normal logits, the probability is a monotone function of one logit. Its
+        quantiles then follow from those of a mixture of normals.
+        """
         binary = [part for part in self.parts if isinstance(part, BinaryNormal)]
         if not binary:
             return self._pooled_quantiles(levels)
@@ -132,6 +152,7 @@ class MixedProbabilities:
         return binary[0].inverse_link(namespace(first).stack([first, second], axis=1))
 
     def _pooled_quantiles(self, levels: Array) -> Array:
+        """Approximate the quantiles by pooling evenly spaced quantiles of each component."""
         grid = (np.arange(_N_POOLED) + 0.5) / _N_POOLED
         values = [part.quantiles(grid) for part in self.parts]
         xp = namespace(values[0])
@@ -139,12 +160,14 @@ class MixedProbabilities:
         order = xp.argsort(pooled, axis=2, stable=False)
         masses = like(np.repeat(self.weights / _N_POOLED, _N_POOLED), pooled)
         masses = xp.reshape(xp.take(masses, xp.reshape(order, (-1,))), order.shape)
-        below, ordered = (
-            xp.cumulative_sum(masses, axis=2),
-            xp.take_along_axis(pooled, order, axis=2),
-        )
+        cumulative = xp.cumulative_sum(masses, axis=2)
+        ordered = xp.take_along_axis(pooled, order, axis=2)
         ranks = xp.stack(
-            [xp.count_nonzero(below[..., :-1] < float(q), axis=2) for q in levels], axis=2
+            [xp.count_nonzero(cumulative[..., :-1] < float(q), axis=2) for q in levels], axis=2
         )
-        ends = like(levels, pooled)
-        return xp.where((ends == 0) | (ends == 1), ends, xp.take_along_axis(ordered, ranks, axis=2))
+        device_levels = like(levels, pooled)
+        return xp.where(
+            (device_levels == 0) | (device_levels == 1),
+            device_levels,
+            xp.take_along_axis(ordered, ranks, axis=2),
+        )

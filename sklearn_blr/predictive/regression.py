@@ -13,14 +13,20 @@ from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
 
-# Past this a Student-t is a normal to six digits, and its normaliser starts to lose them.
+# The cap on the degrees of freedom. Beyond it a Student-t equals a normal to about six digits, and
+# its normalising constant starts to lose digits to rounding.
 _MAX_DOF = 1e7
+# Above this argument, `_log_gamma_ratio` uses its asymptotic series. The first omitted term is then
+# below 1e-14, which is less than the rounding error of a difference of log-gammas.
+_SERIES_FROM = 200
 
 
 def student_dof(noise_dof: float, variance: Array, noise_dependent: Array) -> Array:
-    """Degrees of freedom when only part of a variance scales with the uncertain noise variance.
+    """Return the degrees of freedom of each row's Student-t predictive distribution.
 
-    As in Satterthwaite's rule, they match the variance of that variance.
+    Only the part `noise_dependent` of the `variance` scales with the uncertain noise variance. As
+    in Satterthwaite's approximation, the degrees of freedom are chosen to match the uncertainty of
+    the total variance.
     """
     xp = namespace(variance)
     share = noise_dependent / xp.maximum(variance, 1e-300)
@@ -28,17 +34,20 @@ def student_dof(noise_dof: float, variance: Array, noise_dependent: Array) -> Ar
 
 
 class RegressionDistribution:
-    """For each of n rows, the distribution of a new y.
+    """The distribution of a new y at each of n rows.
 
-    Under a Gaussian likelihood it is Student-t if the noise was learnt, else normal. For counts,
-    quantiles are whole numbers and `logpdf` is the log of the mass.
+    Under a Gaussian likelihood the distribution is Student-t if the noise was learnt, and
+    otherwise normal. For counts, quantiles are whole numbers and `logpdf` is the log probability.
 
     Results have shape (n,) unless stated, in the array type, device and dtype of X.
     """
 
-    # Where the support starts, the gap between its values, and whether the tails allow a CRPS.
-    _lowest, _unit, _has_crps = -math.inf, 0, True
-    _n_knots = 11  # Quantiles that split a numerical CRPS. Heavier tails need more.
+    _lowest = -math.inf  # The lower end of the support.
+    _unit = 0  # The gap between possible values: 1 for counts, and 0 for a continuous y.
+    _has_crps = True  # Whether the tails are light enough for the CRPS to be finite.
+    # The number of quantiles that split the integral of a numerical CRPS. Eleven puts one at each
+    # whole normal score from -5 to 5. Heavier tails need more.
+    _n_knots = 11
 
     def __init__(
         self,
@@ -48,8 +57,10 @@ class RegressionDistribution:
         dof: Array | None,
         dtype: str = "float64",
     ) -> None:
-        self._mean, self._epistemic_variance = mean, epistemic_variance
-        self._dof, self._dtype = dof, dtype
+        self._mean = mean
+        self._epistemic_variance = epistemic_variance
+        self._dof = dof  # The degrees of freedom of each row, or None for a normal.
+        self._dtype = dtype
         xp = namespace(mean)
         self._std = xp.sqrt(epistemic_variance + noise_variance)
         self._scale = self._std if dof is None else self._std * xp.sqrt(1 - 2 / dof)
@@ -66,26 +77,28 @@ class RegressionDistribution:
         return f"RegressionDistribution({family}, {len(self)} rows)"
 
     def _result(self, values: Array) -> Array:
+        """Return a copy of `values` in the dtype of the results."""
         xp = namespace(values)
         with np.errstate(over="ignore"):
             return xp.astype(values, getattr(xp, self._dtype))
 
     @on_own_device
     def mean(self) -> Array:
-        """The predictive mean."""
+        """Return the predictive mean."""
         return self._result(self._mean)
 
     @on_own_device
     def std(self) -> Array:
-        """The standard deviation of a new y, noise included."""
+        """Return the standard deviation of a new y, including the noise."""
         return self._result(self._std)
 
     @on_own_device
     def epistemic_std(self) -> Array:
-        """The standard deviation of y's expected value: the part that more data would shrink."""
+        """Return the standard deviation of y's expected value, which more data would shrink."""
         return self._result(namespace(self._mean).sqrt(self._epistemic_variance))
 
     def _values(self, y: Any, *, finite: bool = False) -> Array:
+        """Check `y`, and return one value for each row on the distribution's device."""
         values = one_per_row(y, len(self)).astype(np.float64)
         if np.isnan(values).any():
             raise ValueError("y contains NaN. Drop those rows.")
@@ -97,28 +110,34 @@ class RegressionDistribution:
         return (self._values(y, finite=finite) - self._mean) / self._scale
 
     def _cdf_at(self, y: Array, rows: Array) -> Array:
-        """The cdf of row ``rows[i]`` at ``y[i]``."""
+        """Return the cdf of row ``rows[i]`` at ``y[i]``, for each i."""
         xp = namespace(y)
-        gap, scale = y - xp.take(self._mean, rows), xp.take(self._scale, rows)
+        gap = y - xp.take(self._mean, rows)
+        scale = xp.take(self._scale, rows)
         z = xp.where((gap == 0) & (scale == 0), math.inf, gap / scale)
         return (
             sf.normal_cdf(z) if self._dof is None else sf.student_cdf(xp.take(self._dof, rows), z)
         )
 
     def _rough_quantiles(self, levels: Array, rows: Array) -> Array:
-        """``(rows, levels, components)``, for levels on the host. They need only be near."""
-        xp, z = namespace(self._mean), like(sf.normal_ppf(levels), self._mean)
+        """Return approximate quantiles of each component, of shape (rows, levels, components).
+
+        They serve as starting points and knots for numerical methods. `levels` is on the host.
+        """
+        xp = namespace(self._mean)
+        z = like(sf.normal_ppf(levels), self._mean)
         mean, scale = (xp.take(part, rows)[:, None] for part in (self._mean, self._scale))
         if self._dof is not None:
-            # An approximation, as the exact quantile costs more than the search it starts.
+            # Approximate the Student-t quantile, because the exact one costs more than the search
+            # that it starts. The cap on the exponent prevents overflow.
             dof = xp.take(self._dof, rows)[:, None]
             z = xp.sign(z) * xp.sqrt(dof * xp.expm1(xp.minimum(z**2 / (dof - 0.5), 600.0)))
         return (mean + scale * z)[..., None]
 
-    def _unit_cdf(self, z: Array) -> Array:
+    def _standard_cdf(self, z: Array) -> Array:
         return sf.normal_cdf(z) if self._dof is None else sf.student_cdf(self._dof, z)
 
-    def _unit_logpdf(self, z: Array) -> Array:
+    def _standard_logpdf(self, z: Array) -> Array:
         xp, dof = namespace(z), self._dof
         if dof is None:
             return -0.5 * (z**2 + math.log(2 * math.pi))
@@ -127,32 +146,35 @@ class RegressionDistribution:
 
     @on_own_device
     def cdf(self, y: Any) -> Array:
-        """The probability of at most `y`, a scalar or one value for each row."""
-        return self._result(self._unit_cdf(self._standardize(y)))
+        """Return the probability of at most `y`, which is a scalar or one value for each row."""
+        return self._result(self._standard_cdf(self._standardize(y)))
 
     @on_own_device
     def logpdf(self, y: Any) -> Array:
-        """The log density at `y`, a scalar or one value for each row."""
+        """Return the log density at `y`, which is a scalar or one value for each row."""
         log_scale = namespace(self._mean).log(self._scale)
-        return self._result(self._unit_logpdf(self._standardize(y)) - log_scale)
+        return self._result(self._standard_logpdf(self._standardize(y)) - log_scale)
 
     @on_own_device
     def crps(self, y: Any) -> Array:
-        """The continuous ranked probability score at `y`, in its units. Lower is better."""
-        xp, dof, z = namespace(self._mean), self._dof, self._standardize(y, finite=True)
+        """Return the continuous ranked probability score at `y`, in its units. Lower is better."""
+        xp, dof = namespace(self._mean), self._dof
+        z = self._standardize(y, finite=True)
         # E|Y - y| - E|Y - Y'| / 2, in closed form (Jordan, Krueger and Lerch, 2019).
-        tail, half_gap = 2 * xp.exp(self._unit_logpdf(z)), 1 / math.sqrt(math.pi)
+        tail = 2 * xp.exp(self._standard_logpdf(z))
+        half_gap = 1 / math.sqrt(math.pi)
         if dof is not None:
             tail = tail * (dof + z**2) / (dof - 1)
             ratio = xp.exp(2 * _log_gamma_ratio(dof / 2) - _log_gamma_ratio(dof - 0.5))
             half_gap = half_gap * 2 * xp.sqrt(dof) / (dof - 1) * ratio
-        return self._result(self._scale * (z * (2 * self._unit_cdf(z) - 1) + tail - half_gap))
+        return self._result(self._scale * (z * (2 * self._standard_cdf(z) - 1) + tail - half_gap))
 
     @on_own_device
     def ppf(self, q: Any) -> Array:
-        """Quantiles. A 1-D `q` adds a last axis."""
+        """Return the quantiles at level `q`. A 1-D `q` adds a last axis."""
         levels = check_levels(q)
-        xp, row = namespace(self._mean), like(levels.reshape(1, -1), self._mean)
+        xp = namespace(self._mean)
+        row = like(levels.reshape(1, -1), self._mean)
         z = sf.normal_ppf(row)
         if self._dof is not None:
             z = xp.where(xp.isinf(z), z, sf.student_ppf(self._dof[:, None], row))
@@ -162,14 +184,15 @@ class RegressionDistribution:
 
     @on_own_device
     def interval(self, coverage: float = 0.9) -> tuple[Array, Array]:
-        """The central interval that holds this share of each distribution: ``(low, high)``."""
+        """Return the central interval ``(low, high)`` that holds the probability `coverage`."""
         bounds = self.ppf(central_levels(coverage))
         return bounds[:, 0], bounds[:, 1]
 
     @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        """Draws of shape (n, n_samples), independent between rows."""
-        rng, shape = generator(random_state), (len(self), checks.count("n_samples", n_samples))
+        """Return draws of shape (n, n_samples), which are independent between rows."""
+        rng = generator(random_state)
+        shape = (len(self), checks.count("n_samples", n_samples))
         if self._dof is None:
             z = rng.standard_normal(shape)
         else:
@@ -179,7 +202,7 @@ class RegressionDistribution:
 
 
 def _log_gamma_ratio(x: Array) -> Array:
-    """log(Gamma(x + 1/2) / Gamma(x)). For large x the difference cancels, and a series is exact."""
+    """Return log(Gamma(x + 1/2) / Gamma(x)), without cancellation for large x."""
     xp = namespace(x)
     series = 0.5 * xp.log(x) - 1 / (8 * x) + 1 / (192 * x**3)
-    return xp.where(x > 200, series, sf.gammaln(x + 0.5) - sf.gammaln(x))
+    return xp.where(x > _SERIES_FROM, series, sf.gammaln(x + 0.5) - sf.gammaln(x))

@@ -8,27 +8,27 @@ from sklearn_blr.backend import Device, resolve_device, to_host
 @pytest.fixture
 def strict(monkeypatch):
     """array-api-strict's second device, which also answers to ``device="cuda"``."""
-    place = Device(array_api_strict, array_api_strict.Device("device1"))
+    device = Device(array_api_strict, array_api_strict.Device("device1"))
 
     def argument(x):
         assert not isinstance(x, np.ndarray), "CuPy's special functions refuse NumPy arrays."
         return to_host(x)
 
-    monkeypatch.setattr("sklearn_blr.backend.arrays._gpu", lambda _: place)
+    monkeypatch.setattr("sklearn_blr.backend.arrays._gpu", lambda _: device)
     monkeypatch.setattr("sklearn_blr.backend.special.to_host", argument)
-    return place
+    return device
 
 
 @pytest.fixture
 def gpu():
-    place = resolve_device("auto", None)
-    if place.is_host:
+    device = resolve_device("auto", None)
+    if device.is_host:
         pytest.skip("No GPU, or no CuPy.")
-    return place
+    return device
 
 
 @pytest.fixture(params=["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
+def device(request):
     return request.getfixturevalue("strict" if request.param == "strict" else "gpu")
 
 

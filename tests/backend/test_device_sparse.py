@@ -27,7 +27,7 @@ def three_blocks(limit_blocks):
     limit_blocks(16)
 
 
-def holed_table(task, n_features=4):
+def table_with_empty_rows(task, n_features=4):
     """The first and the last row are empty, and so is the whole of the middle block."""
     X, y = make_table(task, 48, n_features)
     X[np.abs(X) < 0.6] = 0
@@ -35,28 +35,28 @@ def holed_table(task, n_features=4):
     return X, y, np.linspace(0, 2, len(y))
 
 
-def there(place, X):
-    return place.move(sparse.csr_array(X))
+def sparse_on(device, X):
+    return device.move(sparse.csr_array(X))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int32, bool])
-def test_the_matrix_against_scipy_s(monkeypatch, place, dtype):
+def test_the_matrix_against_scipy_s(monkeypatch, device, dtype):
     monkeypatch.setattr("sklearn_blr.backend.device_sparse._MOST_TERMS", 100)
     X, rng = (
-        sparse.csr_array((3 * holed_table("binary")[0]).astype(dtype)),
+        sparse.csr_array((3 * table_with_empty_rows("binary")[0]).astype(dtype)),
         np.random.default_rng(0),
     )
-    ours, picked, shift = place.move(X), rng.integers(48, size=20), np.array([0, 2.5, 0, -1])
+    ours, picked, shift = device.move(X), rng.integers(48, size=20), np.array([0, 2.5, 0, -1])
     cuts = slice(None), slice(5, 40), slice(16, 32), slice(3, None, 7)
     pairs = [(ours[rows, :], X[rows]) for rows in cuts] + [(ours.take(picked), X[picked])]
-    pairs += [(ours.less(shift)[5:40, :], sparse.csr_array(X.toarray() - shift)[5:40])]
-    pairs += [(ours[16:32, :].less(shift), sparse.csr_array(np.tile(-shift, (16, 1))))]
+    pairs += [(ours.minus_row(shift)[5:40, :], sparse.csr_array(X.toarray() - shift)[5:40])]
+    pairs += [(ours[16:32, :].minus_row(shift), sparse.csr_array(np.tile(-shift, (16, 1))))]
     for matrix, expected in pairs:
         right, left = (rng.standard_normal((size, 3)) for size in expected.shape[::-1])
         assert_array_equal(to_host(matrix).toarray(), expected.toarray())
         assert_array_equal(to_host(matrix.toarray()), expected.toarray())
-        products = matrix @ place.move(right), matrix.transposed_times(place.move(left))
-        assert_on_the_device(place, products, (expected @ right, expected.T @ left), 1e-12)
+        products = matrix @ device.move(right), matrix.transposed_times(device.move(left))
+        assert_on_the_device(device, products, (expected @ right, expected.T @ left), 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -64,14 +64,14 @@ def test_the_matrix_against_scipy_s(monkeypatch, place, dtype):
     [(task, kind) for task in TASKS for kind in ("full", "diag")]
     + [("softmax", "block"), ("heteroscedastic", "full"), ("student_t", "diag")],
 )
-def test_a_linear_fit_and_its_predictions(place, task, covariance_type):
-    X, y, weight = holed_table(task)
+def test_a_linear_fit_and_its_predictions(device, task, covariance_type):
+    X, y, weight = table_with_empty_rows(task)
     model, expected = (estimator_for(task, covariance_type=covariance_type, tol=0.01) for _ in "ab")
-    model.fit(there(place, X), y, weight)
+    model.fit(sparse_on(device, X), y, weight)
     assert posterior_gap(model, expected.fit(X, y, weight)) < 1e-4
     X, y = (X, y) if task in TASKS else (X[:2], y[:2])
-    results = every_prediction(expected, there(place, X), place.move(y))
-    assert_on_the_device(place, results, every_prediction(expected, X, y))
+    results = every_prediction(expected, sparse_on(device, X), device.move(y))
+    assert_on_the_device(device, results, every_prediction(expected, X, y))
 
 
 @pytest.mark.parametrize("offset", [0, 1e7])
@@ -88,38 +88,47 @@ def test_a_linear_fit_and_its_predictions(place, task, covariance_type):
     ],
     ids=str,
 )
-def test_integers_from_the_host_and_a_column_far_from_zero(place, task, parameters, offset):
-    X, y, _ = holed_table(task)
+def test_integers_from_the_host_and_a_column_far_from_zero(device, task, parameters, offset):
+    X, y, _ = table_with_empty_rows(task)
     X = (4 * X + [0, 20 * ("exposure_col" in parameters), offset, 0]).astype(np.int32)
     model = estimator_for(task, **({"max_iter": 3, "random_state": 0} | parameters))
     expected = mean_and_std(model.fit(X, y), X)
     model.set_params(device="cuda").fit(sparse.csr_array(X), y)
     assert_allclose(mean_and_std(model, X), expected, rtol=1e-5, atol=1e-7)
     predict = getattr(model, "predict_proba", model.predict)
-    assert_on_the_device(place, predict(there(place, X), return_std=True), expected)
+    assert_on_the_device(device, predict(sparse_on(device, X), return_std=True), expected)
 
 
 @pytest.mark.parametrize(
     ("solver", "sizes"),
     [(solver, 3) for solver in ("gauss_newton", *MINIBATCH_SOLVERS)] + [("sgd", ()), ("vogn", ())],
 )
-def test_networks_and_minibatch_solvers(place, solver, sizes):
-    X, y, weight = holed_table("regression")
+def test_networks_and_minibatch_solvers(device, solver, sizes):
+    X, y, weight = table_with_empty_rows("regression")
     options = {"hidden_layer_sizes": sizes, "solver": solver, "max_iter": 3, "random_state": 0}
     model = estimator_for("regression", **options)
     expected = every_prediction(model.fit(X, y, weight), X, y)
-    model.fit(X := there(place, X), y, weight)
-    assert_on_the_device(place, every_prediction(model, X, place.move(y)), expected)
+    model.fit(X := sparse_on(device, X), y, weight)
+    assert_on_the_device(device, every_prediction(model, X, device.move(y)), expected)
 
 
 @pytest.mark.parametrize("task", ["regression", "binary"])
-def test_a_wide_table(place, task):
-    X, y, weight = holed_table(task, 260)
+def test_a_wide_table(device, task):
+    X, y, weight = table_with_empty_rows(task, 260)
     model, expected = (estimator_for(task, tol=0.02) for _ in "ab")
-    model.fit(there(place, X), y, weight)
+    model.fit(sparse_on(device, X), y, weight)
     assert posterior_gap(model, expected.fit(X, y, weight)) < 1e-4
-    results = every_prediction(model, there(place, X), place.move(y))
-    assert_on_the_device(place, results, every_prediction(expected, X, y), 1e-4)
+    # A regressor draws weights along singular vectors, and rounding decides the sign of the
+    # intercept's. Two fits therefore share the covariance of their draws, but not the draws.
+    scale = np.outer(expected.posterior_.std, expected.posterior_.std)
+    ours, theirs = (fit.posterior_.covariance() / scale for fit in (model, expected))
+    assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+    on_device = sparse_on(device, X), device.move(y)
+    results = every_prediction(model, *on_device, sample_y=False)
+    assert_on_the_device(device, results, every_prediction(expected, X, y, sample_y=False), 1e-4)
+    # One fit gives the same draws on both devices.
+    results = every_prediction(model, *on_device)
+    assert_on_the_device(device, results, every_prediction(model, X, y), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -132,46 +141,46 @@ def test_a_wide_table(place, task):
     ],
     ids=str,
 )
-def test_a_stream(place, task, parameters):
-    X, y, _ = holed_table(task)
+def test_a_stream(device, task, parameters):
+    X, y, _ = table_with_empty_rows(task)
     model, expected = (estimator_for(task, tol=0.01, **parameters) for _ in "ab")
     for rows in (slice(0, 16), slice(16, 32), slice(32, 33), slice(33, 48)):
-        model.partial_fit(there(place, X[rows]), y[rows])
+        model.partial_fit(sparse_on(device, X[rows]), y[rows])
         assert posterior_gap(model, expected.partial_fit(X[rows], y[rows])) < 1e-4
 
 
 @pytest.mark.parametrize(("task", "n_features"), [*((t, 4) for t in TASKS), ("regression", 260)])
-def test_leave_one_out(place, task, n_features):
-    X, y, weight = holed_table(task, n_features)
+def test_leave_one_out(device, task, n_features):
+    X, y, weight = table_with_empty_rows(task, n_features)
     model = estimator_for(task).fit(X, y, weight)
-    scores = leave_one_out(model, there(place, X), y, weight)
-    assert_on_the_device(place, scores.values(), leave_one_out(model, X, y, weight).values())
+    scores = leave_one_out(model, sparse_on(device, X), y, weight)
+    assert_on_the_device(device, scores.values(), leave_one_out(model, X, y, weight).values())
 
 
-def test_a_mixture(place):
-    X, y, _ = holed_table("binary", 2)
+def test_a_mixture(device):
+    X, y, _ = table_with_empty_rows("binary", 2)
     model = BLRMixtureOptimizer(BLRClassifier(random_state=0), n_components=2)
-    ours, theirs = (model.fit(rows, y).predict_proba(rows) for rows in (there(place, X), X))
-    assert_on_the_device(place, [ours], [theirs], 1e-4)
+    ours, theirs = (model.fit(rows, y).predict_proba(rows) for rows in (sparse_on(device, X), X))
+    assert_on_the_device(device, [ours], [theirs], 1e-4)
 
 
-def test_nan_is_named(place):
-    X, y, _ = holed_table("binary")
+def test_nan_is_named(device):
+    X, y, _ = table_with_empty_rows("binary")
     model = BLRClassifier().fit(X, y)
     X[40, 2] = np.nan
     fit, stream = BLRClassifier().fit, model.partial_fit
     for call in (model.predict, model.predict_proba, lambda X: fit(X, y), lambda X: stream(X, y)):
         with pytest.raises(ValueError, match="NaN in column 2"):
-            call(there(place, X))
+            call(sparse_on(device, X))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("place", ["cuda"], indirect=True)
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("container", ["csr_matrix", "csc_matrix", "coo_matrix", "csr_array"])
-def test_cupy_s_own_sparse_matrices(place, container):
+def test_cupy_s_own_sparse_matrices(device, container):
     import cupyx.scipy.sparse
 
-    X, y, _ = holed_table("binary")
+    X, y, _ = table_with_empty_rows("binary")
     given = getattr(cupyx.scipy.sparse, container)(sparse.csr_array(X))
     ours, theirs = (BLRClassifier().fit(rows, y).predict_proba(rows) for rows in (given, X))
-    assert_on_the_device(place, [ours], [theirs])
+    assert_on_the_device(device, [ours], [theirs])

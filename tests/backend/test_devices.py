@@ -47,16 +47,16 @@ from tests.tables import (
     ids=str,
 )
 @pytest.mark.parametrize("task", TASKS)
-def test_a_fit_on_the_device_equals_numpy_s(place, task, parameters):
+def test_a_fit_on_the_device_equals_numpy_s(device, task, parameters):
     X, y = make_table(task, 60)
     X[:, 0] = X[:, 0] > 0
     data = X, y, np.linspace(0, 2, len(y))
-    model = estimator_for(task, **parameters).fit(*map(place.move, data))
+    model = estimator_for(task, **parameters).fit(*map(device.move, data))
     expected = estimator_for(task, **parameters).fit(*data)
     assert type(model.coef_) is type(model.posterior_.mean) is np.ndarray
     assert posterior_gap(model, expected) < 1e-4
     assert model.elbo_ == pytest.approx(expected.elbo_, abs=1e-4)
-    assert model.set_params(warm_start=True).fit(place.move(X), y).converged_
+    assert model.set_params(warm_start=True).fit(device.move(X), y).converged_
     assert_allclose(summary(pickle.loads(pickle.dumps(model)))["mean"], model.posterior_.mean)
 
 
@@ -69,25 +69,25 @@ def test_a_fit_on_the_device_equals_numpy_s(place, task, parameters):
         ("binary", (3000, 200)),
     ],
 )
-def test_the_fast_paths_on_the_device(place, task, shape):
+def test_the_fast_paths_on_the_device(device, task, shape):
     X, y = make_table(task, *shape)
     X = (X + 1e4).astype(np.float32)
-    model = estimator_for(task).fit(place.move(X), y)
+    model = estimator_for(task).fit(device.move(X), y)
     assert posterior_gap(model, estimator_for(task).fit(X, y)) < 0.01
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int32])
 @pytest.mark.parametrize("covariance_type", ["full", "block", "diag"])
 @pytest.mark.parametrize("task", TASKS)
-def test_predictions_come_back_where_x_lives(place, task, covariance_type, dtype):
+def test_predictions_come_back_where_x_lives(device, task, covariance_type, dtype):
     X, y = make_table(task, 40)
     X = X.astype(dtype)
     model = estimator_for(task, covariance_type=covariance_type).fit(X, y)
-    moved = place.move(X), place.move(y)
+    moved = device.move(X), device.move(y)
     for ours, expected in zip(
         every_prediction(model, *moved), every_prediction(model, X, y), strict=True
     ):
-        assert device_of(ours) == place
+        assert device_of(ours) == device
         assert to_host(ours).dtype == expected.dtype
         assert_allclose(to_host(ours), expected, rtol=1e-6, atol=1e-9)
     assert model.score(*moved) == pytest.approx(model.score(X, y))
@@ -98,20 +98,20 @@ def test_predictions_come_back_where_x_lives(place, task, covariance_type, dtype
 @pytest.mark.parametrize(("sizes", "activation"), [((), "tanh"), (3, "relu"), ((3, 2), "gelu")])
 @pytest.mark.parametrize("solver", ["gauss_newton", *MINIBATCH_SOLVERS])
 @pytest.mark.parametrize("task", TASKS)
-def test_networks_and_minibatch_solvers_on_the_device(place, task, solver, sizes, activation):
+def test_networks_and_minibatch_solvers_on_the_device(device, task, solver, sizes, activation):
     X, y = make_table(task, 40)
     data = X, y, np.linspace(0, 2, len(y))
     options = {"hidden_layer_sizes": sizes, "activation": activation, "solver": solver}
     model = estimator_for(task, max_iter=4, random_state=0, **options)
     expected = every_prediction(model.fit(*data), X, y)
-    X, y, weight = map(place.move, data)
+    X, y, weight = map(device.move, data)
     for ours, theirs in zip(every_prediction(model.fit(X, y, weight), X, y), expected, strict=True):
-        assert device_of(ours) == place
+        assert device_of(ours) == device
         assert_allclose(to_host(ours), theirs, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", [*LIKELIHOODS, "own"])
-def test_each_likelihood_on_the_device(place, name):
+def test_each_likelihood_on_the_device(device, name):
     X, y = make_table("quantile" if name == "own" else name, 60, 2)
     model = BLRRegressor(Pinball()) if name == "own" else estimator_for(name)
     model.set_params(tol=0.01)
@@ -128,29 +128,29 @@ def test_each_likelihood_on_the_device(place, name):
         predict = getattr(model, "predict_proba", model.predict)
         return [*predict(X, return_std=True), model.predict_dist(X).logpdf(y)]
 
-    assert_on_the_device(place, predictions(place.move(X), place.move(y)), predictions(X, y))
+    assert_on_the_device(device, predictions(device.move(X), device.move(y)), predictions(X, y))
 
 
 @pytest.mark.parametrize(
     "name", [name for name in LIKELIHOODS if name not in ("quantile", "hinge")]
 )
-def test_every_prediction_of_each_likelihood_on_the_device(place, name):
+def test_every_prediction_of_each_likelihood_on_the_device(device, name):
     X, y = make_table(name, 60, 2)
     model, X, y = estimator_for(name, tol=0.1).fit(X, y), X[:2], y[:2]
-    results = every_prediction(model, place.move(X), place.move(y))
-    assert_on_the_device(place, results, every_prediction(model, X, y))
+    results = every_prediction(model, device.move(X), device.move(y))
+    assert_on_the_device(device, results, every_prediction(model, X, y))
 
 
 @pytest.mark.filterwarnings("ignore:The fit did not converge")
 @pytest.mark.parametrize("solver", ["gauss_newton", "ivon"])
 @pytest.mark.parametrize("name", [*LIKELIHOODS, "own"])
-def test_a_network_with_each_likelihood_on_the_device(place, name, solver):
+def test_a_network_with_each_likelihood_on_the_device(device, name, solver):
     X, y = make_table("quantile" if name == "own" else name, 40, 2)
     model = BLRRegressor(Pinball()) if name == "own" else estimator_for(name)
     model.set_params(hidden_layer_sizes=2, solver=solver, max_iter=3, random_state=0)
     predict = "decision_function" if isinstance(model, BLRClassifier) else "predict"
-    ours, theirs = (getattr(model.fit(rows, y), predict)(rows) for rows in (place.move(X), X))
-    assert_on_the_device(place, [ours], [theirs], 1e-4)
+    ours, theirs = (getattr(model.fit(rows, y), predict)(rows) for rows in (device.move(X), X))
+    assert_on_the_device(device, [ours], [theirs], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -165,23 +165,23 @@ def test_a_network_with_each_likelihood_on_the_device(place, name, solver):
     ],
     ids=lambda value: str(value)[:10],
 )
-def test_priors_and_wide_tables_on_the_device(place, task, n_features, prior):
+def test_priors_and_wide_tables_on_the_device(device, task, n_features, prior):
     X, y = make_table(task, 40, n_features)
-    model = estimator_for(task, prior=prior, tol=0.02).fit(place.move(X), place.move(y))
+    model = estimator_for(task, prior=prior, tol=0.02).fit(device.move(X), device.move(y))
     expected = estimator_for(task, prior=prior, tol=0.02).fit(X, y)
     assert posterior_gap(model, expected) < 1e-4
-    results = every_prediction(expected, place.move(X), place.move(y))
-    assert_on_the_device(place, results, every_prediction(expected, X, y))
+    results = every_prediction(expected, device.move(X), device.move(y))
+    assert_on_the_device(device, results, every_prediction(expected, X, y))
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "poisson"])
-def test_a_stream_on_the_device(place, task):
+def test_a_stream_on_the_device(device, task):
     X, y = make_table(task, 320, 2)
     model, expected = (estimator_for(task, half_life=200, tol=0.01) for _ in range(2))
     for start, stop in [(0, 40), (40, 41), (41, 300), (300, 320)]:
         weight = np.linspace(1, 2, stop - start)
         batch = {"X": X[start:stop], "y": y[start:stop], "sample_weight": weight}
-        model.partial_fit(**{name: place.move(part) for name, part in batch.items()})
+        model.partial_fit(**{name: device.move(part) for name, part in batch.items()})
         assert posterior_gap(model, expected.partial_fit(**batch)) < 1e-4
     assert posterior_gap(pickle.loads(pickle.dumps(model)), expected) < 1e-4
 
@@ -190,30 +190,30 @@ def test_a_stream_on_the_device(place, task):
     ("task", "n_features"),
     [*((task, 3) for task in (*TASKS, "poisson", "heteroscedastic")), ("regression", 260)],
 )
-def test_leave_one_out_on_the_device(place, task, n_features):
+def test_leave_one_out_on_the_device(device, task, n_features):
     data = *make_table(task, 40, n_features), np.linspace(0, 1.5, 40)
     model = estimator_for(task).fit(*data)
-    scores = leave_one_out(model, *map(place.move, data))
-    assert_on_the_device(place, scores.values(), leave_one_out(model, *data).values())
+    scores = leave_one_out(model, *map(device.move, data))
+    assert_on_the_device(device, scores.values(), leave_one_out(model, *data).values())
 
 
-def test_bad_input_on_the_device_is_named(place):
+def test_bad_input_on_the_device_is_named(device):
     X, y = make_table("binary")
-    model = BLRClassifier(device="cpu").fit(place.move(X), y)
+    model = BLRClassifier(device="cpu").fit(device.move(X), y)
     with pytest.raises(ValueError, match="expecting 4 features"):
-        model.predict(place.move(X[:, :2]))
+        model.predict(device.move(X[:, :2]))
     with pytest.raises(ValueError, match="2-D array"):
-        model.predict(place.move(X[0]))
+        model.predict(device.move(X[0]))
     X[3, 2] = np.nan
     for call in (model.predict_proba, lambda X: BLRClassifier().fit(X, y)):
         with pytest.raises(ValueError, match="NaN in column 2"):
-            call(place.move(X))
+            call(device.move(X))
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
 @pytest.mark.parametrize("task", TASKS)
-def test_host_data_can_be_sent_to_the_device(place, task, covariance_type, container):
+def test_host_data_can_be_sent_to_the_device(device, task, covariance_type, container):
     X, y = make_table(task, 60)
     expected = mean_and_std(estimator_for(task, covariance_type=covariance_type).fit(X, y), X)
     model = estimator_for(task, covariance_type=covariance_type, device="cuda").fit(container(X), y)
@@ -226,11 +226,11 @@ def test_host_data_can_be_sent_to_the_device(place, task, covariance_type, conta
     ids=str,
 )
 @pytest.mark.parametrize("task", TASKS)
-def test_a_mixture_fits_and_predicts_where_x_lives(place, task, parameters):
+def test_a_mixture_fits_and_predicts_where_x_lives(device, task, parameters):
     X, y = make_table(task, n_rows=40, n_features=2)
     estimator = estimator_for(task, random_state=0, **parameters)
     host, there = (
-        BLRMixtureOptimizer(estimator, n_components=2).fit(rows, y) for rows in (X, place.move(X))
+        BLRMixtureOptimizer(estimator, n_components=2).fit(rows, y) for rows in (X, device.move(X))
     )
 
     def results(model, rows):
@@ -247,24 +247,24 @@ def test_a_mixture_fits_and_predicts_where_x_lives(place, task, parameters):
         ]
 
     assert_allclose(there.posterior_.mean, host.posterior_.mean, atol=1e-3)
-    for ours, theirs in zip(results(host, place.move(X)), results(host, X), strict=True):
-        assert device_of(ours) == place
+    for ours, theirs in zip(results(host, device.move(X)), results(host, X), strict=True):
+        assert device_of(ours) == device
         assert_allclose(to_host(ours), theirs, rtol=1e-6, atol=1e-9)
 
 
-def test_a_vectorised_function_is_evaluated_where_x0_lives(place):
+def test_a_vectorised_function_is_evaluated_where_x0_lives(device):
     def fun(x):
-        assert device_of(x) == place
-        return place.xp.sum((x**2 - 1) ** 2, axis=1)
+        assert device_of(x) == device
+        return device.xp.sum((x**2 - 1) ** 2, axis=1)
 
-    optimizer, x0 = BLRMixtureOptimizer(random_state=0), place.move(np.zeros(2))
+    optimizer, x0 = BLRMixtureOptimizer(random_state=0), device.move(np.zeros(2))
     result = optimizer.minimize(fun, x0, jac=lambda x: 4 * x * (x**2 - 1), vectorized=True)
     assert_allclose(np.abs(result.xl), np.ones((4, 2)), atol=1e-6)
     mixture = optimizer.approximate(lambda x: -20 * fun(x), x0, vectorized=True)
     assert mixture.weights @ np.all(mixture.means > 0, axis=1) == pytest.approx(0.25, abs=0.01)
 
 
-def test_the_mixtures_own_step_runs_there_too(place):
+def test_the_mixtures_own_step_runs_there_too(device):
     rng = np.random.default_rng(0)
     arrays = rng.standard_normal((3, 2)), np.eye(2) + rng.random((3, 2, 2)) / 4, np.zeros(3)
 
@@ -280,4 +280,4 @@ def test_the_mixtures_own_step_runs_there_too(place):
         return to_host(trusted_step(q, target, 0.5).components.roots)
 
     for gradients in (False, True):
-        assert_allclose(stepped(place.move, gradients), stepped(np.asarray, gradients))
+        assert_allclose(stepped(device.move, gradients), stepped(np.asarray, gradients))

@@ -11,14 +11,14 @@ from tests.latent.models import MODELS, Y, answers, fitted, rows_for
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_fits_and_predictions_on_the_device(place, name):
-    model = fitted(name, place.move)
-    assert device_of(model.predict(place.move(rows_for(model)))) == place
-    assert_allclose(answers(model, place.move), answers(fitted(name)), rtol=1e-4, atol=1e-6)
+def test_fits_and_predictions_on_the_device(device, name):
+    model = fitted(name, device.move)
+    assert device_of(model.predict(device.move(rows_for(model)))) == device
+    assert_allclose(answers(model, device.move), answers(fitted(name)), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["kalman", "kalman_counts", "chain", "mixture_vb", "experts"])
-def test_an_offset_an_outlier_and_zeros_on_the_device(place, name):
+def test_an_offset_an_outlier_and_zeros_on_the_device(device, name):
     rows, y = rows_for(MODELS[name]) + np.array([0, 1.7e9]), Y * (name != "kalman_counts")
     rows[5, 0] = 9999
 
@@ -27,7 +27,7 @@ def test_an_offset_an_outlier_and_zeros_on_the_device(place, name):
         model.fit(move(rows), move(y))
         return to_host(model.predict(move(rows)))
 
-    assert_allclose(predictions(place.move), predictions(np.asarray), rtol=1e-4)
+    assert_allclose(predictions(device.move), predictions(np.asarray), rtol=1e-4)
 
 
 def every_answer(model, move):

@@ -57,21 +57,21 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_pickle_holds_no_device_array(place, name):
-    loaded = HostOnly(io.BytesIO(pickle.dumps(MODELS[name](place.move)))).load()
+def test_a_pickle_holds_no_device_array(device, name):
+    loaded = HostOnly(io.BytesIO(pickle.dumps(MODELS[name](device.move)))).load()
     expected = MODELS[name](np.asarray)
     assert repr(loaded) == repr(expected)
     if hasattr(expected, "n_features_in_"):
         assert_equal(loaded.predict(X), expected.predict(X))
 
 
-def test_the_user_s_own_likelihood_is_copied_and_not_changed(place):
-    model = BLRRegressor(Pinball(place.move(np.array(0.25))))
+def test_the_user_s_own_likelihood_is_copied_and_not_changed(device):
+    model = BLRRegressor(Pinball(device.move(np.array(0.25))))
     loaded = HostOnly(io.BytesIO(pickle.dumps(model))).load()
     assert isinstance(loaded.likelihood.quantile, np.ndarray) and loaded.likelihood.quantile == 0.25
     assert is_device_array(model.likelihood.quantile)
 
 
-def test_save_stores_a_device_parameter(place, tmp_path):
-    save(MODELS["nested"](place.move), tmp_path / "model.npz")
+def test_save_stores_a_device_parameter(device, tmp_path):
+    save(MODELS["nested"](device.move), tmp_path / "model.npz")
     assert_equal(load(tmp_path / "model.npz").estimator.prior_precision, np.ones(2))

@@ -20,12 +20,12 @@ NETWORKS = [{"hidden_layer_sizes": 2, "solver": name} for name in ("gauss_newton
 def other():
     """The second GPU. The first is current, and must still be so after the test."""
     try:
-        place = resolve_device("cuda:1", None)
+        device = resolve_device("cuda:1", None)
     except ValueError:
         pytest.skip("Fewer than two GPUs, or no CuPy.")
     first = resolve_device("cuda:0", None)
     with first.active():
-        yield place
+        yield device
         assert resolve_device("cuda", None) == first
 
 

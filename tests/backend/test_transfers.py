@@ -45,7 +45,7 @@ def is_on_a_real_device(frame):
 
 @pytest.fixture
 def counts(monkeypatch, strict, limit_blocks):
-    """Of "reads" from the device, and of "passes" over rows that are on it."""
+    """Count the "reads" from the device, and the "passes" over rows that are on it."""
     counts, array = Counter(), type(array_api_strict.asarray(0))
 
     def count(owner, name, key, applies=lambda *_: True):
@@ -74,16 +74,16 @@ def counts(monkeypatch, strict, limit_blocks):
 
 
 @pytest.fixture
-def uploads(monkeypatch, place):
+def uploads(monkeypatch, device):
     """The NumPy arrays that go to the device."""
-    asarray, uploads = place.xp.asarray, []
+    asarray, uploads = device.xp.asarray, []
 
     def upload(values, **keywords):
         if isinstance(values, np.ndarray) and not is_on_a_real_device(sys._getframe(1)):
             uploads.append(values)
         return asarray(values, **keywords)
 
-    monkeypatch.setattr(place.xp, "asarray", upload)
+    monkeypatch.setattr(device.xp, "asarray", upload)
     return uploads
 
 
@@ -97,11 +97,11 @@ def added(counts, fit, few, many):
     return (totals[1] - totals[0]).tolist()
 
 
-def table_on(place, task, form="dense"):
+def table_on(device, task, form="dense"):
     X, y = make_table("quantile" if task == "own" else task, 48, 2)
     if form != "dense":
         X = sparse.csr_array(X * (X > 0) + [0, 1e4 * (form == "far")])
-    return place.move(X), y
+    return device.move(X), y
 
 
 def added_by_iterations(counts, model, data, few=2, many=4):

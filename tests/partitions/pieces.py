@@ -1,4 +1,4 @@
-"""Tables cut into partitions, and a fit of them beside the same fit in memory."""
+"""Tables cut into partitions, and a comparison of their fit with the same fit in memory."""
 
 import dask.array as da
 import dask.dataframe as dd

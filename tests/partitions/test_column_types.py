@@ -61,12 +61,12 @@ def test_a_missing_label_in_a_list_does_not_become_text():
 
 @pytest.mark.gpu
 def test_y_and_weights_on_a_gpu_that_are_cut_otherwise_than_x():
-    if (place := resolve_device("auto", None)).is_host:
+    if (device := resolve_device("auto", None)).is_host:
         pytest.skip("No GPU, or no CuPy.")
     X, y = make_table("regression")
     weight = 1.0 + np.arange(120) % 3
     lazy = [
-        da.from_array(place.move(part), chunks=size, asarray=False)
+        da.from_array(device.move(part), chunks=size, asarray=False)
         for part, size in ((X, 60), (y, 50), (weight, 25))
     ]
     ours, theirs = BLRRegressor().fit(*lazy), BLRRegressor().fit(X, y, weight)

@@ -98,7 +98,7 @@ def test_what_is_lazy_but_has_no_rows():
             fit(cut_frame(frame_of(X)), y, scalar)
 
 
-def test_rows_of_y_beside_an_empty_partition_of_x():
+def test_rows_of_y_for_an_empty_partition_of_x():
     X, y = make_table("regression")
     model, lazy = BLRRegressor().fit(X, y), of_unknown_length(cut(X[45:], (0, 75)))
     for use in (model.fit, model.score, lambda X, y: model.predict_dist(X).cdf(y).compute()):

@@ -1,4 +1,4 @@
-"""The column of X that holds exposure: it multiplies the expected value, and is no feature."""
+"""Read the exposure column of X. Exposure multiplies the expected y, and is not a feature."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from sklearn_blr.data.memory import take_columns
 
 
 def exposure_index(estimator: Any, link: str) -> int | None:
-    """Of `exposure_col`, among the columns that the estimator has seen."""
-    column, count = estimator.exposure_col, estimator.n_features_in_
+    """Return the position of `exposure_col` among the columns of X, or None if it is not set."""
+    column = estimator.exposure_col
+    count = estimator.n_features_in_
     if column is None:
         return None
     if link != "log":
@@ -50,7 +51,7 @@ def exposure_index(estimator: Any, link: str) -> int | None:
 
 
 def split_exposure(estimator: Any, X: Array) -> tuple[Array, Array | None]:
-    """The features, and the log of the exposure if there is one."""
+    """Return X without its exposure column, and the log exposure (n,) or None."""
     if (index := estimator._exposure_index) is None:
         return X, None
     with device_of(X).active():  # The fit may run on another device.
@@ -59,18 +60,19 @@ def split_exposure(estimator: Any, X: Array) -> tuple[Array, Array | None]:
 
 
 def _log_exposure(estimator: Any, column: Array) -> Array:
+    """Return the logarithm of an exposure column (n, 1), which must be positive and finite."""
     exposure = as_float(column.toarray() if is_sparse(column) else column)[:, 0]
     xp = namespace(exposure)
     if not bool(xp.all(is_valid := (exposure > 0) & xp.isfinite(exposure))):
         row = int(np.argmin(to_host(is_valid)))
         raise ValueError(
             f"The exposure in exposure_col={estimator.exposure_col!r} must be positive and finite, "
-            f"but row {row} has {float(exposure[row]):g}. It must be raw, so let it bypass any "
-            "scaler, and drop rows without exposure."
+            f"but row {row} has {float(exposure[row]):g}. It must be unscaled, so let it "
+            "bypass any scaler, and drop rows without exposure."
         )
     return xp.log(exposure)
 
 
 def feature_names(estimator: Any, names: Any) -> list[Any]:
-    """From the names of all columns."""
+    """Return `names`, which has one item for each column of X, without the exposure column's."""
     return [name for index, name in enumerate(names) if index != estimator._exposure_index]

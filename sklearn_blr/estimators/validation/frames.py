@@ -29,6 +29,7 @@ def check_column_types(X: Any) -> None:
 
 
 def _check_frame(frame: nw.DataFrame[Any]) -> None:
+    """Raise for the first column of a data frame that is not numeric or boolean."""
     for name, dtype in frame.schema.items():
         if dtype.is_numeric() or dtype == nw.Boolean:
             continue
@@ -38,11 +39,12 @@ def _check_frame(frame: nw.DataFrame[Any]) -> None:
             _refuse(name, dtype.base_type().__name__, _ENCODE)
         # The schema says nothing of Python objects or of pandas' sparse columns, so read them.
         values = frame.get_column(name).drop_nulls().to_numpy()
-        if values.dtype.kind not in "biuf" and (kind := _first_other_type(values)):
-            _refuse(name, kind.__name__, _ENCODE)
+        if values.dtype.kind not in "biuf" and (value_type := _first_other_type(values)):
+            _refuse(name, value_type.__name__, _ENCODE)
 
 
 def _check_array(X: Any) -> None:
+    """Raise for masked entries, dates or durations, and for text in an array of objects."""
     refuse_masked("X", X)
     for row in X if isinstance(X, list | tuple) else ():
         refuse_masked("X", row)
@@ -51,22 +53,28 @@ def _check_array(X: Any) -> None:
         raise ValueError(f"X has dtype {array.dtype}. {_CONVERT}")
     # scikit-learn refuses an array of text, but parses text that it finds among objects.
     for index, column in enumerate(array.T if array.dtype.hasobject and array.ndim == 2 else ()):
-        for kind in set(map(type, column)):
-            if issubclass(kind, np.datetime64 | np.timedelta64):
-                _refuse(index, kind.__name__, _CONVERT)
-            if issubclass(kind, str | bytes):
-                _refuse(index, kind.__name__, _ENCODE)
+        for value_type in set(map(type, column)):
+            if issubclass(value_type, np.datetime64 | np.timedelta64):
+                _refuse(index, value_type.__name__, _CONVERT)
+            if issubclass(value_type, str | bytes):
+                _refuse(index, value_type.__name__, _ENCODE)
 
 
 def _first_other_type(values: Iterable[Any]) -> type | None:
     """Return the first type among `values` that is not that of a real number or a boolean."""
-    for kind in dict.fromkeys(map(type, values)):
-        is_complex = issubclass(kind, Complex) and not issubclass(kind, Real)
+    for value_type in dict.fromkeys(map(type, values)):
+        is_complex = issubclass(value_type, Complex) and not issubclass(value_type, Real)
         # NumPy counts its durations as integers.
-        if is_complex or kind is np.timedelta64 or not issubclass(kind, Number | np.bool_):
-            return kind
+        if (
+            is_complex
+            or value_type is np.timedelta64
+            or not issubclass(value_type, Number | np.bool_)
+        ):
+            return value_type
     return None
 
 
-def _refuse(column: Any, kind: str, way_out: str) -> NoReturn:
-    raise ValueError(f"Column {column!r} of X is not numeric: it holds {kind} values. {way_out}")
+def _refuse(column: Any, type_name: str, advice: str) -> NoReturn:
+    raise ValueError(
+        f"Column {column!r} of X is not numeric: it holds {type_name} values. {advice}"
+    )

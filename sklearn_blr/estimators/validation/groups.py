@@ -1,4 +1,4 @@
-"""Read the groups of a prior."""
+"""Read a prior's `groups` parameter, which says which features share a precision."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from sklearn_blr.priors.features import Groups
 
 
 def group_labels(estimator: Any) -> list[Any] | None:
-    """One for each feature of the X that the estimator has seen."""
+    """Return the group label of each feature, or None if the prior has no groups.
+
+    The label None marks a feature that is not shrunk.
+    """
     groups = getattr(estimator.prior, "groups", None)
     if groups is None:
         return None
@@ -36,12 +39,13 @@ def group_labels(estimator: Any) -> list[Any] | None:
             f"prior__groups holds {len(groups)} labels, but X has {n_features} features. Give one "
             "for each, and none for exposure_col."
         )
-    # A frame turns None into NaN.
+    # pandas stores None as NaN, so NaN also marks a feature without a group.
     plain = (label.item() if isinstance(label, np.generic) else label for label in groups)
     return [None if isinstance(label, float) and label != label else label for label in plain]
 
 
 def read_groups(estimator: Any) -> Groups | None:
+    """Return the distinct labels and each feature's index into them, with -1 for no group."""
     if (labels := group_labels(estimator)) is None:
         return None
     distinct = [label for label in dict.fromkeys(labels) if label is not None]
@@ -50,7 +54,10 @@ def read_groups(estimator: Any) -> Groups | None:
 
 
 def with_groups(settings: Settings, groups: Groups | None) -> Settings:
-    """Add the groups. A linear model's precisions by label become one for each feature."""
+    """Return the settings with the `groups`.
+
+    For a linear model, a `prior_precision` that is given by label becomes one for each feature.
+    """
     named = settings.named_precisions
     if named is None or settings.hidden_layer_sizes:
         return settings if groups is None else replace(settings, groups=groups)

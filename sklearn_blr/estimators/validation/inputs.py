@@ -1,7 +1,8 @@
-"""Check X, y and sample weights.
+"""Check X, y and the sample weights.
 
-scikit-learn checks what is on the host. Device arrays bypass it, because it accepts them only
-after a global setting. The values of X are checked by the first pass that reads them anyway.
+scikit-learn checks input on the host. Device arrays bypass scikit-learn, which accepts them only
+under a global setting. NaN and infinity in X are found by the first pass that reads X, which saves
+a separate pass.
 """
 
 from __future__ import annotations
@@ -32,12 +33,16 @@ from sklearn_blr.estimators.validation.exposure import feature_names
 from sklearn_blr.estimators.validation.frames import check_column_types
 from sklearn_blr.likelihoods.traits import Traits
 
-# Squares of larger values, summed over the rows, overflow.
+# The largest magnitude accepted in X or y. A sum of the squares of larger values may overflow.
 _LARGEST_VALUE = 1e150
 
 
 def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
-    """X as a 2-D array of real numbers in its own dtype, or as CSR. Dense X is not copied."""
+    """Return X as a 2-D array of real numbers, or as a CSR matrix. Its values are not checked.
+
+    A dense array of real numbers keeps its dtype and is not copied. With `reset`, the estimator
+    records the number and names of the columns. Otherwise they are compared with those recorded.
+    """
     if is_device_array(X):
         real = namespace(X).isdtype(X.dtype, ("bool", "integral", "real floating"))
         if X.ndim != 2 or 0 in X.shape or not real:
@@ -55,7 +60,7 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
             return device.move(_converted(estimator, X.get(), reset=reset))
     elif not (type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size):
         return _converted(estimator, X, reset=reset)
-    # Looking for column names on a plain array costs as much as predicting one row.
+    # Skip `validate_data` where there are no names to check. It takes as long as predicting a row.
     unnamed = not (reset or hasattr(estimator, "feature_names_in_"))
     if unnamed and X.shape[1] == estimator.n_features_in_:
         return X
@@ -63,6 +68,7 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
 
 
 def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
+    """Convert a frame, list, sparse matrix or other host input with scikit-learn's validation."""
     check_column_types(X)
     array = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
     if sparse.issparse(array):
@@ -71,7 +77,7 @@ def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
 
 
 def _canonical(X: Any) -> Any:
-    """One entry for each cell, and the user's matrix unchanged."""
+    """Return X as CSR with sorted indices and no duplicates. The user's matrix is not changed."""
     X = sparse.csr_array(X)
     if not X.has_canonical_format:
         X = X.astype(np.result_type(X.dtype, np.float32), copy=True)
@@ -80,7 +86,10 @@ def _canonical(X: Any) -> Any:
 
 
 def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
-    """Name the column whose values made a result NaN or infinite."""
+    """Raise an error that names a column of X with NaN, infinity or a value that is too large.
+
+    Call this once a result computed from X has turned out not to be finite.
+    """
     largest = np.zeros(X.shape[1])
     with np.errstate(invalid="ignore"):
         if is_sparse(X):
@@ -91,7 +100,7 @@ def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
                 block = to_host(X[rows, :]).astype(np.float64)
                 largest = np.maximum(largest, np.abs(block).max(axis=0))
     index = int(np.argmax(largest))  # The first NaN, if there is one.
-    column = _column(estimator, index)
+    column = _column_name(estimator, index)
     if np.isnan(largest[index]):
         raise ValueError(
             f"Input X contains NaN in {column}. Impute missing values, for example with a "
@@ -106,23 +115,23 @@ def refuse_values(estimator: BaseEstimator, X: Array) -> NoReturn:
 
 
 def refuse_tiny_columns(estimator: BaseEstimator, columns: ColumnStatistics) -> None:
-    """A spread whose square underflows would pass for none."""
+    """Raise if a column would seem constant because its tiny variance underflows."""
     (tiny,) = np.nonzero((columns.variance < _LARGEST_VALUE**-2) & np.isnan(columns.low))
     if tiny.size:
         index = feature_names(estimator, range(estimator.n_features_in_))[tiny[0]]
         raise ValueError(
-            f"Input X varies too little to square in {_column(estimator, index)}. "
+            f"Input X varies too little to square in {_column_name(estimator, index)}. "
             "Rescale the column."
         )
 
 
-def _column(estimator: BaseEstimator, index: int) -> str:
+def _column_name(estimator: BaseEstimator, index: int) -> str:
     names = getattr(estimator, "feature_names_in_", None)
     return f"column {index if names is None else names[index]!r}"
 
 
 def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
-    """y as one column on the host."""
+    """Return y as a host array of shape (n_rows,). Its values are not checked."""
     if y is None:
         raise ValueError(
             f"{type(estimator).__name__} requires y to be passed, but the target y is None."
@@ -139,6 +148,7 @@ def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
 
 
 def check_real_target(y: Array) -> Array:
+    """Return a regression target as float64. Raise unless its values are finite numbers."""
     if y.dtype.kind in "mM":
         raise ValueError(f"y has dtype {y.dtype}. Convert dates and times to numbers.")
     try:
@@ -153,22 +163,26 @@ def check_real_target(y: Array) -> Array:
     return y
 
 
-def check_support(y: Array, kind: Traits) -> None:
+def check_support(y: Array, traits: Traits) -> None:
+    """Raise if y has a value outside the support of the likelihood."""
     row = int(y.argmin())
-    if kind.support == "counts" and y[row] < 0:
+    if traits.support == "counts" and y[row] < 0:
         raise ValueError(
-            f"likelihood={kind.name!r} needs counts, but y is negative in row {row} ({y[row]:g}). "
-            "Drop such rows, or use likelihood='gaussian' or 'student_t'."
+            f"likelihood={traits.name!r} needs counts, but y is negative in row {row} "
+            f"({y[row]:g}). Drop such rows, or use likelihood='gaussian' or 'student_t'."
         )
-    if kind.support == "positive" and y[row] <= 0:
+    if traits.support == "positive" and y[row] <= 0:
         raise ValueError(
-            f"likelihood={kind.name!r} needs a positive y, but row {row} has {y[row]:g}. Drop such "
-            "rows, or for counts use 'negative_binomial'."
+            f"likelihood={traits.name!r} needs a positive y, but row {row} has {y[row]:g}. Drop "
+            "such rows, or for counts use 'negative_binomial'."
         )
 
 
 def check_values(estimator: BaseEstimator, X: Array) -> None:
-    """For rows that no pass is about to read."""
+    """Raise if X holds NaN, infinity or a value that is too large to square.
+
+    Use this for rows that no pass is about to read.
+    """
     values = X.data if is_sparse(X) else X
     xp = namespace(values)
     if not (values.size and xp.isdtype(values.dtype, "real floating")):
@@ -180,7 +194,10 @@ def check_values(estimator: BaseEstimator, X: Array) -> None:
 
 
 def check_weights(sample_weight: Any, n_rows: int, *, may_be_zero: bool = False) -> Array | None:
-    """One float64 weight for each row, on the host."""
+    """Return the sample weights as a float64 host array of shape (n_rows,), or None.
+
+    `may_be_zero` accepts weights that are all zero, as one batch or partition may have.
+    """
     if sample_weight is None:
         return None
     weight = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
@@ -207,4 +224,5 @@ def check_weights(sample_weight: Any, n_rows: int, *, may_be_zero: bool = False)
 
 
 def result_dtype(X: Array) -> str:
+    """Return the name of the dtype for predictions: float32 if X is float32, otherwise float64."""
     return "float32" if X.dtype == device_of(X).xp.float32 else "float64"

@@ -1,4 +1,4 @@
-"""A classifier's labels and class weights."""
+"""Check a classifier's labels, and compute its class weights."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from sklearn_blr.inference.plan import MANY_CLASSES
 
 
 def known_labels(y: Array, classes: Array) -> Array:
-    """Each row's index into the `classes`."""
+    """Return each label's index in the sorted `classes`. Raise for a label that is not there."""
     if y.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
-        found = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
-        if (classes[found] == y).all():
-            return found
+        positions = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
+        if (classes[positions] == y).all():
+            return positions
     indices = {label: index for index, label in enumerate(classes.tolist())}
     try:
         return np.array([indices[label] for label in y.tolist()])
@@ -33,7 +33,7 @@ def known_labels(y: Array, classes: Array) -> Array:
 
 
 def check_labels(y: Array) -> Array:
-    """The sorted classes."""
+    """Return the sorted classes of y. Raise if labels are missing, of mixed types or continuous."""
     if y.dtype.kind in "OT":
         numbers = all(isinstance(label, Real | np.bool_) for label in y)
         y = np.array(y.tolist(), dtype=None if numbers else object)
@@ -48,8 +48,10 @@ def check_labels(y: Array) -> Array:
             "y has missing labels, or mixes text with numbers. Drop those rows, or give every "
             "label the same type."
         ) from error
-    # The classes tell the type of y, and are far fewer. With a row for each class, scikit-learn
-    # warns that y may be a real target, which is needless where that is about to be refused.
+    # Checking the classes is quicker than checking y, and gives the same type of target. Each
+    # class goes in twice, because scikit-learn warns of a regression target if most values are
+    # distinct. Where that warning is due, y itself is checked. With more than MANY_CLASSES
+    # classes the warning is needless, because such a y is refused later.
     warns = len(y) < 2 * len(classes) <= 2 * MANY_CLASSES
     if not y.dtype.hasobject:
         try:
@@ -60,7 +62,10 @@ def check_labels(y: Array) -> Array:
 
 
 def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -> Array:
-    """Those of a stream, from `partial_fit`'s arguments."""
+    """Return the classes for `partial_fit`, and check its `classes` argument against them.
+
+    The first call takes them from `classes`, or from y if that is None.
+    """
     if isinstance(classifier.class_weight, str):
         raise ValueError(
             f"class_weight={classifier.class_weight!r} needs all of y, which partial_fit never "
