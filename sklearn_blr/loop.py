@@ -16,7 +16,7 @@ S = TypeVar("S")
 class Progress(NamedTuple):
     value: float  # of the objective
     change: float  # still to come, in posterior standard deviations
-    settled: bool
+    converged: bool
 
 
 Report: TypeAlias = Callable[[Progress], None]
@@ -43,7 +43,7 @@ def run(
 ) -> tuple[S, Progress, list[float]]:
     """Update until the state settles or cannot move. The list is the objective after each."""
     progress, curve = measure(state), list[float]()
-    while not progress.settled and len(curve) < max_updates:
+    while not progress.converged and len(curve) < max_updates:
         if (following := update(state)) is None:
             break
         state, progress = following, measure(following)

@@ -15,7 +15,11 @@ from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.families.covariance import DenseCovariance, DiagonalCovariance
 from sklearn_blr.families.fitted import BernoulliWeights
-from sklearn_blr.models.linear_outputs import LinearOutputs, WeightSpread, noise_variance_ratios
+from sklearn_blr.models.linear_outputs import (
+    LinearOutputs,
+    WeightUncertainty,
+    noise_variance_ratios,
+)
 from sklearn_blr.models.outputs import Outputs
 from sklearn_blr.result import Component, FitResult, Member
 
@@ -43,7 +47,7 @@ class GaussianPart:
     """Gaussian weights. The sparse matrix `units` converts each output's from the fit's units."""
 
     mean: Array
-    spread: WeightSpread
+    spread: WeightUncertainty
     units: Array
     n_classes: int = 0  # 0 unless each of three or more classes has its own weights
     # Softmax cannot see a shift that is common to all classes. A fit of the contrasts leaves that
@@ -120,7 +124,7 @@ def part_of(result: FitResult, member: Member) -> Part:
         return _bernoulli_part(result, q, outputs)
     if not result.model.is_linear:
         units = sparse.eye_array(q.mean.size, format="csr")
-        return GaussianPart(q.mean, WeightSpread(result.reported_covariance(component)), units)
+        return GaussianPart(q.mean, WeightUncertainty(result.reported_covariance(component)), units)
     if not isinstance(outputs, LinearOutputs):  # A point estimate predicts as a network does.
         outputs = LinearOutputs(
             result.scaling, q.mean, q.covariance, component.prior.precisions, None
@@ -129,11 +133,11 @@ def part_of(result: FitResult, member: Member) -> Part:
 
 
 def _linear_part(result: FitResult, component: Component, outputs: LinearOutputs) -> GaussianPart:
-    mean, spread, common_shift = outputs.weights, outputs.spread, None
+    mean, spread, common_shift = outputs.weights, outputs.uncertainty, None
     n_classes = result.n_classes if result.n_classes > 2 else 0
     if (basis := component.likelihood.class_basis) is not None:
         assert isinstance(spread.covariance, DenseCovariance)
-        mean, spread = basis.T @ mean, WeightSpread(spread.covariance.mixed_outputs(basis.T))
+        mean, spread = basis.T @ mean, WeightUncertainty(spread.covariance.mixed_outputs(basis.T))
         # A shift with a flat prior is held at 0.
         prior = np.where(component.prior.precisions > 0, component.prior.precisions, math.inf)
         common_shift = DiagonalCovariance(1 / np.sqrt(prior * n_classes))

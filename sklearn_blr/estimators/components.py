@@ -118,8 +118,8 @@ def best_climb(
         if not np.isfinite(progress.value):
             raise InvalidCandidate
     estimator.loss_curve_, estimator.n_iter_ = curve, len(curve)
-    estimator.converged_ = bool(progress.settled)
-    if not progress.settled:
+    estimator.converged_ = bool(progress.converged)
+    if not progress.converged:
         warn_caller(
             f"The fit did not converge in {len(curve)} steps: the last changed the objective by "
             f"{progress.change:.2g} a row. Raise max_iter or tol.",

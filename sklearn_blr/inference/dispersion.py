@@ -42,7 +42,7 @@ def warn_of_overdispersion(problem: Problem, component: Component) -> None:
         square_variance = 2 * curvature**2 + 6 * curvature
         return square_weight @ gradient**2, batch.weight @ curvature, batch.weight @ square_variance
 
-    observed, expected, variance = map(float, rows.sum(sums, model.light_hint(rows)))
+    observed, expected, variance = map(float, rows.sum(sums, model.backprop_hint(rows)))
     if observed > max(_HARMFUL_RATIO * expected, expected + _SIGNIFICANT * math.sqrt(variance)):
         warn_caller(
             f"y is overdispersed: its variance is about {observed / expected:.2g} times what "

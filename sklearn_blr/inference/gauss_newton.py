@@ -59,11 +59,11 @@ def fit_by_gauss_newton(problem: Problem, start: FitResult | None) -> Component:
 
     elbo = problem.noise.hyperprior_loss(state.noise) - free_energy(objective, state)
     return Component(
-        Gaussian(state.mean, state.shape.covariance.compact()),
+        Gaussian(state.mean, state.q.covariance.compact()),
         state.model.likelihood.with_noise(state.noise, unexplained_rows(problem, state)),
         prior_values(problem, state.prior),
         DataSite(state.mean, state.loss, *state.site.parts),
-        Diagnostics(elbo, np.asarray(curve), progress.settled, state.n_rejected, progress.change),
+        Diagnostics(elbo, np.asarray(curve), progress.converged, state.n_rejected, progress.change),
         problem.score_variance(curvature),
     )
 
@@ -89,7 +89,7 @@ def _first_state(problem: Problem, start: FitResult | None) -> State:
         prior,
         noise,
         damping=0.0 if problem.settings.learning_rate else _FIRST_DAMPING,
-        counts_spread=start is not None and start.diagnostics.converged,
+        in_second_phase=start is not None and start.diagnostics.converged,
     )
 
 

@@ -84,7 +84,7 @@ def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
     )
     prior, weights = host_prior.to(rows.device), first_weights(problem, start)
     unit = course.unit_of(model, weights)
-    prior_precision = course.held_by(prior, noise)[0] / course.effective_rows(noise, unit)
+    prior_precision = course.combined_prior(prior, noise)[0] / course.effective_rows(noise, unit)
     q = _start(problem, start, host_prior, weights, prior_precision, unit)
     if not course.method.rate:
         rate = _stable_rate(course, q, prior_precision, problem, unit)
@@ -103,7 +103,7 @@ def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
             + (", or 'auto'." if settings.learning_rate else ".")
         ) from None
     state = replace(state, prior=prior) if has_signs else state
-    return _component(problem, course, state, curve, progress.settled)
+    return _component(problem, course, state, curve, progress.converged)
 
 
 def _constant_misfit(problem: Problem, model: NetworkModel) -> float:
@@ -214,7 +214,8 @@ def _stable_rate(
 
     def descent(weights: Array) -> Array:
         total = rows.sum(
-            lambda batch: course.model.slope(weights, batch)[1:2], course.model.light_hint(rows)
+            lambda batch: course.model.backpropagate(weights, batch)[1:2],
+            course.model.backprop_hint(rows),
         )
         return rows.device.move(total[0]) / (rows.total_weight * unit) - prior * weights
 
@@ -267,7 +268,9 @@ def _component(
     if site is not None or isinstance(state.q, Bernoulli):
         elbo = problem.noise.hyperprior_loss(state.noise) - float(np.mean(curve[-course.window :]))
     if site is not None:  # The noise is known only as well as the rows that measured it.
-        dof = course.validation.held.total_weight if course.validation else course.noise.count - 1
+        dof = (
+            course.validation.held_out.total_weight if course.validation else course.noise.count - 1
+        )
     return Component(
         q,
         state.model.likelihood.with_noise(state.noise, dof),

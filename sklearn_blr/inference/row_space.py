@@ -45,7 +45,7 @@ def _inner_scaling(scaling: Scaling, space: RowSpace) -> Scaling:
 def projected(problem: Problem, space: RowSpace) -> Problem:
     rows, design, device = problem.rows_in_memory, problem.scaling.design, problem.rows.device
     features, flat = (
-        [device.move(space.own_features())],
+        [device.move(space.training_features())],
         space.unshrunk[space.unshrunk < design.scale.size],
     )
     if flat.size:

@@ -22,7 +22,7 @@ def noise_variance_ratios(dof: float | None, n_samples: int, rng: np.random.Gene
 
 
 @dataclass(frozen=True)
-class WeightSpread:
+class WeightUncertainty:
     """The covariance of a component's weights, including the uncertainty of a learnt noise.
 
     Where the rows determine a direction, its variance is proportional to the noise variance. That
@@ -75,16 +75,16 @@ class LinearOutputs(Outputs):
         self._covariance, self._prior, self._noise_dof = covariance, prior_precisions, noise_dof
 
     @cached_property
-    def spread(self) -> WeightSpread:
+    def uncertainty(self) -> WeightUncertainty:
         """The covariance of `weights`."""
         covariance, scales = self._covariance, self.output_scales
         if self._noise_dof is None:
-            return WeightSpread(covariance.scaled(scales))
-        return WeightSpread.with_learnt_noise(covariance, self._prior, scales, self._noise_dof)
+            return WeightUncertainty(covariance.scaled(scales))
+        return WeightUncertainty.with_learnt_noise(covariance, self._prior, scales, self._noise_dof)
 
     @cached_property
     def _host_variance(self) -> RowVariance:
-        return self.spread.covariance.output_variance(len(self.weights), HOST)
+        return self.uncertainty.covariance.output_variance(len(self.weights), HOST)
 
     def mean(self, X: Array) -> Array:
         return self._outputs(X, self.weights, self.output_centers)
@@ -112,7 +112,7 @@ class LinearOutputs(Outputs):
         if covariance is None and device == HOST:
             forms = self._host_variance
         else:
-            forms = (covariance or self.spread.covariance).output_variance(
+            forms = (covariance or self.uncertainty.covariance).output_variance(
                 len(self.weights), device
             )
 
@@ -125,15 +125,15 @@ class LinearOutputs(Outputs):
 
     def training_moments(self, X: Array) -> list[Array]:
         """Return the moments at the training rows, which are known to lie in their own span."""
-        return self.map_moments(X, covariance=self.spread.covariance.seen_by_rows())
+        return self.map_moments(X, covariance=self.uncertainty.covariance.seen_by_rows())
 
     def noise_dependent_variance(self, X: Array) -> Array:
-        covariance = self.spread.noise_dependent
+        covariance = self.uncertainty.noise_dependent
         return self.map_moments(X, lambda _, variance: (variance[:, 0],), covariance)[0]
 
     def sample(self, X: Array, noise_ratios: Array, rng: np.random.Generator) -> Array:
         n_samples = noise_ratios.size
-        shifts = self.spread.sample(rng, noise_ratios).reshape(*self.weights.shape, n_samples)
+        shifts = self.uncertainty.sample(rng, noise_ratios).reshape(*self.weights.shape, n_samples)
         weights = (self.weights[..., None] + shifts).mT.reshape(-1, self.design.width)
         outputs = self._outputs(X, weights, self.output_centers.repeat(n_samples))
         return namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))

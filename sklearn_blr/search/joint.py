@@ -205,4 +205,4 @@ class JointFit:
             look = self.look(restrain(look, self.advance(look, 1 / (1 / self.rate + n_done))))
             means.append(look.component_means)
         excess = np.mean(means[len(means) // 2 :], axis=0) + self.floor / self.temperature
-        return Settled(look, excess, progress.settled)
+        return Settled(look, excess, progress.converged)

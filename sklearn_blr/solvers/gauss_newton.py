@@ -46,13 +46,13 @@ class State:
 
     model: NetworkModel
     mean: Array
-    shape: Gaussian  # supplies q's precision
+    q: Gaussian  # supplies q's precision
     loss: float
     site: Natural
     prior: GaussianPrior
     noise: float
     damping: float
-    counts_spread: bool  # in the second phase
+    in_second_phase: bool  # in the second phase
     losses: tuple[float, ...] = ()  # as `log_misfit` has them
     lengths: tuple[float, ...] = ()  # of the second phase's steps, in standard deviations
     n_rejected: int = 0
@@ -91,7 +91,7 @@ def free_energy(objective: NetworkObjective, state: State) -> float:
     """Of the linearised network. q's spread costs the rows and the prior 1/2 for each weight."""
     at_mean = objective.noise.loss(state.noise, state.loss / objective.temperature)
     at_mean += objective.constant + state.prior.expected_loss(state.mean**2)
-    return at_mean + state.mean.shape[0] / 2 - state.shape.entropy()
+    return at_mean + state.mean.shape[0] / 2 - state.q.entropy()
 
 
 def _update(
@@ -103,11 +103,11 @@ def _update(
     moved = _moved(objective, options, state)
     moved = replace(moved, losses=(*moved.losses, _misfit(objective, state, moved)))
     moved = replace(
-        moved, counts_spread=moved.counts_spread or _has_stalled(objective, options, moved)
+        moved, in_second_phase=moved.in_second_phase or _has_stalled(objective, options, moved)
     )
     # The random first weights say nothing about the prior. Strengths that would leave the
     # precision singular to within rounding are not taken either.
-    is_young = not moved.counts_spread and len(moved.losses) <= _at_rate(options, _WINDOW)
+    is_young = not moved.in_second_phase and len(moved.losses) <= _at_rate(options, _WINDOW)
     for trial in (moved,) if is_young else (update_hyperparameters(moved), moved):
         with suppress(InvalidCandidate):
             return _reshaped(objective, trial, min(options.rate, 1.0))
@@ -133,7 +133,7 @@ def _has_stalled(objective: NetworkObjective, options: SolverOptions, state: Sta
 
 
 def _target(objective: NetworkObjective, state: State) -> Natural:
-    prior = state.prior.site(replace(state.shape, mean=state.mean), state.prior.precisions)
+    prior = state.prior.site(replace(state.q, mean=state.mean), state.prior.precisions)
     return prior + (state.noise / objective.temperature) * state.site
 
 
@@ -143,7 +143,7 @@ def _reshaped(objective: NetworkObjective, state: State, rate: float) -> State:
     def read(value: Natural) -> Gaussian:
         return Gaussian(state.mean, value.parts[1].factorize())
 
-    return replace(state, shape=step(state.shape, _target(objective, state), rate, read))
+    return replace(state, q=step(state.q, _target(objective, state), rate, read))
 
 
 def _refreshed(objective: NetworkObjective, options: SolverOptions, state: State) -> State:
@@ -156,7 +156,7 @@ def _merit(objective: NetworkObjective, state: State) -> float:
     value = state.noise * state.loss / objective.temperature + state.prior.expected_loss(
         state.mean**2
     )
-    if not state.counts_spread:
+    if not state.in_second_phase:
         return value
     try:
         return value + _target(objective, state).parts[1].log_det() / 2
@@ -168,9 +168,9 @@ def _descent(objective: NetworkObjective, options: SolverOptions, state: State) 
     """Minus the gradient of `_merit`."""
     strength = state.noise / objective.temperature
     descent = strength * state.site.parts[0] - state.prior.precisions * state.mean
-    if not state.counts_spread:
+    if not state.in_second_phase:
         return descent
-    covariance = _refreshed(objective, options, state).shape.covariance.dense()
+    covariance = _refreshed(objective, options, state).q.covariance.dense()
     return descent - strength * state.model.variance_loss_gradient(
         state.mean, covariance, objective.rows
     )
@@ -192,20 +192,20 @@ def _moved(objective: NetworkObjective, options: SolverOptions, state: State) ->
     """The mean's half of a step, damped until it helps. If none does, the mean has arrived."""
     model, rows, xp = state.model, objective.rows, namespace(state.mean)
     q, descent = (
-        MeanOnlyGaussian(state.mean, state.shape.covariance),
+        MeanOnlyGaussian(state.mean, state.q.covariance),
         _descent(objective, options, state),
     )
     before, damping = _merit(objective, state), state.damping
     moved, length, n_rejected = state, 0.0, 0
     while n_rejected < _MAX_TRIALS:
         mean = _damped_step(q, descent, options.rate, damping)
-        if state.counts_spread:
+        if state.in_second_phase:
             loss, site = model.linearized(mean, rows)
         else:  # This merit needs no curvature, which is most of the work.
             loss, site = model.loss(mean, rows), state.site
         trial = replace(state, mean=mean, loss=loss, site=site)
         if (fall := before - _merit(objective, trial)) > 0:
-            site = site if state.counts_spread else model.linearized(mean, rows)[1]
+            site = site if state.in_second_phase else model.linearized(mean, rows)[1]
             standard = q.covariance.whiten_shift(mean - state.mean)
             promised = float((mean - state.mean) @ descent - standard @ standard / 2)
             gain = min(fall / promised, 1.0) if promised > 0 else 1.0
@@ -215,5 +215,5 @@ def _moved(objective: NetworkObjective, options: SolverOptions, state: State) ->
             break
         damping = max(4 * damping, 0.01 * float(xp.mean(state.prior.precisions)))
         n_rejected += 1
-    lengths = (*state.lengths, length) if state.counts_spread else ()
+    lengths = (*state.lengths, length) if state.in_second_phase else ()
     return replace(moved, lengths=lengths, n_rejected=state.n_rejected + n_rejected)

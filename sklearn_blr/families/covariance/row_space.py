@@ -87,7 +87,7 @@ class RowSpace:
         outside = xp.maximum(total - xp.vecdot(inside, inside), 0.0)
         return xp.concat([inside, rows @ self._selector], axis=1), outside
 
-    def own_features(self) -> Array:
+    def training_features(self) -> Array:
         """The rows in the basis. The loadings are eigenvectors, over their eigenvalues' roots."""
         xp = namespace(self.loadings)
         return self.loadings / xp.maximum(xp.sum(self.loadings**2, axis=0), 1e-300)
@@ -118,7 +118,9 @@ class RowSpace:
         std = self.prior_std
         return replace(self, prior_std=namespace(std).where(std > 0, 1 / std, 0.0))
 
-    def widened(self, curvature: SymmetricMatrix, structure: Structure) -> SymmetricMatrix:
+    def map_curvature_back(
+        self, curvature: SymmetricMatrix, structure: Structure
+    ) -> SymmetricMatrix:
         """Carry a curvature from inner coordinates to all weights, in this `structure`."""
         space, inner, rank = self.transposed(), curvature.dense(), self.rank
         if structure != Diagonal():

@@ -199,8 +199,8 @@ def fit_hierarchy(problem: Problem, start: FitResult | None) -> Component:
         curve.append(component.diagnostics.loss_curve)
         converged = change <= _ROUND_TOLERANCE / _TOLERANCE * tolerance
         if is_exact:
-            change, converged = state.change, progress.settled
-        if converged or is_exact or (is_whole and not progress.settled):
+            change, converged = state.change, progress.converged
+        if converged or is_exact or (is_whole and not progress.converged):
             break
     last = component.diagnostics
     return hierarchy.with_learnt_values(component, state).with_diagnostics(

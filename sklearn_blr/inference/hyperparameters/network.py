@@ -17,7 +17,7 @@ from sklearn_blr.solvers.minibatch.options import MinibatchOptions
 
 def unexplained_rows(problem: Problem, state: gauss_newton.State) -> float:
     """Return the rows that are left to measure the noise, once the weights have taken theirs."""
-    effective = effective_parameters(state.prior.precisions, state.shape.variance)
+    effective = effective_parameters(state.prior.precisions, state.q.variance)
     return problem.noise.count - float(namespace(effective).sum(effective))
 
 
@@ -26,7 +26,7 @@ def after_gauss_newton_step(
 ) -> gauss_newton.State:
     """Take half of MacKay's update, on a log scale, because the whole of it oscillates."""
     rate, temperature = min(step_rate, 1.0) / 2, problem.temperature
-    effective = effective_parameters(state.prior.precisions, state.shape.variance)
+    effective = effective_parameters(state.prior.precisions, state.q.variance)
     noise = problem.noise.best(state.loss / temperature, unexplained_rows(problem, state))
     prior = updated_scales(state.prior, state.mean**2, effective, rate)
     state = replace(state, prior=prior, noise=state.noise * (noise / state.noise) ** rate)
@@ -60,7 +60,7 @@ def after_epoch(
         return replace(state, noise=options.noise.best(state.energy))
     if not validation.is_due(state.n_epochs, options.n_epochs, options.window):
         return state
-    state = _with_learnt_likelihood(options, state, validation.held)
+    state = _with_learnt_likelihood(options, state, validation.held_out)
     # A density is judged at its best parameters, and any other loss at the same ones throughout.
     model = state.model if state.model.likelihood.traits.includes_normalizer else options.model
     loss = validation.loss(model, as_float(state.q.mean))

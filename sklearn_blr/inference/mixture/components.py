@@ -155,7 +155,7 @@ def fit_components(
         single.diagnostics,
         elbo=-progress.value,
         loss_curve=np.asarray(curve),
-        converged=progress.settled,
+        converged=progress.converged,
         change=progress.change,
     )
     components = tuple(

@@ -25,8 +25,10 @@ def past_of(result: FitResult, settings: Settings) -> AccumulatedSite:
     if isinstance(q, RowSpaceGaussian):  # New rows need not lie in that space.
         space, site, structure = q.covariance.space, site.at(q.inner_mean), settings.structure(1)
         linear = space.transposed().to_weights(site.linear[:, None])[:, 0]
-        site = DataSite(q.mean, site.loss, linear, space.widened(site.curvature, structure))
-        scores = scores and space.widened(scores, structure)
+        site = DataSite(
+            q.mean, site.loss, linear, space.map_curvature_back(site.curvature, structure)
+        )
+        scores = scores and space.map_curvature_back(scores, structure)
     # Nothing would ever repair a negative estimate.
     site = replace(site, curvature=site.curvature.without_negatives())
     parameters = result.likelihood.values

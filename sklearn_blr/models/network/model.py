@@ -51,7 +51,7 @@ class NetworkModel:
         """Return each row's loss and its derivatives in the outputs, at these weights."""
         return self._pass(weights, batch)[1]
 
-    def slope(self, weights: Array, batch: Batch, *, squares: bool = False) -> Slope:
+    def backpropagate(self, weights: Array, batch: Batch, *, squares: bool = False) -> Slope:
         """By backpropagation, in the dtype of `weights`."""
         xp = namespace(weights)
         trace, terms = self._pass(weights, batch)
@@ -64,7 +64,7 @@ class NetworkModel:
             row_squares = self.network.gradient(trace.inputs, deltas, square=True)
         return Slope(batch.weight @ as_float(terms.loss), descent, row_squares)
 
-    def light_hint(self, rows: Source) -> BlockHint:
+    def backprop_hint(self, rows: Source) -> BlockHint:
         """That needs no Jacobian."""
         n_features, *others = self.network.sizes
         return BlockHint(32 * (sum(others) + (1 if rows.is_sparse else n_features)))
@@ -75,7 +75,7 @@ class NetworkModel:
         def block(batch: Batch) -> tuple[Array]:
             return (batch.weight @ self.row_terms(there, batch).loss,)
 
-        own = float(rows.sum(block, self.light_hint(rows))[0])
+        own = float(rows.sum(block, self.backprop_hint(rows))[0])
         return own if self.past is None else own + self.past.at(weights).loss
 
     def row_fits(self, weights: Array, rows: Source, temperature: float) -> tuple[RowFits, float]:
@@ -88,7 +88,7 @@ class NetworkModel:
             cache = xp.concat([outputs, xp.zeros_like(outputs)], axis=1)
             return (batch.weight @ terms.curvature[:, 0],), cache
 
-        (curvature,), cache = rows.reduce_and_cache(block, add, self.light_hint(rows))
+        (curvature,), cache = rows.reduce_and_cache(block, add, self.backprop_hint(rows))
         return RowFits(cache, temperature), float(curvature) / rows.total_weight
 
     def _seeded(self, trace: Trace, terms: RowTerms, batch: Batch) -> Iterator[list[Array]]:

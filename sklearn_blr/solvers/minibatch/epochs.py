@@ -106,7 +106,7 @@ def _epoch(
     method, q, memories = options.method, state.q, list(state.memories)
     xp, n_steps = namespace(q.mean), options.steps_per_epoch
     n_rows = options.effective_rows(state.noise, state.unit)
-    precisions, center = options.held_by(state.prior, state.noise)
+    precisions, center = options.combined_prior(state.prior, state.noise)
     prior = tuple(
         None if part is None else xp.astype(part, q.mean.dtype)
         for part in (precisions / n_rows, center)
@@ -154,7 +154,7 @@ def _target(
     prior_descent *= -1.0
     losses, glimpses = [], []
     for weights, chain, score in draws:
-        loss, descent, squares = model.slope(
+        loss, descent, squares = model.backpropagate(
             weights, batch, squares=curvature is squared_row_gradients
         )
         if chain is not None:
@@ -224,11 +224,11 @@ def _distance(options: MinibatchOptions, state: State) -> float:
         return state.pull.on_signs(as_float(state.q.logit))
 
     (squares,) = rows.sum(
-        lambda batch: (state.model.slope(mean, batch, squares=True).squares,),
-        options.model.light_hint(rows),
+        lambda batch: (state.model.backpropagate(mean, batch, squares=True).squares,),
+        options.model.backprop_hint(rows),
     )
     squares = rows.device.move(squares)
     information = squares * (options.effective_rows(state.noise) * state.noise / rows.total_weight)
     n_rows = options.effective_rows(state.noise, state.unit)
-    precisions, _ = options.held_by(state.prior, state.noise)
+    precisions, _ = options.combined_prior(state.prior, state.noise)
     return state.pull.in_standard_errors(information, precisions, n_rows, options.window)

@@ -85,7 +85,7 @@ class MinibatchOptions:
             return 1.0
         return max(model.row_fits(as_float(weights), self.checked_rows, 1.0)[1], 1e-100)
 
-    def held_by(self, prior: GaussianPrior, noise: float) -> tuple[Array, Array | None]:
+    def combined_prior(self, prior: GaussianPrior, noise: float) -> tuple[Array, Array | None]:
         """The precisions and the centre of the prior together with the rows that are gone."""
         if (past := self.past) is None:
             return prior.precisions, None

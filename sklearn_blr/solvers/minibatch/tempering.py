@@ -27,10 +27,10 @@ _FIRST_LOOK, _LAST_LOOK = 0.2, 0.7
 
 @dataclass(frozen=True)
 class Validation:
-    """`kept` has all the rows, with no weight on those that are `held`."""
+    """`kept` has all the rows, with no weight on those that are `held_out`."""
 
     kept: Rows
-    held: Rows
+    held_out: Rows
     constant_misfit: float  # of the best constant prediction, as `log_misfit` has it
     warmest_strength: float  # of the prior's learnt groups, when nothing is explained
 
@@ -43,7 +43,7 @@ class Validation:
         return is_open and not epochs_done % interval
 
     def loss(self, model: NetworkModel, weights: Array) -> float:
-        return model.loss(weights, self.held) / self.held.total_weight
+        return model.loss(weights, self.held_out) / self.held_out.total_weight
 
     def spread(self, misfit: float) -> float:
         return max(math.exp(2 * min(misfit - self.constant_misfit, 0.0)), LEAST_SPREAD)
@@ -61,7 +61,7 @@ def hold_out(
     size = min(int(_HELD_SHARE * counted.size), _MOST_HELD)
     if size < _FEWEST_HELD:
         return None
-    held, kept = rng.choice(counted, size, replace=False), weight.copy()
-    kept[held] = 0
+    held_out, kept = rng.choice(counted, size, replace=False), weight.copy()
+    kept[held_out] = 0
     kept_rows = replace(rows, weight=rows.device.move(kept))
-    return Validation(kept_rows, rows.take(held), constant_misfit, warmest_strength)
+    return Validation(kept_rows, rows.take(held_out), constant_misfit, warmest_strength)
