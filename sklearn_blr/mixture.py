@@ -153,7 +153,7 @@ def mass_within(components: Gaussians, lower: Array, upper: Array) -> Array:
     masses = np.ones(len(means))
     for index in np.flatnonzero(cut.any(axis=1)):
         axes = np.flatnonzero(cut[index])
-        z = normal_points(axes.size, _N_BOX_POINTS, widen=False)[0]
+        z = normal_points(axes.size, _N_BOX_POINTS, cover_tails=False)[0]
         mean, root = means[index, axes], components.roots[index, axes]
         masses[index] = points_within(mean, root, lower[axes], upper[axes], z)[1].mean()
     return masses

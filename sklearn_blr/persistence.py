@@ -111,7 +111,7 @@ def _rebuild(description: dict[str, Any]) -> Any:
 def _read(archive: Archive) -> Any:
     """Return the decoded description of the estimator in an archive."""
     if _HEADER not in archive:
-        raise ValueError("It was not written by sklearn_blr.save.")
+        raise ValueError("The file was not written by sklearn_blr.save.")
     return _decode(json.loads(archive[_HEADER].tobytes()), archive)
 
 
@@ -193,4 +193,4 @@ def _decode(value: Any, archive: Archive) -> Any:
             legacy = np.random.RandomState(bits)
             legacy.set_state(content)
             return legacy
-    raise ValueError(f"It holds an unknown kind of value, {tag!r}.")
+    raise ValueError(f"The file holds an unknown kind of value, {tag!r}.")

@@ -33,10 +33,10 @@ def test_logistic_expectations_hold_at_any_variance(mean, variance):
         assert_allclose([term.flat[0] for term in terms[:3]], expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("widen", [True, False])
+@pytest.mark.parametrize("cover_tails", [True, False])
 @pytest.mark.parametrize(("n_dimensions", "n_points"), [(2, 64), (9, 1024), (100, 256)])
-def test_points_have_a_standard_normal_s_first_moments(n_dimensions, n_points, widen):
-    points, weights = normal_points(n_dimensions, n_points, widen=widen)
+def test_points_have_a_standard_normal_s_first_moments(n_dimensions, n_points, cover_tails):
+    points, weights = normal_points(n_dimensions, n_points, cover_tails=cover_tails)
     assert weights.sum() == pytest.approx(1)
     assert_allclose(weights @ points, 0, atol=1e-12)
     assert_allclose(points.T * weights @ points, np.eye(n_dimensions), atol=1e-12)

@@ -44,7 +44,9 @@ def gauss_hermite(
 
 
 @lru_cache(maxsize=16)
-def normal_points(n_dimensions: int, n_points: int, *, widen: bool = True) -> tuple[Array, Array]:
+def normal_points(
+    n_dimensions: int, n_points: int, *, cover_tails: bool = True
+) -> tuple[Array, Array]:
     """Return quasi-Monte Carlo points (n_points, n_dimensions) and weights for a standard normal.
 
     The points are antithetic Sobol points, whitened so that the first three moments are exact.
@@ -56,7 +58,7 @@ def normal_points(n_dimensions: int, n_points: int, *, widen: bool = True) -> tu
     half = ndtri(_sobol(n_dimensions, n_points // 2))
     # For a proposal with variance v in d dimensions, the effective fraction of the points is
     # (v**2 / (2 v - 1)) ** (-d / 2). The next two lines solve that for v.
-    inflation = _EFFECTIVE_SHARE ** (-2 / n_dimensions) if widen else 1.0
+    inflation = _EFFECTIVE_SHARE ** (-2 / n_dimensions) if cover_tails else 1.0
     variance = inflation + math.sqrt(inflation**2 - inflation)
     half *= math.sqrt(variance)
     log_weights = -0.5 * (1 - 1 / variance) * np.sum(half**2, axis=1)

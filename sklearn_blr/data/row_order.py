@@ -15,7 +15,7 @@ from sklearn_blr.backend import Array
 from sklearn_blr.data.memory import Rows
 
 # Rows that are not shuffled change only if the user's own functions are random. Comparing this many
-# rows of a partition shows that, and costs next to nothing beside a pass.
+# rows of a partition shows that, and costs little compared with a pass.
 _COMPARED_ROWS = 64
 # The relative change in a sum of absolute values that shows that the rows have changed. A smaller
 # change may be float32 rounding, which can differ between workers or with the order of a groupby.

@@ -56,10 +56,10 @@ class SoftmaxOverPoints(ABC):
     """Summaries of softmax over weighted points."""
 
     @abstractmethod
-    def _map(self, summary: Callable[[Array, Array], Array], *, widen: bool = True) -> Array:
+    def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:
         """Apply `summary` to logits ``(rows, K, points)`` and the points' weights.
 
-        Without `widen` the weights must be equal.
+        Without `cover_tails` the weights must be equal.
         """
 
     def mean(self) -> Array:
@@ -95,7 +95,7 @@ class SoftmaxOverPoints(ABC):
             low, high = (device.xp.take(ordered, ranks, axis=2) for ranks in (below, above))
             return device.xp.where((ends == 0) | (ends == 1), ends, low + share * (high - low))
 
-        return self._map(quantiles, widen=False)
+        return self._map(quantiles, cover_tails=False)
 
     def expected_entropy(self) -> Array:
         def entropy(logits: Array, weights: Array) -> Array:
@@ -112,7 +112,7 @@ class SoftmaxDraws(SoftmaxOverPoints):
 
     logits: Array
 
-    def _map(self, summary: Callable[[Array, Array], Array], *, widen: bool = True) -> Array:
+    def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:
         xp, logits = namespace(self.logits), self.logits
         if logits.shape[1] == 1:
             logits = xp.concat([xp.zeros_like(logits), logits], axis=1)

@@ -235,9 +235,9 @@ class SoftmaxNormal(SoftmaxOverPoints):
     variance: Array
     basis: Array | None = None
 
-    def _map(self, summary: Callable[[Array, Array], Array], *, widen: bool = True) -> Array:
+    def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:
         xp, (n_rows, n_outputs) = namespace(self.outputs), self.outputs.shape
-        points, weights = normal_points(n_outputs, _MOST_POINTS, widen=widen)
+        points, weights = normal_points(n_outputs, _MOST_POINTS, cover_tails=cover_tails)
         points, weights = like(points.T, self.outputs), like(weights, self.outputs)
         if self.basis is None:
             mean, spread = self.outputs, xp.sqrt(self.variance)[..., None]

@@ -22,7 +22,7 @@ _MOST_POINTS, _FEWEST_POINTS, _MAX_COORDINATES = 256, 16, 2**20
 def overlap_points(n_weights: int) -> Array:
     """Standard normal points that are the same in every fit."""
     if 2 * n_weights <= _MOST_POINTS:
-        return normal_points(n_weights, _MOST_POINTS, widen=False)[0]
+        return normal_points(n_weights, _MOST_POINTS, cover_tails=False)[0]
     n_points = min(max(_MAX_COORDINATES // n_weights, _FEWEST_POINTS), _MOST_POINTS)
     half = np.random.RandomState(0).standard_normal((n_points // 2, n_weights))
     return np.concatenate([half, -half])
