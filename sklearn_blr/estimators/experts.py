@@ -18,14 +18,15 @@ from sklearn_blr.estimators.validation.inputs import (
     check_weights,
     result_dtype,
 )
-from sklearn_blr.latent.experts import LOSSES, Ledger, play
+from sklearn_blr.latent.experts import LOSSES, CumulativeLosses, add_rows
 
 
 class BLRExpertAggregator(RegressorMixin, PlainEstimator):
     """A weighted average of forecasts that does nearly as well as the best one in hindsight.
 
-    Each column of X is an expert's forecast of y, and rows are in the order of time. The rule on a
-    categorical candidate is multiplicative weights.
+    Each column of X is an expert's forecast of y, and rows are in the order of time. The method is
+    multiplicative weights, which is the closed form of the learning rule for a categorical
+    distribution over the experts.
 
     Parameters
     ----------
@@ -33,8 +34,8 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
         With "log_loss", X holds probabilities and y is from 0 to 1.
     learning_rate : "auto" or float, default="auto"
         The weights are the softmax of minus this times the experts' total losses. "auto" is
-        AdaHedge's, which needs no horizon and no range of the losses, made robust to an absurd
-        expert and to one wild row. For "log_loss" it is 1.
+        AdaHedge's rate, which needs neither the number of rows nor the range of the losses. It is
+        modified to withstand a very poor expert and one outlying row. For "log_loss", "auto" is 1.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
 
     Attributes
@@ -43,7 +44,7 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
     regret_ : float
         The total loss of the forecasts made before each row was seen, less the best expert's.
     expert_losses_ : ndarray of shape (n_experts,)
-        Their totals.
+        Each expert's total loss.
     n_features_in_ : int
     feature_names_in_ : ndarray of str
         Only if X had column names.
@@ -57,7 +58,8 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
     """
 
     __module__ = "sklearn_blr"
-    _loss_parts: tuple[Array, Array] | None = None  # Each expert's largest loss, and the rest.
+    # Each expert's largest loss, and the sum of its other losses. Older saved models lack this.
+    _loss_parts: tuple[Array, Array] | None = None
 
     def __init__(
         self,
@@ -71,17 +73,19 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
         self.device = device
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Play through the rows from equal weights."""
-        return self._play(X, y, is_first=True)
+        """Start from equal weights, and update them after each row in turn."""
+        return self._update(X, y, is_first=True)
 
     def partial_fit(self, X: Any, y: Any) -> Self:
-        """Play on through more rows. How they are cut into batches changes nothing."""
-        return self._play(X, y, is_first=not hasattr(self, "weights_"))
+        """Continue with more rows. The result does not depend on how rows are cut into batches."""
+        return self._update(X, y, is_first=not hasattr(self, "weights_"))
 
-    def _play(self, X: Any, y: Any, *, is_first: bool) -> Self:
-        loss, device = checks.one_of(LOSSES, "loss", self.loss), resolve_device(self.device, X)
+    def _update(self, X: Any, y: Any, *, is_first: bool) -> Self:
+        loss = checks.one_of(LOSSES, "loss", self.loss)
+        device = resolve_device(self.device, X)
         rate = checks.auto_or_positive("learning_rate", self.learning_rate)
-        rate = rate or (1.0 if loss == "log_loss" else None)
+        if rate is None and loss == "log_loss":
+            rate = 1.0  # This is Bayes' rule.
         if not is_first and loss != self._loss:
             raise ValueError(f"partial_fit cannot go on from loss={self._loss!r}. Call fit.")
         with all_or_nothing(self), device.active():
@@ -90,43 +94,45 @@ class BLRExpertAggregator(RegressorMixin, PlainEstimator):
             if loss == "log_loss":
                 _check_probabilities(X=X, y=y)
             zeros = np.zeros(X.shape[1])
-            ledger = Ledger(zeros, zeros)
-            if not is_first:
+            if is_first:
+                earlier = CumulativeLosses(zeros, zeros)
+            else:
                 largest, rest = self._loss_parts or (zeros, self.expert_losses_)
-                ledger = Ledger(largest, rest, *self._totals)
-            ledger = play(ledger, X.T, y, loss, rate)
+                earlier = CumulativeLosses(largest, rest, *self._totals)
+            losses = add_rows(earlier, X.T, y, loss, rate)
             self._loss: str = loss
-            self._totals: tuple[float, float, int] = ledger[2:]
-            self._loss_parts = ledger[:2]
-            self.expert_losses_: Array = ledger.expert_losses
-            self.weights_ = ledger.weights(rate)
-            self.regret_ = ledger.own_loss - float(ledger.expert_losses.min())
+            self._totals: tuple[float, float, int] = (losses.own_loss, losses.gap, losses.n_rows)
+            self._loss_parts = (losses.largest, losses.rest)
+            self.expert_losses_: Array = losses.expert_losses
+            self.weights_ = losses.weights(rate)
+            self.regret_ = losses.own_loss - float(losses.expert_losses.min())
         return self
 
     def predict(self, X: Any) -> Array:
-        """The weighted average of each row's forecasts."""
+        """Return the weighted average of each row's forecasts."""
         with self._predicting(X) as X:
             forecasts = as_float(X)
             mixed = forecasts @ like(self.weights_, forecasts)
             if self._loss == "log_loss":
                 _check_probabilities(X=forecasts)
-                # The weights' sum may round to above one.
+                # The weights' sum may round to above one, and so could the probability.
                 mixed = namespace(mixed).minimum(mixed, namespace(mixed).max(forecasts, axis=1))
             return as_float(mixed, result_dtype(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of `predict`."""
+        """Return the R² of `predict`."""
         mixed = to_host(self.predict(X))
         y = check_real_target(check_target(self, y, mixed.size))
         return r2_score(y, mixed, sample_weight=check_weights(sample_weight, mixed.size))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.regressor_tags.poor_score = True  # on features that are no forecasts
+        tags.regressor_tags.poor_score = True  # scikit-learn's test features are not forecasts.
         return tags
 
 
 def _check_probabilities(**arrays: Array) -> None:
+    """Raise an error that names the array if any of its values is outside [0, 1]."""
     for name, values in arrays.items():
         if not bool(namespace(values).all((values >= 0) & (values <= 1))):
             raise ValueError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,17 +17,15 @@ from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.columns import ColumnStatistics, column_statistics
 from sklearn_blr.data.dask import is_dask, stand_in
 from sklearn_blr.estimators.base import device_for
-from sklearn_blr.estimators.components import (
-    Options,
-    best_climb,
-    collapse_explained,
-    compact,
-    n_gaussian_parameters,
-    read_options,
-)
+from sklearn_blr.estimators.components import Options, best_of_runs, explain_collapse, read_options
 from sklearn_blr.estimators.dask import read_unlabelled_partitions
 from sklearn_blr.estimators.lazy import LazyRows, lazy_on_dask
-from sklearn_blr.estimators.mixture_starts import starter
+from sklearn_blr.estimators.mixture_parameters import (
+    explicit_parameters,
+    read_initial_values,
+    read_regularization,
+    with_current_parameters,
+)
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import (
@@ -36,34 +33,47 @@ from sklearn_blr.estimators.validation.inputs import (
     refuse_tiny_columns,
     result_dtype,
 )
-from sklearn_blr.latent.mixing import Course, Mixed, absorb, climb, responsibilities
-from sklearn_blr.latent.normals import Normals, NormalWishart
+from sklearn_blr.latent.covariances import COVARIANCE_TYPES
+from sklearn_blr.latent.gaussians import GaussianComponents, NormalWishart
+from sklearn_blr.latent.kmeans import subsample
+from sklearn_blr.latent.mixture import (
+    MixturePosterior,
+    StepOptions,
+    responsibilities,
+    run_em,
+    stream_step,
+)
+from sklearn_blr.latent.mixture_start import MixtureInitializer
+from sklearn_blr.latent.spacing import column_spacing
 
-_TOLERANCE, _MINIBATCH_TOLERANCE = 1e-4, 1e-3
+# The value of tol="auto", in nats for each row. scikit-learn's 1e-3 can stop EM on a plateau.
+_AUTO_TOLERANCE = 1e-4
+# With minibatches the objective is noisy, so it would rarely meet the tolerance above.
+_AUTO_MINIBATCH_TOLERANCE = 1e-3
 
 
 class BLRGaussianMixture(DensityMixin, PlainEstimator):
-    """A Gaussian mixture, as scikit-learn's, that also takes weights, streams, Dask and CuPy.
+    """A Gaussian mixture like scikit-learn's, which also takes weights, streams, Dask and CuPy.
 
     Parameters
     ----------
     n_components : int, default=1
     covariance_type : "full", "tied", "diag" or "spherical", default="full"
     solver : "em" or "vb", default="em"
-        Variational Bayes needs full covariances. It empties components that are not needed.
+        EM or variational Bayes. "vb" needs full covariances, and empties unneeded components.
     batch_size : "auto" or int, default="auto"
         "auto" is all rows. Minibatches give online EM and stochastic variational inference.
     learning_rate : "auto" or float, default="auto"
         At most 1. "auto" is 1 on all rows, and ``(step + 10) ** -0.7`` on minibatches.
     n_init : int, default=1
-        Starts from k-means, of which the best is kept.
+        The number of starts from k-means. The one with the highest `lower_bound_` is kept.
     max_iter : "auto" or int, default="auto"
-        Steps, or epochs with minibatches. "auto" is 500.
+        The most steps, or with minibatches the most epochs. "auto" is 500.
     tol : "auto" or float, default="auto"
         The change in `lower_bound_` at which to stop. "auto" is 1e-4, or 1e-3 with minibatches.
     reg_covar : "auto" or float, default="auto"
         Added to every variance. "auto" adds a tiny amount in each column's own units, and keeps
-        the variances of a discrete column from falling below what its resolution can show.
+        the variance of a discrete column above a bound set by the gap between its values.
     weights_init, means_init, precisions_init : array or None, default=None
         As in `sklearn.mixture.GaussianMixture`.
     weight_concentration_prior, mean_precision_prior, degrees_of_freedom_prior : float or None
@@ -83,9 +93,9 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
     lower_bound_ : float
         The log-likelihood, or for "vb" the evidence lower bound, for each unit of weight.
     loss_curve_ : list of float
-        Minus that, after each step of `fit`.
+        The negative of `lower_bound_` after each step of `fit`.
     n_iter_ : int
-        The steps of the last call of `fit` or `partial_fit`.
+        The number of steps in the last call of `fit` or `partial_fit`.
     n_features_in_ : int
     converged_ : bool
     feature_names_in_ : ndarray of str
@@ -101,7 +111,9 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
 
     __module__ = "sklearn_blr"
     _fits_dask = True
+    # Older saved models lack these two attributes.
     _least_variances: Array | None = None
+    _explicit_parameters: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -151,139 +163,209 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
         self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """X may be CuPy's or Dask's. A weight counts as that many copies of the row."""
-        options, course = self._read_parameters()
-        is_warm, device = options.warm_start and hasattr(self, "means_"), device_for(self.device, X)
+        """Fit the mixture to X, which may also be a CuPy array or a Dask collection. y is ignored.
+
+        A sample weight counts as that many copies of the row.
+        """
+        options, steps = self._read_parameters()
+        is_warm = options.warm_start and hasattr(self, "means_")
+        device = device_for(self.device, X)
         with all_or_nothing(self), device.active():
             if is_warm:
-                self._refuse_change(options, "warm_start=True")
-            rows, columns = self._read_points(X, sample_weight, course, reset=not is_warm)
-            options.check_size(rows.n_rows, self.n_features_in_)
-            start = starter(self, options, rows, columns, self._mixed if is_warm else None)
-            if (course.batch_size or math.inf) >= rows.n_rows:
-                course = course._replace(batch_size=None)
-            rng = np.random.default_rng(options.seed.randint(2**31) if course.batch_size else 0)
-            best = best_climb(
+                self._refuse_new_structure(options, "warm_start=True")
+            rows, columns = self._read_source(X, sample_weight, steps, reset=not is_warm)
+            options.check_n_rows(rows.n_rows)
+            options.check_covariance_size(self.n_features_in_)
+            start = self._start_function(options, rows, columns, is_warm=is_warm)
+            if (steps.batch_size or math.inf) >= rows.n_rows:
+                steps = steps._replace(batch_size=None)
+            # Only minibatches advance the seed, so that full-batch restarts match scikit-learn's.
+            rng = np.random.default_rng(options.seed.randint(2**31) if steps.batch_size else 0)
+            best = best_of_runs(
                 self,
-                lambda report: climb(start(), rows, course, rng, report),
-                options,
-                1 if is_warm else options.n_init,
+                lambda report: run_em(start(), rows, steps, rng, report),
+                n_runs=1 if is_warm else options.n_init,
+                verbose=options.verbose,
             )
-            self._publish(best.q, best.bound)
+            self._set_attributes(best.q, best.lower_bound, options)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """One step of online EM or stochastic VI on more rows.
+        """Take one step of online EM or stochastic variational inference on more rows.
 
-        It goes on from `fit`, which it calls for a first batch. That should show every component.
+        An unfitted model passes its first batch to `fit`, so that batch should have rows from every
+        component. A new value of `reg_covar` or of a prior applies from the next call. Changing one
+        back to "auto" or None needs `fit`.
         """
-        options, course = self._read_parameters()
+        options, steps = self._read_parameters()
         if not (hasattr(self, "means_") or is_dask(X)):
             return self.fit(X, y, sample_weight)
-        X, device = self._read_rows(X, reset=False), device_for(self.device, X)
-        self._refuse_change(options, "partial_fit")
+        device = device_for(self.device, X)
+        X = self._read_rows(X, reset=False)
+        self._refuse_new_structure(options, "partial_fit")
+        q = with_current_parameters(self, options, self._posterior, self._explicit_parameters)
         with all_or_nothing(self), device.active():
-            rows = Rows.unlabelled(
-                X, check_weights(sample_weight, X.shape[0], may_be_zero=True), device
-            )
+            weight = check_weights(sample_weight, X.shape[0], may_be_zero=True)
+            rows = Rows.unlabelled(X, weight, device)
             if rows.total_weight:
-                with collapse_explained():
-                    self._publish(*absorb(self._mixed, rows, course.rate))
+                with explain_collapse():
+                    q, lower_bound = stream_step(q, rows, steps.rate)
+                    self._set_attributes(q, lower_bound, options)
                 self.n_iter_ = 1
         return self
 
-    def _read_parameters(self) -> tuple[Options, Course]:
+    def _read_parameters(self) -> tuple[Options, StepOptions]:
         batch_size = checks.auto_or_count("batch_size", self.batch_size)
-        options = read_options(self, _MINIBATCH_TOLERANCE if batch_size else _TOLERANCE)
+        options = read_options(self, _AUTO_MINIBATCH_TOLERANCE if batch_size else _AUTO_TOLERANCE)
         rate = checks.auto_or_positive("learning_rate", self.learning_rate)
         if rate and rate > 1:
             raise ValueError(f"learning_rate must be 'auto' or at most 1; got {rate!r}.")
-        return options, Course(rate, batch_size, options.max_updates, options.tolerance)
+        return options, StepOptions(rate, batch_size, options.max_updates, options.tolerance)
 
-    def _read_points(
-        self, X: Any, weight: Any, course: Course, *, reset: bool
+    def _read_source(
+        self, X: Any, weight: Any, steps: StepOptions, *, reset: bool
     ) -> tuple[Source, ColumnStatistics]:
+        """Validate the rows, in memory or on Dask, and return them with their column statistics."""
         rows: Source
         if is_dask(X):
-            if course.batch_size:
+            if steps.batch_size:
                 raise ValueError("Minibatches cannot run on Dask. Leave batch_size at 'auto'.")
             self._read_rows(stand_in(X), reset=reset)
             rows, columns = read_unlabelled_partitions(self, X, weight)
         else:
-            device, X = device_for(self.device, X), self._read_rows(X, reset=reset)
+            device = device_for(self.device, X)
+            X = self._read_rows(X, reset=reset)
             rows = Rows.unlabelled(X, check_weights(weight, X.shape[0]), device)
             columns = column_statistics(rows)
         refuse_tiny_columns(self, columns)
         return rows, columns
 
-    def _refuse_change(self, options: Options, what: str) -> None:
-        normals = self._mixed.normals
-        if (normals.counts.size, normals.covariance_type, normals.prior is not None) != options[:3]:
+    def _start_function(
+        self, options: Options, rows: Source, columns: ColumnStatistics, *, is_warm: bool
+    ) -> Callable[[], MixturePosterior]:
+        """Return a function that gives the first q of each run.
+
+        A warm start keeps the last fit's statistics, with the current `reg_covar` and priors.
+        """
+        given = read_initial_values(self, options, self.n_features_in_)
+        sample = subsample(rows, options.n_components)
+        spacing = column_spacing(sample, columns, options.n_components)
+        regularization = read_regularization(self, options, rows, spacing)
+        if is_warm:
+            return lambda: regularization.applied_to(self._posterior.components)
+        initializer = MixtureInitializer(
+            rows=rows,
+            sample=sample,
+            spacing=spacing,
+            n_components=options.n_components,
+            covariance_type=options.covariance_type,
+            given=given,
+            regularization=regularization,
+            seed=options.seed,
+        )
+        return initializer.start
+
+    def _refuse_new_structure(self, options: Options, caller: str) -> None:
+        """Raise an error if the parameters describe another model than the fitted one."""
+        components = self._posterior.components
+        if (
+            options.n_components != components.counts.size
+            or options.covariance_type is not components.covariance_type
+            or options.is_bayesian != (components.prior is not None)
+        ):
             raise ValueError(
-                f"{what} needs the n_components, covariance_type and solver of the last fit. "
+                f"{caller} needs the n_components, covariance_type and solver of the last fit. "
                 "Start from a clone."
             )
 
     @property
-    def _mixed(self) -> Mixed:
-        *parts, prior, weight_prior = self._candidate
-        prior, normals = prior and NormalWishart(*prior), Normals(*parts)
-        normals = replace(normals, prior=prior, least_variances=self._least_variances)
-        return Mixed(normals, weight_prior)
+    def _posterior(self) -> MixturePosterior:
+        """Rebuild q from `_statistics`, which holds it as the plain tuple of the saved format."""
+        counts, means, covariances, type_name, floor, prior, weight_prior = self._statistics
+        covariance_type = COVARIANCE_TYPES[type_name]
+        components = GaussianComponents(
+            counts=counts,
+            sample_means=means,
+            sample_covariances=covariance_type.structure(covariances),
+            covariance_type=covariance_type,
+            floor=floor,
+            prior=None if prior is None else NormalWishart(*prior),
+            least_variances=self._least_variances,
+        )
+        return MixturePosterior(components, weight_prior)
 
-    def _publish(self, q: Mixed, bound: float) -> None:
-        normals, shapes, kind = q.normals, q.normals.shapes, q.normals.covariance_type
-        parts = (normals.counts, normals.centers, normals.spreads, kind, normals.floor)
-        self._candidate: Any = (*parts, normals.prior and tuple(normals.prior), q.weight_prior)
-        self._least_variances = normals.least_variances
-        self.weights_, self.means_, self.lower_bound_ = q.weights.mean, shapes.means.copy(), bound
-        self.covariances_ = compact(shapes.covariances, kind)
-        self.precisions_ = compact(shapes.inverses, kind)
-        self.precisions_cholesky_ = compact(shapes.whiteners, kind)
-        for name in ("weight_concentration_", "mean_precision_", "degrees_of_freedom_"):
-            self.__dict__.pop(name, None)
-        if normals.prior is not None:
+    def _set_attributes(self, q: MixturePosterior, lower_bound: float, options: Options) -> None:
+        components = q.components
+        self._statistics: Any = (
+            components.counts,
+            components.sample_means,
+            components.sample_covariances.entries,
+            components.covariance_type.name,
+            components.floor,
+            None if components.prior is None else tuple(components.prior),
+            q.weight_prior,
+        )
+        self._least_variances = components.least_variances
+        self._explicit_parameters = explicit_parameters(self, options)
+        self.weights_ = q.weights.mean
+        self.means_ = components.means.copy()
+        self.lower_bound_ = lower_bound
+        to_public = components.covariance_type.to_public
+        self.covariances_ = to_public(components.covariances.entries)
+        self.precisions_ = to_public(components.covariances.inverse().entries)
+        self.precisions_cholesky_ = to_public(components.covariances.precisions_cholesky())
+        if components.prior is None:
+            for name in ("weight_concentration_", "mean_precision_", "degrees_of_freedom_"):
+                self.__dict__.pop(name, None)
+        else:
             self.weight_concentration_ = q.weights.concentration
-            _, self.mean_precision_, self.degrees_of_freedom_, _ = normals.posterior
+            self.mean_precision_ = components.posterior.count
+            self.degrees_of_freedom_ = components.posterior.dof
 
-    def _by_blocks(
+    def _map_log_joint(
         self, X: Any, function: Callable[[Array], Array], *, predictive: bool = False
     ) -> Array:
-        """`function` takes the components' log weights and densities, ``(components, rows)``."""
+        """Apply `function` to each block of rows, and join the results.
+
+        Its argument is each component's log weight plus log density, as (n_components, rows).
+        """
         with self._predicting(X) as X:
             device = device_of(X)
-            reader = self._mixed.reader(device, predictive=predictive)
+            q = self._posterior
+            evaluator = q.predictive_evaluator(device) if predictive else q.evaluator(device)
 
             def block(rows: slice) -> tuple[Array]:
-                result = function(reader.log_densities(reader.features(X[rows, :])))
+                result = function(evaluator.log_densities(evaluator.features(X[rows, :])))
                 is_real = device.xp.isdtype(result.dtype, "real floating")
                 return (as_float(result, result_dtype(X)) if is_real else result,)
 
-            return map_blocks(
-                block, row_blocks(X.shape[0], 8 * reader.values_per_row, device), device
-            )[0]
+            blocks = row_blocks(X.shape[0], 8 * evaluator.values_per_row, device)
+            return map_blocks(block, blocks, device)[0]
 
     @lazy_on_dask
     def predict(self, X: Any) -> Array:
-        """Each row's most probable component."""
-        return self._by_blocks(X, lambda logs: namespace(logs).argmax(logs, axis=0))
+        """Return each row's most probable component."""
+        return self._map_log_joint(X, lambda logs: namespace(logs).argmax(logs, axis=0))
 
     @lazy_on_dask
     def predict_proba(self, X: Any) -> Array:
-        """Each component's responsibility, of shape (n, n_components)."""
-        return self._by_blocks(X, lambda logs: responsibilities(logs)[0].T)
+        """Return each component's responsibility for each row, with shape (n, n_components)."""
+        return self._map_log_joint(X, lambda logs: responsibilities(logs)[0].T)
 
     @lazy_on_dask
     def score_samples(self, X: Any) -> Array:
-        """Each row's log density. For "vb" it is the posterior predictive's, a mixture of t's."""
-        return self._by_blocks(X, lambda logs: responsibilities(logs)[1], predictive=True)
+        """Return each row's log density.
+
+        For "vb" this is the posterior predictive density, a mixture of Student-t distributions.
+        """
+        return self._map_log_joint(X, lambda logs: responsibilities(logs)[1], predictive=True)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
-        """`fit`, then `predict`."""
+        """Fit the mixture to X, and return each row's most probable component."""
         return self.fit(X, y, sample_weight).predict(X)
 
     def _total_score(self, X: Any, weight: Any = None) -> tuple[float, float]:
-        """With the rows' weight."""
+        """Return the weighted sum of the rows' log densities, and the sum of their weights."""
         if is_dask(X):
             rows = LazyRows(self, X)
             count, (total,) = rows.sums(lambda model, X, _: [model.score_samples(X)], None, weight)
@@ -293,29 +375,33 @@ class BLRGaussianMixture(DensityMixin, PlainEstimator):
         return float(scores @ weight), float(np.sum(weight))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean log density."""
+        """Return the mean log density of the rows."""
         total, count = self._total_score(X, sample_weight)
         return total / count
 
     @property
     def _n_parameters(self) -> int:
-        (count, size), kind = self.means_.shape, self._mixed.normals.covariance_type
-        return count - 1 + n_gaussian_parameters(count, size, kind)
+        n_components, n_features = self.means_.shape
+        covariance_type = self._posterior.components.covariance_type
+        of_covariances = covariance_type.n_parameters(n_components, n_features)
+        return n_components - 1 + n_components * n_features + of_covariances
 
     def bic(self, X: Any) -> float:
-        """The Bayesian information criterion. Lower is better."""
+        """Return the Bayesian information criterion. Lower is better."""
         total, count = self._total_score(X)
         return self._n_parameters * math.log(count) - 2 * total
 
     def aic(self, X: Any) -> float:
-        """Akaike's information criterion. Lower is better."""
+        """Return Akaike's information criterion. Lower is better."""
         return -2 * self._total_score(X)[0] + 2 * self._n_parameters
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> tuple[Array, Array]:
-        """Rows and their components, at the fitted attributes. None takes the estimator's seed."""
+        """Draw rows from the fitted mixture, and return the rows and their components.
+
+        If `random_state` is None, the estimator's own `random_state` is used.
+        """
         check_is_fitted(self)
         rng = generator(self.random_state if random_state is None else random_state)
-        which = rng.choice(
-            self.weights_.size, checks.count("n_samples", n_samples), p=self.weights_
-        )
-        return self._mixed.normals.shapes.draws(which, rng), which
+        n_samples = checks.count("n_samples", n_samples)
+        labels = rng.choice(self.weights_.size, n_samples, p=self.weights_)
+        return self._posterior.components.sample(labels, rng), labels

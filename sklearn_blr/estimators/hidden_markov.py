@@ -6,7 +6,6 @@ import math
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,48 +17,52 @@ from sklearn_blr.backend import Array, Device, as_float, checks, device_of, reso
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data import Rows
 from sklearn_blr.data.columns import column_statistics
-from sklearn_blr.estimators.components import Options, best_climb, read_options
-from sklearn_blr.estimators.emitters import EMITTERS, Emitter
+from sklearn_blr.estimators.components import MAX_ENTRIES, Options, best_of_runs, read_options
+from sklearn_blr.estimators.emission_types import EMISSION_TYPES, EmissionType, TrainingData
 from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import result_dtype
-from sklearn_blr.latent.chain import Chain, followed, forward, forward_backward, viterbi
+from sklearn_blr.latent.chain import Chain, forward, forward_backward, viterbi
 from sklearn_blr.latent.counts import Dirichlet
-from sklearn_blr.latent.markov import Markov, Sequences, climb, started
-from sklearn_blr.latent.normals import Normals
-from sklearn_blr.latent.spacing import column_spacing
+from sklearn_blr.latent.covariances import COVARIANCE_TYPES
+from sklearn_blr.latent.markov import MarkovPosterior, Sequences, run_em, with_priors
+from sklearn_blr.latent.spacing import VarianceGuard, column_spacing, variance_guard
 
-_TOLERANCE = 1e-6
-MAX_STATES, MAX_ENTRIES = 256, 2**27  # The latter is steps x states.
+# The value of tol="auto", in nats for each row. Baum-Welch often crosses long plateaus, on which a
+# looser tolerance would stop it.
+_AUTO_TOLERANCE = 1e-6
+# The most states. The forward-backward algorithm here costs rows x states^3.
+MAX_STATES = 256
 
 
 class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
-    """A chain of hidden states, each of which emits a row. Rows are time steps.
+    """A hidden Markov model, in which each row of X is one time step.
 
-    Predictions read `startprob_`, `transmat_`, `means_` and `covariances_`, which may be changed.
+    Predictions use `startprob_`, `transmat_`, `means_` and `covariances_`, which you may change.
 
     Parameters
     ----------
     n_components : int, default=2
         The number of states.
     likelihood : "gaussian", "poisson" or "categorical", default="gaussian"
-        Poisson columns are independent given the state. A categorical X is one column of symbols:
-        numbers or text.
+        The distribution of a row given its state. Poisson columns are independent given the state.
+        For "categorical", X is one column of symbols, which are numbers or text.
     covariance_type : "full", "tied", "diag" or "spherical", default="full"
-        For Gaussian emissions.
+        The form of the covariances. Only Gaussian emissions use it.
     solver : "em" or "vb", default="em"
-        Baum and Welch's algorithm, or variational Bayes, whose attributes are posterior means.
+        The Baum-Welch algorithm, or variational Bayes. With "vb" the attributes are posterior
+        means, except that `covariances_` is the inverse of the precision's posterior mean.
     n_init : int, default=1
-        Random starts, of which the best is kept.
+        The number of random starts. The one with the highest `lower_bound_` is kept.
     max_iter : "auto" or int, default="auto"
-        "auto" is 500.
+        The most steps from each start. "auto" is 500.
     tol : "auto" or float, default="auto"
-        The change in the objective, for each row, at which to stop. "auto" is 1e-6.
+        Stop when a step changes the objective by less than this per row. "auto" is 1e-6.
     reg_covar : "auto" or float, default="auto"
         Added to every variance. "auto" adds a tiny amount in each column's own units, and keeps
-        the variances of a discrete column from falling below what its resolution can show.
+        the variance of a discrete column above a bound set by the gap between its values.
     warm_start : bool, default=False
-        Start from the attributes.
+        Whether `fit` starts from the current attributes.
     random_state : int, RandomState, Generator or None, default=None
     verbose : bool, default=False
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
@@ -68,7 +71,7 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
     ----------
     startprob_ : ndarray of shape (n_components,)
     transmat_ : ndarray of shape (n_components, n_components)
-        From the row's state to the column's.
+        Entry (i, j) is the probability of moving from state i to state j.
     means_ : ndarray of shape (n_components, n_features) or (n_components, n_symbols)
         Each state's means, Poisson rates, or probabilities of the `symbols_`.
     covariances_ : ndarray
@@ -78,7 +81,7 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
     lower_bound_ : float
         The total log-likelihood, or for "vb" the evidence lower bound.
     loss_curve_ : list of float
-        Minus that, after each step.
+        The negative of `lower_bound_` after each step.
     n_iter_, n_features_in_ : int
     converged_ : bool
     feature_names_in_ : ndarray of str
@@ -125,131 +128,150 @@ class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
         self.device = device
 
     def fit(self, X: Any, y: Any = None, *, lengths: Any = None) -> Self:
-        """`lengths` are those of the sequences that follow one another in X. None is one."""
-        options, device = read_options(self, _TOLERANCE), resolve_device(self.device, X)
-        kind = (checks.one_of(EMITTERS, "likelihood", self.likelihood), options.covariance_type)
-        if options.n_components > MAX_STATES:
+        """Fit the model to one or more sequences. y is ignored.
+
+        `lengths` lists the lengths of the sequences that follow one another in X. With None, all of
+        X is one sequence.
+        """
+        options = read_options(self, _AUTO_TOLERANCE)
+        device = resolve_device(self.device, X)
+        likelihood = checks.one_of(EMISSION_TYPES, "likelihood", self.likelihood)
+        type_names = (likelihood, options.covariance_type.name)
+        n_states = options.n_components
+        if n_states > MAX_STATES:
             raise ValueError(f"n_components is limited to {MAX_STATES}; got {self.n_components}.")
         is_warm = options.warm_start and hasattr(self, "transmat_")
-        if is_warm and (kind, options.n_components) != (self._kind, len(self.transmat_)):
+        if is_warm and (type_names != self._type_names or n_states != len(self.transmat_)):
             raise ValueError(
                 "warm_start=True needs the n_components, likelihood and covariance_type of the "
                 "last fit. Set warm_start=False to start afresh."
             )
         with all_or_nothing(self), device.active():
-            self._kind: tuple[str, str] = kind
-            for name in () if is_warm else ("covariances_", "symbols_"):
-                self.__dict__.pop(name, None)
+            self._type_names: tuple[str, str] = type_names
+            if not is_warm:  # An earlier fit may have had another likelihood.
+                self.__dict__.pop("covariances_", None)
+                self.__dict__.pop("symbols_", None)
             X = self._read_rows(X, reset=not is_warm)
-            options.check_size(X.shape[0], X.shape[1] * (kind[0] == "gaussian"))
+            options.check_n_rows(X.shape[0])
+            if self._emission_type.has_covariances:
+                options.check_covariance_size(X.shape[1])
             _refuse_lengths_as_y(y, X.shape[0])
-            data = _sequences(X, lengths, options.n_components, device)
-            self._climb(data, options, is_warm=is_warm)
+            self._fit_sequences(_sequences(X, lengths, n_states, device), options, is_warm=is_warm)
         return self
 
-    def _climb(self, data: Sequences, options: Options, *, is_warm: bool) -> None:
-        emitter, columns = self._emitter, column_statistics(data.rows)
-        spacing = column_spacing(data.rows, columns, options.n_components)
-        prior = emitter.prior(data.rows, columns, spacing) if options.is_bayesian else None
-        weight_prior = 1 / options.n_components if options.is_bayesian else None
+    def _fit_sequences(self, sequences: Sequences, options: Options, *, is_warm: bool) -> None:
+        """Run EM or variational Bayes from each start, and set the attributes from the best."""
+        emission_type = self._emission_type
+        columns = column_statistics(sequences.rows)
+        spacing = column_spacing(sequences.rows, columns, options.n_components)
+        guard = variance_guard(spacing, options.reg_covar, options.n_components)
+        data = TrainingData(sequences.rows, columns, spacing, guard)
+        prior = emission_type.prior(data) if options.is_bayesian else None
 
-        def start() -> Markov:
-            if is_warm:
-                q = self._markov(options.floor(spacing))
-            else:
-                q = emitter.start(data, columns, spacing, options)
-            if isinstance(q.emissions, Normals):
-                least = options.least_variances(spacing)
-                q = replace(q, emissions=replace(q.emissions, least_variances=least))
-            return started(q, data, weight_prior, prior)
+        def start() -> MarkovPosterior:
+            q = self._from_attributes(guard) if is_warm else emission_type.start(data, options)
+            if prior is None:
+                return q
+            return with_priors(q, sequences, 1 / options.n_components, prior)
 
-        best = best_climb(
+        best = best_of_runs(
             self,
-            lambda report: climb(start(), data, options.max_updates, options.tolerance, report),
-            options,
-            1 if is_warm else options.n_init,
+            lambda report: run_em(
+                start(), sequences, options.max_updates, options.tolerance, report
+            ),
+            n_runs=1 if is_warm else options.n_init,
+            verbose=options.verbose,
         )
-        self.startprob_, self.transmat_ = best.q.start.mean, best.q.transition.mean
-        self.lower_bound_ = best.bound
-        emitter.publish(best.q.emissions)
+        self.startprob_ = best.q.start.mean
+        self.transmat_ = best.q.transition.mean
+        self.lower_bound_ = best.lower_bound
+        emission_type.set_attributes(best.q.emissions)
 
     @property
-    def _emitter(self) -> Emitter:
-        return EMITTERS[self._kind[0]](self, self._kind[1])
+    def _emission_type(self) -> EmissionType:
+        """Return the emission type of the last fit, which `set_params` does not change."""
+        likelihood, covariance_type = self._type_names
+        return EMISSION_TYPES[likelihood](self, COVARIANCE_TYPES[covariance_type])
 
     def _read_rows(self, X: Any, *, reset: bool) -> Array:
-        self._refuse_dask(X)  # Reading symbols would load it.
-        return self._emitter.read(X, super()._read_rows, reset=reset)
+        self._refuse_dask(X)  # This comes first, because reading symbols would compute all of X.
+        return self._emission_type.read(X, super()._read_rows, reset=reset)
 
-    def _markov(self, floor: Array = None) -> Markov:
-        """At the attributes."""
-        count = len(self.transmat_)
-        return Markov(
-            Dirichlet(checks.probabilities("startprob_", self.startprob_, (count,))),
-            Dirichlet(checks.probabilities("transmat_", self.transmat_, (count, count))),
-            self._emitter.restored(count, floor),
+    def _from_attributes(self, guard: VarianceGuard | None = None) -> MarkovPosterior:
+        """Validate the attributes, which the user may have set, and return them as a q."""
+        n_states = len(self.transmat_)
+        return MarkovPosterior(
+            Dirichlet(checks.probabilities("startprob_", self.startprob_, (n_states,))),
+            Dirichlet(checks.probabilities("transmat_", self.transmat_, (n_states, n_states))),
+            self._emission_type.from_attributes(n_states, guard),
         )
 
     @contextmanager
     def _chain(self, X: Any, lengths: Any) -> Iterator[tuple[Chain, str]]:
+        """Yield the chain of states of new rows and the results' dtype, with X's device active."""
         with self._predicting(X) as X:
-            data = _sequences(X, lengths, len(self.transmat_), device_of(X))
-            yield data.chain(self._markov()), result_dtype(X)
+            sequences = _sequences(X, lengths, len(self.transmat_), device_of(X))
+            yield self._from_attributes().chain(sequences), result_dtype(X)
 
     def predict(self, X: Any, *, lengths: Any = None) -> Array:
-        """The most probable path of states, by Viterbi's algorithm."""
+        """Return the most probable path of states, found by the Viterbi algorithm."""
         with self._chain(X, lengths) as (chain, _):
             return viterbi(chain)
 
     def predict_proba(self, X: Any, *, lengths: Any = None) -> Array:
-        """Each row's probabilities of the states, given all rows of its sequence."""
+        """Return each row's state probabilities given its whole sequence, as (n, n_components)."""
         with self._chain(X, lengths) as (chain, dtype):
-            return as_float(forward_backward(chain).states.T, dtype)
+            return as_float(forward_backward(chain).probabilities.T, dtype)
 
     def score(self, X: Any, y: Any = None, *, lengths: Any = None) -> float:
-        """The total log-likelihood."""
+        """Return the total log-likelihood of the sequences."""
         with self._chain(X, lengths) as (chain, _):
             _refuse_lengths_as_y(y, chain.is_first.size)
             return float(forward(chain).log_evidence)
 
     @property
     def _n_parameters(self) -> int:
-        return len(self.transmat_) ** 2 - 1 + self._emitter.n_parameters
+        # K states have K - 1 free start probabilities and K (K - 1) free transition probabilities.
+        return len(self.transmat_) ** 2 - 1 + self._emission_type.n_parameters
 
     def bic(self, X: Any, *, lengths: Any = None) -> float:
-        """The Bayesian information criterion. Lower is better."""
+        """Return the Bayesian information criterion. Lower is better."""
         return -2 * self.score(X, lengths=lengths) + self._n_parameters * math.log(np.shape(X)[0])
 
     def aic(self, X: Any, *, lengths: Any = None) -> float:
-        """Akaike's information criterion. Lower is better."""
+        """Return Akaike's information criterion. Lower is better."""
         return -2 * self.score(X, lengths=lengths) + 2 * self._n_parameters
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> tuple[Array, Array]:
-        """One sequence of this length, and its states. None takes the estimator's seed."""
+        """Draw one sequence of `n_samples` rows, and return the rows and their states.
+
+        If `random_state` is None, the estimator's own `random_state` is used.
+        """
         check_is_fitted(self)
         rng = generator(self.random_state if random_state is None else random_state)
-        q, uniform = self._markov(), rng.random(checks.count("n_samples", n_samples))
-        rows = (row.cumsum()[:-1].searchsorted(uniform, "right") for row in q.transition.mean)
-        choices = np.stack(list(rows), axis=1)
-        choices[0] = rng.choice(q.start.mean.size, p=q.start.mean)
-        states = followed(choices)
-        return self._emitter.draws(states, rng), states
+        states = self._from_attributes().sample_states(checks.count("n_samples", n_samples), rng)
+        return self._emission_type.sample(states, rng), states
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.positive_only = self.likelihood == "poisson"
+        # Tags are read before `fit` validates the parameters, so the likelihood may be any object.
+        emission_type = EMISSION_TYPES.get(str(self.likelihood), EmissionType)
+        tags.input_tags.positive_only = emission_type.positive_only
         return tags
 
 
 def _refuse_lengths_as_y(y: Any, n_rows: int) -> None:
-    """hmmlearn takes them second."""
-    if np.ndim(y := to_host(y)) and np.shape(y)[0] != n_rows:
+    """Catch `lengths` passed as the second argument, which is where hmmlearn takes them."""
+    y = to_host(y)
+    if np.ndim(y) and np.shape(y)[0] != n_rows:
         raise ValueError(
-            "The second argument is y, which is not used. Write lengths=... for those."
+            "The second argument is y, which is not used. Write lengths=... to give the lengths "
+            "of the sequences."
         )
 
 
 def _sequences(X: Array, lengths: Any, n_states: int, device: Device) -> Sequences:
+    """Validate `lengths` and the size of the problem, and mark the first row of each sequence."""
     n_rows = X.shape[0]
     if n_rows * n_states > MAX_ENTRIES:
         raise ValueError(

@@ -1,5 +1,6 @@
-"""The rule for models with a hidden state for each row: drifting weights, chains and mixtures.
+"""Models with a hidden variable for each row: mixtures, hidden Markov models and drifting weights.
 
-They take `loop.step` like every other. Only the map from natural parameters to marginals is their
-own: a smoother, forward-backward, or a softmax.
+Each fit alternates two steps. The E step infers the hidden variables, by a softmax, the
+forward-backward algorithm or a Kalman smoother. Then `loop.step` moves q towards the sites that the
+E step gives. Initialisation is not a step of the rule, and the experts' weights have a closed form.
 """

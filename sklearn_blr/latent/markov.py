@@ -1,95 +1,121 @@
-"""The rule for a hidden Markov model. Its target is the counts that forward-backward expects."""
+"""Fit a hidden Markov model with the learning rule.
+
+The forward-backward algorithm gives the expected counts of first states, transitions and emissions.
+A step of the rule at rate 1 makes those counts the new natural parameters. This is the Baum-Welch
+algorithm, or with priors variational Bayes.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sklearn_blr.backend import Array, read_back
-from sklearn_blr.data import BlockHint, Rows
-from sklearn_blr.latent.chain import Chain, Posterior, forward_backward
+from sklearn_blr.data import Batch, Rows
+from sklearn_blr.latent.chain import Chain, StatePosterior, follow_choices, forward_backward
 from sklearn_blr.latent.counts import Dirichlet
-from sklearn_blr.latent.emissions import Emissions, nearest, taught, work_of
+from sklearn_blr.latent.emissions import Emissions, block_hint, data_site
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.rule import Natural
 
 
 class Sequences(NamedTuple):
+    """The rows of one or more sequences, which follow one another."""
+
     rows: Rows
-    is_first: Array  # on the host: whether a row begins one
-
-    def chain(self, q: Markov) -> Chain:
-        reader = q.emissions.reader(self.rows.device)
-
-        def block(batch: Any) -> Array:
-            return reader.log_densities(reader.features(batch.X)).T
-
-        logs: Any = self.rows.cache_rows(block, work_of(reader))
-        return Chain(q.start.expected_logs, q.transition.expected_logs, logs.X.T, self.is_first)
+    is_first: Array  # (rows,), on the host. It is True for the first row of each sequence.
 
 
 @dataclass(frozen=True)
-class Markov:
-    start: Dirichlet
-    transition: Dirichlet
+class MarkovPosterior:
+    """The approximate posterior q of the parameters of a hidden Markov model with K states."""
+
+    start: Dirichlet  # (K,)
+    transition: Dirichlet  # (K, K), from the row's state to the column's
     emissions: Emissions
+
+    def chain(self, data: Sequences) -> Chain:
+        """Return the expected log probabilities that define the chain of states of these rows."""
+        evaluator = self.emissions.evaluator(data.rows.device)
+
+        def log_densities(batch: Batch) -> Array:
+            return evaluator.log_densities(evaluator.features(batch.X)).T
+
+        cache: Any = data.rows.cache_rows(log_densities, block_hint(evaluator))
+        log_emissions = cache.X.T
+        return Chain(
+            self.start.expected_logs, self.transition.expected_logs, log_emissions, data.is_first
+        )
+
+    def sample_states(self, n_steps: int, rng: np.random.Generator) -> Array:
+        """Draw one sequence of states, with shape (n_steps,)."""
+        uniform = rng.random(n_steps)
+        # For each state that the previous step might have, invert the CDF of the next state.
+        next_states = [
+            probabilities.cumsum()[:-1].searchsorted(uniform, "right")
+            for probabilities in self.transition.mean
+        ]
+        choices = np.stack(next_states, axis=1)
+        choices[0] = rng.choice(self.start.mean.size, p=self.start.mean)
+        return follow_choices(choices)
 
 
 class State(NamedTuple):
-    q: Markov
-    posterior: Posterior  # with only its states on the device
-    bound: float  # the log-likelihood, or its lower bound
-    change: float = math.inf
+    """An iterate of `run_em`, with the result of its E step."""
+
+    q: MarkovPosterior
+    states: StatePosterior  # Only its `probabilities` stay on the device.
+    lower_bound: float  # the total log-likelihood, or the evidence lower bound
+    change: float = math.inf  # in `lower_bound` over the last step, for each row
 
 
-def _evaluated(q: Markov, data: Sequences) -> State:
-    found = forward_backward(data.chain(q))
-    found = Posterior(found.states, *read_back(found[1:]))
+def _e_step(q: MarkovPosterior, data: Sequences) -> State:
+    probabilities, *totals = forward_backward(q.chain(data))
+    states = StatePosterior(probabilities, *read_back(tuple(totals)))
     divergence = q.start.divergence() + q.transition.divergence() + q.emissions.divergence()
-    return State(q, found, float(found.log_evidence) - divergence)
+    return State(q, states, float(states.log_evidence) - divergence)
 
 
-def clustered(blank: Emissions, data: Sequences, centers: Array, scale: Array) -> Markov:
-    """As if each row's state were its nearest centre, and every transition had come once more."""
-    rows, count, shares = data.rows, len(centers), nearest(centers, scale, data.rows.device)
-    cache = rows.cache_rows(lambda batch: shares(batch.X).T, BlockHint(32 * centers.size))
-    states = cast(Rows, cache).X
-    transitions = Dirichlet(read_back(states[:-1, :].T @ states[1:, :]) + 1)
-    emissions = taught(blank, rows, lambda batch: states[batch.rows, :].T)
-    return Markov(Dirichlet(np.ones(count)), transitions, emissions)
-
-
-def _following(state: State, data: Sequences) -> Markov:
-    q, found = state.q, state.posterior
-    return Markov(
-        step(q.start, Natural((found.starts,)), 1.0),
-        step(q.transition, Natural((found.transitions,)), 1.0),
-        taught(q.emissions, data.rows, lambda batch: found.states[:, batch.rows]),
+def _m_step(state: State, data: Sequences) -> MarkovPosterior:
+    """Return q after a step of the rule at rate 1, towards the expected counts of the E step."""
+    q, states = state.q, state.states
+    site = data_site(q.emissions, data.rows, lambda batch: states.probabilities[:, batch.rows])
+    return MarkovPosterior(
+        step(q.start, Natural((states.start_counts,)), 1.0),
+        step(q.transition, Natural((states.transition_counts,)), 1.0),
+        step(q.emissions, site, 1.0),
     )
 
 
-def started(q: Markov, data: Sequences, weight_prior: float | None, prior: Any) -> Markov:
-    """With these priors, if any. A posterior starts from counts, and not from parameters."""
-    if prior is None:
-        return q
-    counted: Any = _following(_evaluated(q, data), data)
-    chain = (replace(part, prior=weight_prior) for part in (counted.start, counted.transition))
-    return Markov(next(chain), next(chain), replace(counted.emissions, prior=prior))
+def with_priors(
+    q: MarkovPosterior, data: Sequences, concentration: float, emission_prior: Any
+) -> MarkovPosterior:
+    """Return the start of variational Bayes, from a q that holds only point estimates.
+
+    A posterior needs the counts of rows, so one step of EM comes first. `concentration` is that of
+    the Dirichlet priors on the first state and on the transitions.
+    """
+    counted: Any = _m_step(_e_step(q, data), data)
+    return MarkovPosterior(
+        replace(counted.start, prior=concentration),
+        replace(counted.transition, prior=concentration),
+        replace(counted.emissions, prior=emission_prior),
+    )
 
 
-def climb(
-    q: Markov, data: Sequences, max_updates: int, tolerance: float, report: Report
+def run_em(
+    q: MarkovPosterior, data: Sequences, max_updates: int, tolerance: float, report: Report
 ) -> tuple[State, Progress, list[float]]:
-    """Baum and Welch's algorithm, or with priors variational Bayes."""
+    """Update q until its lower bound stops changing. The result is that of `loop.run`."""
 
     def update(state: State) -> State:
-        new = _evaluated(_following(state, data), data)
-        return new._replace(change=abs(new.bound - state.bound) / data.rows.n_rows)
+        new = _e_step(_m_step(state, data), data)
+        return new._replace(change=abs(new.lower_bound - state.lower_bound) / data.rows.n_rows)
 
     def measure(state: State) -> Progress:
-        return Progress(-state.bound, state.change, state.change < tolerance)
+        return Progress(-state.lower_bound, state.change, state.change < tolerance)
 
-    return run(_evaluated(q, data), update, measure, max_updates, report)
+    return run(_e_step(q, data), update, measure, max_updates, report)

@@ -30,10 +30,10 @@ def beside_noise(distance, noise="coin"):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("noise", NOISE)
-@pytest.mark.parametrize(("kind", "distance"), [(BLRHiddenMarkovModel, 2), (BLRGaussianMixture, 6)])
-def test_components_do_not_follow_a_discrete_column_of_noise(kind, distance, noise, settings):
+@pytest.mark.parametrize(("cls", "distance"), [(BLRHiddenMarkovModel, 2), (BLRGaussianMixture, 6)])
+def test_components_do_not_follow_a_discrete_column_of_noise(cls, distance, noise, settings):
     X = beside_noise(distance, noise)
-    model = kind(2, random_state=0, **settings).fit(X)
+    model = cls(2, random_state=0, **settings).fit(X)
     assert adjusted_rand_score(STATES, model.predict(X)) > 0.9
 
 
@@ -89,10 +89,10 @@ def assert_clusters_and_outlier(model, X):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("value", [9_999_999, -1e15])
-@pytest.mark.parametrize("kind", [BLRHiddenMarkovModel, BLRGaussianMixture])
-def test_an_outlier_takes_one_component_and_leaves_the_others(kind, value, settings):
+@pytest.mark.parametrize("cls", [BLRHiddenMarkovModel, BLRGaussianMixture])
+def test_an_outlier_takes_one_component_and_leaves_the_others(cls, value, settings):
     X = with_outlier(value)
-    assert_clusters_and_outlier(kind(3, random_state=0, **settings).fit(X), X)
+    assert_clusters_and_outlier(cls(3, random_state=0, **settings).fit(X), X)
 
 
 @pytest.mark.parametrize("solver", ["em", "vb"])

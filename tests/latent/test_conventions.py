@@ -20,34 +20,119 @@ from sklearn_blr import (
     BLRHiddenMarkovModel,
     BLRKalmanRegressor,
     load,
+    loop,
     save,
 )
+from sklearn_blr.families.mixture import Categorical
+from sklearn_blr.latent import markov, mixture
+from sklearn_blr.latent.kalman import paths
+from sklearn_blr.rule import Natural
 from tests.latent.models import MODELS, X, Y, answers, fitted, rows_for
 
-KINDS = (BLRKalmanRegressor, BLRHiddenMarkovModel, BLRGaussianMixture, BLRExpertAggregator)
+ESTIMATORS = (BLRKalmanRegressor, BLRHiddenMarkovModel, BLRGaussianMixture, BLRExpertAggregator)
 SAVED = Path(__file__).parents[1] / "data" / "latent_format_3"
 
 
 # A hidden Markov model's predictions depend on the order of the rows and on their neighbours. The
 # two checks that assume otherwise pass, but only because they set n_components=1.
-@parametrize_with_checks([kind() for kind in KINDS])
+@parametrize_with_checks([estimator_class() for estimator_class in ESTIMATORS])
 def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_column_names_and_the_docstring(kind):
-    check_dataframe_column_names_consistency(kind.__name__, kind())
-    test = doctest.DocTestParser().get_doctest(kind.__doc__, {}, "example", None, 0)
+@pytest.mark.parametrize("estimator_class", ESTIMATORS)
+def test_column_names_and_the_docstring(estimator_class):
+    check_dataframe_column_names_consistency(estimator_class.__name__, estimator_class())
+    test = doctest.DocTestParser().get_doctest(estimator_class.__doc__, {}, "example", None, 0)
     assert doctest.DocTestRunner().run(test) == (0, len(test.examples))
 
 
-@pytest.mark.filterwarnings("ignore:The fit did not converge")
-@pytest.mark.parametrize("name", MODELS)
-def test_nothing_is_learnt_without_the_rule(monkeypatch, name):
-    learnt = answers(fitted(name))
+def disable_the_rule(monkeypatch):
     monkeypatch.setattr("sklearn_blr.rule.blend", lambda current, target, rate: current)
-    assert np.abs(answers(fitted(name)) - learnt).max() > 0.01
+
+
+def record_calls(monkeypatch, module, name):
+    """Return a list that receives the arguments of each later call of this function."""
+    function, calls = getattr(module, name), []
+
+    def recorded(*arguments):
+        calls.append(arguments)
+        return function(*arguments)
+
+    monkeypatch.setattr(module, name, recorded)
+    return calls
+
+
+@pytest.mark.parametrize("name", ["mixture", "mixture_vb"])
+def test_without_the_rule_a_mixture_stays_at_its_start(monkeypatch, name):
+    runs = record_calls(monkeypatch, mixture, "run")
+
+    def distance_from_start():
+        # The given means are poor, so that there is much to learn.
+        model = clone(MODELS[name]).set_params(means_init=[[0, 0], [1, 6]])
+        model.fit(X).partial_fit(X[:9])
+        # A stream rescales the counts, and with them the influence of the priors.
+        start = runs[-1][0].q.with_total_weight(len(X) + 9)
+        return max(
+            np.abs(model.weights_ - start.weights.mean).max(),
+            np.abs(model.means_ - start.components.means).max(),
+            np.abs(model.covariances_ - start.components.covariances.entries).max(),
+        )
+
+    assert distance_from_start() > 1e-3
+    disable_the_rule(monkeypatch)
+    assert distance_from_start() < 1e-9
+
+
+@pytest.mark.parametrize("name", ["chain", "chain_counts", "chain_symbols"])
+def test_without_the_rule_a_hidden_markov_model_stays_at_its_start(monkeypatch, name):
+    runs = record_calls(monkeypatch, markov, "run")
+
+    def distance_from_start():
+        model, start = fitted(name), runs[-1][0].q
+        pairs = [(model.startprob_, start.start.mean), (model.transmat_, start.transition.mean)]
+        if hasattr(model, "covariances_"):
+            pairs.append((model.means_, start.emissions.means))
+            pairs.append((model.covariances_, start.emissions.covariances.entries))
+        else:
+            pairs.append((model.means_, start.emissions.mean))
+        return max(np.abs(learnt - first).max() for learnt, first in pairs)
+
+    assert distance_from_start() > 1e-3
+    disable_the_rule(monkeypatch)
+    assert distance_from_start() < 1e-9
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+@pytest.mark.parametrize("name", ["kalman", "kalman_counts", "kalman_outliers"])
+def test_without_the_rule_a_kalman_model_keeps_its_first_sites(monkeypatch, name):
+    """The first sites come from y, and the noise variances are learnt outside the rule."""
+    smoothings = record_calls(monkeypatch, paths, "smooth")
+
+    def distance_from_start():
+        smoothings.clear()
+        fitted(name)
+        sites = np.array([arguments[2:] for arguments in smoothings])
+        return np.abs(sites - sites[0]).max()
+
+    assert distance_from_start() > 1e-3
+    disable_the_rule(monkeypatch)
+    assert distance_from_start() == 0
+
+
+@pytest.mark.parametrize("name", ["ogd", "ons"])
+def test_without_the_rule_an_online_solver_keeps_zero_coefficients(monkeypatch, name):
+    assert fitted(name).coef_.all()
+    disable_the_rule(monkeypatch)
+    assert not fitted(name).coef_.any()
+
+
+def test_the_experts_weights_are_the_closed_form_of_the_rule():
+    """The estimator takes no step of the rule. Taking one for each row gives the same weights."""
+    q, rate = Categorical.from_logits(np.zeros(2)), 0.002
+    for losses in (X - Y[:, None]) ** 2:
+        q = loop.step(q, q.natural() + Natural((-rate * losses,)), 1.0)
+    assert_allclose(BLRExpertAggregator(learning_rate=rate).fit(X, Y).weights_, q.weights)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -79,17 +164,17 @@ OTHER_VALUES = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if isinstance(MODELS[name], KINDS)])
+@pytest.mark.parametrize("name", [name for name in MODELS if isinstance(MODELS[name], ESTIMATORS)])
 def test_parameters_that_are_set_after_a_fit_change_no_result(name):
     model = fitted(name)
     rows = rows_for(model)
 
     def results():
-        found = [model.predict(rows), model.score(rows, Y)]
+        values = [model.predict(rows), model.score(rows, Y)]
         for method in ("predict_proba", "score_samples", "bic", "aic", "forecast"):
-            found += [getattr(model, method)(rows)] if hasattr(model, method) else []
-        found += model.predict(rows, return_std=True) if hasattr(model, "forecast") else []
-        return [*found, model.sample(5, 0) if hasattr(model, "sample") else None]
+            values += [getattr(model, method)(rows)] if hasattr(model, method) else []
+        values += model.predict(rows, return_std=True) if hasattr(model, "forecast") else []
+        return [*values, model.sample(5, 0) if hasattr(model, "sample") else None]
 
     before = results()
     model.set_params(**{key: OTHER_VALUES.get(key, 7) for key in model.get_params(deep=False)})

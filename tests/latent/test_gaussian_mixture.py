@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.mixture import BayesianGaussianMixture, GaussianMixture
 
-from sklearn_blr import BLRGaussianMixture
+from sklearn_blr import BLRGaussianMixture, load, save
 
 ATTRIBUTES = ("weights_", "means_", "covariances_", "precisions_", "precisions_cholesky_")
 quiet = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -34,13 +34,13 @@ def test_the_iterates_are_those_of_em(covariance_type, max_iter):
     settings = {"covariance_type": covariance_type, "max_iter": max_iter, "tol": 0}
     settings |= {"reg_covar": 1e-3, "random_state": 0}
     X = blobs()
-    ours, theirs = (kind(3, **settings).fit(X) for kind in (BLRGaussianMixture, GaussianMixture))
+    ours, theirs = (cls(3, **settings).fit(X) for cls in (BLRGaussianMixture, GaussianMixture))
     assert_same(ours, theirs)
     for method in ("predict", "predict_proba", "score_samples", "score", "bic", "aic"):
         assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), atol=1e-9)
     settings |= {"weights_init": [0.2, 0.3, 0.5], "means_init": X[:3]}
     settings["precisions_init"] = theirs.precisions_ / 9
-    assert_same(*(kind(3, **settings).fit(X) for kind in (BLRGaussianMixture, GaussianMixture)))
+    assert_same(*(cls(3, **settings).fit(X) for cls in (BLRGaussianMixture, GaussianMixture)))
 
 
 @quiet
@@ -53,8 +53,8 @@ def test_the_iterates_are_those_of_variational_bayes(with_priors):
         settings |= {"mean_prior": [1, 2], "degrees_of_freedom_prior": 4}
         settings["covariance_prior"] = np.eye(2)
     ours = BLRGaussianMixture(solver="vb", **settings).fit(X)
-    kind = "dirichlet_distribution"
-    theirs = BayesianGaussianMixture(weight_concentration_prior_type=kind, **settings).fit(X)
+    prior = "dirichlet_distribution"
+    theirs = BayesianGaussianMixture(weight_concentration_prior_type=prior, **settings).fit(X)
     assert_same(ours, theirs)
     for name in ("weight_concentration_", "mean_precision_", "degrees_of_freedom_"):
         assert_allclose(getattr(ours, name), getattr(theirs, name))
@@ -97,6 +97,43 @@ def test_a_stream_of_one_component_is_exact():
     for row in X:
         model.partial_fit(row[None])
     assert_allclose(model.covariances_[0], np.cov(X.T, bias=True))
+
+
+NEW_VALUES = {
+    "reg_covar": 0.5,
+    "weight_concentration_prior": 7.0,
+    "mean_precision_prior": 30.0,
+    "mean_prior": [5.0, -5.0],
+    "degrees_of_freedom_prior": 20.0,
+    "covariance_prior": [[9.0, 1.0], [1.0, 4.0]],
+}
+
+
+def test_partial_fit_uses_a_new_reg_covar():
+    X = blobs(50)
+    model = BLRGaussianMixture().fit(X[:30]).set_params(reg_covar=0.5).partial_fit(X[30:])
+    assert_allclose(model.covariances_[0], np.cov(X.T, bias=True) + 0.5 * np.eye(2))
+
+
+def test_partial_fit_uses_new_priors():
+    X = blobs(50)
+    model = BLRGaussianMixture(solver="vb").fit(X[:30]).set_params(**NEW_VALUES).partial_fit(X[30:])
+    theirs = BayesianGaussianMixture(
+        weight_concentration_prior_type="dirichlet_distribution", **NEW_VALUES
+    ).fit(X)
+    assert_same(model, theirs)
+    assert_allclose(model.weight_concentration_, theirs.weight_concentration_)
+
+
+@pytest.mark.parametrize("name", NEW_VALUES)
+def test_partial_fit_refuses_a_return_to_the_default(tmp_path, name):
+    X = blobs(50)
+    save(BLRGaussianMixture(solver="vb", **{name: NEW_VALUES[name]}).fit(X), tmp_path / "model.npz")
+    model = load(tmp_path / "model.npz")
+    model.set_params(**{name: BLRGaussianMixture().get_params()[name]})
+    with pytest.raises(ValueError, match=f"^{name} was changed.*Call fit"):
+        model.partial_fit(X)
+    model.fit(X).partial_fit(X)
 
 
 @pytest.mark.parametrize("solver", ["em", "vb"])
@@ -176,8 +213,8 @@ def test_bad_input_leaves_the_model_as_it_was(parameters, message):
 def test_a_warm_start_takes_a_new_reg_covar():
     X = np.random.default_rng(0).standard_normal((50, 2))
     ours, theirs = (
-        kind(warm_start=True).fit(X).set_params(reg_covar=5.0).fit(X).covariances_
-        for kind in (BLRGaussianMixture, GaussianMixture)
+        cls(warm_start=True).fit(X).set_params(reg_covar=5.0).fit(X).covariances_
+        for cls in (BLRGaussianMixture, GaussianMixture)
     )
     assert_allclose(ours, theirs)
 

@@ -138,7 +138,7 @@ def test_a_million_steps_do_not_underflow():
     assert_allclose(counts / counts.sum(axis=1, keepdims=True), TRANSITION, atol=0.005)
 
 
-def test_a_wild_row():
+def test_an_outlying_row():
     X = truth().sample(100)[0]
     X[50] = 1e4
     assert truth().score(X) == pytest.approx(peer("gaussian").score(X), rel=1e-5)

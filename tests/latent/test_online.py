@@ -79,7 +79,7 @@ def test_an_absurd_expert_does_not_level_the_others(loss):
 @pytest.mark.parametrize("row", [0, 200, 399])
 @pytest.mark.parametrize("value", [9999, 1e30])
 @pytest.mark.parametrize("where", ["y", "forecast"])
-def test_one_wild_value_does_not_choose_the_expert(where, value, row):
+def test_one_outlier_does_not_choose_the_expert(where, value, row):
     X, y = three_experts()
     (y if where == "y" else X[:, 0])[row] = value
     stream = BLRExpertAggregator().partial_fit(X[:201], y[:201]).partial_fit(X[201:], y[201:])

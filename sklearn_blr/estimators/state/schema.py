@@ -443,7 +443,7 @@ HIDDEN_MARKOV_MODEL = Attributes(
     learnt=(
         *_FEATURES,
         *_CONVERGENCE,
-        Key("_kind", "_kind", Positional(likelihood=TEXT, covariance_type=TEXT)),
+        Key("_kind", "_type_names", Positional(likelihood=TEXT, covariance_type=TEXT)),
         # The user may assign to these four.
         Key("startprob_", "startprob_", Parameter(ARRAY_LIKE)),
         Key("transmat_", "transmat_", Parameter(ARRAY_LIKE)),
@@ -481,7 +481,13 @@ GAUSSIAN_MIXTURE = Attributes(
     learnt=(
         *_FEATURES,
         *_CONVERGENCE,
-        Key("_candidate", "_candidate", _MIXTURE_STATISTICS),
+        Key("_candidate", "_statistics", _MIXTURE_STATISTICS),
+        Key(
+            "_explicit_parameters",
+            "_explicit_parameters",
+            SequenceOf(tuple, TEXT),
+            required_from=None,
+        ),
         Key(
             "_least_variances",
             "_least_variances",

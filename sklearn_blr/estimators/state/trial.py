@@ -42,8 +42,9 @@ def _kalman(model: Any) -> Sequence[Array]:
 
 
 def _gaussian_mixture(model: Any) -> Sequence[Array]:
-    row, reader = _checked(model.means_[0], model), model._mixed.reader(HOST, predictive=True)
-    return [reader.log_densities(reader.features(row[None]))]
+    row = _checked(model.means_[0], model)
+    evaluator = model._posterior.predictive_evaluator(HOST)
+    return [evaluator.log_densities(evaluator.features(row[None]))]
 
 
 def _hidden_markov(model: Any) -> Sequence[Array]:

@@ -1,8 +1,9 @@
-"""Kalman's smoother: from a site for each time step to the marginals of drifting weights.
+"""The Kalman smoother: the marginals of d drifting weights, given a Gaussian site for each step.
 
-Runs of steps are joined in pairs (Sarkka and Garcia-Fernandez, 2021), so the work is linear in the
-length and its depth logarithmic. What later rows say is kept as a precision, which makes a flat
-start exact, and the drift as a covariance, which lets that be zero.
+Neighbouring segments of steps are joined in pairs (Sarkka and Garcia-Fernandez, 2021), so the work
+is linear in the number of steps T, and the depth of the recursion is logarithmic. The information
+from later rows is kept as a precision, so a flat initial distribution is exact. The process noise
+is kept as a covariance, so it may be zero.
 """
 
 from __future__ import annotations
@@ -16,157 +17,208 @@ from sklearn_blr.backend import Array, like, namespace, read_back
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.backend.scan import interleaved
 from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.latent.rounding import RELATIVE_ROUNDING
 
-# Of the first weights' precision, scaled to a unit diagonal. Below it lies rounding.
-_LEAST_EIGENVALUE, _LEAST_PRECISION = 1e-13, 1e-100
-_UNSEEN_VARIANCE = 100.0  # of a direction that no row determines, in scaled units
+# A weight whose precision is below this, in scaled units, has no data. Its row and column of the
+# precision matrix are not rescaled, because that would divide by almost zero.
+_LEAST_PRECISION = 1e-100
+# The variance, in scaled units, of a direction that no row determines. The exact value is infinite.
+# This one is large compared with weights of order 1, and keeps later arithmetic accurate.
+_UNSEEN_VARIANCE = 100.0
 
 
 class Drift(NamedTuple):
-    """On the host. ``next = transition @ weights + noise``, whose `variances` are given.
+    """The state equation ``next weights = transition @ weights + noise``, in NumPy arrays."""
 
-    `start` is the mean and the covariance of the first step's weights, or None if they are flat.
-    """
-
-    transition: Array
-    variances: Array
+    transition: Array  # (d, d)
+    variances: Array  # (d,), of the independent entries of the noise
+    # The mean and the covariance of the first step's weights. None is a flat distribution.
     start: tuple[Array, Array] | None = None
 
     def after(self, mean: Array, covariance: Array) -> Drift:
-        """Starting one step after such weights."""
-        moved = self.transition @ covariance @ self.transition.T + np.diag(self.variances)
-        return self._replace(start=(self.transition @ mean, moved))
+        """Return this drift, starting one step after weights with this mean and covariance."""
+        predicted = self.transition @ covariance @ self.transition.T + np.diag(self.variances)
+        return self._replace(start=(self.transition @ mean, predicted))
 
 
-class _Runs(NamedTuple):
-    """Of steps. Given its rows, a run ends at N(gain @ first + shift, spread).
+class _Segments(NamedTuple):
+    """Summaries of consecutive runs of steps, one for each index of the first axis.
 
-    `pull` and `precision` are the site that its rows put on its first weights. Vectors are columns.
+    Given a segment's rows and its first weights w, the weights that follow the segment are Gaussian
+    with mean ``gain @ w + shift`` and this `covariance`. The rows' likelihood of w is the site
+    ``exp(information' w - w' precision w / 2)``. Vectors are stored as columns, (d, 1).
     """
 
     gain: Array
     shift: Array
-    spread: Array
-    pull: Array
+    covariance: Array
+    information: Array
     precision: Array
 
 
 class Marginals(NamedTuple):
-    """Of each step's weights, with the site that its own and all later rows put on them."""
+    """Each step's posterior, and the site that its own and all later rows put on its weights."""
 
-    mean: Array
-    covariance: Array
-    pull: Array
-    precision: Array
+    mean: Array  # (T, d, 1)
+    covariance: Array  # (T, d, d)
+    information: Array  # (T, d, 1), the site's precision times its mean
+    precision: Array  # (T, d, d), of the site
 
 
 class Smoothed(NamedTuple):
+    """The result of `smooth`."""
+
     marginals: Marginals
-    log_determinant: Array  # of the posterior's precision over the prior's. NaN if it is invalid.
-    n_unseen: int  # directions of the first weights that no row determines
+    # The log determinant of the path's posterior precision, minus that of its prior precision. It
+    # is NaN if the determinant is negative.
+    log_determinant: Array
+    n_unseen: int  # the number of directions of the first weights that no row determines
 
 
-def smooth(drift: Drift, X: Array, pull: Array, curvature: Array) -> Smoothed:
-    """Step t has the site ``exp(pull[t] * f - curvature[t] * f**2 / 2)`` in f = X[t] @ weights."""
-    xp, (n_steps, size), columns = namespace(X), X.shape, X[:, :, None]
-    shared = (drift.transition, np.zeros((size, 1)), np.diag(drift.variances))
-    gain, shift, spread = (xp.broadcast_to(like(p, X), (n_steps, *p.shape)) for p in shared)
-    runs = _Runs(
-        gain,
-        shift,
-        spread,
-        pull[:, None, None] * columns,
-        (curvature[:, None, None] * columns) * columns.mT,
+def smooth(drift: Drift, X: Array, information: Array, curvature: Array) -> Smoothed:
+    """Return the posterior marginals of the weights at each of the steps in X (T, d).
+
+    Step t has the site ``exp(information[t] * f - curvature[t] * f**2 / 2)``, where f is the output
+    ``X[t] @ weights``.
+    """
+    xp = namespace(X)
+    n_steps, size = X.shape
+    columns = X[:, :, None]
+
+    def for_each_step(matrix: Array) -> Array:
+        return xp.broadcast_to(like(matrix, X), (n_steps, *matrix.shape))
+
+    steps = _Segments(
+        gain=for_each_step(drift.transition),
+        shift=for_each_step(np.zeros((size, 1))),
+        covariance=for_each_step(np.diag(drift.variances)),
+        information=information[:, None, None] * columns,
+        precision=(curvature[:, None, None] * columns) * columns.mT,
     )
     try:
-        return _smooth(drift, runs)
+        return _smooth_segments(drift, steps)
     except np.linalg.LinAlgError as error:
-        raise InvalidCandidate("The sites give no distribution.") from error
+        raise InvalidCandidate("The sites do not define a distribution.") from error
 
 
-def _smooth(drift: Drift, runs: _Runs) -> Smoothed:
-    xp, count = namespace(runs.pull), runs.pull.shape[0]
+def _smooth_segments(drift: Drift, segments: _Segments) -> Smoothed:
+    """Return the marginals at the start of each segment, by recursion on pairs of segments."""
+    xp = namespace(segments.information)
+    count = segments.information.shape[0]
     if count == 1:
-        return _first(drift, runs)
-    early = _Runs(*(part[: count - 1 : 2, ...] for part in runs))
-    late = _Runs(*(part[1::2, ...] for part in runs))
-    pairs, log_determinant = _joined(early, late)
-    if count % 2:
-        pairs = _Runs(*(xp.concat([a, b[-1:, ...]]) for a, b in zip(pairs, runs, strict=True)))
-    even, rest, n_unseen = _smooth(drift, pairs)
-    odd = _between(early, late, even)
-    return Smoothed(Marginals(*map(interleaved, even, odd)), log_determinant + rest, n_unseen)
+        return _first_marginal(drift, segments)
+    early = _Segments(*(part[: count - 1 : 2, ...] for part in segments))
+    late = _Segments(*(part[1::2, ...] for part in segments))
+    pairs, log_determinant = _join(early, late)
+    if count % 2:  # The last segment has no partner, and goes to the next level as it is.
+        pairs = _Segments(
+            *(xp.concat([a, b[-1:, ...]]) for a, b in zip(pairs, segments, strict=True))
+        )
+    even, pairs_log_determinant, n_unseen = _smooth_segments(drift, pairs)
+    odd = _late_marginals(early, late, even)
+    marginals = Marginals(*map(interleaved, even, odd))
+    return Smoothed(marginals, log_determinant + pairs_log_determinant, n_unseen)
 
 
-def _held(spread: Array, precision: Array) -> Array:
-    """Its inverse is the share of a Gaussian's spread that such a precision leaves."""
-    return spread @ precision + identity(spread.shape[-1], spread)
+def _update_matrix(covariance: Array, precision: Array) -> Array:
+    """Return ``M = I + covariance @ precision``.
+
+    A Gaussian that is multiplied by a site with this precision has the covariance
+    ``inverse(M) @ covariance``. This form needs no inverse of either argument.
+    """
+    return covariance @ precision + identity(covariance.shape[-1], covariance)
 
 
-def _joined(early: _Runs, late: _Runs) -> tuple[_Runs, Array]:
-    xp, held = namespace(early.pull), _held(early.spread, late.precision)
-    left = xp.linalg.inv(held)
-    onward, reach = late.gain @ left, left @ early.gain
-    pairs = _Runs(
-        gain=late.gain @ reach,
-        shift=onward @ (early.shift + early.spread @ late.pull) + late.shift,
-        spread=onward @ early.spread @ late.gain.mT + late.spread,
-        pull=reach.mT @ (late.pull - late.precision @ early.shift) + early.pull,
-        precision=reach.mT @ (late.precision @ early.gain) + early.precision,
+def _join(early: _Segments, late: _Segments) -> tuple[_Segments, Array]:
+    """Join each early segment to its late one, by integrating out the weights between them.
+
+    The second result is what those integrals add to the log determinant.
+    """
+    xp = namespace(early.information)
+    update = _update_matrix(early.covariance, late.precision)
+    shrinkage = xp.linalg.inv(update)
+    late_gain = late.gain @ shrinkage
+    early_gain = shrinkage @ early.gain
+    residual = late.information - late.precision @ early.shift
+    pairs = _Segments(
+        gain=late.gain @ early_gain,
+        shift=late_gain @ (early.shift + early.covariance @ late.information) + late.shift,
+        covariance=late_gain @ early.covariance @ late.gain.mT + late.covariance,
+        information=early_gain.mT @ residual + early.information,
+        precision=early_gain.mT @ (late.precision @ early.gain) + early.precision,
     )
-    sign, size = xp.linalg.slogdet(held)
-    is_valid = xp.sum(xp.astype(sign < 0, xp.int64)) % 2 == 0
-    return pairs, xp.where(is_valid, xp.sum(size), math.nan)
+    signs, log_determinants = xp.linalg.slogdet(update)
+    is_positive = xp.sum(xp.astype(signs < 0, xp.int64)) % 2 == 0
+    return pairs, xp.where(is_positive, xp.sum(log_determinants), math.nan)
 
 
-def _between(early: _Runs, late: _Runs, even: Marginals) -> Marginals:
-    """The marginals where the `late` runs begin, from those where their pairs do."""
-    xp, count = namespace(late.pull), late.pull.shape[0]
-    pull, precision = (
-        xp.concat([part, xp.zeros_like(part[:1, ...])])[1 : count + 1, ...] for part in even[2:]
+def _late_marginals(early: _Segments, late: _Segments, even: Marginals) -> Marginals:
+    """Return the marginals at the start of each late segment, from those at each pair's start."""
+    xp = namespace(late.information)
+    count = late.information.shape[0]
+
+    # Backwards: pass the next pair's site through the late segment. The last pair has no next one.
+    information, precision = (
+        xp.concat([part, xp.zeros_like(part[:1, ...])])[1 : count + 1, ...]
+        for part in (even.information, even.precision)
     )
-    reach = xp.linalg.solve(_held(late.spread, precision), late.gain)
-    pull = reach.mT @ (pull - precision @ late.shift) + late.pull
-    precision = reach.mT @ (precision @ late.gain) + late.precision
+    gain = xp.linalg.solve(_update_matrix(late.covariance, precision), late.gain)
+    information = gain.mT @ (information - precision @ late.shift) + late.information
+    precision = gain.mT @ (precision @ late.gain) + late.precision
 
-    left = xp.linalg.inv(_held(early.spread, precision))
-    reach = left @ early.gain
-    mean = reach @ even.mean[:count, ...] + left @ (early.shift + early.spread @ pull)
-    covariance = reach @ even.covariance[:count, ...] @ reach.mT + left @ early.spread
-    return Marginals(mean, covariance, pull, precision)
+    # Forwards: pass the pair's first marginal through the early segment, given that site.
+    shrinkage = xp.linalg.inv(_update_matrix(early.covariance, precision))
+    gain = shrinkage @ early.gain
+    shift = shrinkage @ (early.shift + early.covariance @ information)
+    mean = gain @ even.mean[:count, ...] + shift
+    covariance = gain @ even.covariance[:count, ...] @ gain.mT + shrinkage @ early.covariance
+    return Marginals(mean, covariance, information, precision)
 
 
-def _first(drift: Drift, whole: _Runs) -> Smoothed:
-    """The first step's marginal, from the run of all steps."""
-    pull, precision = read_back((whole.pull[0, :, 0], whole.precision[0, ...]))
+def _first_marginal(drift: Drift, whole: _Segments) -> Smoothed:
+    """Return the first step's marginal, from the one segment that covers all steps."""
+    information, precision = read_back((whole.information[0, :, 0], whole.precision[0, ...]))
     if not np.isfinite(precision).all():
-        raise InvalidCandidate("The weights grow past all bounds.")
+        raise InvalidCandidate("The precision of the first weights is not finite.")
     if drift.start is None:
         covariance, log_determinant, n_unseen = _flat_start((precision + precision.T) / 2)
-        mean = covariance @ pull
+        mean = covariance @ information
     else:
-        (mean, spread), n_unseen = drift.start, 0
-        covariance = np.linalg.solve(held := _held(spread, precision), spread)
-        mean = mean + covariance @ (pull - precision @ mean)
-        sign, size = np.linalg.slogdet(held)
-        log_determinant = size if sign > 0 else math.nan
-    moments = (like(part[None], whole.pull) for part in (mean[:, None], covariance))
-    marginals = Marginals(next(moments), next(moments), whole.pull, whole.precision)
-    return Smoothed(marginals, like(log_determinant, whole.pull), n_unseen)
+        prior_mean, prior_covariance = drift.start
+        update = _update_matrix(prior_covariance, precision)
+        covariance = np.linalg.solve(update, prior_covariance)
+        mean = prior_mean + covariance @ (information - precision @ prior_mean)
+        sign, log_magnitude = np.linalg.slogdet(update)
+        log_determinant = log_magnitude if sign > 0 else math.nan
+        n_unseen = 0
+    marginals = Marginals(
+        mean=like(mean[None, :, None], whole.information),
+        covariance=like(covariance[None], whole.information),
+        information=whole.information,
+        precision=whole.precision,
+    )
+    return Smoothed(marginals, like(log_determinant, whole.information), n_unseen)
 
 
 def _flat_start(precision: Array) -> tuple[Array, float, int]:
-    """The covariance, the log determinant, and the number of directions that are left unseen."""
+    """Invert the first weights' precision, which may be singular because their prior is flat.
+
+    Return the covariance, the log pseudo-determinant of ``precision / (2 pi)``, and the number of
+    directions that no row determines. Those directions get `_UNSEEN_VARIANCE`.
+    """
+    # With a unit diagonal, one threshold on the eigenvalues suits weights of any scale.
     diagonal = np.abs(np.diagonal(precision))
     norms = np.sqrt(np.where(diagonal > _LEAST_PRECISION, diagonal, 1.0))
-    values, axes = np.linalg.eigh(precision / norms / norms[:, None])
-    least = _LEAST_EIGENVALUE * max(values[-1], 1.0)
-    if values[0] < -math.sqrt(least):
+    eigenvalues, eigenvectors = np.linalg.eigh(precision / norms / norms[:, None])
+    threshold = RELATIVE_ROUNDING * max(eigenvalues[-1], 1.0)
+    if eigenvalues[0] < -math.sqrt(threshold):
         raise InvalidCandidate("The precision is not positive-definite.")
-    is_seen, axes = values > least, axes / norms[:, None]
-    unseen, volume = np.linalg.qr(axes[:, ~is_seen])
-    seen = axes[:, is_seen] - unseen @ (unseen.T @ axes[:, is_seen])
-    covariance = seen / values[is_seen] @ seen.T + _UNSEEN_VARIANCE * unseen @ unseen.T
-    log_determinant = np.log(values[is_seen] / (2 * math.pi)).sum() + 2 * np.log(norms).sum()
-    log_determinant += 2 * np.log(np.abs(np.diagonal(volume))).sum()
+    is_seen = eigenvalues > threshold
+    directions = eigenvectors / norms[:, None]
+    # Undoing the scaling skews the directions, so project the null space out of the others.
+    unseen, triangle = np.linalg.qr(directions[:, ~is_seen])
+    seen = directions[:, is_seen] - unseen @ (unseen.T @ directions[:, is_seen])
+    covariance = seen / eigenvalues[is_seen] @ seen.T + _UNSEEN_VARIANCE * unseen @ unseen.T
+    log_determinant = np.log(eigenvalues[is_seen] / (2 * math.pi)).sum() + 2 * np.log(norms).sum()
+    log_determinant += 2 * np.log(np.abs(np.diagonal(triangle))).sum()
     return covariance, float(log_determinant), unseen.shape[1]
