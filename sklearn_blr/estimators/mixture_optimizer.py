@@ -26,62 +26,69 @@ from sklearn_blr.search import request
 from sklearn_blr.search.approximate import approximate, default_budget
 from sklearn_blr.search.function import Function
 from sklearn_blr.search.minimize import describe, minimize
-from sklearn_blr.search.rounds import EVALUATIONS_PER_DIMENSION
+from sklearn_blr.search.multistart import EVALUATIONS_PER_DIMENSION
 from sklearn_blr.solvers.progress import progress_bar
 
 
 class BLRMixtureOptimizer(MixturePredictions):
-    """Every mode, with its width and mass: the Bayesian learning rule on a mixture of Gaussians.
+    """Find the modes of a posterior or a function, and describe them by a mixture of Gaussians.
 
     `fit` learns a mixture posterior over the weights of `estimator`. `minimize` and `approximate`
-    take a function instead, need no `fit`, and change nothing on this object.
+    take a function instead. They search for its modes with conventional optimisers, and then fit
+    the mixture by the Bayesian learning rule. They need no `fit`, and do not change this object.
 
-    In `fit`, the parameters from `learning_rate` on replace the estimator's, unless they are at
-    their defaults.
+    In `fit`, `learning_rate` and the parameters after it replace those of `estimator`, unless they
+    are at their defaults.
 
     Parameters
     ----------
     estimator : BLRClassifier, BLRRegressor or None, default=None
-        The model for `fit`. None is ``BLRClassifier()``: the task is never guessed from y.
+        The model for `fit`. None means ``BLRClassifier()``. The task is never guessed from y.
     n_components : "auto" or int, default="auto"
-        Exact in `fit`, where "auto" is 4 for a linear model (1 if one Gaussian is exact) and 5 for
-        a network (8 with `learn_weights`). Elsewhere it is a maximum.
+        The number of components in `fit`, and their maximum number in `minimize` and `approximate`.
+        In `fit`, "auto" is 4 for a linear model (1 if one Gaussian is exact) and 5 for a network
+        (8 with `learn_weights`).
     learn_weights : "auto" or bool, default="auto"
-        False keeps the weights equal. "auto" learns them, except around a network, and gives
-        the separate lines of a Student-t regression their shares of the rows.
+        Whether to learn the mixture's weights. False keeps them equal. "auto" learns them, with two
+        exceptions. Networks get equal weights. If a Student-t regression finds several lines, each
+        line's weight is its share of the rows.
     learning_rate : "auto" or float, default="auto"
         The rate of the rule's steps. Outside `fit`, a rate above 1 counts as 1.
     temperature : "auto" or float, default="auto"
-        Divides the loss. "auto" is the estimator's in `fit`, 1 in `approximate`, and in `minimize`
-        a hundredth of the way from the lowest value to a typical one.
+        The number by which the loss is divided. "auto" is the estimator's temperature in `fit`, and
+        1 in `approximate`. In `minimize`, it is 1% of the difference between the function's lowest
+        value and a typical one.
     max_iter : "auto" or int, default="auto"
-        Steps of the rule, or in `minimize` rounds of the search.
+        The most steps of the rule. In `minimize`, the most rounds of the search.
     tol : "auto" or float, default="auto"
-        In `fit`, the change in posterior standard deviations at which to stop. In `approximate`,
-        the standard deviation of the error in the log density. For `minimize`, see there.
+        The tolerance for stopping. In `fit`, it bounds the length of a step, in posterior standard
+        deviations. In `approximate`, it bounds the standard deviation of the error in the log
+        density. `minimize` describes its own use of `tol`.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
-        Where to fit, or to evaluate a function. None is where X, `x0` or `bounds` lives.
+        Where to fit, or to evaluate a function. None means the device of X, `x0` or `bounds`.
     random_state : int, RandomState, Generator or None, default=None
+        The seed for starting points and random draws.
     verbose : bool, default=False
         Show progress bars.
 
     Attributes
     ----------
     weights_ : ndarray of shape (n_components,)
+        The weight of each component.
     estimators_ : list of estimators
         One fitted estimator for each component.
     posterior_ : Posterior
-        The whole mixture.
+        The posterior of the whole mixture.
     coef_, coef_std_, intercept_, intercept_std_
-        As a linear estimator's, from the whole mixture.
+        The means and standard deviations of a linear model's weights, under the whole mixture.
     elbo_ : float or None
-        The mixture's. None for several networks with fixed weights.
+        The mixture's evidence lower bound. It is None for several networks with fixed weights.
     n_iter_ : int
-        Joint steps, or the most that one network took.
+        The number of steps on the whole mixture. For networks, the most steps that any one took.
     converged_ : bool
         Whether all components met `tol`.
     classes_, n_features_in_, feature_names_in_
-        As the estimator's.
+        These have the same meaning as in the estimator.
 
     Examples
     --------
@@ -192,47 +199,52 @@ class BLRMixtureOptimizer(MixturePredictions):
         disp: bool = False,
         **unknown_options: Any,
     ) -> OptimizeResult:
-        """Find every good minimum of `fun`. It also serves as `method` in SciPy's `minimize`.
+        """Search for every good minimum of `fun`, and estimate each one's width and mass.
+
+        A minimum is good if it is closer to the lowest value than to a typical value. This method
+        can also be passed as `method` to `scipy.optimize.minimize`.
 
         Parameters
         ----------
         fun : callable
-            ``fun(x, *args)``. NaN and infinity mark points that are not allowed.
+            The function, called as ``fun(x, *args)``. NaN and infinity mark forbidden points.
         x0 : array of shape (d,), default=None
-            A start. The search looks around it, at many scales, wherever bounds are missing.
+            A starting point. Along axes without bounds, the search looks around it at many scales.
         args : tuple, default=()
+            Further arguments for `fun` and its derivatives.
         jac, hess, hessp : callable, default=None
-            As in SciPy. With ``jac=True``, `fun` returns ``(value, gradient)``. `hess` and `hessp`
-            take one point, even if `vectorized`.
+            The gradient, Hessian and Hessian-vector product, as in SciPy. With ``jac=True``, `fun`
+            returns ``(value, gradient)``. `hess` and `hessp` take one point, even if `vectorized`.
         bounds : sequence of (low, high), or scipy.optimize.Bounds, default=None
-            Nothing is evaluated outside them. Give `x0` too if any is None or infinite. Equal
-            bounds fix a variable.
+            No point outside the bounds is evaluated. If any bound is None or infinite, `x0` is
+            required. Equal bounds fix a variable.
         constraints : tuple, default=()
-            Not supported: it must be empty.
+            Constraints are not supported, so this must be empty.
         tol : float, default=None
-            Differences in `fun` below this share of the way from the lowest value to a typical one
-            are ignored. None takes the optimizer's `tol`, whose "auto" polishes to the last digits.
+            Smaller differences in `fun` than this are ignored. The unit is the difference between
+            the lowest value and a typical one. None takes the optimizer's `tol`, where "auto"
+            refines each minimum to machine precision.
         vectorized : bool, default=False
-            `fun` maps ``(n, d)`` to ``(n,)``, and `jac` to ``(n, d)``.
+            If True, `fun` maps points ``(n, d)`` to values ``(n,)``, and `jac` to ``(n, d)``.
         maxfev : int, default=None
             The most points to evaluate. None is 10,000 for each variable. A value with its gradient
             counts once.
         maxiter : int, default=None
             The most rounds of the search. None takes the optimizer's `max_iter`.
         callback : callable, default=None
-            Called after each round, as in SciPy. It may raise StopIteration. One that takes
-            `intermediate_result` also finds `xl` and `funl` there.
+            A function to call after each round, as in SciPy. It may raise StopIteration to end the
+            search. If its parameter is `intermediate_result`, that result also has `xl` and `funl`.
         disp : bool, default=False
             Print a summary of the result.
         **unknown_options
-            Ignored with an `OptimizeWarning`, as SciPy's own methods do.
+            Other options are ignored with an `OptimizeWarning`, as in SciPy's own methods.
 
         Returns
         -------
         scipy.optimize.OptimizeResult
-            `x` and `fun` are the best minimum, `xl` and `funl` all the good ones, best first, and
-            `mixture` their widths and masses, in that order. Also `nfev`, `njev`, `nhev`, `nit`
-            (the rounds), `success` and `message`.
+            `x` and `fun` are the best minimum and its value. `xl` and `funl` list all good minima,
+            best first. `mixture` is a `Mixture` with one component for each, in the same order.
+            The result also has `nfev`, `njev`, `nhev`, `nit` (the rounds), `success` and `message`.
         """
         request.warn_of_unknown(unknown_options)
         options = read_options(self, tol)
@@ -259,22 +271,24 @@ class BLRMixtureOptimizer(MixturePredictions):
         vectorized: bool = False,
         maxfev: int | None = None,
     ) -> Mixture:
-        """The mixture of Gaussians closest to a density, which need not be normalised.
+        """Fit a mixture of Gaussians to a density, which need not be normalised.
 
-        The arguments are as in `minimize`, and `jac` is the gradient of `log_density`. The default
-        `maxfev` is at least 150,000 more. With ``n_components=1`` the fit starts at `x0`.
+        The fit minimises KL(mixture, density). The arguments are as in `minimize`, and `jac` is the
+        gradient of `log_density`. The default `maxfev` exceeds that of `minimize` by at least
+        150,000. With ``n_components=1`` and an `x0`, there is no search: the fit starts at `x0`.
 
         Returns
         -------
         Mixture
+            The fitted mixture, with its heaviest component first.
         """
         options = read_options(self)
         callables = request.read_callables(
             "log_density", log_density, args, jac, None, None, vectorized
         )
         domain = request.read_domain(x0, bounds)
-        usual = default_budget(domain.size, gradients=bool(callables.jac))
-        budget = request.read_budget(maxfev, usual)
+        default = default_budget(domain.size, gradients=bool(callables.jac))
+        budget = request.read_budget(maxfev, default)
         device = resolve_device(self.device, bounds if x0 is None else x0)
         function = Function(replace(callables, sign=-1.0), domain, device, budget)
         with progress_bar(options.verbose, "Approximating", "step", options.max_iter) as report:

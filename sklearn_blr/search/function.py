@@ -1,4 +1,4 @@
-"""The user's function: counted, checked, kept within its budget, and in unit coordinates."""
+"""Call the user's function in unit coordinates, check its results, and enforce the budget."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from sklearn_blr.search.domain import Domain
 
 
 class BudgetSpent(Exception):
-    """The points asked for are more than may still be evaluated. None of them was."""
+    """Raised when a batch has more points than the budget allows. None of them is evaluated."""
 
 
 @dataclass(frozen=True)
 class Callables:
-    """As in `scipy.optimize.minimize`. The loss is `sign` times `fun`, which errors call `name`."""
+    """The user's function and its derivatives, as `scipy.optimize.minimize` takes them.
+
+    The search minimises `sign` times `fun`. Error messages refer to `fun` by `name`.
+    """
 
     fun: Callable[..., Any]
     args: tuple[Any, ...]
@@ -36,7 +39,11 @@ class Callables:
 
 @dataclass
 class Function:
-    """What is not finite, or reaches `ceiling`, counts as infinitely bad. Results are NumPy's."""
+    """The function to minimise, with counts of its calls and the best point seen.
+
+    At most `limit` points are evaluated. A value that is not finite, or is at least `ceiling`, is
+    returned as infinity. The user's code runs on `device`, but all results are NumPy arrays.
+    """
 
     callables: Callables
     domain: Domain
@@ -53,6 +60,7 @@ class Function:
 
     @property
     def remaining(self) -> int:
+        """The number of points that may still be evaluated."""
         return max(self.limit - self.n_values, 0)
 
     @property
@@ -65,7 +73,7 @@ class Function:
 
     @contextmanager
     def reserving(self, count: int) -> Iterator[None]:
-        """Keep so many evaluations for later."""
+        """Lower the budget by `count` evaluations within a ``with`` block."""
         self.limit -= count
         try:
             yield
@@ -73,11 +81,11 @@ class Function:
             self.limit += count
 
     def values(self, points: Array) -> Array:
-        """At `points` ``(..., d)``, which must lie within the bounds."""
+        """Return the values at `points`, ``(..., d)``, which must lie within the bounds."""
         return self.evaluate(points, gradients=False)[0]
 
     def evaluate(self, points: Array, *, gradients: bool) -> tuple[Array, Array]:
-        """Values, and gradients or None. A value with its gradient is one evaluation."""
+        """Return the values, and the gradients or None. Each point counts as one evaluation."""
         flat = points.reshape(-1, self.domain.size)
         if len(flat) > self.remaining:
             raise BudgetSpent
@@ -88,61 +96,67 @@ class Function:
         self.n_gradients += len(x) * gradients
         with np.errstate(**self._error_state), self.device.active():
             if self.callables.vectorized:
-                values, slopes = self._call(x, gradients)
+                values, derivatives = self._call(x, gradients)
             else:
-                values, slopes = zip(*[self._call(row, gradients) for row in x], strict=True)
+                values, derivatives = zip(*[self._call(row, gradients) for row in x], strict=True)
         values = self.callables.sign * np.asarray(values)
         values[~np.isfinite(values) | (values >= self.ceiling)] = math.inf
         if values[lowest := values.argmin()] < self.best_value:
-            self.best_value, self.best_point = float(values[lowest]), flat[lowest].copy()
+            self.best_value = float(values[lowest])
+            self.best_point = flat[lowest].copy()
         if not gradients:
             return values.reshape(points.shape[:-1]), None
-        slopes = np.asarray(slopes)[:, self.domain.free] * (self.callables.sign * self.domain.scale)
-        return values.reshape(points.shape[:-1]), slopes.reshape(points.shape)
+        derivatives = np.asarray(derivatives)[:, self.domain.free] * (
+            self.callables.sign * self.domain.scale
+        )
+        return values.reshape(points.shape[:-1]), derivatives.reshape(points.shape)
 
     def _run(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        """Each call gets its own copy, which it may overwrite."""
+        """Call the user's code on copies of the arrays, so that it may overwrite them."""
         return function(*(self.device.move(x.copy()) for x in arrays), *self.callables.args)
 
     def _call(self, x: Array, gradients: bool) -> tuple[Any, Any]:
+        """Return the checked value, and the gradient or None, at one point or a batch."""
         name, jac = self.callables.name, self.callables.jac
-        value, slope = self._run(self.callables.fun, x), None
+        value = self._run(self.callables.fun, x)
+        gradient = None
         if jac is True:
             if not isinstance(value, tuple | list) or len(value) != 2:
                 raise ValueError(f"With jac=True, {name} must return (value, gradient).")
-            value, slope = value
+            value, gradient = value
         if not (x.ndim == 1 and isinstance(value, float)):
-            value = _numbers(value, x.shape[:-1], name, x)
+            value = _checked_array(value, x.shape[:-1], name, x)
         if not gradients:
             return value, None
         if callable(jac):
             undefined = x.ndim == 1 and not math.isfinite(value)
-            slope = np.zeros_like(x) if undefined else self._run(jac, x)
-        return value, _numbers(slope, x.shape, "jac", x)
+            gradient = np.zeros_like(x) if undefined else self._run(jac, x)
+        return value, _checked_array(gradient, x.shape, "jac", x)
 
     def hessian(self, point: Array) -> Array:
-        """`hess` and `hessp` take one point, even if the function is vectorised."""
-        x, hess, hessp = self.domain.to_user(point), self.callables.hess, self.callables.hessp
+        """Return the Hessian ``(d, d)`` at one point, from the user's `hess` or `hessp`."""
+        x = self.domain.to_user(point)
+        hess, hessp = self.callables.hess, self.callables.hessp
         self.n_hessians += 1
         with np.errstate(**self._error_state), self.device.active():
             if hess is not None:
                 matrix = self._run(hess, x)
                 if sparse.issparse(matrix) or isinstance(matrix, LinearOperator):
                     matrix = matrix @ np.eye(matrix.shape[1])
-                matrix = _numbers(matrix, (x.size, x.size), "hess", x)
+                matrix = _checked_array(matrix, (x.size, x.size), "hess", x)
             else:
                 assert hessp is not None
                 products = [self._run(hessp, x, axis) for axis in np.eye(x.size)]
-                matrix = np.array([_numbers(row, x.shape, "hessp", x) for row in products])
+                matrix = np.array([_checked_array(row, x.shape, "hessp", x) for row in products])
         free, scale = self.domain.free, self.domain.scale
         return self.callables.sign * matrix[np.ix_(free, free)] * np.outer(scale, scale)
 
 
-def _numbers(result: Any, shape: tuple[int, ...], name: str, x: Array) -> Array:
-    """A copy of `result`, with `shape`. Axes of length 1 are forgiven."""
+def _checked_array(result: Any, shape: tuple[int, ...], name: str, x: Array) -> Array:
+    """Return `result` as a new float array of `shape`, ignoring any axes of length 1."""
     try:
         array = np.asarray(to_host(result))
-    except ValueError:  # a ragged sequence
+    except ValueError:  # NumPy refuses a ragged sequence.
         array = np.asarray(None)
     is_real = array.dtype.kind in "biuf"
     if is_real and array.squeeze().shape == tuple(length for length in shape if length != 1):

@@ -1,4 +1,4 @@
-"""Every good minimum of a function, then its width and mass."""
+"""Find every good minimum of a function, and then fit a mixture for their widths and masses."""
 
 from __future__ import annotations
 
@@ -13,64 +13,86 @@ from scipy.spatial.distance import cdist
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.caller import warn_caller
-from sklearn_blr.families.mixture import GaussianMixture, Gaussians
+from sklearn_blr.families.mixture import GaussianMixture
 from sklearn_blr.loop import Progress, Report, silent
 from sklearn_blr.mixture import Mixture
+from sklearn_blr.search.components import with_equal_weights
 from sklearn_blr.search.function import Function
-from sklearn_blr.search.joint import JointFit, Look, Revision, joint_rate
-from sklearn_blr.search.minima import MAX_INDISTINCT, MAX_MINIMA, Ends, Minima
-from sklearn_blr.search.outcome import (
+from sklearn_blr.search.laplace import cost_per_minimum, laplace_mixture
+from sklearn_blr.search.minima import MAX_INDISTINCT, MAX_MINIMA, LocalOptima, Minima
+from sklearn_blr.search.mixture_fit import (
+    DEFAULT_TOLERANCE,
+    MAX_COMPONENTS,
+    MIN_COMPONENT_POINTS,
+    Adjustment,
+    MixtureFit,
+    SampledEvaluation,
+    mixture_rate,
+)
+from sklearn_blr.search.multistart import DESCENTS_PER_MINIMUM, Search
+from sklearn_blr.search.request import Options
+from sklearn_blr.search.results import (
     has_escaped,
-    laplace_excess,
-    publish,
+    laplace_log_ratios,
+    public_mixture,
     require_finite_value,
     warn_if_noisy,
 )
-from sklearn_blr.search.request import Options
-from sklearn_blr.search.rounds import DESCENTS_PER_MINIMUM, Search
-from sklearn_blr.search.upkeep import evenly_weighted
-from sklearn_blr.search.widths import laplace_mixture, usual_cost
 from sklearn_blr.solvers.progress import progress_bar
 
-_TEMPERATURE_SHARE = 0.01  # of the function's spread
-_MIXTURE_SHARE = 0.05  # of the budget, at most, is kept from the search
-_MAX_STEPS, _N_AVERAGED, _LEAST_STEPS = 40, 10, 8
-_MAX_JOINT = 256  # components. A joint step's work grows with the square of their number.
-_MISFIT, _LEAST_TOTAL = 0.05, 128
-_SWEEP_COST = 5  # for one minimum
+# The default temperature, as a fraction of `Minima.value_scale`. It is low so that each component
+# stays within its own basin.
+_TEMPERATURE_FRACTION = 0.01
+# The default temperature is at least this many standard deviations of the function's noise, so that
+# the noise in the loss stays well below one nat.
+_MIN_TEMPERATURE_IN_NOISE = 5
+# The largest share of the budget that is reserved for the mixture. The minima matter more.
+_MIXTURE_SHARE = 0.05
+# The most steps of the rule. Few are needed, because the Laplace approximations start close.
+_MAX_STEPS = 40
+# The number of final steps at falling rates. More steps average out more sampling noise.
+_N_AVERAGED = 10
+# If the budget allows fewer steps, the rule is skipped. It could not average out its own noise.
+_MIN_STEPS = 8
+# The fewest points in a step, over all components. It is half of what `approximate` uses, because
+# the mixture is a by-product here.
+_MIN_TOTAL_POINTS = 128
+# The evaluations of one hill-valley test, which `Minima.final_list` makes for each minimum.
+_HILL_TEST_COST = 5
 _STOPPED = "callback raised StopIteration."
 
 
 def minimize(
     function: Function, options: Options, callback: Callable[..., Any] | None
 ) -> OptimizeResult:
-    minima = Minima(function, Ends.none(function.domain.size), options.tol, window=None)
+    """Run the search, fit the mixture, and return the result of `BLRMixtureOptimizer.minimize`."""
+    minima = Minima(function, LocalOptima.empty(function.domain.size), options.tol, max_gap=None)
     search = Search(minima, options.rng, DESCENTS_PER_MINIMUM)
-    notify = _notifier(callback)
+    notify = _adapt_callback(callback)
     with progress_bar(options.verbose, "Searching", "round", options.max_iter) as report:
-        interruption = _search(search, options, notify, report)
+        interruption = _run_rounds(search, options, notify, report)
     require_finite_value(function)
     escaped = has_escaped(function)
     with np.errstate(all="ignore"):
         is_minimum = not (escaped or interruption == _STOPPED) and search.finish()
-        ends = minima.shortlist(options.n_components or MAX_MINIMA)
-        mixture, caveat = _mixture(minima, ends, options, measure=not escaped)
+        optima = minima.final_list(options.n_components or MAX_MINIMA)
+        mixture, caveat = _fit_mixture(minima, optima, options, may_evaluate=not escaped)
     if not escaped:
-        _warn_of_oddities(minima, ends)
+        _warn_of_incomplete_list(minima, optima)
     if escaped:
         message = "fun seems to fall without end. Give bounds."
     elif interruption == _STOPPED:
         message = interruption
     elif not is_minimum:
-        message = "No descent settled at the best point before the search ended. Raise maxfev."
+        message = "No descent converged at the best point before the search ended. Raise maxfev."
     else:
-        message = interruption or "New minima have stopped coming."
-    points = function.domain.to_user(ends.points)
+        message = interruption or "The search has stopped finding new minima."
+    points = function.domain.to_user(optima.points)
     return OptimizeResult(
         x=points[0].copy(),
-        fun=float(ends.values[0]),
+        fun=float(optima.values[0]),
         xl=points,
-        funl=ends.values,
+        funl=optima.values,
         mixture=mixture,
         nfev=function.n_values,
         njev=function.n_gradients,
@@ -82,7 +104,7 @@ def minimize(
 
 
 def describe(result: OptimizeResult) -> str:
-    """What ``disp=True`` prints, laid out as by SciPy's methods."""
+    """Return the summary that ``disp=True`` prints, in the layout of SciPy's methods."""
     lines = (
         result.message,
         f"Current function value: {result.fun:g}",
@@ -94,39 +116,46 @@ def describe(result: OptimizeResult) -> str:
     return "\n         ".join(lines)
 
 
-def _search(
+def _run_rounds(
     search: Search, options: Options, notify: Callable[[OptimizeResult], Any], report: Report
 ) -> str:
-    """Why it ended, unless new minima had stopped coming."""
+    """Run the search. Return a message if it was interrupted, and "" if it was complete."""
     function, minima = search.function, search.minima
 
     def reserve() -> int:
+        """Return the evaluations to keep for the mixture, given the minima found so far."""
         count = min(max(minima.good.values.size, 1), options.n_components or MAX_MINIMA)
-        wanted = count * (_SWEEP_COST + 8 * usual_cost(function) + 32 * _LEAST_STEPS)
+        # In many dimensions, one step costs about as much as a Laplace approximation.
+        step_cost = cost_per_minimum(function) + MIN_COMPONENT_POINTS
+        wanted = count * (_HILL_TEST_COST + _MIN_STEPS * step_cost)
         return min(wanted, int(_MIXTURE_SHARE * function.limit))
 
-    going = True
-    while going:
-        going = search.run_round(reserve())
+    should_continue = True
+    while should_continue:
+        should_continue = search.run_round(reserve())
         report(Progress(minima.best, 0.0, False))
         if function.best_point is not None:
-            ends = minima.listed
-            points = function.domain.to_user(ends.points)
-            so_far = OptimizeResult(x=points[0].copy(), fun=float(ends.values[0]), xl=points)
-            so_far.update(funl=ends.values.copy(), nfev=function.n_values, nit=search.n_rounds)
+            optima = minima.listed
+            points = function.domain.to_user(optima.points)
+            so_far = OptimizeResult(x=points[0].copy(), fun=float(optima.values[0]), xl=points)
+            so_far.update(funl=optima.values.copy(), nfev=function.n_values, nit=search.n_rounds)
             try:
                 notify(so_far)
             except StopIteration:
                 return _STOPPED
             if has_escaped(function):
                 break
-        if search.n_rounds == options.max_iter and not search.is_exhausted:
+        if search.n_rounds == options.max_iter and not search.is_complete:
             return "The search reached max_iter, so there may be more minima."
-    return "" if search.is_exhausted else "The search used up maxfev, so there may be more minima."
+    return "" if search.is_complete else "The search used up maxfev, so there may be more minima."
 
 
-def _notifier(callback: Callable[..., Any] | None) -> Callable[[OptimizeResult], Any]:
-    """As in SciPy, the name of its parameter tells what a callback gets."""
+def _adapt_callback(callback: Callable[..., Any] | None) -> Callable[[OptimizeResult], Any]:
+    """Return a function that passes an intermediate result to the user's callback.
+
+    As in SciPy, a callback whose only parameter is `intermediate_result` receives the whole result.
+    Any other receives the best point.
+    """
     if callback is None:
         return lambda result: None
     if not callable(callback):
@@ -137,65 +166,80 @@ def _notifier(callback: Callable[..., Any] | None) -> Callable[[OptimizeResult],
     return lambda result: callback(result.x)
 
 
-def _mixture(minima: Minima, ends: Ends, options: Options, *, measure: bool) -> tuple[Mixture, str]:
-    """One component for each of `ends`, and a sentence if it is less than the rule's answer."""
-    function, count = minima.function, ends.values.size
-    temperature = options.temperature or max(_TEMPERATURE_SHARE * minima.spread, 5 * minima.noise)
+def _fit_mixture(
+    minima: Minima, optima: LocalOptima, options: Options, *, may_evaluate: bool
+) -> tuple[Mixture, str]:
+    """Return a mixture with one component for each optimum, and a caveat for the message.
+
+    The caveat is empty if the rule was run. Otherwise it says where the widths come from.
+    """
+    function = minima.function
+    count = optima.values.size
+    temperature = options.temperature or max(
+        _TEMPERATURE_FRACTION * minima.value_scale, _MIN_TEMPERATURE_IN_NOISE * minima.noise
+    )
     learn_weights = options.learn_weights is not False
-    fit = JointFit(
+    fit = MixtureFit(
         function,
-        floor=float(ends.values[0]),
+        offset=float(optima.values[0]),
         temperature=temperature,
-        rate=joint_rate(options.learning_rate),
-        tolerance=_MISFIT,
+        rate=mixture_rate(options.learning_rate),
+        tolerance=DEFAULT_TOLERANCE,
         learn_weights=learn_weights,
-        least_total=_LEAST_TOTAL,
+        min_total_points=_MIN_TOTAL_POINTS,
         rng=options.rng,
         report=silent,
     )
-    with function.reserving(0 if measure else function.remaining):
-        q, n_measured = laplace_mixture(function, ends, temperature, options.rng)
+    with function.reserving(0 if may_evaluate else function.remaining):
+        q, n_measured = laplace_mixture(function, optima, temperature, options.rng)
         n_steps = fit.affordable_steps(count)
-    q = q if learn_weights else evenly_weighted(q)
-    excess, converged = laplace_excess(q, ends.values, temperature), False
+    q = q if learn_weights else with_equal_weights(q)
+    mean_log_ratios = laplace_log_ratios(q, optima.values, temperature)
+    converged = False
     if n_measured < count:
         caveat = f" The widths of {count - n_measured} of {count} minima are rough guesses."
-    elif count > _MAX_JOINT or n_steps < _LEAST_STEPS:
+    elif count > MAX_COMPONENTS or n_steps < _MIN_STEPS:
         caveat = " Widths and masses are from the curvature at each minimum."
     else:
-        look, excess, converged = fit.settle(
-            q, _MAX_STEPS, min(_N_AVERAGED, n_steps // 2), restrain=_tether(ends.points)
+        evaluation, mean_log_ratios, converged = fit.solve(
+            q,
+            max_steps=_MAX_STEPS,
+            n_averaged=min(_N_AVERAGED, n_steps // 2),
+            constrain=_stay_near(optima.points),
         )
-        q, caveat = look.q, ""
-    mixture = publish(
-        function, q, excess, temperature, learn_weights=learn_weights, converged=converged
+        q = evaluation.q
+        caveat = ""
+    mixture = public_mixture(
+        function, q, mean_log_ratios, temperature, learn_weights=learn_weights, converged=converged
     )
     return mixture, caveat
 
 
-def _tether(homes: Array) -> Revision:
-    """Each component stays nearest to its own minimum, so that the weight is that minimum's."""
+def _stay_near(points: Array) -> Adjustment:
+    """Return a constraint that undoes a component's step if another minimum becomes its nearest.
 
-    def restrain(look: Look, moved: GaussianMixture) -> GaussianMixture:
-        old, new = look.q.components, moved.components
-        stays = cdist(new.means, homes).argmin(axis=1) == np.arange(len(homes))
-        means = np.where(stays[:, None], new.means, old.means)
-        roots = np.where(stays[:, None, None], new.roots, old.roots)
-        return GaussianMixture(Gaussians(means, roots), moved.shares)
+    Component k then stays with the minimum ``points[k]``, so its weight is that minimum's mass.
+    """
 
-    return restrain
+    def constrain(before: SampledEvaluation, after: GaussianMixture) -> GaussianMixture:
+        has_stayed = cdist(after.components.means, points).argmin(axis=1) == np.arange(len(points))
+        components = after.components.where(has_stayed, before.q.components)
+        return GaussianMixture(components, after.mixing)
+
+    return constrain
 
 
-def _warn_of_oddities(minima: Minima, ends: Ends) -> None:
+def _warn_of_incomplete_list(minima: Minima, optima: LocalOptima) -> None:
+    """Warn if noise, a continuum or the sheer number of minima has limited the list."""
     warn_if_noisy(minima)
-    if levels := [level for level in minima.continua if level <= minima.cut]:
+    if levels := [level for level in minima.continuum_values if level <= minima.good_threshold]:
         warn_caller(
             f"The minima where fun is {min(levels):.6g} are not isolated: they form a valley or a "
             f"plateau. At most {MAX_INDISTINCT} of its points are listed. Fix a redundant variable "
             "through bounds, or add a small penalty, to single one out.",
             RuntimeWarning,
         )
-    if ends.values.size == MAX_MINIMA:
+    if optima.values.size == MAX_MINIMA:
         warn_caller(
             f"fun has more good minima than the {MAX_MINIMA} that are listed. Narrow the bounds to "
             "see the others.",

@@ -16,14 +16,16 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.search.domain import Domain
 from sklearn_blr.search.function import Callables
 
-MAX_DIMENSIONS = 1000  # Each minimum has a full covariance matrix.
+# The most variables. Each minimum gets a full covariance matrix, which takes 8 MB at this size.
+MAX_DIMENSIONS = 1000
 _DIFFERENCE_SCHEMES = ("2-point", "3-point", "cs")
-_ENDLESS = 1e300  # A bound beyond this stands for none.
+# A bound beyond this counts as infinite, because the distance between bounds could overflow.
+_MAX_FINITE_BOUND = 1e300
 
 
 @dataclass(frozen=True)
 class Options:
-    """The optimizer's own parameters, checked. None means "auto"."""
+    """The checked constructor parameters of `BLRMixtureOptimizer`. None stands for "auto"."""
 
     n_components: int | None
     learn_weights: bool | None
@@ -38,16 +40,16 @@ class Options:
 def read_callables(
     name: str, fun: Any, args: Any, jac: Any, hess: Any, hessp: Any, vectorized: Any
 ) -> Callables:
-    """SciPy's names for difference schemes mean that there is no such derivative."""
+    """Check the user's function, which errors call `name`, and its derivatives."""
     if not callable(fun):
         raise ValueError(f"{name} must be a function; got {fun!r:.60}.")
     if not isinstance(vectorized, bool | np.bool_):
         raise ValueError(f"vectorized must be True or False; got {vectorized!r:.60}.")
-    has_both = isinstance(jac, bool | np.bool_) and bool(jac)
+    returns_gradient = isinstance(jac, bool | np.bool_) and bool(jac)
     return Callables(
         fun=fun,
         args=args if isinstance(args, tuple) else (args,),
-        jac=has_both or _derivative("jac", jac) or False,
+        jac=returns_gradient or _derivative("jac", jac) or False,
         hess=_derivative("hess", hess),
         hessp=_derivative("hessp", hessp),
         vectorized=bool(vectorized),
@@ -56,6 +58,7 @@ def read_callables(
 
 
 def _derivative(name: str, value: Any) -> Callable[..., Any] | None:
+    """Return the derivative's function, or None. SciPy's difference schemes count as None."""
     if callable(value):
         function: Callable[..., Any] = value
         return function
@@ -65,6 +68,7 @@ def _derivative(name: str, value: Any) -> Callable[..., Any] | None:
 
 
 def refuse_constraints(constraints: Any) -> None:
+    """Raise a ValueError unless `constraints` is None or empty, as SciPy passes by default."""
     if constraints is not None and not (isinstance(constraints, tuple | list) and not constraints):
         raise ValueError(
             "constraints are not supported. Use bounds, or let fun return inf where a point is "
@@ -73,7 +77,7 @@ def refuse_constraints(constraints: Any) -> None:
 
 
 def warn_of_unknown(options: dict[str, Any]) -> None:
-    """The category and the first words are SciPy's, so that the same filters apply."""
+    """Warn of ignored options, with SciPy's category and first words so that filters match."""
     if options:
         warn_caller(
             f"Unknown solver options: {', '.join(options)}. They are ignored. This method takes "
@@ -87,7 +91,7 @@ def read_budget(maxfev: Any, default: int) -> int:
 
 
 def read_count(name: str, value: Any) -> int:
-    """A whole float, such as 1e5, will do."""
+    """Return `value` as a positive integer. A whole float, such as 1e5, is accepted."""
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and 1 <= value < math.inf and value % 1 == 0):
         raise ValueError(f"{name} must be None or a positive integer; got {value!r:.60}.")
@@ -95,9 +99,9 @@ def read_count(name: str, value: Any) -> int:
 
 
 def read_domain(x0: Any, bounds: Any) -> Domain:
-    """A start outside the bounds is moved onto them, as in SciPy."""
+    """Check `x0` and `bounds`. A start outside the bounds is moved onto them, as in SciPy."""
     if x0 is None and bounds is None:
-        raise ValueError("Give x0, bounds or both, so that there is a place to look.")
+        raise ValueError("Give x0, bounds or both, to say where the search should look.")
     start = None if x0 is None else _read_start(x0)
     lower, upper = _read_bounds([(None, None)] if bounds is None else bounds)
     if start is not None:
@@ -121,6 +125,7 @@ def read_domain(x0: Any, bounds: Any) -> Domain:
 
 
 def _real_array(value: Any) -> Array | None:
+    """Return `value` as a float array, or None if it cannot be converted."""
     try:
         array = np.asarray(to_host(value))
         return array.astype(np.float64) if array.dtype.kind in "biufO" else None
@@ -136,6 +141,7 @@ def _read_start(x0: Any) -> Array:
 
 
 def _read_bounds(bounds: Any) -> tuple[Array, Array]:
+    """Return the lower and upper bounds as arrays, with infinity where a bound is None."""
     given = np.column_stack([bounds.lb, bounds.ub]) if isinstance(bounds, Bounds) else bounds
     pairs = _real_array(given)
     if pairs is None or pairs.ndim != 2 or pairs.shape[1] != 2 or not pairs.size:
@@ -145,7 +151,9 @@ def _read_bounds(bounds: Any) -> tuple[Array, Array]:
         )
     is_open = np.equal(np.asarray(to_host(given)), np.array(None))
     pairs = np.where(is_open, [-math.inf, math.inf], pairs)
-    lower, upper = np.where(np.abs(pairs) > _ENDLESS, np.copysign(math.inf, pairs), pairs).T
+    lower, upper = np.where(
+        np.abs(pairs) > _MAX_FINITE_BOUND, np.copysign(math.inf, pairs), pairs
+    ).T
     (wrong,) = np.nonzero(~(lower <= upper) | (lower == math.inf) | (upper == -math.inf))
     if wrong.size:
         index = wrong[0]

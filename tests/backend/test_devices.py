@@ -16,9 +16,10 @@ from sklearn_blr import (
     summary,
 )
 from sklearn_blr.backend import device_of, to_host
-from sklearn_blr.families.mixture import Categorical, GaussianMixture, Gaussians
+from sklearn_blr.families.covariance.batched import DenseGaussians
+from sklearn_blr.families.mixture import Categorical, GaussianMixture
 from sklearn_blr.metrics import log_density_scorer
-from sklearn_blr.search.sites import Sample, point_weights, standard_points, survey
+from sklearn_blr.search.sites import Sample, estimate_target, point_weights, whitened_points
 from sklearn_blr.solvers.trust_region import trusted_step
 from tests.backend.parity import assert_on_the_device, every_prediction
 from tests.tables import (
@@ -269,15 +270,15 @@ def test_the_mixtures_own_step_runs_there_too(device):
     arrays = rng.standard_normal((3, 2)), np.eye(2) + rng.random((3, 2, 2)) / 4, np.zeros(3)
 
     def stepped(move, gradients):
-        means, roots, logits = map(move, arrays)
-        q = GaussianMixture(Gaussians(means, roots), Categorical.from_logits(logits))
-        z = move(standard_points(2, 32, np.random.default_rng(0)))
+        means, axes, logits = map(move, arrays)
+        q = GaussianMixture(DenseGaussians.from_axes(means, axes), Categorical.from_logits(logits))
+        z = move(whitened_points(2, 32, np.random.default_rng(0)))
         x = q.components.points(z)
         losses = x[..., 0] ** 4 + x[..., 1] ** 4
         weights = point_weights(z) * move(np.random.default_rng(0).integers(9, size=(3, 32)) / 8)
         sample = Sample(z, x, weights, move(np.array([False, False, True])))
-        target = survey(q, sample, losses, 4 * x**3 if gradients else None).target
-        return to_host(trusted_step(q, target, 0.5).components.roots)
+        target = estimate_target(q, sample, losses, 4 * x**3 if gradients else None).target
+        return to_host(trusted_step(q, target, 0.5).components.covariances())
 
     for gradients in (False, True):
         assert_allclose(stepped(device.move, gradients), stepped(np.asarray, gradients))

@@ -1,4 +1,4 @@
-"""Functions whose minima are known. Each takes one point or many."""
+"""Functions whose minima are known. Each takes one point or a batch of points."""
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -7,7 +7,7 @@ from scipy.stats import multivariate_normal, special_ortho_group
 from sklearn_blr import BLRMixtureOptimizer
 
 BOX = [(-6, 6), (-6, 6)]
-# Himmelblau (1972)
+# The four minima of Himmelblau's function.
 MINIMA = np.array([(3, 2), (-2.805118, 3.131313), (-3.779310, -3.283186), (3.584428, -1.848127)])
 
 
@@ -32,7 +32,7 @@ def himmelblau_hessian(point):
 
 
 def matches(found, expected, atol=1e-5):
-    """For each expected point, the index of the one found there. There must be no others."""
+    """Assert that the two sets of points agree, and return each expected point's found index."""
     distances = np.abs(np.asarray(expected)[:, None] - found).max(axis=2)
     assert len(found) == len(expected)
     assert distances.min(axis=1).max() < atol
@@ -40,6 +40,8 @@ def matches(found, expected, atol=1e-5):
 
 
 class Recorder:
+    """A function that records every point at which it is called."""
+
     def __init__(self, function):
         self.function, self.points = function, []
 
@@ -49,13 +51,15 @@ class Recorder:
 
 
 class GaussianModes:
+    """A mixture of `count` randomly rotated Gaussians in `size` dimensions."""
+
     def __init__(self, size, count, seed=0):
         rng = np.random.default_rng(seed)
         self.weights = np.linspace(1, 10, count) / np.linspace(1, 10, count).sum()
         self.means = rng.uniform(-8, 8, (count, size))
         self.means[:, 0] = np.linspace(-8, 8, count)
-        turns = special_ortho_group(size, seed=rng).rvs(count)
-        self.covariances = turns * rng.uniform(0.3, 1.2, (count, 1, size)) ** 2 @ turns.mT
+        rotations = special_ortho_group(size, seed=rng).rvs(count)
+        self.covariances = rotations * rng.uniform(0.3, 1.2, (count, 1, size)) ** 2 @ rotations.mT
         self.parts = list(map(multivariate_normal, self.means, self.covariances))
 
     def _terms(self, x):
@@ -65,5 +69,5 @@ class GaussianModes:
         return logsumexp(self._terms(x), axis=1)
 
     def gradient(self, x):
-        pulls = (self.means[:, None] - x) @ np.linalg.inv(self.covariances)
-        return np.einsum("nk,knd->nd", softmax(self._terms(x), axis=1), pulls)
+        scores = (self.means[:, None] - x) @ np.linalg.inv(self.covariances)
+        return np.einsum("nk,knd->nd", softmax(self._terms(x), axis=1), scores)

@@ -1,3 +1,5 @@
+"""`approximate`, against densities whose moments and integrals are known."""
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -11,6 +13,7 @@ from tests.mixture.landscapes import BOX, GaussianModes, Recorder, matches, opti
 
 
 def divergence(mixture, logpdf):
+    """Estimate KL(mixture, density) from draws, for a normalised density."""
     draws = mixture.sample(20_000, random_state=0)
     return np.mean(mixture.logpdf(draws) - logpdf(draws))
 
@@ -43,6 +46,7 @@ def test_components_are_added_along_a_banana():
 
 
 def best_gaussian(energy, start):
+    """Return the mean and sd that minimise ``E[energy] - entropy``, by quadrature."""
     z = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
     return minimize(
         lambda p: energy(p[0] + p[1] * z).mean() - np.log(abs(p[1])), start, method="Nelder-Mead"
@@ -64,13 +68,13 @@ def test_one_gaussian_leaves_a_wall_and_passes_a_sharp_minimum(energy, x0, near)
     assert_allclose(found, best_gaussian(energy, [near, 1]), atol=0.02)
 
 
-def test_the_flat_minimum_outweighs_the_sharp_one_until_it_is_cold():
+def test_the_flat_minimum_outweighs_the_sharp_one_except_at_a_low_temperature():
     def sharp_weight(temperature):
         model = optimizer(n_components=2, temperature=temperature)
         mixture = model.approximate(lambda x: -sharp_and_flat(x[0]), [0])
         return mixture.weights @ (mixture.means[:, 0] < 0)
 
-    # From the best pair of Gaussians, by quadrature.
+    # The expected weights are those of the best pair of Gaussians, found by quadrature.
     assert_allclose([sharp_weight(t) for t in (1, 0.5, 0.1)], [0.1022, 0.2401, 0.9989], atol=0.02)
 
 
@@ -118,7 +122,7 @@ def test_a_box_that_cuts_off_most_of_a_density():
     assert mixture.elbo == pytest.approx(10 * np.log(2 * stats.norm.cdf(0.5) - 1), abs=0.05)
 
 
-def test_heavy_tails_do_not_fool_the_weights_as_they_would_laplace():
+def test_weights_are_right_for_heavy_tails_where_laplace_weights_are_not():
     parts = [stats.multivariate_t([-5] * 5, df=3), stats.multivariate_t([5] * 5, df=50)]
     mixture = optimizer().approximate(
         lambda x: np.logaddexp(*(part.logpdf(x) for part in parts)),
@@ -128,7 +132,7 @@ def test_heavy_tails_do_not_fool_the_weights_as_they_would_laplace():
     assert mixture.weights @ (mixture.means[:, 0] < 0) == pytest.approx(0.5, abs=0.04)
 
 
-def test_it_learns_only_through_the_rule(monkeypatch):
+def test_a_single_gaussian_does_not_move_without_the_rule(monkeypatch):
     monkeypatch.setattr(rule, "blend", lambda current, target, rate: current)
     mixture = optimizer(n_components=1).approximate(lambda x: -wall(x[0]), [0])
     assert mixture.means[0, 0] == pytest.approx(0, abs=1e-6)

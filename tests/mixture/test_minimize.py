@@ -1,3 +1,5 @@
+"""`minimize`, on functions whose minima are known."""
+
 import pickle
 import tracemalloc
 
@@ -7,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 from scipy.stats import special_ortho_group
 
+from sklearn_blr import rule
 from tests.mixture.landscapes import (
     BOX,
     MINIMA,
@@ -52,6 +55,22 @@ def test_widths_and_masses_are_those_of_a_grid():
         assert_allclose(np.diag(covariance) ** 0.5, np.diag(exact) ** 0.5, rtol=0.1)
 
 
+def test_the_rule_fits_the_mixture_but_does_not_find_the_minima(monkeypatch):
+    def run():
+        # The cones of this function stall BFGS, so the evolution strategy runs too.
+        return optimizer().minimize(
+            lambda x: himmelblau(x) ** 0.5, bounds=BOX, vectorized=True, maxfev=10**6
+        )
+
+    usual = run()
+    monkeypatch.setattr(rule, "blend", lambda current, target, rate: current)
+    without_rule = run()
+    matches(without_rule.xl, MINIMA, atol=1e-3)
+    assert_array_equal(without_rule.xl, usual.xl)
+    assert_allclose(without_rule.mixture.means, usual.xl, rtol=0, atol=1e-12)
+    assert np.abs(usual.mixture.means - usual.xl).max() > 1e-6
+
+
 def test_as_a_method_of_scipy():
     def both(x, shift):
         return himmelblau(x - shift), himmelblau_gradient(x - shift)
@@ -73,7 +92,7 @@ def test_as_a_method_of_scipy():
     assert seen[-1].shape == (2,)
 
 
-def test_a_callback_can_stop_it():
+def test_a_callback_can_stop_the_search():
     def stop(intermediate_result):
         assert intermediate_result.fun == himmelblau(intermediate_result.x)
         raise StopIteration
@@ -82,7 +101,7 @@ def test_a_callback_can_stop_it():
     assert (result.nit, result.success) == (1, False)
 
 
-def test_it_is_repeatable_and_changes_nothing():
+def test_minimize_is_repeatable_and_leaves_the_optimizer_unchanged():
     model = optimizer()
     before = pickle.dumps(model)
     first, second = (model.minimize(himmelblau, bounds=BOX) for _ in range(2))
@@ -111,6 +130,7 @@ def test_the_budget_and_the_bounds_hold(maxfev, given):
 
 
 def distance(x):
+    """Return the distance to the nearest minimum of Himmelblau's function."""
     return np.linalg.norm(x[..., None, :] - MINIMA, axis=-1).min(axis=-1)
 
 
@@ -186,12 +206,12 @@ def test_a_funnel_of_many_minima():
 
 
 def test_many_dimensions_without_gradients():
-    stiffness = np.linspace(1, 30, 40)
+    curvatures = np.linspace(1, 30, 40)
     result = optimizer(temperature=0.1).minimize(
-        lambda x: (x - 1) ** 2 @ stiffness / 2, bounds=[(-5, 5)] * 40, vectorized=True
+        lambda x: (x - 1) ** 2 @ curvatures / 2, bounds=[(-5, 5)] * 40, vectorized=True
     )
     matches(result.xl, [np.ones(40)])
-    assert_allclose(np.diag(result.mixture.covariances[0]), 0.1 / stiffness, rtol=0.05)
+    assert_allclose(np.diag(result.mixture.covariances[0]), 0.1 / curvatures, rtol=0.05)
 
 
 def test_noise_gives_a_short_list_and_a_warning():
