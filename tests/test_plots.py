@@ -1,4 +1,4 @@
-"""What the displays draw, against closed forms, SciPy and scikit-learn."""
+"""Compare what the displays draw with closed forms, SciPy and scikit-learn."""
 
 import subprocess
 import sys
@@ -75,7 +75,7 @@ def test_the_bands_are_the_textbook_intervals(least_squares):
 
 
 @pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, list])
-def test_the_band_holds_text_and_codes_at_values_that_the_encoder_knows(table):
+def test_the_band_fixes_text_and_codes_at_values_that_the_encoder_knows(table):
     columns = {"x": X[:100, 0], "town": list("abbb") * 25, "code": [1, 4] * 50}
 
     def make(columns):
@@ -165,7 +165,7 @@ def test_the_pit_of_counts_is_the_mean_of_the_randomised_one():
     assert display.lines_[0].get_ydata()[:-1] == pytest.approx(expected, abs=0.01)
 
 
-def test_the_forest_has_the_textbook_intervals(least_squares):
+def test_the_forest_plot_has_the_textbook_intervals(least_squares):
     display = CoefficientDisplay.from_estimator(least_squares, include_intercept=True)
     stds = np.sqrt(np.diag(COVARIANCE))
     order = np.argsort(-abs(WEIGHTS) / stds)
@@ -176,7 +176,7 @@ def test_the_forest_has_the_textbook_intervals(least_squares):
     np.testing.assert_allclose(drawn, stats.norm.interval(0.95, WEIGHTS[order], stds[order]))
 
 
-def test_the_forest_finds_the_features_that_matter_whatever_their_units():
+def test_the_forest_plot_finds_the_features_that_matter_whatever_their_units():
     wide = np.random.default_rng(1).normal(size=(400, 200))
     y = wide[:, 150] - 0.7 * wide[:, 7] + 0.1 * Y[np.arange(400) % 101]
     wide[:, 150] *= 1e6
@@ -185,7 +185,7 @@ def test_the_forest_finds_the_features_that_matter_whatever_their_units():
     assert display.ax_.get_ylabel() == "top 20 of 200 features"
 
 
-def test_the_forest_of_two_outputs_and_of_point_estimates():
+def test_the_forest_plot_of_two_outputs_and_of_point_estimates():
     model = BLRRegressor("heteroscedastic", fit_intercept=False).fit(X, Y)
     display = CoefficientDisplay.from_estimator(model)
     assert legend(display) == ["mean", "log_scale"]

@@ -1,4 +1,4 @@
-"""The prediction along one feature, with its noise and its epistemic uncertainty apart."""
+"""Plot the prediction along one feature, with separate epistemic and predictive intervals."""
 
 from __future__ import annotations
 
@@ -15,18 +15,24 @@ from sklearn_blr.backend import Array, checks, device_of, is_sparse, to_host
 from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.inspection import reach
 from sklearn_blr.plots.shared import (
-    LITERAL,
+    PLAIN_TEXT,
     add_legend,
-    axes,
-    joined,
+    get_axes,
+    join_label,
     percent,
     refuse_dask,
 )
 from sklearn_blr.predictive.arguments import central_levels, one_per_row
 
+# With several classes, each class's rows are drawn as a line of points below probability zero.
+# This is the distance of the first line below zero, in units of probability.
+_RUG_GAP = 0.03
+# The lines of all classes share this height, which is small so that the curves keep most room.
+_RUG_HEIGHT = 0.1
+
 
 class PredictiveBandDisplay:
-    """A regressor's prediction, or a classifier's probabilities, along one feature.
+    """A plot of a regressor's prediction, or a classifier's probabilities, along one feature.
 
     Make one with `from_estimator`. Below, K is the number of classes.
 
@@ -35,25 +41,29 @@ class PredictiveBandDisplay:
     grid : array of shape (m,)
         The feature's values, in rising order.
     mean : array of shape (m,), or (m, K) with `classes`
+        The prediction, or the probabilities, at each value of the grid.
     epistemic : (low, high), each shaped as `mean`, default=None
         The interval of y's expected value, or of a probability.
     predictive : (low, high), each of shape (m,), default=None
         The interval of a new y, noise included.
     coverage : float, default=0.9
-        The share that the intervals hold, for the legend.
+        The probability within each interval. It is shown in the legend.
     observed : (x, y), each of shape (n,), default=None
         Rows to draw as points.
     classes : array of shape (K,), default=None
-        Of two classes, only the second one's probability is drawn.
+        A classifier's labels. With two classes, only the second one's probability is drawn.
     feature_name, target_name : str, default=None
         The axes' labels.
 
     Attributes
     ----------
     lines_, epistemic_bands_ : list of matplotlib artists
-        One for a regressor or two classes, else one for each class.
+        The curves and their epistemic bands. A regressor or a binary classifier has one of each.
+        Otherwise each class has its own.
     predictive_band_, scatter_ : matplotlib artist or None
+        The band of a new y, and the observed points, if they were drawn.
     ax_, figure_ : matplotlib Axes and Figure
+        The axes and the figure that were drawn on.
     """
 
     def __init__(
@@ -69,10 +79,15 @@ class PredictiveBandDisplay:
         feature_name: str | None = None,
         target_name: str | None = None,
     ) -> None:
-        self.grid, self.mean, self.coverage = grid, mean, coverage
-        self.epistemic, self.predictive = epistemic, predictive
-        self.observed, self.classes = observed, classes
-        self.feature_name, self.target_name = feature_name, target_name
+        self.grid = grid
+        self.mean = mean
+        self.coverage = coverage
+        self.epistemic = epistemic
+        self.predictive = predictive
+        self.observed = observed
+        self.classes = classes
+        self.feature_name = feature_name
+        self.target_name = target_name
 
     @classmethod
     def from_estimator(
@@ -87,23 +102,25 @@ class PredictiveBandDisplay:
         name: str | None = None,
         ax: Any = None,
     ) -> Self:
-        """Vary one column of X, hold the others at typical values, and draw the prediction.
+        """Vary one column of X, fix the others at typical values, and draw the prediction.
 
         Parameters
         ----------
         estimator : fitted estimator, Pipeline, search or FrozenEstimator
         X : array or data frame of shape (n, n_features)
-            Rows as `estimator` takes them. Columns of numbers are held at their lower median, and
-            others at their commonest value.
+            Rows as `estimator` takes them. Numeric columns are fixed at their lower median, and
+            other columns at their most common value.
         y : array of shape (n,), default=None
-            Draws the rows as points. They scatter with the other columns too; the band does not.
+            If y is given, the rows are drawn as points. The points vary in all columns, so they may
+            scatter more widely than the band.
         feature : int or str, default=None
             The position or name of the column to vary. It may be left out if X has only one.
         grid : int or array of shape (m,), default=200
-            The values to predict at, or their number over the column's range. A column of whole
-            numbers with fewer distinct values than that keeps to those, as they may be codes.
+            The values at which to predict, or their number over the column's range. If the column
+            has at most that many distinct values, all whole numbers, only those values are used,
+            because they may be category codes.
         coverage : float, default=0.9
-            The share that each central interval holds.
+            The probability within each central interval.
         name, ax
             As in `plot`.
 
@@ -111,9 +128,10 @@ class PredictiveBandDisplay:
         -------
         PredictiveBandDisplay
         """
-        levels, device = central_levels(coverage), device_of(X)
+        levels = central_levels(coverage)
+        device = device_of(X)
         X, names, index = _read_table(X, feature)
-        x = _numbers(_safe_indexing(X, index, axis=1))
+        x = _as_floats(_safe_indexing(X, index, axis=1))
         if x is None or not np.isfinite(x).any():
             raise ValueError(
                 f"The column {names[index]!r} holds no numbers, so there is no axis to draw along. "
@@ -123,12 +141,13 @@ class PredictiveBandDisplay:
         rows = _rows_along(X, index, grid)
         with device.active():  # Earlier steps of a pipeline may take only X's kind of array.
             final, rows = reach(estimator, rows if device.is_host else device.move(rows))
-        dist, predictive = final.predict_dist(rows), None
+        dist = final.predict_dist(rows)
+        predictive = None
         if (classes := getattr(dist, "classes", None)) is not None:
             epistemic = tuple(map(to_host, dist.interval(coverage)))
         else:
             epistemic = tuple(to_host(final.predict(rows, quantiles=levels, epistemic=True)).T)
-            with suppress(ValueError):  # A loss such as Quantile says nothing about a new y.
+            with suppress(ValueError):  # A loss such as Quantile has no predictive distribution.
                 predictive = tuple(map(to_host, dist.interval(coverage)))
         target = getattr(y, "name", None) if classes is None else None
         return cls(
@@ -149,7 +168,7 @@ class PredictiveBandDisplay:
         Parameters
         ----------
         ax : matplotlib Axes, default=None
-            None makes a new figure.
+            The axes to draw on. None makes a new figure.
         name : str, default=None
             The model's name in the legend.
 
@@ -158,9 +177,11 @@ class PredictiveBandDisplay:
         self
         """
         points = None if self.observed is None else self._points(*self.observed)
-        self.ax_ = ax = axes(ax)
-        self.figure_, share = ax.figure, percent(self.coverage)
+        self.ax_ = ax = get_axes(ax)
+        self.figure_ = ax.figure
+        percentage = percent(self.coverage)
         labels = ["prediction"] if self.classes is None else [f"y = {c}" for c in self.classes]
+        # With two classes, the first probability is redundant.
         drawn = slice(int(len(labels) == 2), None)
 
         def curves(values: Array) -> Array:
@@ -171,46 +192,50 @@ class PredictiveBandDisplay:
 
         self.lines_ = [ax.plot(self.grid, mean, zorder=3)[0] for mean in curves(self.mean)]
         entries = list(zip(labels[drawn], self.lines_, strict=True))
-        self.epistemic_bands_, self.predictive_band_, self.scatter_ = [], None, None
+        self.epistemic_bands_ = []
+        self.predictive_band_ = None
+        self.scatter_ = None
         if self.epistemic is not None:
             parts = zip(*map(curves, self.epistemic), self.lines_, strict=True)
             self.epistemic_bands_ = [band(low, high, line, 0.3) for low, high, line in parts]
             if len(self.lines_) == 1:
-                entries.append((f"{share} epistemic", self.epistemic_bands_[0]))
+                entries.append((f"{percentage} epistemic", self.epistemic_bands_[0]))
         if self.predictive is not None:
             self.predictive_band_ = band(
                 self.predictive[0], self.predictive[1], self.lines_[0], 0.15
             )
-            entries.append((f"{share} with noise", self.predictive_band_))
+            entries.append((f"{percentage} with noise", self.predictive_band_))
         if points is not None:
-            x, height, owner = points
-            color = "0.2" if owner is None else [self.lines_[k].get_color() for k in owner]
+            x, height, codes = points
+            color = "0.2" if codes is None else [self.lines_[k].get_color() for k in codes]
             self.scatter_ = ax.scatter(x, height, s=9, c=color, alpha=0.6, lw=0, zorder=2)
-        usual = "y" if self.classes is None else "probability"
-        ax.set_xlabel(self.feature_name, **LITERAL)
-        ax.set_ylabel(self.target_name or usual, **LITERAL)
-        entries = [(joined(name, label), artist) for label, artist in entries]
-        add_legend(ax, entries, title=f"{share} epistemic" if len(self.lines_) > 1 else None)
+        default_label = "y" if self.classes is None else "probability"
+        ax.set_xlabel(self.feature_name, **PLAIN_TEXT)
+        ax.set_ylabel(self.target_name or default_label, **PLAIN_TEXT)
+        entries = [(join_label(name, label), artist) for label, artist in entries]
+        add_legend(ax, entries, title=f"{percentage} epistemic" if len(self.lines_) > 1 else None)
         return self
 
     def _points(self, x: Array, y: Array) -> tuple[Array, Array, Array | None]:
-        """Where the rows go and, of three or more classes, whose colour they take."""
+        """Return the observed points' x and height, and their class indices if colours differ."""
         if self.classes is None:
             return x, np.asarray(y, dtype=np.float64), None
         matches = np.asarray(y)[:, None] == np.asarray(self.classes)
         if not matches.any(axis=1).all():
             raise ValueError(f"y must hold only the classes {np.asarray(self.classes).tolist()}.")
-        owner, count = matches.argmax(axis=1), len(self.classes)
-        return (x, owner, None) if count == 2 else (x, -0.03 - 0.1 * owner / count, owner)
+        codes = matches.argmax(axis=1)
+        if len(self.classes) == 2:
+            return x, codes, None
+        return x, -_RUG_GAP - _RUG_HEIGHT * codes / len(self.classes), codes
 
 
 def _read_table(X: Any, feature: int | str | None) -> tuple[Any, list[Any], int]:
-    """X as a frame or an array, its columns' names, and the position of `feature`."""
+    """Return X as a frame or an array, the names of its columns, and the position of `feature`."""
     refuse_dask(X)
     if is_sparse(X) or is_cupy_sparse(X):
         raise TypeError("The band needs a dense X. Call toarray() on a sample of the rows.")
     if not hasattr(X, "columns"):
-        # NumPy would turn the numbers of a list into text, if it holds any.
+        # If a list mixes numbers and text, NumPy's default would turn the numbers into text.
         X = np.asarray(to_host(X), dtype=object if isinstance(X, list) else None)
     if len(X.shape) != 2 or not all(X.shape):
         raise ValueError(f"X must be a table with rows and columns; got shape {X.shape}.")
@@ -228,8 +253,8 @@ def _read_table(X: Any, feature: int | str | None) -> tuple[Any, list[Any], int]
     )
 
 
-def _numbers(column: Any) -> Array | None:
-    """As floats, or None for text, dates and the like."""
+def _as_floats(column: Any) -> Array | None:
+    """Return the column as floats, or None if it holds text, dates or other objects."""
     values = np.asarray(column)
     if values.dtype.kind == "O" and all(v is None or isinstance(v, Real) for v in values):
         return values.astype(np.float64)
@@ -237,21 +262,26 @@ def _numbers(column: Any) -> Array | None:
 
 
 def _read_grid(grid: Any, x: Array) -> Array:
+    """Return the sorted values at which to predict, given the feature's column `x`."""
     if np.ndim(grid):
         values = np.asarray(grid, dtype=np.float64)
         if values.ndim > 1 or values.size < 2 or not np.isfinite(values).all():
             raise ValueError("grid must be an integer, or a 1-D array of two or more numbers.")
         return np.sort(values)
-    count, seen = checks.count("grid", grid, least=2), np.unique(x[np.isfinite(x)])
-    if seen.size == 1:
-        raise ValueError(f"The feature is always {seen[0]:g} in X. Give its values in grid.")
-    is_coded = seen.size <= count and np.all(seen == seen.round())
-    return seen if is_coded else np.linspace(seen[0], seen[-1], count)
+    count = checks.count("grid", grid, least=2)
+    distinct = np.unique(x[np.isfinite(x)])
+    if distinct.size == 1:
+        raise ValueError(f"The feature is always {distinct[0]:g} in X. Give its values in grid.")
+    is_coded = distinct.size <= count and np.all(distinct == distinct.round())
+    return distinct if is_coded else np.linspace(distinct[0], distinct[-1], count)
 
 
 def _typical_row(column: Any) -> int:
-    """Where the column has a typical value. An encoder knows that one, unlike a mean of two."""
-    if (numbers := _numbers(column)) is not None:
+    """Return the index of a row with the column's lower median, or its most common value.
+
+    The value must occur in the column, because an encoder may refuse any other.
+    """
+    if (numbers := _as_floats(column)) is not None:
         n_known = int(np.count_nonzero(~np.isnan(numbers)))
         return int(np.argsort(numbers)[max(n_known - 1, 0) // 2])
     texts = list(map(str, np.asarray(column)))
@@ -259,7 +289,7 @@ def _typical_row(column: Any) -> int:
 
 
 def _rows_along(X: Any, index: int, grid: Array) -> Any:
-    """A table like X, with `grid` in one column and typical values in the rest."""
+    """Return a table like X, with `grid` in one column and typical values in the others."""
     if isinstance(X, np.ndarray):
         typical = X[[_typical_row(column) for column in X.T], np.arange(X.shape[1])]
         rows = np.tile(typical, (grid.size, 1)).astype(np.result_type(X, grid))
@@ -267,6 +297,7 @@ def _rows_along(X: Any, index: int, grid: Array) -> Any:
         return rows
     columns = {}
     for name in X.columns:
-        held = _safe_indexing(X[name], np.full(grid.size, _typical_row(X[name])))
-        columns[name] = getattr(held, "array", held)  # pandas would align on the index
+        repeated = _safe_indexing(X[name], np.full(grid.size, _typical_row(X[name])))
+        # The index is dropped, because pandas would align the columns on it.
+        columns[name] = getattr(repeated, "array", repeated)
     return type(X)(columns | {X.columns[index]: grid})

@@ -1,4 +1,4 @@
-"""Whether predictive distributions come true as often as they say."""
+"""Plot how well predicted probabilities and intervals match the observed frequencies."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sklearn.calibration import calibration_curve
 
 from sklearn_blr.backend import Array, checks, to_host
 from sklearn_blr.inspection import predict_dist
-from sklearn_blr.plots.shared import add_legend, axes, joined, refuse_dask
+from sklearn_blr.plots.shared import add_legend, get_axes, join_label, refuse_dask
 from sklearn_blr.predictive import ClassDistribution, RegressionDistribution
 from sklearn_blr.predictive.arguments import one_per_row
 
@@ -20,34 +20,42 @@ _AXIS_LABELS = {
     "pit": ("predictive cdf at y", "density"),
     "reliability": ("predicted probability", "observed frequency"),
 }
+# The coverage curve is drawn in steps of 2%, which look smooth at the usual size of a figure.
 _COVERAGES = np.linspace(0, 1, 51)
 
 
 class CalibrationDisplay:
-    """Interval coverage or a PIT histogram for a regressor, and reliability for a classifier.
+    """A plot of the calibration of predictive distributions.
+
+    For a regressor, it shows the coverage of intervals, or a histogram of the probability integral
+    transform (PIT), which is the predictive cdf at y. For a classifier, it shows reliability.
 
     Make one with `from_estimator` or `from_predictions`, on rows that the model was not fitted on.
 
     Parameters
     ----------
     predicted, observed : list of 1-D arrays
-        One of each for every curve. For "coverage", the stated and the actual shares. For "pit",
-        the centres of equal bins and their densities. For "reliability", each bin's mean
-        probability and the class's frequency in it.
+        Each list has one array for every curve. For "coverage", they hold the stated and the actual
+        coverage. For "pit", they hold the centres of equal bins and their densities. For
+        "reliability", they hold each bin's mean probability and the class's frequency in the bin.
     kind : {"coverage", "pit", "reliability"}
+        The type of plot.
     labels : sequence, default=None
-        The class of each curve. Without it there is one curve.
+        The class of each curve. None means that there is one curve.
     n_samples : int, default=None
-        The number of rows. With it, "coverage" and "pit" shade the range in which chance would put
-        a calibrated model, 95% of the time at each point.
+        The number of rows. If it is given, "coverage" and "pit" shade a pointwise 95% interval for
+        the curve of a perfectly calibrated model.
 
     Attributes
     ----------
     lines_ : list of matplotlib artists
-        One for each curve.
+        The curves.
     reference_line_ : matplotlib artist
+        The line of perfect calibration.
     chance_band_ : matplotlib artist or None
+        The shaded 95% interval, if it was drawn.
     ax_, figure_ : matplotlib Axes and Figure
+        The axes and the figure that were drawn on.
     """
 
     def __init__(
@@ -59,8 +67,11 @@ class CalibrationDisplay:
         labels: Sequence[Any] | None = None,
         n_samples: int | None = None,
     ) -> None:
-        self.predicted, self.observed, self.kind = predicted, observed, kind
-        self.labels, self.n_samples = labels, n_samples
+        self.predicted = predicted
+        self.observed = observed
+        self.kind = kind
+        self.labels = labels
+        self.n_samples = n_samples
 
     @classmethod
     def from_estimator(
@@ -112,29 +123,33 @@ class CalibrationDisplay:
         ----------
         y : array of shape (n,)
         dist : RegressionDistribution or ClassDistribution
-            What `predict_dist` returns.
+            The result of `predict_dist`.
         kind : {"auto", "coverage", "pit", "reliability"}, default="auto"
-            "auto" is "coverage" for a regressor and "reliability" for a classifier. Of three or
-            more classes, each gets a curve against the rest.
+            "auto" is "coverage" for a regressor and "reliability" for a classifier. With three or
+            more classes, each gets a one-versus-rest curve.
         n_bins : int, default=10
-            For "pit" and "reliability".
+            The number of bins for "pit" and "reliability".
         strategy : {"uniform", "quantile"}, default="uniform"
-            For "reliability": bins of equal width, or with equally many rows.
+            Whether the bins for "reliability" have equal widths or equal numbers of rows.
         name : str, default=None
             The model's name in the legend.
         ax : matplotlib Axes, default=None
-            None makes a new figure.
+            The axes to draw on. None makes a new figure.
 
         Returns
         -------
         CalibrationDisplay
         """
-        kind, n_bins = _read_kind(kind, dist), checks.count("n_bins", n_bins)
-        y, labels = one_per_row(y, len(dist)), None
+        kind = _read_kind(kind, dist)
+        n_bins = checks.count("n_bins", n_bins)
+        y = one_per_row(y, len(dist))
+        labels = None
         if isinstance(dist, ClassDistribution):
-            dist.logpdf(y)  # It refuses labels that the model does not know.
+            dist.logpdf(y)  # This raises an error for labels that the model does not know.
+            # With two classes, the first probability is redundant.
             drawn = slice(int(len(dist.classes) == 2), None)
-            labels, columns = dist.classes[drawn].tolist(), to_host(dist.mean()).T[drawn]
+            labels = dist.classes[drawn].tolist()
+            columns = to_host(dist.mean()).T[drawn]
             curves = [
                 calibration_curve(y == label, column, n_bins=n_bins, strategy=strategy)
                 for label, column in zip(labels, columns, strict=True)
@@ -146,7 +161,8 @@ class CalibrationDisplay:
             observed = [n_bins * np.diff(_pit_cdf(dist, y, edges))]
         else:
             below, up_to = _pit_cdf(dist, y, np.stack([1 - _COVERAGES, 1 + _COVERAGES]) / 2)
-            predicted, observed = [_COVERAGES.copy()], [up_to - below]
+            predicted = [_COVERAGES.copy()]
+            observed = [up_to - below]
         display = cls(predicted, observed, kind=kind, labels=labels, n_samples=len(y))
         return display.plot(ax, name=name)
 
@@ -156,7 +172,7 @@ class CalibrationDisplay:
         Parameters
         ----------
         ax : matplotlib Axes, default=None
-            None makes a new figure.
+            The axes to draw on. None makes a new figure.
         name : str, default=None
             The model's name in the legend.
 
@@ -165,8 +181,10 @@ class CalibrationDisplay:
         self
         """
         xlabel, ylabel = _AXIS_LABELS[self.kind]
-        self.ax_ = ax = axes(ax)
-        self.figure_, self.lines_, self.chance_band_ = ax.figure, [], None
+        self.ax_ = ax = get_axes(ax)
+        self.figure_ = ax.figure
+        self.lines_ = []
+        self.chance_band_ = None
         is_histogram = self.kind == "pit"
         (self.reference_line_,) = ax.plot([0, 1], [int(is_histogram), 1], "--", color="0.4", lw=1)
         entries = [("calibrated", self.reference_line_)]
@@ -187,13 +205,14 @@ class CalibrationDisplay:
             else:
                 (line,) = ax.plot(x, height, "o-" if self.kind == "reliability" else "-", ms=4)
             self.lines_.append(line)
-            entries.append((joined(name, label) or "model", line))
+            entries.append((join_label(name, label) or "model", line))
         ax.set(xlabel=xlabel, ylabel=ylabel)
         add_legend(ax, entries)
         return self
 
 
 def _read_kind(kind: str, dist: Any) -> str:
+    """Check that `kind` suits the type of `dist`, and resolve "auto"."""
     if not isinstance(dist, RegressionDistribution | ClassDistribution):
         raise TypeError(
             f"dist must be what predict_dist gives for rows in memory; got {type(dist).__name__}. "
@@ -209,10 +228,10 @@ def _read_kind(kind: str, dist: Any) -> str:
 
 
 def _pit_cdf(dist: RegressionDistribution, y: Array, levels: Array) -> Array:
-    """The share of rows whose probability integral transform is at most each level.
+    """Return the share of rows whose probability integral transform is at most each level.
 
-    A count's is spread evenly over the cdf's jump at y. That is the randomised transform, averaged
-    over its randomness, and uniform for a calibrated model.
+    For a discrete y, the transform is distributed uniformly over the cdf's jump at y. This is the
+    expectation of the randomised transform, so the result is uniform for a calibrated model.
     """
     y = y.astype(np.float64)
     top, bottom = (to_host(dist.cdf(at)).astype(np.float64) for at in (y, np.nextafter(y, -np.inf)))

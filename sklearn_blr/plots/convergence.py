@@ -1,4 +1,4 @@
-"""The objective over the course of a fit."""
+"""Plot the objective against the iterations of a fit."""
 
 from __future__ import annotations
 
@@ -9,32 +9,35 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.inspection import final_estimator
-from sklearn_blr.plots.shared import add_legend, axes, joined
+from sklearn_blr.plots.shared import add_legend, get_axes, join_label
 
-_MOST_MARKERS = 40
+# A curve with more points than this is drawn without markers, which would overlap.
+_MAX_MARKERS = 40
 
 
 class ConvergenceDisplay:
-    """The objective after each update or epoch.
+    """A plot of the objective after each update or epoch.
 
     Make one with `from_estimator`.
 
     Parameters
     ----------
     loss_curves : list of 1-D arrays
-        One, or one for each component of a mixture that was fitted on its own.
+        The objective's values. A mixture has a curve for each component that was fitted separately.
     converged : bool, default=None
-        For the legend.
+        Whether the fit converged. It is shown in the legend.
 
     Attributes
     ----------
     lines_ : list of matplotlib artists
-        One for each curve, all in one colour.
+        The curves, which all have the same colour.
     ax_, figure_ : matplotlib Axes and Figure
+        The axes and the figure that were drawn on.
     """
 
     def __init__(self, loss_curves: Sequence[Array], *, converged: bool | None = None) -> None:
-        self.loss_curves, self.converged = loss_curves, converged
+        self.loss_curves = loss_curves
+        self.converged = converged
 
     @classmethod
     def from_estimator(
@@ -53,9 +56,11 @@ class ConvergenceDisplay:
         ConvergenceDisplay
         """
         final = final_estimator(estimator)
-        parts = [final] if hasattr(final, "loss_curve_") else getattr(final, "estimators_", [])
+        components = [final] if hasattr(final, "loss_curve_") else getattr(final, "estimators_", [])
         # Components that were fitted jointly share one curve.
-        curves = dict.fromkeys(tuple(getattr(part, "loss_curve_", ())) for part in parts)
+        curves = dict.fromkeys(
+            tuple(getattr(component, "loss_curve_", ())) for component in components
+        )
         if not any(curves):
             raise ValueError(
                 f"This {type(final).__name__} has recorded no loss_curve_. Pass an estimator after "
@@ -71,10 +76,10 @@ class ConvergenceDisplay:
         Parameters
         ----------
         ax : matplotlib Axes, default=None
-            None makes a new figure.
+            The axes to draw on. None makes a new figure.
         excess : bool, default=False
-            Draw how far each curve is above its lowest value, on a log scale, which shows the late
-            steps. The lowest value itself is left out.
+            Whether to draw each curve minus its lowest value, on a log scale. This makes the last
+            steps visible. The lowest value itself is left out.
         name : str, default=None
             The model's name in the legend.
 
@@ -87,10 +92,12 @@ class ConvergenceDisplay:
             curves = [np.where(c > c.min(), c - c.min(), np.nan) for c in curves]
             if all(np.isnan(curve).all() for curve in curves):
                 raise ValueError("The objective has only one value to draw. Use excess=False.")
-        self.ax_ = ax = axes(ax)
-        self.figure_, self.lines_, color = ax.figure, [], None
+        self.ax_ = ax = get_axes(ax)
+        self.figure_ = ax.figure
+        self.lines_ = []
+        color = None
         for curve in curves:
-            marker = "o" if curve.size <= _MOST_MARKERS else None
+            marker = "o" if curve.size <= _MAX_MARKERS else None
             (line,) = ax.plot(np.arange(curve.size) + 1, curve, marker=marker, ms=4, color=color)
             self.lines_.append(line)
             color = line.get_color()
@@ -100,7 +107,7 @@ class ConvergenceDisplay:
             ax.locator_params(axis="x", integer=True, min_n_ticks=1)
         ylabel = "objective above its lowest value" if excess else "objective"
         ax.set(xlabel="update or epoch", ylabel=ylabel)
-        verdict = {True: "converged", False: "not converged", None: None}[self.converged]
-        if label := joined(name, verdict):
+        status = {True: "converged", False: "not converged", None: None}[self.converged]
+        if label := join_label(name, status):
             add_legend(ax, [(label, self.lines_[0])])
         return self

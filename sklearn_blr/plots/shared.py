@@ -1,4 +1,4 @@
-"""What the displays have in common: axes, literal text, and checks."""
+"""Helpers that all displays use, for axes, legends, labels and checks of input."""
 
 from __future__ import annotations
 
@@ -7,41 +7,44 @@ from typing import Any
 
 from sklearn_blr.data.dask import is_dask
 
-# Names come from users' data, where a dollar or a backslash is no markup.
-LITERAL = {"parse_math": False, "usetex": False}
+# These text options turn off markup. Names come from the user's data, and may contain a dollar sign
+# or a backslash.
+PLAIN_TEXT = {"parse_math": False, "usetex": False}
 
 
-def axes(ax: Any, height: float | None = None) -> Any:
-    """`ax`, or those of a new figure that is `height` inches high."""
+def get_axes(ax: Any, height: float | None = None) -> Any:
+    """Return `ax`, or if it is None, the axes of a new figure that is `height` inches high."""
     if ax is not None:
         return ax
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
         raise ImportError(
-            "Drawing needs matplotlib. Install it, or this package's 'plots' extra."
+            "Drawing needs matplotlib. Install matplotlib, or this package's 'plots' extra."
         ) from error
-    width, usual = plt.rcParams["figure.figsize"]
-    return plt.subplots(figsize=(width, height or usual), layout="constrained")[1]
+    width, default_height = plt.rcParams["figure.figsize"]
+    return plt.subplots(figsize=(width, height or default_height), layout="constrained")[1]
 
 
 def add_legend(ax: Any, entries: Iterable[tuple[str, Any]], **options: Any) -> None:
     """Add ``(label, artist)`` pairs to the legend, so that displays can share their axes."""
     handles = {}
-    if (old := ax.get_legend()) is not None:
-        handles = {t.get_text(): h for t, h in zip(old.texts, old.legend_handles, strict=True)}
+    if (existing := ax.get_legend()) is not None:
+        handles = {
+            t.get_text(): h for t, h in zip(existing.texts, existing.legend_handles, strict=True)
+        }
     for label, artist in entries:
         artist.set_label(label)
         handles[label] = artist
     if handles:
-        # The labels go in afterwards, as matplotlib may drop those that start with an underscore.
+        # The labels are set afterwards, as matplotlib may drop those that start with an underscore.
         legend = ax.legend(list(handles.values()), [""] * len(handles), **options)
         for text, label in zip(legend.texts, handles, strict=True):
-            text.set(text=label, **LITERAL)
+            text.set(text=label, **PLAIN_TEXT)
 
 
-def joined(*parts: Any) -> str:
-    """One label from the parts that are not None."""
+def join_label(*parts: Any) -> str:
+    """Join the parts that are not None into one label, with commas."""
     return ", ".join(str(part) for part in parts if part is not None)
 
 
@@ -50,5 +53,6 @@ def percent(share: float) -> str:
 
 
 def refuse_dask(X: Any) -> None:
+    """Raise a TypeError if X is a Dask collection."""
     if is_dask(X):
         raise TypeError("A display needs its rows in memory. Call compute() on a sample of them.")
