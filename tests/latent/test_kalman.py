@@ -209,7 +209,23 @@ def test_one_step_and_constant_series():
     assert model.predict([[2.0]]) == pytest.approx(3)
     model = BLRKalmanRegressor().fit(np.ones((30, 1)), np.full(30, 5.0))
     mean, std = model.forecast([[1]], return_std=True)
-    assert (mean, std) == (pytest.approx(5), pytest.approx(0, abs=1e-4))
+    assert mean == pytest.approx(5)
+    assert model.likelihood_.scale == pytest.approx(5 / np.sqrt(30 + 2))
+    assert std > model.likelihood_.scale
+
+
+@pytest.mark.parametrize("n_rows", [3, 10, 200])
+@pytest.mark.parametrize("gap", [0, 4])
+def test_a_y_with_one_or_two_values_keeps_the_least_noise(n_rows, gap):
+    X = np.arange(n_rows)[:, None] % 2
+    y = 1.0 + gap * X[:, 0]
+    streamed = BLRKalmanRegressor().partial_fit(X[:2], y[:2]).partial_fit(X[2:], y[2:])
+    # Laplace's rule of succession, where a constant y has its size as the gap.
+    least = (gap or 1) / np.sqrt(n_rows + 2)
+    for model in (BLRKalmanRegressor().fit(X, y), streamed):
+        assert model.likelihood_.scale == pytest.approx(least, rel=1e-3)
+        model.partial_fit(X[:1], y[:1])
+        assert least < model.predict(X[:1], return_std=True)[1][0] < 4 * least
 
 
 def test_frames_pipelines_and_scores():

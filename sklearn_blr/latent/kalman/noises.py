@@ -66,7 +66,7 @@ def _first_sites(series: Series) -> tuple[Natural, float]:
         reach = _WILD * robust_spread(values, np.ones_like(values))
         outputs = clip(series.y, middle - reach, middle + reach)
     if series.noise.hyperprior and values.size > 2:
-        noise = 2 / max(float(np.mean(np.diff(values) ** 2)), 1e-6)
+        noise = min(2 / max(float(np.mean(np.diff(values) ** 2)), 1e-6), series.noise.high)
     typical = series.loss.terms(series.y, outputs[:, None]).curvature[:, 0]
     curvature = noise * series.seen * typical
     return Natural((curvature * outputs, curvature)), noise
@@ -96,7 +96,9 @@ class _Search:
         """The logs, and their bounds."""
         values, ranges = list(self.q.drift.variances[self._learnt]), [_VARIANCES] * self._n_drifts
         if self.series.noise.hyperprior:
-            values, ranges = [*values, self.noise], [*ranges, _PRECISIONS]
+            low, high = _PRECISIONS
+            values.append(self.noise)
+            ranges.append((low, min(high, self.series.noise.high)))
         if loss := self._density:
             values += list(np.exp(loss.point))
             ranges += list(np.exp(np.transpose(loss.bounds())))
