@@ -95,3 +95,28 @@ def test_true_poisson_counts_and_rates_draw_none(n_rows, level):
         rates = BLRRegressor("poisson").fit(X, y / years, years)
         counts = BLRRegressor("poisson", exposure_col=2).fit(np.c_[X, years], y)
         assert_allclose(rates.coef_, counts.coef_, atol=counts.coef_std_.max() * 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_rates_with_exposures_as_weights_warn_as_their_counts_do(dtype):
+    rng = np.random.default_rng(0)
+    X, exposure = rng.normal(size=(600, 2)), rng.uniform(10, 100, 600).astype(dtype)
+    counts = rng.poisson(exposure * 0.2 * rng.gamma(1, 1, 600)).astype(dtype)
+    fitted = exposure * counts.sum() / exposure.sum()
+    pearson = np.sum((counts - fitted) ** 2) / fitted.sum()
+    with pytest.warns(UserWarning, match=f"overdispersed.* about {pearson:.2g} times"):
+        BLRRegressor("poisson").fit(X, counts / exposure, sample_weight=exposure)
+    counts = rng.poisson(exposure * 0.2).astype(dtype)
+    BLRRegressor("poisson").fit(X, counts / exposure, sample_weight=exposure)
+
+
+def test_weights_on_whole_counts_warn_as_copies_do():
+    rng = np.random.default_rng(0)
+    X, weight = rng.normal(size=(100, 2)), np.full(100, 50)
+    BLRRegressor("poisson").fit(X, rng.poisson(5, 100), sample_weight=weight)
+    y = rng.poisson(5 * rng.gamma(1, 1, 100))
+    with pytest.warns(UserWarning, match="overdispersed") as weighted:
+        BLRRegressor("poisson").fit(X, y, sample_weight=weight)
+    with pytest.warns(UserWarning, match="overdispersed") as copied:
+        BLRRegressor("poisson").fit(X.repeat(50, axis=0), y.repeat(50))
+    assert str(weighted[0].message) == str(copied[0].message)
