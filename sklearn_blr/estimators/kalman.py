@@ -30,6 +30,7 @@ from sklearn_blr.estimators.validation.inputs import (
     result_dtype,
 )
 from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.latent.kalman.fit import (
     Drifted,
@@ -191,6 +192,10 @@ class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
             if not found.converged:
                 advice = "Raise max_iter or tol, or give process_noise."
                 warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
+            # A stream repeats this test without end, so short batches would raise false alarms.
+            is_testable = (is_flat or np.sum(~np.isnan(y)) >= _FIRST_ROWS) and found.converged
+            if settings.traits.overdispersion_advice and is_testable and not found.lacks_counts:
+                warn_of_overdispersed_fits(found.record.likelihood, found.row_fits())
         return self
 
     def _read_parameters(self) -> tuple[Likelihood, Settings]:

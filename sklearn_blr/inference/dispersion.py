@@ -14,7 +14,8 @@ from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.likelihoods.base import RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.network.model import NetworkModel
 from sklearn_blr.result import Component
@@ -44,6 +45,19 @@ def warn_of_overdispersion(problem: Problem, component: Component) -> None:
         model.backprop_hint(rows),
         problem.traits,
     )
+
+
+def warn_of_overdispersed_fits(likelihood: ObservationModel, fits: RowFits) -> None:
+    """Test any model for overdispersion, given the mean and variance of each row's output.
+
+    The terms are averaged over the output, whose variance stays large if the weights drift.
+    """
+
+    def row_terms(batch: Batch) -> RowTerms:
+        fit = RowFit.of(batch)
+        return likelihood.expected_terms(fit.y, fit.mean, fit.variance)
+
+    _test_rows(fits.cache, row_terms, fits.block_hint, likelihood.traits)
 
 
 def _test_rows(

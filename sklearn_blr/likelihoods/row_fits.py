@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import Batch, BlockHint, Source
@@ -35,6 +35,7 @@ class RowFits:
     cache: Source
     temperature: float
     added_variance: float = 0.0
+    block_hint: ClassVar[BlockHint] = BlockHint(512)  # bytes a row, for its quadrature nodes
 
     @classmethod
     def of_constant(cls, rows: Source, output: float, temperature: float) -> RowFits:
@@ -55,7 +56,7 @@ class RowFits:
         return lambda batch: function(view(batch))
 
     def sum(self, function: Callable[[RowFit], tuple[Array, ...]]) -> tuple[Array, ...]:
-        return self.cache.sum(self._of_batches(function), BlockHint(512))
+        return self.cache.sum(self._of_batches(function), self.block_hint)
 
     def distribution(self, function: Callable[[RowFit], Array]) -> tuple[Array, Array]:
         return self.cache.distribution(self._of_batches(function))

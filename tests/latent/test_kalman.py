@@ -426,3 +426,24 @@ def test_partial_fit_refuses_another_drift(change):
     model = known().fit(*series()).set_params(**change)
     with pytest.raises(ValueError, match=f"another {next(iter(change))}"):
         model.partial_fit(*series())
+
+
+def test_overdispersed_counts_draw_the_regressor_s_warning():
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((600, 2)), rng.poisson(7 * rng.gamma(1, 1, 600))
+    with pytest.warns(UserWarning, match="overdispersed") as theirs:
+        BLRRegressor("poisson", prior_precision=0).fit(X, y)
+    with pytest.warns(UserWarning, match="overdispersed") as ours:
+        model = BLRKalmanRegressor("poisson", process_noise=0).fit(X, y)
+    assert str(ours[0].message) == str(theirs[0].message)
+    with pytest.warns(UserWarning, match="overdispersed"):
+        model.partial_fit(X, np.where(np.arange(600) % 5, y, np.nan))
+
+
+@pytest.mark.parametrize("level", [0.1, 1000])
+@pytest.mark.parametrize(("step", "process_noise"), [(0, 0), (0.1, 0.01), (0.1, "auto")])
+def test_true_poisson_counts_draw_no_warning(level, step, process_noise):
+    rng, X = np.random.default_rng(0), np.ones((600, 1))
+    y = rng.poisson(level * np.exp(step * rng.standard_normal(600).cumsum()))
+    model = BLRKalmanRegressor("poisson", process_noise=process_noise, fit_intercept=False)
+    model.fit(X[:300], y[:300]).partial_fit(X[300:], y[300:])

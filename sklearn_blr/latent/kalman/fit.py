@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ from sklearn_blr.latent.kalman.paths import Path
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.gaussian import variance_inflation
+from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.loop import Report
 from sklearn_blr.priors.hyperparameters import Precision
@@ -107,6 +110,7 @@ class Followed(NamedTuple):
     curve: list[float]
     converged: bool
     is_determined: bool
+    row_fits: Callable[[], RowFits]
     lacks_counts: bool = False  # Too few counts are positive to learn the noises from.
 
 
@@ -299,4 +303,13 @@ def _followed(
     means = means if centering is None else means @ centering.T
     means[:, -1] += scaling.target_center
     record, is_determined = Drifted(*learnt, **own), not q.smoothed.n_unseen
-    return Followed(record, centering, means, stds, tracked.curve, tracked.converged, is_determined)
+    return Followed(
+        record,
+        centering,
+        means,
+        stds,
+        tracked.curve,
+        tracked.converged,
+        is_determined,
+        partial(series.row_fits, q),
+    )

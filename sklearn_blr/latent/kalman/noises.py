@@ -42,6 +42,11 @@ class Series:
     tolerance: float
     max_updates: int
 
+    def row_fits(self, q: Path) -> RowFits:
+        """Return the mean and variance under q of the output at each observed step."""
+        rows = Rows(namespace(self.X).concat(q.outputs, axis=1), self.y, self.seen)
+        return RowFits(rows.take(np.flatnonzero(to_host(self.seen))), 1.0)
+
 
 class Tracked(NamedTuple):
     settled: Settled
@@ -209,8 +214,7 @@ def track(series: Series, report: Report) -> Tracked:
         tracked, loss = search.run(), search.series.loss
         if loss.learnt is None or loss.traits.includes_normalizer:
             return tracked
-        cache = Rows(xp.concat(tracked.settled.q.outputs, axis=1), series.y, series.seen)
-        loss, change = loss.updated(RowFits(cache.take(np.flatnonzero(to_host(series.seen))), 1.0))
+        loss, change = loss.updated(series.row_fits(tracked.settled.q))
         if not change or len(search.curve) >= series.max_updates:
             return tracked._replace(converged=tracked.converged and not change)
         search.series = replace(series, loss=loss)
