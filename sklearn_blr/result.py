@@ -29,15 +29,15 @@ from sklearn_blr.models.outputs import Outputs
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """How a fit went."""
+    """The final ELBO of a fit, and the record of its convergence."""
 
     elbo: float | None
     loss_curve: Array  # the objective after each update or epoch
     converged: bool
-    n_rejected: int = 0  # trial steps
-    # These two only decide what a fit warns of, and are not saved.
-    change: float = 0.0  # what a full step would still move q by, in standard deviations
-    digits: float = math.inf  # about how many digits of the weights survive rounding
+    n_rejected: int = 0  # the number of trial steps that were rejected
+    # The next two fields only decide which warnings a fit gives, and are not saved.
+    change: float = 0.0  # how far a full step would still move q, in standard deviations
+    digits: float = math.inf  # roughly how many digits of the weights survive rounding
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class PriorValues:
     """The prior that a component was fitted under."""
 
     precisions: Array  # of one output's weights in a linear model, and of all in a network
-    scales: dict[str, float]  # by the name of each term
+    scales: dict[str, float]  # the scale of each `PriorTerm`, by name
     reported: Array | dict[Any, Array]  # in the units of the estimator's `prior_precision`
     mean: Array | None = None  # of all weights, if it is not zero
 
@@ -57,13 +57,13 @@ class Component:
     q: FittedWeights
     likelihood: ObservationModel
     prior: PriorValues
-    # The rows' quadratic loss, for streams and for refits without the rows. That of a fit in the
-    # row space is in the coordinates of that space.
+    # A quadratic approximation to the rows' loss, for streams and for refits without the rows.
+    # After a fit in the row space, it is in the coordinates of that space.
     data_site: DataSite | None
     diagnostics: Diagnostics
     # With class weights: the variance of the rows' gradient, shaped like the site's curvature.
     score_variance: SymmetricMatrix | None = None
-    tangent: Array | None = None  # where a network is linearised, if not at q's mean
+    tangent: Array | None = None  # the weights at which a network is linearised, if not q's mean
 
     @property
     def values(self) -> dict[str, float]:
@@ -72,11 +72,12 @@ class Component:
 
     @property
     def gaussian(self) -> Gaussian:
-        """q, for code that knows it to be a Gaussian over all weights."""
+        """The approximate posterior, for code that knows it to be a `Gaussian`."""
         assert isinstance(self.q, Gaussian)
         return self.q
 
     def with_diagnostics(self, **changes: Any) -> Component:
+        """Return the component with these fields of its `Diagnostics` replaced."""
         return replace(self, diagnostics=replace(self.diagnostics, **changes))
 
 
@@ -87,18 +88,18 @@ class FitResult:
     model: Network  # A linear model is one without hidden layers.
     scaling: Scaling
     components: tuple[Component, ...]
-    weights: Array
-    diagnostics: Diagnostics  # of the whole
-    total_weight: float  # of the rows
+    weights: Array  # (components,), summing to 1
+    diagnostics: Diagnostics  # of the whole mixture
+    total_weight: float  # the sum of the rows' sample weights
     n_classes: int  # 0 for regression
     solver: str
-    covariance_type: str | None
+    covariance_type: str | None  # None if the solver learns no covariance
     temperature: float
-    design_effect: float  # of the class weights; it divides the loss, as the temperature does
+    design_effect: float  # the factor by which class weights overstate the rows' information
 
     @property
     def likelihood(self) -> ObservationModel:
-        """The first component's. Those of the others differ only in their values."""
+        """The first component's likelihood. The others differ only in their hyperparameters."""
         return self.components[0].likelihood
 
     @property
@@ -107,7 +108,7 @@ class FitResult:
 
     @property
     def only(self) -> Component:
-        """The component of a result that is no mixture."""
+        """The single component of a result that is not a mixture."""
         (component,) = self.components
         return component
 
@@ -117,11 +118,12 @@ class FitResult:
 
     @property
     def has_posterior(self) -> bool:
-        """Whether the weights are uncertain. Several point estimates have a spread between them."""
+        """Whether the weights are uncertain. A mixture of point estimates counts as uncertain."""
         return self.is_mixture or not isinstance(self.only.q, PointMass)
 
     @property
     def loss_divisor(self) -> float:
+        """The number that the fit divided the loss by."""
         return self.temperature * self.design_effect
 
     def with_only(self, component: Component) -> FitResult:
@@ -138,7 +140,11 @@ class FitResult:
         return component.q.covariance.sandwich(component.prior.precisions, scores)
 
     def outputs_of(self, component: Component) -> Outputs:
-        """Return the distribution of the outputs, under the expectation that the fit took."""
+        """Return the distribution of the model's outputs under one component.
+
+        A linear model's outputs are exactly Gaussian under a Gaussian q. A network with a full
+        covariance is linearised, as in its fit. All other cases use draws of the weights.
+        """
         q, model, scaling = component.q, self.model, self.scaling
         if isinstance(q, PointMass | BernoulliWeights):
             return SampledOutputs(scaling, model, q)
@@ -152,17 +158,18 @@ class FitResult:
 
     @cached_property
     def members(self) -> list[Member]:
-        """The components that have any weight, ready to predict."""
+        """The components whose weight is positive, each with the distribution of its outputs."""
         pairs = zip(self.components, self.weights, strict=True)
         return [Member(c, self.outputs_of(c)) for c, weight in pairs if weight > 0]
 
     @cached_property
     def member_weights(self) -> Array:
+        """The mixture weights of the `members`."""
         return self.weights[self.weights > 0]
 
     @cached_property
     def suits_float32(self) -> bool:
-        """Whether float32 can hold the predictions without rounding their intervals."""
+        """Whether float32's rounding of a typical prediction is small beside its uncertainty."""
         if self.n_classes:
             return True
         component, outputs = self.members[0]
@@ -172,7 +179,8 @@ class FitResult:
         variance = np.max(variance.reshape(2, -1)[:, 0])
         if isinstance(component.q, PointMass):
             variance = self.scaling.target_scale**2 / component.likelihood.noise.value
-        size, std = np.abs(mean[:, 0]).max() + self.scaling.target_scale, np.sqrt(variance)
+        size = np.abs(mean[:, 0]).max() + self.scaling.target_scale
+        std = np.sqrt(variance)
         if self.traits.link == "log":
             size, std = np.exp(size), np.exp(size) * std
         return suits_float32(float(size), float(std))

@@ -1,4 +1,4 @@
-"""Plans a fit, initialises it, learns its hyperparameters, and continues it on more rows.
+"""Plan a fit, initialise it, learn its hyperparameters, and continue it on more rows.
 
-It takes validated options and rows, and knows nothing of scikit-learn's conventions.
+This package takes validated settings and rows. Scikit-learn's conventions belong to `estimators`.
 """

@@ -1,4 +1,8 @@
-"""Fit a model: run the driver that suits the problem, and warn if its result cannot be trusted."""
+"""Fit a model: run the driver that suits the problem, and warn if its result cannot be trusted.
+
+A *driver* is a function that builds a solver's objective and starting point, runs the solver, and
+records the result.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,13 @@ from sklearn_blr.inference.problem import Problem
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.progress import progress_bar
 
-_ENOUGH_DIGITS = 6  # With fewer correct digits in the weights, a fit warns.
+# A fit warns if rounding leaves the weights fewer correct digits than this, which is about the
+# precision of float32.
+_ENOUGH_DIGITS = 6
 
 
 def fit(problem: Problem, start: FitResult | None = None) -> FitResult:
-    """Fit from the documented start, or from an earlier result."""
+    """Fit the problem and return the result. `start` is an earlier result to start from."""
     settings = problem.settings
     has_epochs = settings.solver.is_stochastic or settings.minibatch_for(problem.rows.n_rows)
     unit = "epoch" if has_epochs else "step"
@@ -38,22 +44,23 @@ def fit(problem: Problem, start: FitResult | None = None) -> FitResult:
             with explaining_undetermined():
                 driver = fit_hierarchy if settings.has_hierarchy else linear_driver(problem)
                 result = problem.result(driver(problem, start))
-    _warn_of_doubts(problem, result, unit)
+    _warn_if_unreliable(problem, result, unit)
     return result
 
 
-def _warn_of_doubts(problem: Problem, result: FitResult, unit: str) -> None:
+def _warn_if_unreliable(problem: Problem, result: FitResult, unit: str) -> None:
+    """Warn of non-convergence, ill-conditioning or overdispersion. `unit` is "step" or "epoch"."""
     diagnostics = result.diagnostics
     if not diagnostics.converged:
         change, n_steps = diagnostics.change, len(diagnostics.loss_curve)
         distance = (
             f": a full step would still move the posterior by {change:.2g} standard deviations"
         )
-        # A hierarchy's own updates are no steps of the rule, so its count would mislead.
+        # The loss curve omits the updates of a hierarchical prior, so its length would mislead.
         count = "" if problem.settings.has_hierarchy else f" in {n_steps} {unit}s"
         warn_caller(
             f"The fit did not converge{count}"
-            f"{distance if math.isfinite(change) else ''}. {_advice(problem)}",
+            f"{distance if math.isfinite(change) else ''}. {_convergence_advice(problem)}",
             ConvergenceWarning,
         )
         return
@@ -68,14 +75,15 @@ def _warn_of_doubts(problem: Problem, result: FitResult, unit: str) -> None:
         warn_of_overdispersion(problem, result.only)
 
 
-def _advice(problem: Problem) -> str:
+def _convergence_advice(problem: Problem) -> str:
+    """Return the sentences that tell the user how to make this fit converge."""
     settings = problem.settings
     if settings.solver.is_stochastic:
         return "Raise max_iter or tol, or try another learning_rate."
     advice = "Raise max_iter or tol, or leave learning_rate and batch_size at 'auto'."
     if settings.has_hierarchy:
         causes = "An exact fit, duplicated columns or ARD on few rows"
-        return f"{causes} can keep the prior from settling. {advice}"
+        return f"{causes} can keep the prior from converging. {advice}"
     if settings.n_classes and not problem.prior.scale.is_learnt:
         return f"If the classes are separable, raise prior_precision or set it to 'auto'. {advice}"
     return advice

@@ -1,4 +1,4 @@
-"""Fit a linear model with a pass over the rows at every step. This serves any likelihood."""
+"""Fit a linear model under any likelihood, with a pass over the rows at every step."""
 
 from __future__ import annotations
 
@@ -28,48 +28,63 @@ from sklearn_blr.solvers.full_batch import Run, solve
 from sklearn_blr.solvers.objective import SOLVE_TOLERANCE, Evaluation, Objective
 from sklearn_blr.solvers.options import SolverOptions
 
-# With more multiplications in a pass than this, a fit is *large*: it is worth a fast start, and a
-# tolerance that is only as tight as the posterior needs.
+# A fit is *large* if a pass over the rows takes more multiplications than this. A large fit is
+# worth initialising on a subsample, and gets a tolerance only as tight as the posterior needs.
 LARGE_WORK = 1e7
-# What tol="auto" means, in posterior standard deviations.
+
+# The values of tol="auto", in posterior standard deviations.
 _SMALL_TOLERANCE = 1e-4  # Passes are cheap, so the result may as well repeat to four digits.
 _NEWTON_TOLERANCE = 1e-6  # Newton's method converges quadratically, so more digits cost it little.
 _LARGE_TOLERANCE = 0.01  # An error so small changes no interval visibly.
 _PARTITIONED_TOLERANCE = 0.003  # A fit on Dask counts as large, but must agree with a small one.
-_PLAIN_TOLERANCE = 1e-3  # A large fit at a given rate has no estimate of the remaining error.
+_GIVEN_RATE_TOLERANCE = 1e-3  # A large fit at a given rate has no estimate of the remaining error.
 _MINIBATCH_TOLERANCE = 0.03  # The noise of minibatches allows no less.
-# What max_iter="auto" means. A lower rate gets more updates in proportion, down to the last number.
-_MAX_UPDATES, _MAX_EPOCHS, _SLOWEST_RATE = 500, 200, 0.005
-# float32 blocks pay above this many multiplications in a pass, and can meet this tolerance.
-_FLOAT32_WORK, _FLOAT32_TOLERANCE = 1e8, 1e-3
-# On sparse rows with this many entries a product costs half a pass, so conjugate gradients stop at
-# this relative residual, and the fit takes another step.
-_MANY_ENTRIES, _ROUGH_SOLVE = 5e5, 0.2
-# Up to this block size, factorising on one thread costs less than BLAS's idle threads take from a
-# pass.
+
+# The values of max_iter="auto", which only stop a fit that does not converge.
+_MAX_UPDATES = 500  # at a learning rate of 1. A lower rate gets more, in inverse proportion.
+_SLOWEST_RATE = 0.005  # Still lower rates get no further updates, so that every fit ends.
+_MAX_EPOCHS = 200  # if the user gave a batch size
+
+# Blocks of rows are converted to float32 only if a pass takes more multiplications than this. In a
+# smaller pass the conversion does not pay.
+_FLOAT32_WORK = 1e8
+# The tightest tolerance, in standard deviations, that is left to float32's rounding.
+_FLOAT32_TOLERANCE = 1e-3
+# On sparse rows with more stored entries than this, each product with the curvature costs about
+# half a pass. Conjugate gradients then stop early, and the fit takes another step instead.
+_MANY_ENTRIES = 5e5
+_ROUGH_SOLVE = 0.2  # the relative residual at which they then stop
+# Up to this many weights in a covariance block, a large fit factorises on one thread. That costs
+# less time than BLAS's idle threads would take from the passes.
 _ONE_THREAD_WEIGHTS = 1024
-_FLOAT64_DIGITS = 16
-_FEWEST_DIGITS = 2  # With fewer, the weights count as undetermined.
+_FLOAT64_DIGITS = 16  # decimal digits, roughly
+_FEWEST_DIGITS = 2  # If rounding leaves fewer correct digits, the weights count as undetermined.
 
 
 def fit_full_batch(problem: Problem, start: FitResult | None) -> Component:
+    """Fit a linear model by the full-batch solver, and learn its hyperparameters.
+
+    The solver updates the prior's scale and the noise precision within each step. Any other
+    hyperparameter of the likelihood is learnt in an outer loop.
+    """
     settings, rows, traits = problem.settings, problem.rows, problem.traits
-    structure, n_weights = settings.structure(problem.likelihood.n_outputs), problem.model.n_weights
-    is_large = _work(problem) > LARGE_WORK or rows.is_partitioned  # A pass then has a fixed cost.
+    structure = settings.structure(problem.likelihood.n_outputs)
+    n_weights = problem.model.n_weights
+    # On Dask even a small pass is slow, because of the round trip to the workers.
+    is_large = _multiplications_per_pass(problem) > LARGE_WORK or rows.is_partitioned
     tolerance = _NEWTON_TOLERANCE if settings.solver.at_mean else _SMALL_TOLERANCE
     options = solver_options(problem, tolerance, is_large=is_large)
     # A squared loss has the same site at the mean as in expectation.
     at_mean = settings.solver.at_mean and not traits.conjugate
     objective = linear_objective(problem, options.tolerance, at_mean=at_mean)
-    is_plain = settings.learning_rate is not None or options.batch_size or problem.past is not None
-    may_subsample = is_large and structure == Dense(1) and not is_plain
+    has_given_steps = settings.learning_rate is not None or options.batch_size
+    may_subsample = (
+        is_large and structure == Dense(1) and not has_given_steps and problem.past is None
+    )
 
     is_small_block = structure.block_size(n_weights) <= _ONE_THREAD_WEIGHTS
-    with (
-        borrow_blas_threads()
-        if is_large and is_small_block and rows.device.is_host
-        else nullcontext()
-    ):
+    uses_one_thread = is_large and is_small_block and rows.device.is_host
+    with borrow_blas_threads() if uses_one_thread else nullcontext():
         q, scales = first_gaussian(problem, objective, start, may_subsample=may_subsample)
         _digits(q)  # Refuse a singular problem before the long work.
         if problem.likelihood.learnt is None:
@@ -80,10 +95,13 @@ def fit_full_batch(problem: Problem, start: FitResult | None) -> Component:
 
 
 def _component(problem: Problem, objective: Objective, run: Run) -> Component:
-    """Record a run, after any further passes that its likelihood or class weights need."""
-    model, q, free_energy, score_variance = objective.model, run.q, run.value, None
+    """Return a run's component, after any further passes that its likelihood or weights need."""
+    model = objective.model
+    q = run.q
+    free_energy = run.value
+    score_variance = None
     assert isinstance(model, LinearModel)
-    if objective.at_mean:  # `elbo_` is the bound of Laplace's approximation.
+    if objective.at_mean:  # `elbo_` takes the expected loss even for a Laplace approximation.
         exact = replace(objective, model=replace(model, row_variance=None), at_mean=False)
         free_energy = exact.evaluate(q).value
 
@@ -96,12 +114,12 @@ def _component(problem: Problem, objective: Objective, run: Run) -> Component:
     else:
         score_variance = problem.score_variance(curvature)
     site = data_site_at(run.evaluation)
-    if problem.traits.has_unreliable_curvature:  # The site must also hold away from this q.
+    if problem.traits.has_unreliable_curvature:
+        # The stored site must also be usable far from this q, so take the curvature at the mean.
         at_mean = replace(model, row_variance=0.0)
         typical = at_mean.data_term(run.evaluation.q, problem.rows).site.parts[1]
-        if (
-            problem.settings.n_classes
-        ):  # At the mean, separable rows may all be far from the margin.
+        # At the mean, separable rows may all lie far from the margin and have no curvature.
+        if problem.settings.n_classes:
             typical = 0.5 * (typical + site.curvature)
         site = replace(site, curvature=typical)
     component = linear_component(problem, objective, run, q, site, model.likelihood, free_energy)
@@ -117,13 +135,17 @@ def linear_component(
     likelihood: ObservationModel,
     free_energy: float,
 ) -> Component:
-    """Record a run on a linear model. `q` and `site` are in the coordinates of the problem."""
-    settings, prior, (scale, noise) = problem.settings, problem.prior, run.scales
+    """Return the component that records a run on a linear model.
+
+    `q` and `site` are in the coordinates of the problem, which the run's own need not be.
+    """
+    settings, prior = problem.settings, problem.prior
+    scale, noise = run.scales
     given, groups = settings.prior_precision, settings.groups
     reported: Any = np.asarray(scale * prior.unit) if given is None else given
     if groups is not None and (settings.named_precisions or not reported.ndim):
         reported = groups.by_label(np.broadcast_to(reported, groups.index.shape))
-    # The bound is that at the learnt values, so their hyperpriors are taken out again.
+    # The ELBO is conditional on the learnt values, so it leaves out their hyperpriors.
     hyperpriors = prior.scale.hyperprior_loss(scale) + objective.noise.hyperprior_loss(noise)
     curve = np.asarray(run.loss_curve)
     return Component(
@@ -136,26 +158,32 @@ def linear_component(
 
 
 def data_site_at(evaluation: Evaluation) -> DataSite:
+    """Return the quadratic approximation to the rows' loss around the evaluated q's mean."""
     term = evaluation.data_term
     return DataSite(evaluation.q.mean, term.loss - term.variance_loss, *term.site.parts)
 
 
-def _work(problem: Problem) -> float:
-    """Return the number of multiplications in a pass."""
+def _multiplications_per_pass(problem: Problem) -> float:
+    """Return roughly how many multiplications one pass over the rows takes."""
     likelihood, rows, n_weights = problem.likelihood, problem.rows, problem.model.n_weights
     block_size = problem.settings.structure(likelihood.n_outputs).block_size(n_weights)
     return min(rows.n_rows, rows.total_weight) * (n_weights * block_size + likelihood.n_logits)
 
 
 def linear_objective(problem: Problem, tolerance: float, *, at_mean: bool = False) -> Objective:
+    """Return the free energy of a linear model, as the full-batch solver takes it.
+
+    `tolerance` decides whether float32 is accurate enough. With `at_mean`, the loss is evaluated at
+    q's mean instead of in expectation.
+    """
     likelihood, rows = problem.likelihood, problem.rows
     # Under an identity link a residual can be far smaller than float32 resolves.
-    is_coarse = tolerance >= _FLOAT32_TOLERANCE and problem.traits.link != "identity"
+    float32_suffices = tolerance >= _FLOAT32_TOLERANCE and problem.traits.link != "identity"
     model = LinearModel(
         problem.scaling.design.to(rows.device),
         likelihood,
         row_variance=0.0 if at_mean else None,
-        allow_float32=is_coarse and _work(problem) > _FLOAT32_WORK,
+        allow_float32=float32_suffices and _multiplications_per_pass(problem) > _FLOAT32_WORK,
         past=problem.past_site(likelihood),
     )
     return Objective(
@@ -173,9 +201,13 @@ def linear_objective(problem: Problem, tolerance: float, *, at_mean: bool = Fals
 
 
 def solver_options(problem: Problem, tolerance: float, *, is_large: bool = False) -> SolverOptions:
-    """`tolerance` is what tol="auto" means for a small full-batch fit at the automatic rate."""
+    """Return the full-batch solver's options, with every "auto" resolved.
+
+    `tolerance` is the value of tol="auto" for a fit that is small and takes no minibatches.
+    """
     settings, report = problem.settings, problem.report
-    rate, is_automatic = settings.learning_rate or 1.0, settings.learning_rate is None
+    rate = settings.learning_rate or 1.0
+    is_automatic = settings.learning_rate is None
     if batch_size := settings.minibatch_for(problem.rows.n_rows):
         tolerance = _MINIBATCH_TOLERANCE if settings.tol is None else settings.tol
         n_epochs = settings.max_iter or _MAX_EPOCHS
@@ -187,7 +219,7 @@ def solver_options(problem: Problem, tolerance: float, *, is_large: bool = False
         tolerance = settings.tol
     elif is_large and not settings.solver.at_mean:
         loose = _PARTITIONED_TOLERANCE if settings.is_partitioned else _LARGE_TOLERANCE
-        tolerance = loose if is_automatic else _PLAIN_TOLERANCE
+        tolerance = loose if is_automatic else _GIVEN_RATE_TOLERANCE
     return SolverOptions(
         rate,
         settings.max_iter or math.ceil(_MAX_UPDATES / min(max(rate, _SLOWEST_RATE), 1.0)),
@@ -199,11 +231,15 @@ def solver_options(problem: Problem, tolerance: float, *, is_large: bool = False
 
 
 def _digits(q: Gaussian) -> float:
+    """Return the correct digits in q's mean, judged by the largest variance inflation factor."""
     return surviving_digits(float(namespace(q.mean).max(q.variance * q.precision_diagonal)))
 
 
 def surviving_digits(amplification: float) -> float:
-    """Return the digits that rounding errors so amplified leave, or raise `InvalidCandidate`."""
+    """Return how many digits stay correct if rounding errors grow by the factor `amplification`.
+
+    Raise `InvalidCandidate` if almost none do.
+    """
     if not amplification < 10 ** (_FLOAT64_DIGITS - _FEWEST_DIGITS):
         raise InvalidCandidate("The precision is singular to within rounding.")
     return _FLOAT64_DIGITS - math.log10(max(amplification, 1.0))

@@ -16,23 +16,27 @@ from sklearn_blr.inference.hyperparameters.network import after_gauss_newton_ste
 from sklearn_blr.inference.network import first_weights, network_start, prior_values
 from sklearn_blr.inference.network_prior import typical_sizes
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.inference.warm_start import with_revived_units
+from sklearn_blr.inference.warm_start import with_unused_units_reset
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.models.network.model import NetworkModel
 from sklearn_blr.result import Component, Diagnostics, FitResult
 from sklearn_blr.solvers.gauss_newton import NetworkObjective, State, free_energy, solve
 from sklearn_blr.solvers.options import SolverOptions
 
-# The root mean square of a step, in standard deviations. A network's optimum is so flat that a
-# tighter one costs many steps and changes no prediction.
+# The value of tol="auto": the root mean square of a step, in posterior standard deviations. A
+# network's optimum is so flat that a tighter one costs many steps and hardly changes predictions.
 _TOLERANCE = 0.1
-# What max_iter="auto" means at rate 1. A lower rate gets more, down to the second number.
-_MAX_UPDATES, _SLOWEST_RATE = 400, 0.05
-# Added to the precision's diagonal in the first step, where the linearisation holds least far.
+# The value of max_iter="auto" at a learning rate of 1. A lower rate gets more updates, in inverse
+# proportion.
+_MAX_UPDATES = 400
+_SLOWEST_RATE = 0.05  # Still lower rates get no further updates, because each is costly.
+# The Levenberg-Marquardt damping that is added to the precision's diagonal in the first step. It is
+# large because a linearisation at random weights is only valid nearby.
 _FIRST_DAMPING = 100.0
 
 
 def fit_by_gauss_newton(problem: Problem, start: FitResult | None) -> Component:
+    """Fit a network by damped Gauss-Newton steps, and update its hyperparameters after each."""
     settings, rate = problem.settings, problem.settings.learning_rate or 1.0
     objective = NetworkObjective(
         problem.rows, problem.total_weight, problem.noise, problem.temperature, problem.constant
@@ -69,17 +73,20 @@ def fit_by_gauss_newton(problem: Problem, start: FitResult | None) -> Component:
 
 
 def _first_state(problem: Problem, start: FitResult | None) -> State:
-    """Return the first state. A fit that had converged resumes in the second phase."""
-    weights, (model, prior, noise) = first_weights(problem, start), network_start(problem, start)
+    """Return the solver's first state. A converged `start` skips the solver's first phase."""
+    weights = first_weights(problem, start)
+    model, prior, noise = network_start(problem, start)
     if (
         start is not None
         and problem.past is None
         and not _has_same_rows(problem, start, model, weights)
     ):
-        # New rows could never bring back the units that the old ones pruned, under the old priors.
+        # Units that the earlier fit switched off could never recover under its learnt prior. On new
+        # rows, reinitialise those units and the hyperparameters.
         fresh, sizes = first_weights(problem, None), typical_sizes(problem, problem.model)
-        weights = with_revived_units(problem.model, weights, fresh, sizes)
-        start, (model, prior, noise) = None, network_start(problem, None)
+        weights = with_unused_units_reset(problem.model, weights, fresh, sizes)
+        start = None
+        model, prior, noise = network_start(problem, None)
     model = replace(model, past=problem.past_site(problem.likelihood))
     return State(
         model,

@@ -1,4 +1,8 @@
-"""Where the rule starts. A start can cost or save time, but never changes the fixed point."""
+"""Choose the first approximate posterior q of a linear model.
+
+The first q comes from an earlier fit, from a subsample, or from the curvature at constant outputs.
+The choice affects the number of steps, but not the objective that they minimise.
+"""
 
 from __future__ import annotations
 
@@ -26,17 +30,28 @@ from sklearn_blr.solvers.full_batch import solve
 from sklearn_blr.solvers.objective import Objective, Scales
 from sklearn_blr.solvers.options import SolverOptions
 
-# The share of y's variance that a network or a sparse prior starts by calling noise. A start that
-# calls all of it noise would shrink the weights before they explain any of it.
+# A network or a hierarchical prior starts with a noise variance of this share of y's variance.
+# Starting with all of it would shrink the weights before they could explain any of y.
 FIRST_NOISE_SHARE = 0.1
-_SUBSAMPLE_ROWS_PER_WEIGHT = 20
-_MAX_STRIDE = 32
-_MIN_STRIDE = 4
-_KEPT_ROWS_PER_WEIGHT, _KEPT_ROWS = 100, 50_000  # that workers hold, however many rows there are
-_VARIANCE_ROWS = 2000
+
+# The subsample takes one row in every *stride* rows.
+_SUBSAMPLE_ROWS_PER_WEIGHT = 20  # Fewer rows would give too noisy a covariance.
+_MAX_STRIDE = 32  # At this stride the subsample is already cheap beside one pass over all rows.
+_MIN_STRIDE = 4  # At a smaller stride, fitting the subsample costs more than it saves.
+# Dask's workers keep the subsample in memory, so its size must not grow with the table. It is
+# limited to about the larger of these two numbers of rows.
+_DASK_SUBSAMPLE_ROWS_PER_WEIGHT = 100
+_DASK_SUBSAMPLE_ROWS = 50_000
+# The subsample's optimum is itself several standard deviations from the full one, so this fit can
+# be rough.
+_SUBSAMPLE_OPTIONS = SolverOptions(rate=1.0, max_updates=10, tolerance=3.0)
+# The mean is then refined to half a standard deviation. The exact steps do the rest.
+_MEAN_OPTIONS = SolverOptions(rate=1.0, max_updates=12, tolerance=0.5, accelerate=True)
+_VARIANCE_ROWS = 2000  # Enough rows to estimate a mean curvature roughly.
+# A typical variance of the outputs below this changes the curvature too little to be worth a pass.
 _NEGLIGIBLE_VARIANCE = 0.005
-_SUBSAMPLE_PLAN = SolverOptions(rate=1.0, max_updates=10, tolerance=3.0)
-_MEAN_PLAN = SolverOptions(rate=1.0, max_updates=12, tolerance=0.5, accelerate=True)
+# A column counts as missed by the subsample if its curvature is below this share of the median.
+_RARE_COLUMN_SHARE = 1e-3
 
 
 def first_scales(problem: Problem, start: FitResult | None) -> Scales:
@@ -50,18 +65,23 @@ def first_scales(problem: Problem, start: FitResult | None) -> Scales:
 
 
 def _if_learnt(problem: Problem, scales: Scales) -> Scales | None:
-    """A mean of zero says nothing about learnt scales, so a step from there is given them."""
+    """Return the `scales` if either is learnt, and otherwise None.
+
+    The solver normally estimates learnt scales from q. A q whose mean is zero says nothing about
+    them, so the first step from such a q is given the scales.
+    """
     return scales if problem.prior.scale.is_learnt or problem.noise.is_learnt else None
 
 
 def first_gaussian(
     problem: Problem, objective: Objective, start: FitResult | None, *, may_subsample: bool
 ) -> tuple[Gaussian, Scales | None]:
-    """Return a linear model's first q, and the scales for its first step if q cannot tell them.
+    """Return a linear model's first q, and the scales for its first step if q cannot supply them.
 
-    A better start that turns out invalid, as a poor subsample's can, only costs time.
+    If a warm start or a subsample gives an invalid q, the fit starts from constant outputs.
     """
-    mean, scales = np.zeros(problem.model.n_weights), first_scales(problem, start)
+    scales = first_scales(problem, start)
+    mean = np.zeros(problem.model.n_weights)
     mean[-1] = problem.first_output
     q = Gaussian.unit(mean, problem.settings.structure(problem.likelihood.n_outputs))
     if start is not None:
@@ -77,10 +97,14 @@ def first_gaussian(
 def first_diagonal_gaussian(
     problem: Problem, objective: Objective, start: FitResult | None, to_basis: Array
 ) -> tuple[Gaussian, Scales | None]:
-    """Act as `first_gaussian` in the basis of a least-squares fit, which `to_basis` leads to."""
+    """Return what `first_gaussian` does, in the diagonalising basis of a least-squares fit.
+
+    `to_basis` is the square matrix that maps weights to that basis.
+    """
     mean = np.zeros(problem.model.n_weights) if start is None else warm_mean(start, problem)
     mean = mean if problem.prior.mean is None else mean - problem.prior.mean
-    q, scales = Gaussian.unit(to_basis @ mean, Diagonal()), first_scales(problem, start)
+    q = Gaussian.unit(to_basis @ mean, Diagonal())
+    scales = first_scales(problem, start)
     if start is None or not has_same_covariance(start, Dense(), mean.size):
         given = _if_learnt(problem, scales) if start is None else None
         return curvature_start(objective, q, scales), given
@@ -89,77 +113,91 @@ def first_diagonal_gaussian(
 
 
 def curvature_start(objective: Objective, q: Gaussian, scales: Scales) -> Gaussian:
-    """The mean of `q`, with the prior's precision plus the loss's curvature at that mean."""
+    """Return `q` with its precision set to the prior's plus the loss's curvature at q's mean."""
     model = objective.model
     if isinstance(model, LinearModel):
-        # The conditioning is not known yet.
+        # The conditioning is not known yet, so float32 might be too coarse.
         model = replace(model, row_variance=0.0, allow_float32=False)
     target = objective.update(q, model.data_term(q, objective.rows).site, scales).target
     return q.with_shift(Natural((q.natural().parts[0], target.parts[1])))
 
 
 def subsample_stride(rows: Source, n_weights: int) -> int | None:
-    """The stride of `subsample_start`, or None if there are too few rows for it to pay."""
+    """Return the stride for `subsample_start`, or None if there are too few rows for it to pay."""
     stride = min(rows.n_rows // (_SUBSAMPLE_ROWS_PER_WEIGHT * n_weights), _MAX_STRIDE)
     if rows.is_partitioned:
-        stride = max(stride, rows.n_rows // max(_KEPT_ROWS_PER_WEIGHT * n_weights, _KEPT_ROWS))
-    # An odd stride does not lock onto alternating rows.
+        most_rows = max(_DASK_SUBSAMPLE_ROWS_PER_WEIGHT * n_weights, _DASK_SUBSAMPLE_ROWS)
+        stride = max(stride, rows.n_rows // most_rows)
+    # The stride is made odd. If two classes alternate, an even one would see only one of them.
     return stride - 1 + stride % 2 if stride >= _MIN_STRIDE else None
 
 
 def subsample_start(objective: Objective, q: Gaussian, scales: Scales, stride: int) -> Gaussian:
-    """Come so close by cheaper cases of the rule that one exact pass usually confirms the fit.
+    """Return a q so close to the optimum that one exact pass usually confirms the fit.
+
+    Three cheaper versions of the rule are run in turn:
 
     1. Newton's method on a subsample gives a mean and a covariance.
-    2. With that covariance fixed, the mean moves on all rows, at O(weights) a row.
-    3. If the rows' variances matter, one step learns the curvature from all rows with every row at
-       the typical variance, so that the exact pass computes them from a good covariance.
+    2. With that covariance fixed, the mean is fitted to all rows, at O(weights) for each row.
+    3. If the outputs' variances matter, one step learns the curvature from all rows. That step
+       gives every row the same typical variance. The exact pass then computes each row's own
+       variance from a good covariance.
 
-    Partitions may be read from disk, where no pass is cheap, so for them it ends after the first.
+    On Dask only the first stage runs. Partitions may be read from disk, so no pass is cheap.
     """
     model, rows = objective.model, objective.rows
     assert isinstance(model, LinearModel)
     at_mean = replace(model, row_variance=0.0)
     sample = replace(objective, model=at_mean, rows=rows.every(stride), at_mean=True)
     q = sample.update(q, at_mean.data_term(q, sample.rows).site, scales).take(q, 1.0)
-    rough = solve(sample, q, _SUBSAMPLE_PLAN)
+    rough = solve(sample, q, _SUBSAMPLE_OPTIONS)
 
-    share = rows.total_weight / max(sample.rows.total_weight, 1e-300)
+    weight_ratio = rows.total_weight / max(sample.rows.total_weight, 1e-300)
     site = Natural((q.natural().parts[0], rough.evaluation.data_term.site.parts[1]))
-    target = objective.update(q, share * _cover_rare_columns(site), rough.scales).target
+    target = objective.update(q, weight_ratio * _cover_rare_columns(site), rough.scales).target
     q = Gaussian(rough.q.mean, target.parts[1].factorize())
     if rows.is_partitioned:
         return q
     cheap = replace(objective, model=at_mean, at_mean=False)
-    q = replace(q, mean=solve(cheap, MeanOnlyGaussian(q.mean, q.covariance), _MEAN_PLAN).q.mean)
-    typical = (
+    q = replace(q, mean=solve(cheap, MeanOnlyGaussian(q.mean, q.covariance), _MEAN_OPTIONS).q.mean)
+    typical_variance = (
         0.0 if objective.at_mean else objective.temperature * _typical_variance(model, rows, q)
     )
-    if typical < _NEGLIGIBLE_VARIANCE:
+    if typical_variance < _NEGLIGIBLE_VARIANCE:
         return q
-    cheap = replace(cheap, model=replace(model, row_variance=typical))
+    cheap = replace(cheap, model=replace(model, row_variance=typical_variance))
     evaluation = cheap.evaluate(q)
     return cheap.update(q, evaluation.data_term.site, evaluation.scales).take(q, 1.0)
 
 
 def _cover_rare_columns(site: Natural) -> Natural:
-    """A column that the subsample missed would get wild steps: give it a typical curvature."""
+    """Return the site with the median curvature added for each column that the subsample missed.
+
+    Such a column has almost no curvature, so its weight would otherwise take huge steps.
+    """
     linear, curvature = site.parts
     xp, diagonal = namespace(linear), curvature.diagonal()
     typical = xp.sort(diagonal)[diagonal.shape[0] // 2]
-    missing = xp.where(diagonal < 1e-3 * typical, typical, 0.0)
+    missing = xp.where(diagonal < _RARE_COLUMN_SHARE * typical, typical, 0.0)
     return Natural((linear, curvature + curvature.structure.embed(missing)))
 
 
 def _typical_variance(model: LinearModel, rows: Source, q: Gaussian) -> float:
-    """The rows' variances, weighted by their curvatures, sum to about the number of weights."""
+    """Estimate the variance of a typical row's output under q, up to 1. Several outputs give 0.
+
+    The estimate needs no covariance: weighted by their curvatures, the rows' variances sum to about
+    the number of weights.
+    """
     if model.likelihood.n_outputs > 1:
         return 0.0
-    few, weights = rows.every(max(1, rows.n_rows // _VARIANCE_ROWS)), rows.device.move(q.mean)
+    sample = rows.every(max(1, rows.n_rows // _VARIANCE_ROWS))
+    weights = rows.device.move(q.mean)
 
     def total(batch: Batch) -> tuple[Array]:
         outputs = batch.shifted(model.design.outputs(batch.X, weights[None, :]))
         return (batch.weight @ model.likelihood.terms(batch.y, outputs).curvature[:, 0],)
 
-    curvature = float(few.sum(total, BlockHint(8 * q.mean.size))[0]) * rows.n_rows / few.n_rows
+    curvature = (
+        float(sample.sum(total, BlockHint(8 * q.mean.size))[0]) * rows.n_rows / sample.n_rows
+    )
     return min(q.mean.shape[0] / curvature, 1.0) if curvature > 0 else 0.0

@@ -1,7 +1,7 @@
-"""Fit a linear model with Gaussian noise from one reading of the rows.
+"""Fit a linear model with Gaussian noise from a reduction of the rows.
 
-The rows are reduced to a square root of their Gram matrix. The rule then runs in the basis where
-the problem is diagonal, so that a step costs next to nothing.
+The rows are reduced to a small matrix with the same Gram matrix. The rule then runs in the basis
+where the problem is diagonal, so each step takes time linear in the number of weights.
 """
 
 from __future__ import annotations
@@ -31,15 +31,18 @@ from sklearn_blr.result import Component, FitResult
 from sklearn_blr.solvers.full_batch import solve
 from sklearn_blr.solvers.objective import Objective
 
-# A Gram matrix's rounding may be amplified this much, which leaves nine digits.
+# The largest factor by which a fit may amplify the rounding errors of a Gram matrix. Nine digits
+# then stay correct. Past this factor the fit is repeated with a QR factorisation.
 _GRAM_AMPLIFICATION = 1e7
-# The variance inflation is one column's, and a small coefficient has fewer digits than a large one.
+# Digits taken off the estimated accuracy. The estimate uses the variance inflation of one column,
+# and a small coefficient has fewer correct digits than a large one.
 _DIGITS_MARGIN = 1.5
-_TOLERANCE = 1e-9  # standard deviations. Steps are so cheap here that it may be tight.
+# The value of tol="auto", in posterior standard deviations. Steps are cheap, so it can be tight.
+_TOLERANCE = 1e-9
 
 
 def fit_least_squares(problem: Problem, start: FitResult | None) -> Component:
-    """Use the Gram matrix of a large table if that is accurate enough, and else a QR factor."""
+    """Fit from a large table's Gram matrix if that is accurate enough, and else by QR."""
     rows = problem.rows
     design = problem.scaling.design.to(rows.device)
     if rows.n_rows > 2 * design.width and rows.n_rows * design.width**2 > LARGE_WORK:
@@ -52,7 +55,11 @@ def fit_least_squares(problem: Problem, start: FitResult | None) -> Component:
 
 
 def _gram_amplification(problem: Problem, component: Component, reduced_rows: Array) -> float:
-    """Collinear columns amplify rounding in the weights, and a near-exact fit in the residuals."""
+    """Return the factor by which the fit amplified the rounding errors of the Gram matrix.
+
+    Collinear columns amplify the errors in the weights. A nearly exact fit amplifies those in the
+    residuals.
+    """
     assert component.data_site is not None
     xp = namespace(reduced_rows)
     squares = xp.sum(reduced_rows**2, axis=0)
@@ -62,10 +69,11 @@ def _gram_amplification(problem: Problem, component: Component, reduced_rows: Ar
 
 
 def _fit(problem: Problem, start: FitResult | None, reduced_rows: Array) -> Component:
-    """`reduced_rows` has the same Gram matrix as the scaled ``[X, y]``."""
+    """Fit from `reduced_rows`, ``(n, weights + 1)``, whose Gram matrix is that of ``[X, y]``."""
     if (past := problem.past_site(problem.likelihood)) is not None:
         reduced_rows = np.concat([root_of_site(past), reduced_rows])
-    prior, X, y = problem.prior.over_outputs(1), reduced_rows[:, :-1], reduced_rows[:, -1]
+    prior = problem.prior.over_outputs(1)
+    X, y = reduced_rows[:, :-1], reduced_rows[:, -1]
     center = prior.mean + np.zeros_like(prior.base)
     ratio = 1.0 if problem.noise.is_learnt else problem.temperature / problem.noise.value
     basis = diagonalize(np.concat([X, (y - X @ center)[:, None]], axis=1), prior.base, ratio)
@@ -88,9 +96,9 @@ def _fit(problem: Problem, start: FitResult | None, reduced_rows: Array) -> Comp
 
     assert isinstance(run.q.covariance, DiagonalCovariance)
     q = Gaussian(center + basis.basis @ run.q.mean, run.q.covariance.in_basis(basis.basis))
-    error = y - X @ q.mean
+    residuals = y - X @ q.mean
     site = DataSite(
-        q.mean, 0.5 * float(error @ error), error @ X, DenseMatrix((X.T @ X)[None, ...])
+        q.mean, 0.5 * float(residuals @ residuals), residuals @ X, DenseMatrix((X.T @ X)[None, ...])
     )
     component = linear_component(problem, objective, run, q, site, problem.likelihood, run.value)
     return component.with_diagnostics(digits=digits)

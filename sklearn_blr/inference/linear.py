@@ -21,9 +21,10 @@ Driver: TypeAlias = Callable[[Problem, FitResult | None], Component]
 
 
 class Undetermined(NotFittedError):
-    """More rows, or a prior that is not flat, would help.
+    """The rows and the prior do not determine the weights.
 
-    It is an `AttributeError` too, so `hasattr` is false for the attributes of such a stream.
+    More rows, or a prior that is not flat, would help. This error is also an `AttributeError`, so
+    `hasattr` is false for the fitted attributes of a stream that raises it.
     """
 
 
@@ -42,22 +43,27 @@ def explaining_undetermined() -> Iterator[None]:
 
 
 def linear_driver(problem: Problem) -> Driver:
-    """Return the function that fits this problem. All find the same posterior."""
+    """Return the function that fits this linear problem. The choice does not change the optimum."""
     if uses_row_space(problem.settings, problem.rows.n_rows, problem.model.sizes[0]):
         return _fit_in_row_space
     return _direct_driver(problem)
 
 
 def _direct_driver(problem: Problem) -> Driver:
+    """Return the driver that works on the problem's own features, and not in the row space."""
     settings = problem.settings
-    is_whole = (
-        not settings.minibatch_for(problem.rows.n_rows) and settings.covariance_type != "diag"
-    )
-    return fit_least_squares if problem.traits.conjugate and is_whole else fit_full_batch
+    is_dense = settings.covariance_type != "diag"
+    takes_all_rows = not settings.minibatch_for(problem.rows.n_rows)
+    if problem.traits.conjugate and is_dense and takes_all_rows:
+        return fit_least_squares
+    return fit_full_batch
 
 
 def _fit_in_row_space(problem: Problem, start: FitResult | None) -> Component:
-    """A `start` is of no use here, because it lies in the space of other rows."""
+    """Project the problem to the row space, fit it there, and map the result back.
+
+    `start` is ignored, because an earlier fit lies in the space of other rows.
+    """
     space = row_space_of(problem)
     inner = projected(problem, space)
     return mapped_back(_direct_driver(inner)(inner, None), problem, space)
@@ -66,7 +72,8 @@ def _fit_in_row_space(problem: Problem, start: FitResult | None) -> Component:
 def fit_fixed(problem: Problem, values: Mapping[str, Array], start: FitResult | None) -> Component:
     """Fit a linear model with the named hyperparameters fixed at these values.
 
-    Loops that learn hyperparameters call this. Without a posterior it raises `InvalidCandidate`.
+    An outer loop that learns hyperparameters calls this function. It raises `InvalidCandidate` if
+    the posterior precision is singular.
     """
     problem = problem.resumed_from(start).fixed_at(values)
     return linear_driver(problem)(problem, start)

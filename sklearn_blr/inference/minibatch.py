@@ -24,7 +24,7 @@ from sklearn_blr.families.stochastic import (
 )
 from sklearn_blr.inference.hyperparameters.network import after_epoch
 from sklearn_blr.inference.network import first_weights, network_start, prior_values
-from sklearn_blr.inference.network_prior import fan_in_strength
+from sklearn_blr.inference.network_prior import fan_in_scale
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.inference.warm_start import has_same_covariance
 from sklearn_blr.models.network.architecture import Network
@@ -36,154 +36,213 @@ from sklearn_blr.solvers.minibatch.options import MinibatchOptions, StepOptions
 from sklearn_blr.solvers.minibatch.tempering import LEAST_SPREAD, hold_out
 from sklearn_blr.solvers.table import Exact, Online
 
+# The value of tol="auto": the root mean square of the averaged gradient, in standard errors. A
+# smaller gradient is within the sampling error of the rows.
 _TOLERANCE = 1.0
-_LINEAR_STEPS, _NETWORK_STEPS = 3000, 10_000
-_LEAST_EPOCHS = 20
-_CLASSIFIER_EPOCHS = 160  # On few rows more gain nothing. A regressor's noise may go on falling.
-_SMALLEST_BATCH, _LARGEST_BATCH, _BATCHES_PER_EPOCH = 32, 256, 64
+
+# max_iter="auto" gives enough epochs for about this many steps, which trades time for accuracy.
+_LINEAR_STEPS = 3000  # A refit within a stream also gets this many.
+_NETWORK_STEPS = 10_000  # A network must learn its features as well.
+_LEAST_EPOCHS = 20  # Hyperparameters are updated between epochs, so even a large table needs some.
+# A classifier gets at most this many epochs, once it has had `_LINEAR_STEPS` steps. More gain
+# nothing on few rows. A regressor has no such limit, because its noise may go on falling.
+_CLASSIFIER_EPOCHS = 160
+
+# batch_size="auto" aims at this many batches in an epoch, within the two limits below.
+_BATCHES_PER_EPOCH = 64
+_SMALLEST_BATCH = 32  # rows. Smaller batches have noisy gradients, and are hardly faster.
+_LARGEST_BATCH = 256  # rows. Larger batches give fewer steps for the same work.
+
+# curvature_decay="auto" averages the curvature over 1 / this of all steps, within the two limits
+# below. A short average is noisy, and a long one keeps the curvature of the initial weights.
+_CURVATURE_MEMORIES_PER_FIT = 10
+_SLOWEST_CURVATURE_RATE = 1e-3  # an average over 1,000 steps
+_FASTEST_CURVATURE_RATE = 0.1  # an average over 10 steps
+
+# The largest initial mean of a binary weight, as a share of its magnitude. At 1 its logit would be
+# infinite.
+_MAX_BINARY_MEAN = 0.99
+# Power iterations that estimate the largest curvature. The rate has a margin of 2, so few suffice.
 _POWER_STEPS = 8
+# The step of a central difference of gradients, in scaled weights. It balances truncation error
+# against rounding.
+_DIFFERENCE_STEP = 1e-4
 
 
 def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
-    settings, (model, host_prior, noise) = problem.settings, network_start(problem, start)
-    rows, past = problem.rows_in_memory, problem.past_site(problem.likelihood)
+    """Fit a network or a linear model by a minibatch solver, such as IVON or Adam."""
+    settings, rows, traits = problem.settings, problem.rows_in_memory, problem.traits
+    model, host_prior, noise = network_start(problem, start)
+    past = problem.past_site(problem.likelihood)
     n_rows = rows.n_rows
     batch_size = settings.batch_size or min(
         max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
     )
     steps_per_epoch = -(-n_rows // batch_size)
-    wanted = _LINEAR_STEPS if problem.model.is_linear or settings.is_stream else _NETWORK_STEPS
-    if problem.settings.n_classes:
-        wanted = min(wanted, max(_CLASSIFIER_EPOCHS * steps_per_epoch, _LINEAR_STEPS))
-    n_epochs = settings.max_iter or max(-(-wanted // steps_per_epoch), _LEAST_EPOCHS)
-    cools = (
-        getattr(settings.solver_parameters, "spread", None) == "auto"
-        and not problem.model.is_linear
-    )
-    # A cold mean leaves small residuals, which a predicted noise would take at face value.
-    cools = cools and problem.traits.n_outputs == 1
-    warmest = fan_in_strength(problem.model)
-    validation = (
-        hold_out(rows, _constant_misfit(problem, model), warmest, settings.rng) if cools else None
-    )
-    own_share, kind = problem.rows.total_weight / problem.total_weight, problem.traits
-    course = MinibatchOptions(
+    n_epochs = settings.max_iter or _automatic_epochs(problem, steps_per_epoch)
+    validation = None
+    if _learns_tempering(problem):
+        baseline = _constant_misfit(problem, model)
+        validation = hold_out(rows, baseline, fan_in_scale(problem.model), settings.rng)
+    # The share of the total weight that these rows have. A stream's earlier rows have the rest.
+    row_share = problem.rows.total_weight / problem.total_weight
+    options = MinibatchOptions(
         model,
         rows,
-        replace(problem.noise, count=problem.noise.count * own_share),
+        replace(problem.noise, count=problem.noise.count * row_share),
         problem.temperature,
-        problem.constant * own_share,
-        _method(problem, n_epochs * steps_per_epoch, LEAST_SPREAD if validation else 1.0),
+        problem.constant * row_share,
+        _step_options(problem, n_epochs * steps_per_epoch, LEAST_SPREAD if validation else 1.0),
         min(batch_size, n_rows),
         n_epochs,
         _TOLERANCE if settings.tol is None else settings.tol,
         stops_early=bool(settings.tol),
         validation=validation,
-        needs_unit=not (problem.settings.n_classes or kind.conjugate or kind.n_outputs > 1),
+        needs_unit=not (settings.n_classes or traits.conjugate or traits.n_outputs > 1),
         past=past and past.to(rows.device),
     )
-    prior, weights = host_prior.to(rows.device), first_weights(problem, start)
-    unit = course.unit_of(model, weights)
-    prior_precision = course.combined_prior(prior, noise)[0] / course.effective_rows(noise, unit)
-    q = _start(problem, start, host_prior, weights, prior_precision, unit)
-    if not course.method.rate:
-        rate = _stable_rate(course, q, prior_precision, problem, unit)
-        course = replace(course, method=replace(course.method, rate=rate))
-    # Signs have a uniform prior. The Gaussian one only gave them their size.
-    has_signs = isinstance(q, Bernoulli)
-    acting = GaussianPrior(0 * prior.base, (), 0.0) if has_signs else prior
+    prior = host_prior.to(rows.device)
+    weights = first_weights(problem, start)
+    unit = options.unit_of(model, weights)
+    prior_precision = options.combined_prior(prior, noise)[0] / options.effective_rows(noise, unit)
+    q = _first_q(problem, start, host_prior, weights, prior_precision, unit)
+    if not options.method.rate:
+        rate = _stable_rate(options, q, prior_precision, problem, unit)
+        options = replace(options, method=replace(options.method, rate=rate))
+    # Binary weights have a uniform prior on their signs. The Gaussian prior only sets their size.
+    is_binary = isinstance(q, Bernoulli)
+    solver_prior = GaussianPrior(0 * prior.base, (), 0.0) if is_binary else prior
     try:
         state, progress, curve = solve(
-            course, q, acting, noise, settings.rng, partial(after_epoch, course), problem.report
+            options,
+            q,
+            solver_prior,
+            noise,
+            settings.rng,
+            partial(after_epoch, options),
+            problem.report,
         )
     except Diverged:
         raise ValueError(
-            f"The fit diverged: learning_rate={course.method.rate:.3g} is too high for "
+            f"The fit diverged: learning_rate={options.method.rate:.3g} is too high for "
             f"solver={settings.solver.name!r} on these data. Try a tenth of it or less"
             + (", or 'auto'." if settings.learning_rate else ".")
         ) from None
-    state = replace(state, prior=prior) if has_signs else state
-    return _component(problem, course, state, curve, progress.converged)
+    state = replace(state, prior=prior) if is_binary else state
+    return _component(problem, options, state, curve, progress.converged)
+
+
+def _automatic_epochs(problem: Problem, steps_per_epoch: int) -> int:
+    """Return the number of epochs for max_iter="auto"."""
+    is_short = problem.model.is_linear or problem.settings.is_stream
+    n_steps = _LINEAR_STEPS if is_short else _NETWORK_STEPS
+    if problem.settings.n_classes:
+        n_steps = min(n_steps, max(_CLASSIFIER_EPOCHS * steps_per_epoch, _LINEAR_STEPS))
+    return max(-(-n_steps // steps_per_epoch), _LEAST_EPOCHS)
+
+
+def _learns_tempering(problem: Problem) -> bool:
+    """Return whether the scale factor of q's variance is to be learnt from validation rows.
+
+    A model that predicts its own noise is not tempered. Tempering leaves small residuals on the
+    training rows, and that model would mistake them for the noise.
+    """
+    is_automatic = getattr(problem.settings.solver_parameters, "spread", None) == "auto"
+    return is_automatic and not problem.model.is_linear and problem.traits.n_outputs == 1
 
 
 def _constant_misfit(problem: Problem, model: NetworkModel) -> float:
     """Return the `log_misfit` of the best prediction that ignores X."""
-    # A loss that is no density is compared at the parameters that the fit starts with.
+    # A loss that is not a density is always evaluated at the fit's initial hyperparameters.
     likelihood = problem.likelihood if problem.traits.includes_normalizer else model.likelihood
     return likelihood.baseline_misfit(problem.rows_in_memory, problem.first_output)
 
 
-def _method(problem: Problem, n_steps: int, auto_spread: float) -> StepOptions:
-    solver, options = problem.settings.solver, copy(problem.settings.solver_parameters)
+def _step_options(problem: Problem, n_steps: int, auto_variance_scale: float) -> StepOptions:
+    """Return the options of one step, with each "auto" resolved for a fit of `n_steps` steps.
+
+    `auto_variance_scale` is the value of spread="auto". A rate of 0 stands for one that must still
+    be estimated from the rows.
+    """
+    solver, parameters = problem.settings.solver, copy(problem.settings.solver_parameters)
     assert not isinstance(solver.curvature, Exact | Online)
-    if getattr(options, "curvature_decay", None) == "auto":
-        options.curvature_decay = 1 - min(max(10 / n_steps, 1e-3), 0.1)
-    spread = getattr(options, "spread", 1.0)
+    if getattr(parameters, "curvature_decay", None) == "auto":
+        rate = max(_CURVATURE_MEMORIES_PER_FIT / n_steps, _SLOWEST_CURVATURE_RATE)
+        parameters.curvature_decay = 1 - min(rate, _FASTEST_CURVATURE_RATE)
+    variance_scale = getattr(parameters, "spread", 1.0)
     return StepOptions(
-        spread=auto_spread if spread == "auto" else spread,
-        n_draws=0 if solver.at_mean else options.n_samples,
+        spread=auto_variance_scale if variance_scale == "auto" else variance_scale,
+        n_draws=0 if solver.at_mean else parameters.n_samples,
         curvature=solver.curvature,
-        transforms=solver.transforms(options),
-        schedule=options.schedule,
+        transforms=solver.transforms(parameters),
+        schedule=parameters.schedule,
         rate=problem.settings.learning_rate or solver.rate or 0.0,
     )
 
 
-def _start(
+def _first_q(
     problem: Problem,
     start: FitResult | None,
     prior: GaussianPrior,
     weights: Array,
     prior_precision: Array,
-    unit: float,
+    loss_unit: float,
 ) -> Stochastic:
-    """The solver's family at the first weights, in the dtype of X."""
-    device, options = problem.rows.device, problem.settings.solver_parameters
+    """Return the member of the solver's family at the initial `weights`.
+
+    It is in float32 if X is and the scaling allows that. `prior_precision` is divided by the
+    effective number of rows, like every precision in a minibatch solver.
+    """
+    device, parameters = problem.rows.device, problem.settings.solver_parameters
     family = problem.settings.solver.family
     xp = device.xp
     X = problem.rows_in_memory.X
-    is_single = X.dtype == namespace(X).float32
-    dtype = "float32" if is_single and problem.scaling.design.fits_float32 else "float64"
+    is_float32 = X.dtype == namespace(X).float32
+    dtype = "float32" if is_float32 and problem.scaling.design.fits_float32 else "float64"
     mean = as_float(device.move(weights), dtype)
     if family is FixedCovariance:
-        covariance = _preconditioner(options.preconditioner, weights.size)
+        covariance = _preconditioner(parameters.preconditioner, weights.size)
         return FixedCovariance(mean, None if covariance is None else like(covariance, mean))
     if family is Bernoulli:
-        gain = _gains(problem, prior)
-        logit = np.arctanh(np.clip(weights / gain, -0.99, 0.99))
-        return Bernoulli(like(logit, mean), like(gain, mean), options.relaxation)
+        magnitudes = _binary_magnitudes(problem, prior)
+        logit = np.arctanh(np.clip(weights / magnitudes, -_MAX_BINARY_MEAN, _MAX_BINARY_MEAN))
+        return Bernoulli(like(logit, mean), like(magnitudes, mean), parameters.relaxation)
     if not problem.settings.solver.has_posterior:
         return MeanField(mean, xp.zeros_like(mean))
-    precision = as_float(prior_precision + options.initial_curvature, dtype)
+    precision = as_float(prior_precision + parameters.initial_curvature, dtype)
     if family is SpikeAndSlab:
-        units, droppable = _units(problem.model)
-        keep = 1 - options.dropout_rate * droppable
+        units, droppable = _dropout_units(problem.model)
+        keep = 1 - parameters.dropout_rate * droppable
         mean = mean if start is None else mean / like(keep[units], mean)
         return SpikeAndSlab(mean, precision, device.move(units), like(keep, mean))
     if start and start.only.data_site and has_same_covariance(start, Diagonal(), weights.size):
         curvature = start.only.data_site.curvature.without_negatives().diagonal()
-        curvature = curvature / (start.total_weight * unit)
+        curvature = curvature / (start.total_weight * loss_unit)
         precision = as_float(prior_precision, dtype) + like(curvature, mean)
     return MeanField(mean, precision)
 
 
 def _preconditioner(given: Any, size: int) -> Array | None:
+    """Validate the user's `solver__preconditioner`, and return it as a float64 array or None."""
     if given is None:
         return None
-    covariance = np.asarray(to_host(given))
-    valid = covariance.dtype.kind in "iuf" and covariance.shape in ((size,), (size, size))
-    if valid and np.isfinite(covariance).all() and np.allclose(covariance, covariance.T):
-        spectrum = covariance if covariance.ndim == 1 else np.linalg.eigvalsh(covariance)
-        if spectrum.min() > 0:
-            return covariance.astype(np.float64)
+    array = np.asarray(to_host(given))
+    valid = array.dtype.kind in "iuf" and array.shape in ((size,), (size, size))
+    if valid and np.isfinite(array).all() and np.allclose(array, array.T):
+        eigenvalues = array if array.ndim == 1 else np.linalg.eigvalsh(array)
+        if eigenvalues.min() > 0:
+            return array.astype(np.float64)
     raise ValueError(
         f"solver__preconditioner must be None, {size} positive numbers (one for each weight), or a "
-        f"positive-definite matrix of that size; got an array of shape {covariance.shape}."
+        f"positive-definite matrix of that size; got an array of shape {array.shape}."
     )
 
 
-def _units(network: Network) -> tuple[Array, Array]:
-    """The unit that each weight leaves, and whether each unit may be dropped. Biases may not."""
+def _dropout_units(network: Network) -> tuple[Array, Array]:
+    """Return the unit that each weight leads out of, and whether each unit may be dropped.
+
+    A bias is never dropped, and an input only in a linear model.
+    """
     units, droppable = [], list[bool]()
     for depth, (n_units, width) in enumerate(network.shapes):
         units.append(np.tile(len(droppable) + np.arange(width), n_units))
@@ -192,84 +251,103 @@ def _units(network: Network) -> tuple[Array, Array]:
     return np.concatenate(units), np.array(droppable)
 
 
-def _gains(problem: Problem, prior: GaussianPrior) -> Array:
-    """The size of each binary weight: the prior's standard deviation, as a rule."""
+def _binary_magnitudes(problem: Problem, prior: GaussianPrior) -> Array:
+    """Return the magnitude of each binary weight. Most get their prior standard deviation."""
     network = problem.model
-    gains = prior.base**-0.5
+    magnitudes = prior.base**-0.5
     if network.is_linear and problem.prior.scale.is_learnt and not problem.settings.n_classes:
-        gains /= math.sqrt(network.sizes[0])  # Together they have y's spread.
-    if network.biases:  # A centred y leaves its intercept only the error of a mean.
+        magnitudes /= math.sqrt(network.sizes[0])  # Their sum then has y's variance.
+    if network.biases:  # For a centred y, the intercept is as small as a mean's standard error.
         size = 1.0 if problem.settings.n_classes else min(problem.rows.total_weight**-0.5, 1.0)
         size = max(size, abs(problem.first_output))
-        network.layers(gains)[-1][:, -1] = size
-    return gains
+        network.layers(magnitudes)[-1][:, -1] = size
+    return magnitudes
 
 
 def _stable_rate(
-    course: MinibatchOptions, q: Stochastic, prior: Array, problem: Problem, unit: float
+    options: MinibatchOptions,
+    q: Stochastic,
+    prior_precision: Array,
+    problem: Problem,
+    loss_unit: float,
 ) -> float:
-    """Half the rate at which the loss's sharpest direction, or minibatch noise, would diverge."""
+    """Return half the learning rate at which stochastic gradient descent would diverge.
+
+    Two terms limit the rate. One is the largest eigenvalue of the preconditioned Hessian, found by
+    power iteration. The other is the noise of minibatches, which grows with that Hessian's trace,
+    found by Hutchinson's estimator.
+    """
     assert isinstance(q, FixedCovariance)
-    rows, mean, xp = course.checked_rows, as_float(q.mean), namespace(q.mean)
+    rows, mean, xp = options.checked_rows, as_float(q.mean), namespace(q.mean)
 
-    def descent(weights: Array) -> Array:
+    def negative_gradient(weights: Array) -> Array:
         total = rows.sum(
-            lambda batch: course.model.backpropagate(weights, batch)[1:2],
-            course.model.backprop_hint(rows),
+            lambda batch: options.model.backpropagate(weights, batch)[1:2],
+            options.model.backprop_hint(rows),
         )
-        return rows.device.move(total[0]) / (rows.total_weight * unit) - prior * weights
+        return (
+            rows.device.move(total[0]) / (rows.total_weight * loss_unit) - prior_precision * weights
+        )
 
-    def curved(direction: Array) -> Array:
-        change = (descent(mean - 1e-4 * direction) - descent(mean + 1e-4 * direction)) / 2e-4
-        return q.preconditioned(change)
+    def hessian_times(direction: Array) -> Array:
+        shift = _DIFFERENCE_STEP * direction
+        difference = negative_gradient(mean - shift) - negative_gradient(mean + shift)
+        return q.preconditioned(difference / (2 * _DIFFERENCE_STEP))
 
     direction = like(np.random.default_rng(0).choice([-1.0, 1.0], mean.shape[0]), mean)
-    trace, largest = abs(float(direction @ curved(direction))), 0.0
+    trace = abs(float(direction @ hessian_times(direction)))
+    largest = 0.0
     for _ in range(_POWER_STEPS):
-        direction = curved(direction / xp.linalg.vector_norm(direction))
+        direction = hessian_times(direction / xp.linalg.vector_norm(direction))
         if not (largest := float(xp.linalg.vector_norm(direction))):
             return 1.0
-    return (
-        1
-        / (
-            largest
-            + trace / (course.batch_size * (1 - problem.settings.solver_parameters.momentum))
-        )
-        / 2
-    )
+    momentum = problem.settings.solver_parameters.momentum
+    return 1 / (largest + trace / (options.batch_size * (1 - momentum))) / 2
 
 
 def _fitted_weights(
-    problem: Problem, course: MinibatchOptions, state: State
+    problem: Problem, options: MinibatchOptions, state: State
 ) -> tuple[FittedWeights, DataSite | None]:
     """Return q on the host, and the rows' site if q is a Gaussian."""
     q, mean = state.q, to_host(as_float(state.q.mean))
     if isinstance(q, SpikeAndSlab):
         return BernoulliWeights(mean, 0 * mean, to_host(q.unit), to_host(as_float(q.keep))), None
     if isinstance(q, Bernoulli):
-        gain = to_host(as_float(q.gain))
-        return BernoulliWeights(gain, -gain, np.arange(mean.size), (1 + mean / gain) / 2), None
+        magnitudes = to_host(as_float(q.gain))
+        return BernoulliWeights(
+            magnitudes, -magnitudes, np.arange(mean.size), (1 + mean / magnitudes) / 2
+        ), None
     if not problem.settings.solver.has_posterior:
         return PointMass(mean), None
     assert isinstance(q, MeanField) and state.energy is not None
-    precision = course.effective_rows(state.noise, state.unit) * to_host(as_float(q.precision))
+    precision = options.effective_rows(state.noise, state.unit) * to_host(as_float(q.precision))
     covariance = DiagonalCovariance(np.sqrt(state.spread / precision))
-    prior, data_scale = to_host(state.prior.precisions), state.noise / course.temperature
+    prior, data_scale = to_host(state.prior.precisions), state.noise / options.temperature
     curvature = DiagonalMatrix((precision - prior) / data_scale)
-    at_mean = max(state.energy * course.temperature - covariance.trace_with(curvature) / 2, 0.0)
-    return Gaussian(mean, covariance), DataSite(mean, at_mean, prior * mean / data_scale, curvature)
+    loss_at_mean = max(
+        state.energy * options.temperature - covariance.trace_with(curvature) / 2, 0.0
+    )
+    return Gaussian(mean, covariance), DataSite(
+        mean, loss_at_mean, prior * mean / data_scale, curvature
+    )
 
 
 def _component(
-    problem: Problem, course: MinibatchOptions, state: State, curve: list[float], converged: bool
+    problem: Problem, options: MinibatchOptions, state: State, curve: list[float], converged: bool
 ) -> Component:
-    q, site = _fitted_weights(problem, course, state)
+    """Return the component that records the solver's last state.
+
+    The ELBO is averaged over the last few epochs, because each epoch's estimate is noisy.
+    """
+    q, site = _fitted_weights(problem, options, state)
     elbo, dof = None, None
     if site is not None or isinstance(state.q, Bernoulli):
-        elbo = problem.noise.hyperprior_loss(state.noise) - float(np.mean(curve[-course.window :]))
-    if site is not None:  # The noise is known only as well as the rows that measured it.
+        elbo = problem.noise.hyperprior_loss(state.noise) - float(np.mean(curve[-options.window :]))
+    if site is not None:  # The noise's degrees of freedom come from the rows that estimated it.
         dof = (
-            course.validation.held_out.total_weight if course.validation else course.noise.count - 1
+            options.validation.held_out.total_weight
+            if options.validation
+            else options.noise.count - 1
         )
     return Component(
         q,

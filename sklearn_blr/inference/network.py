@@ -1,4 +1,4 @@
-"""What the Gauss-Newton and minibatch drivers share: where they start, and what they record.
+"""The initial values and the recorded prior, which the Gauss-Newton and minibatch drivers share.
 
 For a minibatch solver, a linear model is a network without hidden layers.
 """
@@ -28,6 +28,7 @@ class NetworkStart(NamedTuple):
 
 
 def network_start(problem: Problem, start: FitResult | None) -> NetworkStart:
+    """Return the initial model, prior and noise precision, using those of `start` if given."""
     likelihood, prior = problem.likelihood, network_prior(problem)
     noise = first_scales(problem, start).noise
     if start is not None:
@@ -41,25 +42,27 @@ def network_start(problem: Problem, start: FitResult | None) -> NetworkStart:
 
 
 def first_weights(problem: Problem, start: FitResult | None) -> Array:
-    """Return them on the host. Hidden units start at random, or they would all learn the same."""
+    """Return the initial weights, on the host.
+
+    Hidden units start at random values, or they would all learn the same function.
+    """
     if start is not None:
         return warm_mean(start, problem)
     weights = np.zeros(problem.model.n_weights)
     if not problem.model.is_linear:
-        weights = typical_sizes(problem, problem.model) * problem.settings.rng.standard_normal(
-            weights.size
-        )
+        draws = problem.settings.rng.standard_normal(weights.size)
+        weights = typical_sizes(problem, problem.model) * draws
     weights[-1] += problem.first_output
     return weights
 
 
 def prior_values(problem: Problem, prior: GaussianPrior) -> PriorValues:
-    """Record the prior that a fit ended at."""
+    """Return the record of the prior that a fit ended at."""
     network, given = problem.model, problem.settings.prior_precision
     precisions, reported = to_host(prior.precisions), prior.reported()
     if network.is_linear:
         precisions = network.layers(precisions)[0][0]
-    is_single = network.is_linear or (given is not None and not given.ndim)
+    reports_one_value = network.is_linear or (given is not None and not given.ndim)
     return PriorValues(
-        precisions, prior.values, next(iter(reported.values())) if is_single else reported
+        precisions, prior.values, next(iter(reported.values())) if reports_one_value else reported
     )

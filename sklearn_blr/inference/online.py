@@ -19,15 +19,21 @@ from sklearn_blr.result import Component, Diagnostics, FitResult, PriorValues
 from sklearn_blr.solvers.online import OnlineGradient, OnlineNewton, sweep
 from sklearn_blr.solvers.table import Online
 
-_LEAST_NOISE = 1e-20  # of y's variance. It keeps the noise of an exact fit above zero.
-# The radius of the ball that "auto" gives gradient descent, for scaled weights. It also sets the
-# rate, so it is about as small as typical weights allow.
-_REGRESSION_RADIUS, _CLASSIFICATION_RADIUS = 2.0, 5.0
-_NEWTON_RADIUS = 30.0  # Newton's step does not depend on it, so it only guards against divergence.
+# The least noise variance, as a share of y's variance. It keeps an exact fit's precision finite.
+_LEAST_NOISE = 1e-20
+# The values of solver__radius="auto", which bounds the norm of the scaled weights. For gradient
+# descent the radius also sets the learning rate, so it is about as small as typical weights allow.
+_REGRESSION_RADIUS = 2.0
+_CLASSIFICATION_RADIUS = 5.0  # Logits need larger weights than a scaled y does.
+_NEWTON_RADIUS = 30.0  # Newton's step does not depend on the radius, which only stops divergence.
 
 
 def online_scaling(scaling: Scaling, settings: Settings, previous: FitResult | None) -> Scaling:
-    """The ball is in these coordinates, so they never change. Unstandardised, they are raw."""
+    """Return the scaling that the fit should use. Only an online solver changes it.
+
+    An online solver bounds the norm of the scaled weights, so it keeps the scaling of its
+    `previous` result. With standardize=False it neither centres nor scales.
+    """
     if not settings.solver.is_online:
         return scaling
     if previous is not None and previous.solver == settings.solver.name:
@@ -42,7 +48,7 @@ def online_scaling(scaling: Scaling, settings: Settings, previous: FitResult | N
 
 
 def _first_q(problem: Problem, site: DataSite | None) -> OnlineGradient | OnlineNewton:
-    """Return where the solver starts, or where the `site` of an earlier fit left it."""
+    """Return the solver's first state, or the state that an earlier fit stored in `site`."""
     settings, n_weights = problem.settings, problem.model.n_weights
     mean = np.zeros(n_weights) if site is None else site.anchor
     radius = settings.solver_parameters.radius
@@ -61,39 +67,42 @@ def _first_q(problem: Problem, site: DataSite | None) -> OnlineGradient | Online
 
 
 def fit_online(problem: Problem, start: FitResult | None) -> FitResult:
-    """Sweep over the rows in their order, `max_iter` times or once."""
+    """Run an online solver over the rows in their order.
+
+    The rows are read once, unless `max_iter` is given and they are not part of a stream.
+    """
     settings, weight = problem.settings, problem.total_weight
     site, earlier_weight = None, 0.0
     if start is not None and start.solver == settings.solver.name:
         site, earlier_weight = start.only.data_site, start.total_weight
     q, curve = _first_q(problem, site), []
     for _ in range(1 if settings.is_stream else settings.max_iter or 1):
-        q, total = sweep(
+        q, total_loss = sweep(
             q,
             problem.scaling.design,
             problem.likelihood,
             problem.rows_in_memory,
             settings.learning_rate,
         )
-        curve.append(total / weight)
+        curve.append(total_loss / weight)
         problem.report(Progress(curve[-1], math.nan, False))
-    total, weight = total + (site.loss if site else 0.0), earlier_weight + weight
-    if not (math.isfinite(total) and np.isfinite(q.mean).all()):
+    total_loss += site.loss if site else 0.0
+    weight = earlier_weight + weight
+    if not (math.isfinite(total_loss) and np.isfinite(q.mean).all()):
         raise ValueError(
             f"solver={settings.solver.name!r} overflowed. Lower solver__radius or learning_rate, "
             "or set standardize=True."
         )
     noise = problem.noise.value
-    if (
-        problem.noise.is_learnt
-    ):  # It comes from the errors of forecasts made before each row was seen.
-        least = max(problem.scaling.least_noise(weight) ** 2, _LEAST_NOISE)
-        noise = 1 / max(2 * total / weight, least)
+    if problem.noise.is_learnt:
+        # The noise is estimated from the error of each prediction made before its row was seen.
+        least_variance = max(problem.scaling.least_noise(weight) ** 2, _LEAST_NOISE)
+        noise = 1 / max(2 * total_loss / weight, least_variance)
     component = Component(
         PointMass(q.mean),
         problem.likelihood.with_noise(noise, None),
         PriorValues(np.zeros(problem.prior.width), {SHARED_SCALE: 1.0}, np.zeros(())),
-        DataSite(q.mean, total, np.zeros_like(q.mean), q.precision),
+        DataSite(q.mean, total_loss, np.zeros_like(q.mean), q.precision),
         Diagnostics(None, np.array(curve), converged=True),
     )
     return replace(problem.result(component), total_weight=weight)

@@ -11,8 +11,10 @@ from sklearn_blr.inference.settings import Settings
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.solvers.table import SOLVER_SPECS, Exact, Online
 
+# The most weights in a network. A vector of so many takes 80 MB, and a solver keeps several.
 MAX_NETWORK_WEIGHTS = 10**7
-# Every row integrates over all classes in every pass, so more would take hours and gigabytes.
+# The most classes. Every pass integrates over all classes for each row, so more classes would take
+# hours and gigabytes.
 MAX_CLASSES = 10_000
 # Past this many classes a fit takes minutes, so it first checks that y is no identifier.
 MANY_CLASSES = 1000
@@ -21,24 +23,34 @@ MANY_CLASSES = 1000
 _AUTO_FULL_WEIGHTS = 2048
 # A full covariance of this many weights takes 200 MB, and a fit holds several.
 MAX_FULL_WEIGHTS = 5000
-_AUTO_FULL_CLASSES = 64  # Under a full covariance, each row factorises a classes x classes matrix.
-# Blocks are limited by their entries: to as many as those full covariances have, in powers of two.
-_AUTO_BLOCK_ENTRIES, MAX_BLOCK_ENTRIES = 2**22, 2**25
+# "auto" keeps a full covariance up to this many classes, because each row then factorises a classes
+# x classes matrix.
+_AUTO_FULL_CLASSES = 64
+# "auto" keeps a block covariance up to this many entries: as many as its largest full one has.
+_AUTO_BLOCK_ENTRIES = _AUTO_FULL_WEIGHTS**2
+# The most entries in a block covariance: `MAX_FULL_WEIGHTS` squared, rounded up to a power of two.
+MAX_BLOCK_ENTRIES = 2**25
 # Multiplications, rows x weights^2, up to which a Gauss-Newton step takes about a second.
 _AUTO_GAUSS_NEWTON_WORK = 2e10
-# Up to this many weights nothing is slow, so a model need not keep its rows for the row space.
+# A fit in the row space must store its rows. Up to this many weights a direct fit is fast enough.
 _ROW_SPACE_WEIGHTS = 256
 
 
 def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
-    """A full covariance sees three or more classes through their contrasts."""
+    """Return the architecture that these settings give, with or without hidden layers.
+
+    With K >= 3 classes, a minibatch solver gets K outputs. Other solvers get K - 1 contrasts.
+    """
     n_outputs = n_classes - (not settings.solver.is_stochastic) if n_classes > 2 else 0
     sizes = (n_features, *settings.hidden_layer_sizes, n_outputs or settings.traits.n_outputs)
     return Network(sizes, settings.activation, settings.fit_intercept)
 
 
 def plan(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Settings:
-    """Settings whose solver and covariance are decided. Raises if they cannot work together."""
+    """Return the settings with the solver and the covariance type decided.
+
+    `n_classes` is 0 for regression. Raise `ValueError` if the settings cannot work together.
+    """
     settings = replace(settings, n_classes=n_classes)
     _check_classes(n_classes, None if settings.is_stream else n_rows)
     if settings.is_partitioned:
@@ -95,7 +107,7 @@ def _covariance_type(settings: Settings, n_rows: int, n_features: int) -> str:
 
 
 def _check_classes(n_classes: int, n_rows: int | None) -> None:
-    """`n_rows` is None for a stream, whose other rows are still to come."""
+    """Refuse too many classes. `n_rows` is None for a stream, whose length is unknown."""
     way_out = "Merge rare classes or, if y is a quantity, use BLRRegressor."
     if n_classes > MAX_CLASSES:
         raise ValueError(
@@ -110,7 +122,10 @@ def _check_classes(n_classes: int, n_rows: int | None) -> None:
 
 
 def _check_partitioned(settings: Settings, n_features: int) -> None:
-    """A round trip to the workers for each minibatch would take far longer than its work."""
+    """Refuse settings that need minibatches, because the rows are on Dask.
+
+    A round trip to the workers for each minibatch would take far longer than the work on it.
+    """
     other = "gauss_newton" if settings.hidden_layer_sizes else "von"
     instead = "call X.compute() if it fits in memory"
     if settings.solver.is_stochastic:
@@ -135,10 +150,13 @@ def _check_partitioned(settings: Settings, n_features: int) -> None:
 
 
 def _check_online(settings: Settings, n_features: int) -> None:
-    """Regret bounds need a convex loss whose gradient is bounded within the ball."""
-    name, kind = settings.solver.name, settings.traits
+    """Refuse settings that an online solver cannot use.
+
+    Its regret bound needs a convex loss, with a bounded gradient within `solver__radius` of zero.
+    """
+    name, traits = settings.solver.name, settings.traits
     is_full = settings.solver.curvature is Online.OUTER_PRODUCT
-    unsuited = {
+    unsupported = {
         "hidden_layer_sizes": settings.hidden_layer_sizes,
         "prior": settings.prior != "gaussian" or settings.groups,
         "prior_precision": settings.has_given_prior,
@@ -146,15 +164,15 @@ def _check_online(settings: Settings, n_features: int) -> None:
         "batch_size": settings.batch_size not in (None, 1),
         "temperature": settings.temperature != 1,
     }
-    if parameter := next((key for key, is_set in unsuited.items() if is_set), None):
+    if parameter := next((key for key, is_set in unsupported.items() if is_set), None):
         raise ValueError(
-            f"solver={name!r} steps a linear model row by row within solver__radius, and takes no "
+            f"solver={name!r} fits a linear model row by row, within solver__radius, and takes no "
             f"{parameter}. Leave that at its default, or use solver='auto'."
         )
-    if not kind.convex or (is_full and not kind.smooth):
+    if not traits.convex or (is_full and not traits.smooth):
         raise ValueError(
             f"solver={name!r} has no regret bound with likelihood={settings.likelihood_class}(). "
-            f"Use solver={'ogd' if kind.convex else 'auto'!r}, which has partial_fit too."
+            f"Use solver={'ogd' if traits.convex else 'auto'!r}, which has partial_fit too."
         )
     size = network_for(settings, n_features, settings.n_classes).n_weights
     if is_full and size > _AUTO_FULL_WEIGHTS:
@@ -165,13 +183,14 @@ def _check_online(settings: Settings, n_features: int) -> None:
 
 
 def _check_likelihood(settings: Settings, n_classes: int) -> None:
-    kind, solver = settings.traits, settings.solver
-    if n_classes > 2 and not kind.multiclass:
+    """Refuse a likelihood that does not suit the number of classes or the solver."""
+    traits, solver = settings.traits, settings.solver
+    if n_classes > 2 and not traits.multiclass:
         raise ValueError(
             f"Only binary classification is supported by likelihood={settings.likelihood_class}(), "
             f"and y has {n_classes} classes. Use likelihood='logistic', or a OneVsRestClassifier."
         )
-    if solver.at_mean and not solver.is_stochastic and not kind.smooth:
+    if solver.at_mean and not solver.is_stochastic and not traits.smooth:
         raise ValueError(
             f"solver={solver.name!r} needs a second derivative, which likelihood="
             f"{settings.likelihood_class}() does not have. Use solver='auto'."
@@ -179,6 +198,7 @@ def _check_likelihood(settings: Settings, n_classes: int) -> None:
 
 
 def _check_prior(settings: Settings) -> None:
+    """Refuse a prior that does not suit `prior_precision`, the model or the solver."""
     name = "prior__groups" if settings.prior == "gaussian" else f"prior={settings.prior!r}"
     if settings.prior == "ard" and settings.has_given_prior:
         raise ValueError(
@@ -198,22 +218,25 @@ def _check_prior(settings: Settings) -> None:
 
 
 def with_solver(settings: Settings, name: str) -> Settings:
+    """Return the settings with the named solver, at that solver's default parameters."""
     return replace(
         settings, solver=SOLVER_SPECS[name], solver_parameters=SOLVER_SPECS[name].parameters()
     )
 
 
 def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> bool:
+    """Return whether solver="auto" should fit this network by Gauss-Newton, and not by IVON."""
     if settings.covariance_type is not None:
         return settings.covariance_type != "diag"
     if settings.has_hierarchy or settings.is_partitioned:
         return True
     size = network_for(settings, n_features, n_classes).n_weights
-    small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_GAUSS_NEWTON_WORK
-    return small and n_classes <= 2 and not settings.minibatch_for(n_rows)
+    is_small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_GAUSS_NEWTON_WORK
+    return is_small and n_classes <= 2 and not settings.minibatch_for(n_rows)
 
 
 def _check_network(settings: Settings, network: Network, n_rows: int) -> None:
+    """Refuse a network that is too large, or that the solver or the prior cannot serve."""
     solver, size = settings.solver, network.n_weights
     if size > MAX_NETWORK_WEIGHTS:
         raise ValueError(
@@ -251,6 +274,7 @@ def _check_network(settings: Settings, network: Network, n_rows: int) -> None:
 
 
 def _check_stochastic(settings: Settings) -> None:
+    """Refuse settings that a minibatch solver cannot use."""
     solver = settings.solver
     if settings.covariance_type not in (None, "diag"):
         other = "gauss_newton" if settings.hidden_layer_sizes else "von"
@@ -274,12 +298,17 @@ def _check_stochastic(settings: Settings) -> None:
 
 
 def _has_flat_weights(settings: Settings) -> bool:
+    """Return whether the user gave any weight a prior precision of zero."""
     given = [settings.prior_precision, *(settings.named_precisions or {}).values()]
     return any(precisions is not None and not np.all(precisions) for precisions in given)
 
 
 def learns_prior(settings: Settings) -> bool:
-    """That takes a Gaussian posterior. A network's diagonal one would prune units that it needs."""
+    """Return whether the solver's posterior is good enough to learn the prior's scales from.
+
+    The posterior must be Gaussian. A network's must also have a full covariance, because scales
+    learnt from a diagonal one would switch off units that the network needs.
+    """
     solver = settings.solver
     is_linear_gaussian = solver.family is MeanField and not settings.hidden_layer_sizes
     return solver.has_posterior and (is_linear_gaussian or not solver.is_stochastic)

@@ -1,4 +1,4 @@
-"""All that defines one fit: its rows, likelihood, prior and settings, in scaled coordinates."""
+"""The definition of one fit: its rows, likelihood, prior and settings, in scaled coordinates."""
 
 from __future__ import annotations
 
@@ -24,23 +24,24 @@ from sklearn_blr.priors.features import FeaturePrior
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
 from sklearn_blr.result import Component, FitResult
 
-# The rows' weight over the temperature must lie within this factor of 1, or precisions overflow.
+# The total sample weight, divided by the temperature, must lie within this factor of 1. Precisions
+# are proportional to it, and their products must neither overflow nor underflow.
 _LARGEST_COUNT = 1e50
 
 
 @dataclass(frozen=True)
 class AccumulatedSite:
-    """A stream's earlier rows, which are not stored. Their site is in the units of `scaling`."""
+    """A quadratic approximation to the loss of a stream's earlier rows, which are not stored."""
 
     site: DataSite
-    scaling: Scaling
-    weight: float  # that the rows still have, after any forgetting
-    likelihood_values: dict[str, float]
-    design_effect: float = 1.0
+    scaling: Scaling  # the coordinates that `site` is in
+    weight: float  # the rows' total sample weight, after any forgetting
+    likelihood_values: dict[str, float]  # the hyperparameters at which `site` was computed
+    design_effect: float = 1.0  # as in `Problem`
     score_variance: SymmetricMatrix | None = None  # as in `Component`
 
     def faded(self, kept: float) -> AccumulatedSite:
-        """Return these rows with only the share `kept` of their weight."""
+        """Return the site with the weight of every row multiplied by `kept`."""
         scores = None if self.score_variance is None else kept * self.score_variance
         site, weight = self.site.scaled(kept), kept * self.weight
         return replace(self, site=site, weight=weight, score_variance=scores)
@@ -48,18 +49,18 @@ class AccumulatedSite:
 
 @dataclass(frozen=True)
 class Problem:
-    """What `fit` solves. The `settings` have been through `plan`, and y is scaled."""
+    """Everything that `fit` needs. The `settings` have been through `plan`, and y is scaled."""
 
     rows: Source
     scaling: Scaling
     settings: Settings
     likelihood: ObservationModel
-    prior: FeaturePrior  # A network with hidden layers builds its own.
+    prior: FeaturePrior  # A network with hidden layers uses `network_prior` instead.
     first_output: float  # the constant output at which a fit starts
-    past: AccumulatedSite | None
-    class_weights: Array | None
-    design_effect: float  # of the class weights
-    report: Report = silent
+    past: AccumulatedSite | None  # the earlier rows of a stream
+    class_weights: Array | None  # (classes,)
+    design_effect: float  # the factor by which class weights overstate the rows' information
+    report: Report = silent  # shows the progress after each update
 
     @property
     def traits(self) -> Traits:
@@ -67,10 +68,12 @@ class Problem:
 
     @property
     def noise(self) -> Precision:
+        """The precision that multiplies the loss, such as that of Gaussian noise."""
         return self.likelihood.noise
 
     @cached_property
     def model(self) -> Network:
+        """The architecture. A linear model is a network without hidden layers."""
         settings, n_features = self.settings, self.scaling.columns.mean.size
         sizes = (n_features, *settings.hidden_layer_sizes, self.likelihood.n_outputs)
         return Network(sizes, settings.activation, self.scaling.intercept)
@@ -83,11 +86,12 @@ class Problem:
 
     @property
     def total_weight(self) -> float:
+        """The sum of the sample weights, with those of a stream's earlier rows."""
         return self.rows.total_weight + (self.past.weight if self.past else 0.0)
 
     @property
     def temperature(self) -> float:
-        """What divides the loss: the user's temperature, times the design effect."""
+        """The divisor of the loss: the user's temperature, times the design effect."""
         return self.settings.temperature * self.design_effect
 
     @property
@@ -97,6 +101,7 @@ class Problem:
 
     @property
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:
+        """The prior's shared scale, followed by the likelihood's hyperparameters."""
         return (self.prior.scale, *self.likelihood.hyperparameters)
 
     def fixed_at(self, values: Mapping[str, Array]) -> Problem:
@@ -106,7 +111,7 @@ class Problem:
         )
 
     def resumed_from(self, start: FitResult | None) -> Problem:
-        """Return the problem with the likelihood's learnt values starting where a fit left them."""
+        """Return the problem with the likelihood's learnt values starting at those of `start`."""
         likelihood, learnt = self.likelihood, self.likelihood.learnt
         if learnt is None or start is None or not likelihood.is_like(start.likelihood):
             return self
@@ -115,9 +120,10 @@ class Problem:
         )
 
     def past_site(self, likelihood: ObservationModel) -> DataSite | None:
-        """Return the site of a stream's earlier rows under the `likelihood`'s present values.
+        """Return the site of a stream's earlier rows, at the `likelihood`'s current values.
 
-        Where a learnt noise divides the loss, the site follows it as a Gaussian likelihood's does.
+        If the learnt noise variance has grown by some factor since those rows were fitted, their
+        gradient and curvature are divided by that factor, as for a Gaussian likelihood.
         """
         if self.past is None:
             return None
@@ -125,25 +131,28 @@ class Problem:
         if learnt is None or self.traits.support == "counts":
             return site
         ratio = learnt.noise_ratio(self.past.likelihood_values)
-        if not site.curvature.keeps_correlations:  # As for its prior, the mean must not move.
+        # A diagonal site keeps its gradient, so that the mean stays where it is. The reason is
+        # given in `hyperparameters.diagonal_stream`.
+        if not site.curvature.keeps_correlations:
             return replace(site, curvature=1 / ratio * site.curvature)
         return replace(site.scaled(1 / ratio), loss=site.loss)
 
     def score_variance(
         self, of_rows: Callable[[ObservationModel], SymmetricMatrix]
     ) -> SymmetricMatrix | None:
-        """Return the variance of the gradient if there are class weights, and otherwise None.
+        """Return the variance of the loss's gradient if there are class weights, and else None.
 
-        `of_rows` sums the curvature of the loss that it is given over this problem's rows.
+        `of_rows` takes a likelihood, and sums its curvature over this problem's rows. The part of a
+        stream's earlier rows is added to that sum.
         """
         if self.class_weights is None:
             return None
-        own, past = of_rows(ScoreVariance(self.likelihood, self.class_weights)), self.past
+        current, past = of_rows(ScoreVariance(self.likelihood, self.class_weights)), self.past
         if past is None:
-            return own
+            return current
         if past.score_variance is None:
-            return own + past.design_effect * past.site.curvature
-        return own + past.score_variance
+            return current + past.design_effect * past.site.curvature
+        return current + past.score_variance
 
     def result(self, component: Component) -> FitResult:
         """Return the fitted model that has this one component."""
@@ -196,8 +205,9 @@ def build_problem(
 def _design_effect(rows: Source, settings: Settings) -> float:
     """Return the factor that scales class weights down to the information that the rows hold.
 
-    Without it, a learnt prior would take a rare class's rows for many, and overfit them. A given
-    prior is left in scikit-learn's proportion to the loss, wherever a sandwich corrects the width.
+    Without this factor, a learnt prior would count each row of a rare class many times, and overfit
+    those rows. The factor is 1 if the user gave the prior and a sandwich estimate corrects the
+    covariance. The prior then keeps the same proportion to the loss as in scikit-learn.
     """
     weights, solver = settings.class_weights, settings.solver
     if weights is None or not solver.has_posterior:
@@ -205,6 +215,6 @@ def _design_effect(rows: Source, settings: Settings) -> float:
     if settings.has_given_prior and not solver.is_stochastic:
         return 1.0
     n_classes = weights.size
-    work = BlockHint(16 * n_classes, n_sums=n_classes)
-    (totals,) = rows.sum(lambda batch: (batch.weight @ one_hot(batch.y, n_classes),), work)
-    return design_effect(weights, totals)
+    hint = BlockHint(16 * n_classes, n_sums=n_classes)
+    (class_totals,) = rows.sum(lambda batch: (batch.weight @ one_hot(batch.y, n_classes),), hint)
+    return design_effect(weights, class_totals)

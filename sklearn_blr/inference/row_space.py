@@ -1,4 +1,9 @@
-"""Turn a problem with far more weights than rows into one with a feature for each row, and back."""
+"""Fit a linear model with far more weights than rows in the space that the rows span.
+
+The likelihood depends on the weights only through that space. The *inner* problem therefore has at
+most one feature for each row, plus the unshrunk features. Outside the row space the posterior
+equals the prior, so nothing is approximated.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +24,20 @@ from sklearn_blr.result import Component
 
 
 def row_space_device(problem: Problem) -> Device:
-    """Sparse rows stay sparse only on the host, where rows too large for a device also are."""
+    """Return the device for work in the row space: that of X, if X is dense and there is room.
+
+    Sparse rows use the host, because only there do they stay sparse.
+    """
     rows = problem.rows_in_memory
-    device, (n_rows, n_columns) = device_of(rows.X), rows.X.shape
+    device = device_of(rows.X)
+    n_rows, n_columns = rows.X.shape
     # A float64 copy of the rows, and about five square matrices for their eigendecomposition.
     has_room = device.has_room(8 * n_rows * (n_columns + 5 * n_rows))
     return device if has_room and not rows.is_sparse else HOST
 
 
 def row_space_of(problem: Problem) -> RowSpace:
+    """Return the space spanned by the rows, with each column scaled by its weight's prior sd."""
     device, shrunk = row_space_device(problem), problem.prior.shrunk
     if np.count_nonzero(shrunk == 0) > problem.rows.n_rows:
         raise InvalidCandidate("There are more flat weights than rows.")
@@ -37,24 +47,25 @@ def row_space_of(problem: Problem) -> RowSpace:
 
 
 def _inner_scaling(scaling: Scaling, space: RowSpace) -> Scaling:
-    """Inner features are taken as they are."""
+    """Return the scaling of the inner problem, which leaves its features as they are."""
     ones = np.ones(space.rank + space.unshrunk.size - scaling.intercept)
     return replace(scaling, columns=ColumnStatistics(0 * ones, ones, np.nan * ones, np.nan * ones))
 
 
 def projected(problem: Problem, space: RowSpace) -> Problem:
+    """Return the inner problem, whose features are the rows' coordinates in `space`."""
     rows, design, device = problem.rows_in_memory, problem.scaling.design, problem.rows.device
-    features, flat = (
-        [device.move(space.training_features())],
-        space.unshrunk[space.unshrunk < design.scale.size],
-    )
-    if flat.size:
-        own = Design(design.center[flat], design.scale[flat], intercept=False).to(device)
-        features.append(dense(own.features(take_columns(rows.X, flat))))
+    features = [device.move(space.training_features())]
+    unshrunk_columns = space.unshrunk[space.unshrunk < design.scale.size]
+    if unshrunk_columns.size:
+        unshrunk_design = Design(
+            design.center[unshrunk_columns], design.scale[unshrunk_columns], intercept=False
+        ).to(device)
+        features.append(dense(unshrunk_design.features(take_columns(rows.X, unshrunk_columns))))
     offset = rows.offset
-    if problem.prior.mean is not None:  # Inner weights are measured from the prior's centre.
-        known = design.to(device).outputs(rows.X, device.move(problem.prior.mean[None, :]))
-        offset = rows.batch(slice(None)).shifted(known)[:, 0]
+    if problem.prior.mean is not None:  # Inner weights are measured from the prior's mean.
+        prior_outputs = design.to(device).outputs(rows.X, device.move(problem.prior.mean[None, :]))
+        offset = rows.batch(slice(None)).shifted(prior_outputs)[:, 0]
     rows = replace(rows, X=device.xp.concat(features, axis=1), offset=offset)
     if offset is not None and problem.traits.conjugate:
         rows = replace(rows, y=rows.y - offset, offset=None)
@@ -69,7 +80,8 @@ def projected(problem: Problem, space: RowSpace) -> Problem:
 
 def mapped_back(inner: Component, problem: Problem, space: RowSpace) -> Component:
     """Return the component over all weights of the `problem`. Its site stays in the row space."""
-    q, prior, scale = inner.gaussian, problem.prior, float(inner.prior.precisions[0])
+    q, prior = inner.gaussian, problem.prior
+    scale = float(inner.prior.precisions[0])
     assert isinstance(q.covariance, DenseCovariance)
     mean = to_host(space.to_weights(device_of(space.loadings).move(q.mean[:, None]))[:, 0])
     covariance = RowSpaceCovariance(space.to(HOST), q.covariance, scale)
@@ -81,7 +93,7 @@ def mapped_back(inner: Component, problem: Problem, space: RowSpace) -> Componen
 
 
 def in_row_space(component: Component) -> Component:
-    """Reverse `mapped_back`."""
+    """Return the inner problem's component. This is the inverse of `mapped_back`."""
     q = component.q
     assert isinstance(q, RowSpaceGaussian)
     precisions = q.covariance.inner_prior(component.prior.precisions)

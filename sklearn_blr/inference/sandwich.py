@@ -1,4 +1,8 @@
-"""A loss that is no likelihood has no true posterior width, so a sandwich estimate supplies one."""
+"""The sandwich estimate of the covariance, for a loss that is not a log likelihood.
+
+The scale of such a loss is arbitrary, so the covariance of q does not measure the uncertainty of
+the weights. The estimate is computed once, after the fit, and is not a step of the learning rule.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,8 @@ from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.full_batch import Run
 from sklearn_blr.solvers.objective import Objective
 
-_MOST_LEVERAGE = 0.9
+# A row's gradient is divided by 1 - leverage. This cap keeps that correction to a factor of 10.
+_MAX_LEVERAGE = 0.9
 
 
 def sandwich_covariance(problem: Problem, objective: Objective, run: Run) -> Covariance:
@@ -41,7 +46,8 @@ def sandwich_covariance(problem: Problem, objective: Objective, run: Run) -> Cov
     curvature, score_variance = map(with_prior, grams)
     try:
         return curvature.factorize().between(score_variance)
-    except InvalidCandidate:  # An exact fit, or a loss that is not convex: q is all there is.
+    except InvalidCandidate:
+        # After an exact fit, or with a loss that is not convex, there may be no valid estimate.
         return q.covariance
 
 
@@ -52,17 +58,24 @@ def _row_terms(
     class_weights: Array | None,
     batch: Batch,
 ) -> tuple[Array, Array]:
-    """Each row's part of H and of J."""
+    """Return each row's factor in H and in J, both of shape ``(n, 1)``.
+
+    `smoothing` is a variance added to each row's output, so that a non-smooth loss has a curvature.
+    """
     xp, fit = namespace(batch.y), RowFit.of(batch)
-    least = loss.least_noise**2
-    curvature = loss.expected_terms(fit.y, fit.mean, fit.variance + max(smoothing, least)).curvature
+    least_variance = loss.least_noise**2
+    curvature = loss.expected_terms(
+        fit.y, fit.mean, fit.variance + max(smoothing, least_variance)
+    ).curvature
     if loss.score_variance is not None:
         return curvature, xp.full_like(curvature, loss.score_variance)
     # A sample weight counts copies of a row, and enters J once. A class weight enters it squared.
     class_weight = 1.0
     if class_weights is not None:
         class_weight = one_hot(fit.y, 2) @ like(class_weights[:, None], fit.y)
-    # Each gradient as it would be, had its row not pulled the fit towards itself.
-    leverage = xp.clip(class_weight * curvature * fit.variance / temperature, 0.0, _MOST_LEVERAGE)
+    # Dividing by 1 - leverage approximates the gradient with the row left out of the fit (HC3).
+    leverage = xp.clip(class_weight * curvature * fit.variance / temperature, 0.0, _MAX_LEVERAGE)
     gradient = loss.expected_terms(fit.y, fit.mean, fit.variance).gradient
-    return curvature, class_weight * (gradient / (1 - leverage)) ** 2 + least * curvature**2
+    return curvature, class_weight * (
+        gradient / (1 - leverage)
+    ) ** 2 + least_variance * curvature**2

@@ -18,14 +18,18 @@ from sklearn_blr.solvers.table import SolverSpec
 
 @dataclass(frozen=True)
 class Settings:
-    """`None` stands for "auto", or for a value that is learnt. `plan` decides what is "auto"."""
+    """The validated parameters of `BLRRegressor` or `BLRClassifier`.
+
+    `None` stands for "auto", or for a value that is learnt. `plan` decides the solver and the
+    covariance type. Each driver has its own automatic rate, tolerance and number of iterations.
+    """
 
     hidden_layer_sizes: tuple[int, ...]
     activation: str
     solver: SolverSpec
     solver_is_auto: bool
     solver_parameters: Any  # the solver's public object
-    likelihood: ObservationModel  # with the values that are given
+    likelihood: ObservationModel  # with the hyperparameters that the user fixed
     likelihood_class: str  # the name of the public class, for messages
     prior: str
     groups: Groups | None
@@ -44,9 +48,9 @@ class Settings:
     # A network's `prior_precision`, if it is a dict like `prior_precision_`.
     named_precisions: dict[Any, Array] | None = None
     n_classes: int = 0  # 0 for regression
-    class_weights: Array | None = None  # of each class. The rows' weights include them.
-    is_stream: bool = False  # Whether more rows are to come.
-    is_partitioned: bool = False  # Whether the rows are Dask's, and so never all in one place.
+    class_weights: Array | None = None  # (classes,); the rows' weights already include them
+    is_stream: bool = False  # whether the rows come from `partial_fit`
+    is_partitioned: bool = False  # whether the rows are a Dask collection
 
     @property
     def traits(self) -> Traits:
@@ -54,21 +58,25 @@ class Settings:
 
     @property
     def has_given_prior(self) -> bool:
+        """Whether the user fixed `prior_precision`."""
         return self.prior_precision is not None or self.named_precisions is not None
 
     @property
     def has_hierarchy(self) -> bool:
-        """Whether the prior has more to learn than one precision."""
+        """Whether the prior is ARD, the horseshoe, or has groups whose precisions are learnt."""
         has_groups = self.groups is not None and bool(self.groups.labels)
         return self.prior != "gaussian" or (has_groups and self.prior_precision is None)
 
     @property
     def n_outputs(self) -> int:
-        """The model's outputs, counting one for each of three or more classes."""
+        """The number of the model's outputs. Three or more classes count one each."""
         return self.n_classes if self.n_classes > 2 else self.traits.n_outputs
 
     def minibatch_for(self, n_rows: int) -> int | None:
-        """Return the batch size, or None if a step takes all rows, as that of a stream does."""
+        """Return the batch size that the user asked for, or None if it does not apply.
+
+        A batch size does not apply to a stream, or if it is at least the number of rows.
+        """
         is_wanted = self.batch_size and self.batch_size < n_rows and not self.is_stream
         return self.batch_size if is_wanted else None
 

@@ -1,4 +1,4 @@
-"""Carry a previous fit's posterior into the coordinates of a new one."""
+"""Express an earlier fit's posterior in the scaled coordinates of a new fit."""
 
 from __future__ import annotations
 
@@ -16,21 +16,27 @@ from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.result import FitResult
 from sklearn_blr.rule import Natural
 
-_IDLE_SHARE = 0.01  # of a typical unit's effect
+# A hidden unit counts as unused if its effect is below this share of a typical unit's. Resetting
+# such a unit hardly changes the network's outputs.
+_UNUSED_SHARE = 0.01
 
 
 def rescaling(old: Scaling, new: Scaling) -> Array:
-    """The sparse matrix that takes one output's weights from the old scaling to the new."""
+    """Return the sparse square matrix that maps one output's weights from `old` to `new`."""
     before, after = old.design, new.design
-    growth, width = old.target_scale / new.target_scale, before.width
-    last_row = growth * np.append((after.center - before.center) / before.scale, 1.0)[:width]
-    return arrow(growth * after.scale / before.scale, last_row if after.intercept else None, width)
+    target_ratio = old.target_scale / new.target_scale
+    width = before.width
+    last_row = target_ratio * np.append((after.center - before.center) / before.scale, 1.0)[:width]
+    return arrow(
+        target_ratio * after.scale / before.scale, last_row if after.intercept else None, width
+    )
 
 
 def carried_weights(network: Network, weights: Array, old: Scaling, new: Scaling) -> list[Array]:
-    """The layers that give the same outputs in the new coordinates."""
+    """Return each layer's weights, changed to give the same predictions under the `new` scaling."""
     layers, n_outputs = network.layers(weights), network.sizes[-1]
-    (old_scale, old_center), (scale, center) = old.output_map(n_outputs), new.output_map(n_outputs)
+    old_scale, old_center = old.output_map(n_outputs)
+    scale, center = new.output_map(n_outputs)
     layers[0] = layers[0] @ rescaling(old, new).T * (new.target_scale / old.target_scale)
     layers[-1] = layers[-1] * (old_scale / scale)[:, None]
     if new.intercept:
@@ -43,25 +49,27 @@ def warm_mean(start: FitResult, problem: Problem) -> Array:
     component = start.only
     mean = component.q.mean if component.tangent is None else component.tangent
     layers = carried_weights(start.model, mean, start.scaling, problem.scaling)
-    if problem.model.sizes[-1] != start.model.sizes[-1]:  # Only one of the two fits contrasts.
+    # One fit may have an output for each class, and the other one for each contrast of classes.
+    if problem.model.sizes[-1] != start.model.sizes[-1]:
         basis = contrasts(start.n_classes)
         layers[-1] = (basis if start.likelihood.class_basis is None else basis.T) @ layers[-1]
     return np.concatenate([layer.ravel() for layer in layers])
 
 
-def with_revived_units(network: Network, weights: Array, fresh: Array, sizes: Array) -> Array:
-    """Hidden units that add next to nothing get `fresh` inputs, and for now no outputs.
+def with_unused_units_reset(network: Network, weights: Array, fresh: Array, sizes: Array) -> Array:
+    """Return the weights with each unused hidden unit reinitialised.
 
-    `sizes` are the weights' typical ones.
+    Such a unit takes its incoming weights from `fresh`, and its outgoing weights become zero.
+    `sizes` holds each weight's typical magnitude. All three arrays have shape ``(weights,)``.
     """
     weights = weights.copy()
     layers, fresh_layers, typical = map(network.layers, (weights, fresh, sizes))
     for depth, (n_inputs, n_units) in enumerate(pairwise(network.sizes[:-1])):
         incoming = np.abs(layers[depth][:, :n_inputs]).mean(axis=1) / typical[depth][0, 0]
         outgoing = np.abs(layers[depth + 1][:, :n_units]).mean(axis=0) / typical[depth + 1][0, 0]
-        idle = np.flatnonzero(np.minimum(incoming, 1) * outgoing < _IDLE_SHARE)
-        layers[depth][idle] = fresh_layers[depth][idle]
-        layers[depth + 1][:, idle] = 0
+        unused = np.flatnonzero(np.minimum(incoming, 1) * outgoing < _UNUSED_SHARE)
+        layers[depth][unused] = fresh_layers[depth][unused]
+        layers[depth + 1][:, unused] = 0
     return weights
 
 
