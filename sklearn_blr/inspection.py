@@ -13,10 +13,10 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array
-from sklearn_blr.estimators.base import BLREstimator
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
-from sklearn_blr.estimators.left_out import left_out_scores
+from sklearn_blr.estimators.leave_one_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
+from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.exposure import feature_names
 from sklearn_blr.predictive.predict import weight_distribution
 
@@ -53,7 +53,7 @@ def final_estimator(model: Any) -> Any:
 def _unwrap(model: Any) -> tuple[list[Any], Any]:
     """As `_layers`, where the last must give a predictive distribution."""
     transformers, final = _layers(model)
-    if isinstance(final, BLREstimator | BLRKalmanRegressor):
+    if isinstance(final, SupervisedEstimator | BLRKalmanRegressor):
         check_is_fitted(final)
         return transformers, final
     if isinstance(final, BLRMixtureOptimizer):
@@ -79,7 +79,7 @@ def predict_dist(model: Any, X: Any) -> Any:
     return estimator.predict_dist(X)
 
 
-def reach(model: Any, X: Any) -> tuple[BLREstimator, Any]:
+def reach(model: Any, X: Any) -> tuple[SupervisedEstimator, Any]:
     """The final estimator, and X as it arrives there."""
     transformers, estimator = _unwrap(model)
     for transformer in transformers:

@@ -18,7 +18,8 @@ from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
-from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
+from sklearn_blr.estimators.streaming import can_stream
+from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.inputs import check_weights, result_dtype
 from sklearn_blr.estimators.validation.labels import (
     check_labels,
@@ -45,12 +46,13 @@ _NO_PROBABILITIES = (
 
 
 def _has_probabilities(classifier: BLRClassifier) -> bool:
+    """Return True, or raise the AttributeError that explains why there are no probabilities."""
     if classifier._link == "margin":
         raise AttributeError(_NO_PROBABILITIES)
     return True
 
 
-class BLRClassifier(ClassifierMixin, StreamingEstimator):
+class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     """Bayesian classification, linear or by a network, fitted by the Bayesian learning rule.
 
     Parameters
@@ -213,7 +215,8 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             )
         self.classes_: Array = classes
         self._class_weight = copy(self.class_weight)
-        present, settings = classes, self._with_classes(y, weight, settings)
+        settings = self._with_classes(y, weight, settings)
+        present = classes
         if weight is not None or self.class_weight is not None:
             indices, weight = self._encode_target(
                 y, weight, settings.traits, settings.class_weights
@@ -253,7 +256,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
     @only_if(can_stream)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Update the posterior with more rows. It goes on from `fit` too.
+        """Update the posterior with more rows. This can also continue from `fit`.
 
         `classes` lists every label, and is needed only if the first batch lacks some.
         A batch that is refused leaves the estimator as it was.
@@ -261,9 +264,10 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         return self._partial_fit(X, y, sample_weight, classes)
 
     def _summarize(
-        self, X: Any, *summaries: Callable[[Probabilities], Array], spread: bool = False
+        self, X: Any, *summaries: Callable[[Probabilities], Array], with_uncertainty: bool = False
     ) -> list[Array]:
-        with self._predicting(X, spread=spread) as X:
+        """Return each summary of the rows' class probabilities, computed a block at a time."""
+        with self._predicting(X, with_uncertainty=with_uncertainty) as X:
             link, dtype = class_link(self._result), result_dtype(X)
 
             def block(*logits: Array) -> list[Array]:
@@ -274,7 +278,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
     @only_if(_has_probabilities)
     @lazy_on_dask
     def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
-        """Class probabilities averaged over the posterior, of shape (n, K), or their spread.
+        """Return the class probabilities, of shape (n, K), averaged over the posterior.
 
         Parameters
         ----------
@@ -287,20 +291,22 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         """
         levels = requested_quantiles(quantiles, return_std)
         if levels is not None:
-            return self._summarize(X, lambda p: p.quantiles(levels), spread=True)[0]
+            return self._summarize(X, lambda p: p.quantiles(levels), with_uncertainty=True)[0]
         if return_std:
-            return tuple(self._summarize(X, lambda p: p.mean(), lambda p: p.std(), spread=True))
+            return tuple(
+                self._summarize(X, lambda p: p.mean(), lambda p: p.std(), with_uncertainty=True)
+            )
         return self._summarize(X, lambda p: p.mean())[0]
 
     @only_if(_has_probabilities)
     @lazy_on_dask
     def predict_log_proba(self, X: Any) -> Array:
-        """The log of `predict_proba`, finite even where that rounds to zero."""
+        """Return the log of `predict_proba`, which is finite even where that rounds to zero."""
         return self._summarize(X, lambda p: p.log_mean())[0]
 
     @lazy_on_dask
     def decision_function(self, X: Any) -> Array:
-        """Predictive log-odds of shape (n,) for two classes, else `predict_log_proba`.
+        """Return the predictive log-odds, of shape (n,), or `predict_log_proba` past two classes.
 
         For a loss that gives no probabilities, it is the mean margin.
         """
@@ -313,7 +319,7 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
     @lazy_on_dask
     def predict(self, X: Any) -> Array:
-        """The class with the highest predictive probability. Text labels are always NumPy's."""
+        """Return the most probable class of each row. Text labels come as a NumPy array."""
         if self._is_fitted and mean_output_decides(self._result):
             with self._predicting(X) as X:  # The variance cannot change which side a row is on.
                 xp = namespace(X)
@@ -329,10 +335,10 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
             return device.xp.take(device.move(self.classes_), indices)
 
     def predict_dist(self, X: Any) -> ClassDistribution:
-        """The posterior over each row's class probabilities."""
+        """Return the posterior distribution of each row's class probabilities."""
         if is_dask(X):
             return cast(ClassDistribution, LazyDistribution(self, X))
-        with self._predicting(X, spread=True) as X:
+        with self._predicting(X, with_uncertainty=True) as X:
             return self._distribution(X)
 
     def _distribution(self, X: Array) -> ClassDistribution:
@@ -343,19 +349,19 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
 
     @only_if(_has_probabilities)
     def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
-        """Probabilities of shape (n, K, n_samples). One draw of the weights serves all rows.
+        """Return probabilities of shape (n, K, n_samples), each from one draw of the weights.
 
         ``random_state=None`` draws afresh at each call.
         """
         n_samples, rng = checks.count("n_samples", n_samples), generator(random_state)
         if is_dask(X):
             return LazyRows(self, X).draws(lambda e, X, r, _: e.sample_proba(X, n_samples, r), rng)
-        with self._predicting(X, spread=True) as X:
+        with self._predicting(X, with_uncertainty=True) as X:
             proba = sample_probabilities(self._result, X, n_samples, rng)
             return as_float(proba, result_dtype(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of `predict`."""
+        """Return the accuracy of `predict`."""
         if is_dask(X):
             return LazyRows(self, X).means(lambda e, X, y: [e.predict(X) == y], y, sample_weight)[0]
         predicted = to_host(self.predict(X))
@@ -363,6 +369,6 @@ class BLRClassifier(ClassifierMixin, StreamingEstimator):
         return accuracy_score(as_numpy("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
-        tags, kind = super().__sklearn_tags__(), self._traits
-        tags.classifier_tags.multi_class = kind is None or kind.multiclass
+        tags, traits = super().__sklearn_tags__(), self._traits
+        tags.classifier_tags.multi_class = traits is None or traits.multiclass
         return tags

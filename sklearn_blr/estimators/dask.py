@@ -20,7 +20,7 @@ from sklearn_blr.data.columns import ColumnStatistics, column_statistics
 from sklearn_blr.data.dask import Blocks, Table
 from sklearn_blr.data.partitions import PartitionMetadata, Partitions
 from sklearn_blr.data.scaling import Scaling, scaling_of
-from sklearn_blr.estimators.state import PUBLISHED
+from sklearn_blr.estimators.state import FROM_RESULT
 from sklearn_blr.estimators.state.routing import REQUESTS_ATTRIBUTE
 from sklearn_blr.estimators.validation.inputs import (
     check_features,
@@ -52,7 +52,7 @@ class EstimatorSnapshot:
         A stream's buffer is left out because it is large. Metadata routing requests are left out
         because they may refer to the whole estimator.
         """
-        dropped = PUBLISHED | {"_stream", REQUESTS_ATTRIBUTE}
+        dropped = FROM_RESULT | {"_stream", REQUESTS_ATTRIBUTE}
         kept = {name: value for name, value in vars(estimator).items() if name not in dropped}
         named = {name: getattr(estimator, name) for name in fitted_attributes}
         return cls(type(estimator), kept | named)

@@ -10,7 +10,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, as_float, checks, like, namespace, resolve_device, to_host
-from sklearn_blr.estimators.plain import PlainEstimator
+from sklearn_blr.estimators.base import BLREstimator
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import (
     check_real_target,
@@ -21,7 +21,7 @@ from sklearn_blr.estimators.validation.inputs import (
 from sklearn_blr.latent.experts import LOSSES, CumulativeLosses, add_rows
 
 
-class BLRExpertAggregator(RegressorMixin, PlainEstimator):
+class BLRExpertAggregator(RegressorMixin, BLREstimator):
     """A weighted average of forecasts that does nearly as well as the best one in hindsight.
 
     Each column of X is an expert's forecast of y, and rows are in the order of time. The method is

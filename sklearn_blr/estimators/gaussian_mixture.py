@@ -16,7 +16,7 @@ from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.columns import ColumnStatistics, column_statistics
 from sklearn_blr.data.dask import is_dask, stand_in
-from sklearn_blr.estimators.base import device_for
+from sklearn_blr.estimators.base import BLREstimator, device_for
 from sklearn_blr.estimators.components import Options, best_of_runs, explain_collapse, read_options
 from sklearn_blr.estimators.dask import read_unlabelled_partitions
 from sklearn_blr.estimators.lazy import LazyRows, lazy_on_dask
@@ -26,7 +26,6 @@ from sklearn_blr.estimators.mixture_parameters import (
     read_regularization,
     with_current_parameters,
 )
-from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import (
     check_weights,
@@ -52,7 +51,7 @@ _AUTO_TOLERANCE = 1e-4
 _AUTO_MINIBATCH_TOLERANCE = 1e-3
 
 
-class BLRGaussianMixture(DensityMixin, PlainEstimator):
+class BLRGaussianMixture(DensityMixin, BLREstimator):
     """A Gaussian mixture like scikit-learn's, which also takes weights, streams, Dask and CuPy.
 
     Parameters

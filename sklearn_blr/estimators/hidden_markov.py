@@ -17,9 +17,9 @@ from sklearn_blr.backend import Array, Device, as_float, checks, device_of, reso
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data import Rows
 from sklearn_blr.data.columns import column_statistics
+from sklearn_blr.estimators.base import BLREstimator
 from sklearn_blr.estimators.components import MAX_ENTRIES, Options, best_of_runs, read_options
 from sklearn_blr.estimators.emission_types import EMISSION_TYPES, EmissionType, TrainingData
-from sklearn_blr.estimators.plain import PlainEstimator
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import result_dtype
 from sklearn_blr.latent.chain import Chain, forward, forward_backward, viterbi
@@ -35,7 +35,7 @@ _AUTO_TOLERANCE = 1e-6
 MAX_STATES = 256
 
 
-class BLRHiddenMarkovModel(DensityMixin, PlainEstimator):
+class BLRHiddenMarkovModel(DensityMixin, BLREstimator):
     """A hidden Markov model, in which each row of X is one time step.
 
     Predictions use `startprob_`, `transmat_`, `means_` and `covariances_`, which you may change.

@@ -18,8 +18,7 @@ from sklearn.utils import Tags
 from sklearn_blr.backend import Array, checks, namespace, resolve_device, to_host
 from sklearn_blr.backend.arrays import suits_float32
 from sklearn_blr.backend.caller import warn_caller
-from sklearn_blr.estimators.base import requested_quantiles
-from sklearn_blr.estimators.plain import PlainEstimator
+from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import (
@@ -54,7 +53,7 @@ _LEAST_SPREAD = 1e-6  # of a column, over its mean
 _NOTHING_SEEN = "Every y is NaN. At least one row must be observed."
 
 
-class BLRKalmanRegressor(RegressorMixin, PlainEstimator):
+class BLRKalmanRegressor(RegressorMixin, BLREstimator):
     """Linear regression whose weights drift: ``w' = transition @ w + noise``, from a flat start.
 
     Rows are time steps, and NaN in y is a missing observation.

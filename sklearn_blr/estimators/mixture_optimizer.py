@@ -1,4 +1,4 @@
-"""The rule with a mixture of Gaussians: over a model's weights, a function's minima, a density."""
+"""Fit a mixture of Gaussians to a model's posterior, a function's minima or a density."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn_blr.backend import Array, resolve_device
 from sklearn_blr.backend.random import Seed
 from sklearn_blr.estimators import state
+from sklearn_blr.estimators.attributes import posterior_attributes
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.mixture_predictions import MixturePredictions, current_estimator
 from sklearn_blr.estimators.regressor import BLRRegressor
@@ -128,7 +129,7 @@ class BLRMixtureOptimizer(MixturePredictions):
         self.verbose = verbose
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. The default estimator takes nested parameters too."""
+        """Set parameters, as in scikit-learn. The default estimator takes nested ones too."""
         is_nested = any(key.startswith("estimator__") for key in params)
         if is_nested and params.get("estimator", self.estimator) is None:
             params["estimator"] = BLRClassifier()
@@ -150,35 +151,44 @@ class BLRMixtureOptimizer(MixturePredictions):
             estimators = [copy(template) for _ in result.components]
             for estimator, component in zip(estimators, result.components, strict=True):
                 estimator._set_new_result(result.with_only(component), prepared)
-        self._publish(estimators, result.weights)
+        self._set_fitted_attributes(estimators, result.weights)
         self.elbo_, self.converged_ = result.diagnostics.elbo, result.diagnostics.converged
         self.n_iter_ = result.diagnostics.loss_curve.size
         return self
 
     def _template(self, options: request.Options) -> BLRClassifier | BLRRegressor:
-        """An unfitted estimator, with this object's settings in place of its own."""
+        """Return an unfitted estimator, with this object's settings in place of its own."""
         estimator = BLRClassifier() if self.estimator is None else self.estimator
         if not isinstance(estimator, BLRClassifier | BLRRegressor):
             raise ValueError(
                 f"estimator must be a BLRClassifier or a BLRRegressor; got {estimator!r:.60}. "
                 "Put any other steps before the optimizer, in a Pipeline."
             )
-        own = {n: getattr(options, n) for n in ("learning_rate", "temperature", "max_iter", "tol")}
-        own.update(device=self.device, random_state=self.random_state, verbose=self.verbose or None)
-        return clone(estimator).set_params(**{n: v for n, v in own.items() if v is not None})
+        overrides = {
+            "learning_rate": options.learning_rate,
+            "temperature": options.temperature,
+            "max_iter": options.max_iter,
+            "tol": options.tol,
+            "device": self.device,
+            "random_state": self.random_state,
+            "verbose": self.verbose or None,
+        }
+        given = {name: value for name, value in overrides.items() if value is not None}
+        return clone(estimator).set_params(**given)
 
-    def _publish(self, estimators: list[Any], weights: Array) -> None:
+    def _set_fitted_attributes(self, estimators: list[Any], weights: Array) -> None:
+        """Set the attributes of a mixture, given a fitted estimator for each component."""
         model = copy(estimators[0])
         if len(estimators) > 1:
             components = tuple(each._result.only for each in estimators)
-            model._set_posterior(
-                replace(model._result, components=components, weights=weights), model._dtype
-            )
+            mixture = replace(model._result, components=components, weights=weights)
+            vars(model).update(posterior_attributes(mixture, model._dtype))
         kept = {name: value for name, value in vars(self).items() if name not in FROM_COMPONENTS}
-        self.__dict__ = kept | {
-            n: value for n, value in vars(model).items() if n in FROM_COMPONENTS
-        }
-        self._model, self.estimators_, self.weights_ = model, estimators, weights
+        derived = {name: value for name, value in vars(model).items() if name in FROM_COMPONENTS}
+        self.__dict__ = kept | derived
+        self._model = model
+        self.estimators_ = estimators
+        self.weights_ = weights
 
     def minimize(
         self,
@@ -299,13 +309,10 @@ class BLRMixtureOptimizer(MixturePredictions):
         is_ours = isinstance(estimator, BLRClassifier | BLRRegressor)
         return get_tags(estimator if is_ours else BLRClassifier())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return state.export_attributes(self)
-
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        state.restore_attributes(self, stored)
+        super().__setstate__(stored)
         if "estimators_" in vars(self):
             weights = self.weights_
             state.require(weights.shape == (len(self.estimators_),))
             state.require(abs(weights.sum() - 1) < 1e-9)
-            self._publish(self.estimators_, weights)
+            self._set_fitted_attributes(self.estimators_, weights)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed
-from sklearn_blr.estimators.base import only_if
+from sklearn_blr.estimators.base import BLREstimator, only_if
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.predictive import ClassDistribution, RegressionDistribution
 
 
 def current_estimator(optimizer: Any) -> Any:
-    """The fitted model if there is one, since `estimator` may have been changed after the fit."""
+    """Return the fitted model if there is one, since `estimator` may have changed after the fit."""
     return vars(optimizer).get("_model", optimizer.estimator)
 
 
@@ -32,8 +31,8 @@ def _has_probabilities(optimizer: Any) -> bool:
     return estimator is None or hasattr(estimator, "predict_proba")
 
 
-class MixturePredictions(BaseEstimator):
-    """`_model` is a copy of a component that predicts from the whole mixture."""
+class MixturePredictions(BLREstimator):
+    """Methods that delegate to `_model`, an estimator whose result holds every component."""
 
     __metadata_request__predict: ClassVar = dict.fromkeys(
         ("return_std", "quantiles", "epistemic"), True
@@ -48,7 +47,7 @@ class MixturePredictions(BaseEstimator):
     def predict(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
     ) -> Any:
-        """As the estimator's `predict`. Only a regressor takes more than X."""
+        """Predict as the estimator does, from the mixture. Only a regressor takes more than X."""
         model = self._fitted_model()
         if isinstance(model, BLRRegressor):
             return model.predict(X, return_std, quantiles=quantiles, epistemic=epistemic)
@@ -60,36 +59,36 @@ class MixturePredictions(BaseEstimator):
         return model.predict(X)
 
     def predict_dist(self, X: Any) -> ClassDistribution | RegressionDistribution:
-        """As the estimator's `predict_dist`."""
+        """Return the predictive distribution, as the estimator's `predict_dist` does."""
         return self._fitted_model().predict_dist(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Accuracy for a classifier, and R² for a regressor."""
+        """Return the accuracy for a classifier, and R² for a regressor."""
         return self._fitted_model().score(X, y, sample_weight)
 
     @only_if(_has_probabilities)
     def predict_proba(self, X: Any, return_std: bool = False, *, quantiles: Any = None) -> Any:
-        """As `BLRClassifier.predict_proba`."""
+        """Return class probabilities, as `BLRClassifier.predict_proba` does."""
         return self._fitted_model().predict_proba(X, return_std, quantiles=quantiles)
 
     @only_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Array:
-        """As `BLRClassifier.predict_log_proba`."""
+        """Return log probabilities, as `BLRClassifier.predict_log_proba` does."""
         return self._fitted_model().predict_log_proba(X)
 
     @only_if(_is_classification)
     def decision_function(self, X: Any) -> Array:
-        """As `BLRClassifier.decision_function`."""
+        """Return scores, as `BLRClassifier.decision_function` does."""
         return self._fitted_model().decision_function(X)
 
     @only_if(_has_probabilities)
     def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
-        """As `BLRClassifier.sample_proba`."""
+        """Return draws of the probabilities, as `BLRClassifier.sample_proba` does."""
         return self._fitted_model().sample_proba(X, n_samples, random_state)
 
     @only_if(is_regression)
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
     ) -> Array:
-        """As `BLRRegressor.sample_y`."""
+        """Return draws of y, as `BLRRegressor.sample_y` does."""
         return self._fitted_model().sample_y(X, n_samples, random_state, epistemic=epistemic)

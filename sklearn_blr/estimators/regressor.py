@@ -16,7 +16,8 @@ from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
-from sklearn_blr.estimators.streaming import StreamingEstimator, can_stream
+from sklearn_blr.estimators.streaming import can_stream
+from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.exposure import split_exposure
 from sklearn_blr.estimators.validation.inputs import (
     check_real_target,
@@ -33,7 +34,7 @@ from sklearn_blr.predictive.predict import (
 )
 
 
-class BLRRegressor(RegressorMixin, StreamingEstimator):
+class BLRRegressor(RegressorMixin, SupervisedEstimator):
     """Bayesian regression, linear or by a network, fitted by the Bayesian learning rule.
 
     Parameters
@@ -195,20 +196,17 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
 
     @only_if(can_stream)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Update the posterior with more rows. It goes on from `fit` too.
+        """Update the posterior with more rows. This can also continue from `fit`.
 
         A batch that is refused leaves the estimator as it was.
         """
         return self._partial_fit(X, y, sample_weight)
 
-    def _shape_coefficients(self, coefficients: Array, intercepts: Array) -> tuple[Array, Any]:
-        return coefficients[0], intercepts[0]
-
     @lazy_on_dask
     def predict(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
     ) -> Any:
-        """The predictive mean of shape (n,), or its spread.
+        """Return the predictive mean, of shape (n,), and optionally its uncertainty.
 
         Parameters
         ----------
@@ -221,7 +219,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
             Describe the expected value of y, without noise, in place of a new y.
         """
         levels = requested_quantiles(quantiles, return_std)
-        with self._predicting(X, spread=return_std or levels is not None) as X:
+        with self._predicting(X, with_uncertainty=return_std or levels is not None) as X:
             if levels is not None:
                 return self._distribution(X, epistemic=epistemic).ppf(levels)
             dtype, rows = self._result_dtype(X), split_exposure(self, X)
@@ -231,10 +229,10 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
             return tuple(as_float(moment, dtype) for moment in moments)
 
     def predict_dist(self, X: Any) -> RegressionDistribution:
-        """The distribution of a new y at each row."""
+        """Return the predictive distribution of a new y at each row."""
         if is_dask(X):
             return cast(RegressionDistribution, LazyDistribution(self, X))
-        with self._predicting(X, spread=True) as X:
+        with self._predicting(X, with_uncertainty=True) as X:
             return self._distribution(X)
 
     def _distribution(self, X: Array, *, epistemic: bool = False) -> RegressionDistribution:
@@ -244,7 +242,7 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
     ) -> Array:
-        """Draws of shape (n, n_samples). One draw of the weights serves a whole column.
+        """Return draws of y, of shape (n, n_samples). Each column uses one draw of the weights.
 
         ``epistemic=True`` leaves out the noise. ``random_state=None`` draws afresh at each call.
         """
@@ -253,15 +251,16 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         def draw(
             model: Self, X: Any, rng: np.random.Generator, noise: np.random.Generator
         ) -> Array:
-            with model._predicting(X, spread=True) as X:
-                rows, own = split_exposure(model, X), None if epistemic else noise
-                draws = sample_targets(model._result, *rows, n_samples, rng, own)
+            with model._predicting(X, with_uncertainty=True) as X:
+                rows = split_exposure(model, X)
+                noise_rng = None if epistemic else noise
+                draws = sample_targets(model._result, *rows, n_samples, rng, noise_rng)
                 return as_float(draws, model._result_dtype(X))
 
         return LazyRows(self, X).draws(draw, rng) if is_dask(X) else draw(self, X, rng, rng)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of the predictive mean."""
+        """Return the R² of the predictive mean."""
         if is_dask(X):
             return _lazy_r2(LazyRows(self, X), y, sample_weight)
         predicted = to_host(self.predict(X))
@@ -269,13 +268,16 @@ class BLRRegressor(RegressorMixin, StreamingEstimator):
         return r2_score(as_numpy("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
-        tags, kind = super().__sklearn_tags__(), self._traits
-        tags.target_tags.positive_only = kind is not None and kind.link == "log"
+        tags, traits = super().__sklearn_tags__(), self._traits
+        tags.target_tags.positive_only = traits is not None and traits.link == "log"
         return tags
 
 
 def _lazy_r2(rows: LazyRows, y: Any, sample_weight: Any) -> float:
-    """Two passes, since squares about any other centre than y's own could lose every digit."""
+    """Return R² over Dask partitions.
+
+    The mean of y takes a pass of its own, because raw sums of squares can lose every digit.
+    """
     (mean,) = rows.means(lambda _, X, y: [check_real_target(y)], y, sample_weight)
 
     def squares(model: BLRRegressor, X: Any, y: Array) -> tuple[Array, Array]:

@@ -14,11 +14,11 @@ from sklearn_blr.estimators.state.conversion import (
 from sklearn_blr.estimators.state.parameters import export_component, restore_component
 from sklearn_blr.estimators.state.rollback import all_or_nothing
 from sklearn_blr.estimators.state.saved_types import require
-from sklearn_blr.estimators.state.schema import FORMAT, PUBLISHED
+from sklearn_blr.estimators.state.schema import FORMAT, FROM_RESULT
 
 __all__ = [
     "FORMAT",
-    "PUBLISHED",
+    "FROM_RESULT",
     "all_or_nothing",
     "export",
     "export_attributes",

@@ -281,10 +281,10 @@ FIT_AND_STREAM = Record(
 )
 
 # The attributes that those two estimators derive from "fit".
-PUBLISHED = frozenset(
+FROM_RESULT = frozenset(
     {
         "_dtype",
-        "_pending",
+        "_deferred",
         "_result",
         "coefs_",
         "intercepts_",
@@ -371,7 +371,7 @@ REGRESSOR = Attributes(
         Key("_exposure_index", "_exposure_index", Nullable(COUNT), required_from=None),
     ),
     fitted_if=("n_features_in_",),
-    derived=PUBLISHED | {"_stream"},
+    derived=FROM_RESULT | {"_stream"},
 )
 
 _CLASS_WEIGHT = Nullable(Either(str, TEXT, DictOf(LABEL, ARRAY_LIKE)))
@@ -383,7 +383,7 @@ CLASSIFIER = Attributes(
         Key("_class_weight", "_class_weight", Parameter(_CLASS_WEIGHT)),
     ),
     fitted_if=("n_features_in_",),
-    derived=PUBLISHED | {"_stream"},
+    derived=FROM_RESULT | {"_stream"},
 )
 
 _NESTED_ESTIMATOR = Instance(BaseEstimator, "an estimator")  # It saves its own state.

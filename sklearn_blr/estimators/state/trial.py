@@ -1,4 +1,4 @@
-"""A trial prediction, so that a damaged model fails when it is loaded and not in service.
+"""A trial prediction, so that an invalid saved model fails when it is loaded and not in service.
 
 The trials call private methods, because the public ones check X for the right column names,
 exposure and symbols.

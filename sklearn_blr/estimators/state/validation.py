@@ -41,15 +41,15 @@ def _check_scaling(scaling: Scaling, n_features: int) -> None:
         _check_vectors(1, *COLUMN_STATISTICS.write(scaling.target).values())
 
 
-def _check_span(span: RowSpace, width: int) -> None:
-    n_rows, _ = span.loadings.shape
-    _check_vectors(width, span.prior_std)
-    if isinstance(span.stored, tuple):
-        *entries, factor, offset = span.stored
+def _check_row_space(space: RowSpace, width: int) -> None:
+    n_rows, _ = space.loadings.shape
+    _check_vectors(width, space.prior_std)
+    if isinstance(space.stored, tuple):
+        *entries, factor, offset = space.stored
         require(factor.ndim == 1 and factor.size <= width and offset.shape == (width,))
         csr_matrix(tuple(entries), (n_rows, factor.size))
     else:
-        require(span.stored.shape == (n_rows, width))
+        require(space.stored.shape == (n_rows, width))
 
 
 def check_shapes(result: FitResult, estimator: Any) -> None:
@@ -68,7 +68,7 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
     _check_vectors(size, q.mean, component.prior.mean, component.tangent)
     _check_vectors(width if model.is_linear else size, component.prior.precisions)
     if isinstance(q, RowSpaceGaussian):
-        _check_span(q.covariance.space, width)
+        _check_row_space(q.covariance.space, width)
         size = q.inner_mean.size
     root = fit_to_saved(result)["root"]
     _check_blocks(size, root)

@@ -6,7 +6,7 @@ from typing import Any
 
 from sklearn_blr.backend import Array, as_float, device_of
 from sklearn_blr.backend.caller import warn_caller
-from sklearn_blr.estimators.base import BLREstimator
+from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.inputs import check_target, check_weights, result_dtype
 from sklearn_blr.likelihoods.gaussian import variance_inflation
 from sklearn_blr.predictive import ClassDistribution
@@ -16,7 +16,10 @@ from sklearn_blr.predictive.predict import class_link
 from sklearn_blr.result import FitResult
 
 
-def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dict[str, Array]:
+def left_out_scores(
+    estimator: SupervisedEstimator, X: Any, y: Any, weight: Any
+) -> dict[str, Array]:
+    """Return each row's leave-one-out log density and its influence, as arrays of shape (n,)."""
     with estimator._predicting(X) as X:
         result = estimator._result
         _check_model(result)
@@ -41,9 +44,8 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
                 RuntimeWarning,
             )
         if result.n_classes:
-            log_density = ClassDistribution(class_link(result), moments, estimator.classes_).logpdf(
-                y
-            )
+            classes = ClassDistribution(class_link(result), moments, estimator.classes_)
+            log_density = classes.logpdf(y)
         else:
             variance = variance_inflation(result.likelihood.noise_dof) * moments[1]
             log_density = distribution_of_y(result.likelihood, moments[0], variance).logpdf(rows.y)
@@ -52,6 +54,7 @@ def left_out_scores(estimator: BLREstimator, X: Any, y: Any, weight: Any) -> dic
 
 
 def _check_model(result: FitResult) -> None:
+    """Refuse a model whose rows cannot be left out without refitting."""
     instead = "Use cross_val_score"
     if not result.model.is_linear or result.is_mixture:
         raise ValueError(

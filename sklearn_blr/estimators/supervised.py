@@ -1,0 +1,352 @@
+"""What the regressor and the classifier share: `fit`, `partial_fit` and their fitted state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from sklearn_blr.backend import HOST, Array, Device, checks, device_of, resolve_device
+from sklearn_blr.backend.caller import warn_caller
+from sklearn_blr.data import Rows, Source
+from sklearn_blr.data.dask import is_dask, stand_in
+from sklearn_blr.data.scaling import Scaling, scaling_of
+from sklearn_blr.estimators import state
+from sklearn_blr.estimators.attributes import fitted_attributes, output_dtype
+from sklearn_blr.estimators.base import BLREstimator, device_for
+from sklearn_blr.estimators.dask import read_partitions
+from sklearn_blr.estimators.streaming import DeferredAttributes, stream_to_continue
+from sklearn_blr.estimators.validation.exposure import exposure_index, split_exposure
+from sklearn_blr.estimators.validation.groups import read_groups, with_groups
+from sklearn_blr.estimators.validation.inputs import (
+    check_features,
+    check_target,
+    check_values,
+    check_weights,
+    refuse_tiny_columns,
+    refuse_values,
+    result_dtype,
+)
+from sklearn_blr.estimators.validation.parameters import (
+    PRIORS,
+    SOLVERS,
+    check_prior_columns,
+    read_settings,
+)
+from sklearn_blr.inference.fit import fit
+from sklearn_blr.inference.online import online_scaling
+from sklearn_blr.inference.plan import plan
+from sklearn_blr.inference.problem import Problem, build_problem
+from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream.plan import plan_stream
+from sklearn_blr.likelihoods import Likelihood
+from sklearn_blr.likelihoods.registry import (
+    built_in,
+    read_likelihood,
+    traits_of,
+    with_learnt_values,
+)
+from sklearn_blr.likelihoods.traits import Traits
+from sklearn_blr.models.outputs import NonFiniteOutput
+from sklearn_blr.result import FitResult
+
+
+class PreparedFit(NamedTuple):
+    """Everything that a fit needs, once the parameters and the rows have been validated."""
+
+    problem: Problem
+    start: FitResult | None  # The previous result, for a warm start.
+    likelihood: Likelihood  # As the user gave it, before anything is learnt.
+    dtype: str  # That of X.
+
+
+class SupervisedEstimator(BLREstimator):
+    """An estimator whose fit is a `FitResult`.
+
+    A subclass lists its parameters, encodes the target, and predicts.
+    """
+
+    _for_classes: ClassVar[bool]
+    _needed_to_predict = ("_result", "solver_")
+    _result: FitResult
+    _dtype: str
+    # A user's subclass may have a constructor that does not pass this parameter on.
+    half_life: float | None = None
+
+    # What a subclass defines.
+
+    def _learn_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
+        """Find a classifier's classes, and return the settings with their number and weights."""
+        return settings
+
+    def _stream_classes(
+        self, y: Array, classes: Any, settings: Settings, *, is_first: bool
+    ) -> Settings:
+        """Do for one batch of `partial_fit` what `_learn_classes` does for `fit`."""
+        return settings
+
+    def _class_weights(self, y: Array, weight: Array | None) -> Array | None:
+        """Return the weight of each fitted class, if a classifier has any."""
+        return None
+
+    def _encode_target(
+        self, y: Array, weight: Array | None, traits: Traits, class_weights: Array | None
+    ) -> tuple[Array, Array | None]:
+        """Return y as float64, and each row's weight with that of its class multiplied in."""
+        raise NotImplementedError
+
+    def _distribution(self, X: Array) -> Any:
+        """Return what `predict_dist` returns, for an X that has been validated."""
+        raise NotImplementedError
+
+    # Parameters.
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, as in scikit-learn.
+
+        A likelihood, prior or solver that is given by name takes nested parameters too.
+        """
+        classes: dict[str, Any] = {
+            "likelihood": built_in(for_classes=self._for_classes),
+            "prior": PRIORS,
+            "solver": SOLVERS,
+        }
+        for name in {key.partition("__")[0] for key in params if "__" in key} & classes.keys():
+            if isinstance(value := params.get(name, getattr(self, name)), str):
+                params[name] = checks.component(name, value, classes[name])
+        return super().set_params(**params)
+
+    def _read_parameters(self) -> tuple[Likelihood, Settings]:
+        """Validate the parameters that do not depend on the data."""
+        likelihood = read_likelihood(self.likelihood, for_classes=self._for_classes)
+        return likelihood, read_settings(self, likelihood, for_classes=self._for_classes)
+
+    @property
+    def _traits(self) -> Traits | None:
+        """The traits of the `likelihood` parameter, or None if it is invalid.
+
+        Tags and `hasattr` read this, and they must not raise: only `fit` reports a bad parameter.
+        """
+        return traits_of(self.likelihood, for_classes=self._for_classes)
+
+    @property
+    def _link(self) -> str | None:
+        """The link of the fitted model or, before a fit, that of the `likelihood` parameter."""
+        if "_deferred" in vars(self):
+            return self._deferred.settings.traits.link
+        if self._is_fitted:
+            return self._result.traits.link
+        return traits.link if (traits := self._traits) else None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    # Fitting.
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn the posterior. If this fails or is interrupted, the estimator is left as it was.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n, n_features)
+            It may be CuPy's or Dask's, and so may y and the weights.
+        y : array of shape (n,)
+        sample_weight : array of shape (n,), default=None
+            A weight counts as that many copies of the row.
+        """
+        with state.all_or_nothing(self), self._preparing(X, y, sample_weight) as prepared:
+            self._set_new_result(fit(prepared.problem, prepared.start), prepared)
+        return self
+
+    @contextmanager
+    def _preparing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[PreparedFit]:
+        """Validate everything and plan the fit. Yield it with its device as the current one."""
+        likelihood, settings = self._read_parameters()
+        device = device_for(self.device, X)
+        previous = self._result if self.warm_start and self._is_fitted else None
+        previous_exposure = self._exposure_index
+        example = stand_in(X) if is_dask(X) else X  # A Dask X is judged by its schema alone.
+        checked, settings = self._read_columns(example, settings, reset=previous is None)
+        if previous is not None:
+            _check_warm_start(previous, settings)
+            is_same_likelihood = settings.likelihood.is_like(previous.likelihood)
+            if not is_same_likelihood or previous_exposure != self._exposure_index:
+                previous = None
+        with device.active():
+            if is_dask(X):
+                rows, scaling, settings = self._read_dask(X, y, sample_weight, settings)
+            else:
+                rows, scaling, settings = self._read_memory(
+                    checked, y, sample_weight, settings, device
+                )
+            refuse_tiny_columns(self, scaling.columns)
+            problem = build_problem(rows, online_scaling(scaling, settings, previous), settings)
+            yield PreparedFit(problem, previous, likelihood, result_dtype(checked))
+
+    def _read_columns(self, X: Any, settings: Settings, *, reset: bool) -> tuple[Array, Settings]:
+        """Return X as an array, and the settings with the parameters that name its columns."""
+        X = check_features(self, X, reset=reset)
+        if hasattr(self, "exposure_col"):
+            self._exposure_index = exposure_index(self, settings.traits.link)
+        check_prior_columns(self, settings.prior_precision)
+        return X, with_groups(settings, read_groups(self))
+
+    @property
+    def _n_features(self) -> int:
+        """The number of columns of X that have weights, which leaves out an exposure."""
+        return self.n_features_in_ - (self._exposure_index is not None)
+
+    def _read_memory(
+        self, X: Array, y: Any, weight: Any, settings: Settings, device: Device
+    ) -> tuple[Source, Scaling, Settings]:
+        """Return rows that are in memory, their scaling, and the planned settings."""
+        y, weight = check_target(self, y, X.shape[0]), check_weights(weight, X.shape[0])
+        settings = self._learn_classes(y, weight, settings)
+        y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
+        settings = plan(settings, X.shape[0], self._n_features, settings.n_classes)
+        rows = self._rows(X, y, weight, device)
+        scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
+        if not np.isfinite(scaling.columns.variance).all():
+            refuse_values(self, X)
+        return rows, scaling, settings
+
+    def _read_dask(
+        self, X: Any, y: Any, weight: Any, settings: Settings
+    ) -> tuple[Source, Scaling, Settings]:
+        """Return rows that are in Dask partitions, their scaling, and the planned settings."""
+        settings = replace(settings, is_partitioned=True)
+        plan(settings, 1, self._n_features, 0)  # Refuse what it can before any row is read.
+        rows, scaling, settings = read_partitions(self, settings, X, y, weight)
+        return rows, scaling, plan(settings, rows.n_rows, self._n_features, settings.n_classes)
+
+    def _rows(self, X: Array, y: Array, weight: Array | None, device: Device) -> Rows:
+        """Return validated arrays as `Rows` on `device`. An X that has no room stays put."""
+        X, offset = split_exposure(self, X)
+        vectors = (None if each is None else device.move(each) for each in (y, weight, offset))
+        return Rows(device.move_if_room(X), *vectors)
+
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+        """Add one batch of rows to the stream, or leave the estimator as it was."""
+        with state.all_or_nothing(self):
+            likelihood, settings = self._read_parameters()
+            device = resolve_device(self.device, X)
+            is_first = not self._is_fitted
+            previous_exposure = self._exposure_index
+            X, settings = self._read_columns(X, settings, reset=is_first)
+            if not is_first and previous_exposure != self._exposure_index:
+                raise ValueError("exposure_col has changed. Call fit, or start from a clone.")
+            check_values(self, X)
+            y = check_target(self, y, X.shape[0])
+            weight = check_weights(sample_weight, X.shape[0], may_be_zero=not is_first)
+            settings = self._stream_classes(y, classes, settings, is_first=is_first)
+            y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
+            with device.active():
+                rows = self._rows(X, y, weight, device)
+                stream, settings = stream_to_continue(self, likelihood, settings, rows)
+                if not rows.total_weight:  # Class weights may have set every weight to zero.
+                    check_weights(weight, rows.n_rows, may_be_zero=not is_first)
+                    return self
+                self._stream = stream.including(rows, settings)
+            self._defer_attributes(settings, likelihood, result_dtype(X), device)
+        return self
+
+    # Fitted attributes.
+
+    @property
+    def _is_fitted(self) -> bool:
+        return "_result" in vars(self) or "_deferred" in vars(self)
+
+    def _set_new_result(self, result: FitResult, prepared: PreparedFit) -> None:
+        """Take the result of `fit`, which ends any stream."""
+        self.__dict__.pop("_stream", None)
+        likelihood = with_learnt_values(prepared.likelihood, result.likelihood)
+        self._set_fitted_attributes(result, likelihood, prepared.dtype)
+
+    def _set_fitted_attributes(self, result: FitResult, likelihood: Likelihood, dtype: str) -> None:
+        """Set every attribute that `result` implies, in place of those of an earlier fit."""
+        self._drop_fitted_attributes()
+        self.__dict__.update(fitted_attributes(result, likelihood, dtype))
+
+    def _defer_attributes(
+        self, settings: Settings, likelihood: Likelihood, dtype: str, device: Device
+    ) -> None:
+        """Let `__getattr__` supply the stream's attributes, in place of any earlier ones."""
+        self._drop_fitted_attributes()
+        self._deferred = DeferredAttributes(self._stream, settings, likelihood, dtype, device)
+
+    def _drop_fitted_attributes(self) -> None:
+        for name in state.FROM_RESULT:
+            self.__dict__.pop(name, None)
+
+    def __getattr__(self, name: str) -> Any:
+        deferred = vars(self).get("_deferred")
+        if deferred is not None and name in state.FROM_RESULT and name in deferred.values:
+            return deferred.values[name]
+        return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state.export(self)
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state.restore(self, stored)
+        if "_stream" in vars(self) and not self._is_fitted:
+            # The stream was saved before its rows determined the weights, so it has no result.
+            likelihood, settings = self._read_parameters()
+            sizes = (1, self._stream.recent[0].X.shape[1], len(getattr(self, "classes_", ())))
+            settings = plan_stream(with_groups(settings, read_groups(self)), {}, *sizes)
+            self._defer_attributes(settings, likelihood, "float64", HOST)
+
+    # Prediction.
+
+    @contextmanager
+    def _predicting(self, X: Any, *, with_uncertainty: bool = False) -> Iterator[Array]:
+        """Yield the validated X, with its device as the current one.
+
+        X is not scanned for NaN and infinity, which would cost as much as the prediction. They show
+        in the outputs, and only then is X searched for the column to name.
+        """
+        if not self._is_fitted:
+            check_is_fitted(self, "_result")
+        X = check_features(self, X, reset=False)
+        if with_uncertainty:
+            self._warn_without_posterior()
+        try:
+            with np.errstate(all="ignore"), device_of(X).active():
+                yield X
+        except NonFiniteOutput:
+            refuse_values(self, X)
+
+    def _result_dtype(self, X: Array) -> str:
+        """Return the dtype of predictions for X."""
+        return output_dtype(self._result, result_dtype(X))
+
+    def _warn_without_posterior(self) -> None:
+        if not self._result.has_posterior:
+            warn_caller(
+                f"solver={self.solver_!r} learns no posterior, so its epistemic uncertainty is "
+                "zero. Use solver='ivon', or 'auto', for one that does.",
+                UserWarning,
+            )
+
+
+def _check_warm_start(previous: FitResult, settings: Settings) -> None:
+    """Refuse a warm start from or to a network, if the architecture has changed."""
+    model = previous.model
+    earlier = {
+        "hidden_layer_sizes": model.sizes[1:-1],
+        "activation": model.activation,
+        "fit_intercept": model.biases,
+    }
+    for name, old in earlier.items():
+        if (settings.hidden_layer_sizes or not model.is_linear) and old != getattr(settings, name):
+            raise ValueError(
+                f"warm_start=True needs the network of the last fit, which had {name}={old!r}. "
+                "Set warm_start=False to start afresh."
+            )
