@@ -11,7 +11,6 @@ import numpy as np
 
 from sklearn_blr.backend import HOST, Array, Device
 from sklearn_blr.data.dask import Blocks
-from sklearn_blr.data.memory import Rows
 from sklearn_blr.data.row_order import (
     Fingerprint,
     are_same_sums,
@@ -19,7 +18,7 @@ from sklearn_blr.data.row_order import (
     refuse_changed_rows,
     totals_of,
 )
-from sklearn_blr.data.source import Batch, BlockHint, Combine, Source, T, add
+from sklearn_blr.data.source import Batch, BlockHint, Combine, Rows, Source, T, add
 
 # The most points in the sketch of a distribution. Each point holds about 1/4096 of the weight, so
 # quantiles stay accurate to a thousandth after several merges, and a sketch takes only 64 kB.

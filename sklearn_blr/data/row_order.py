@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from sklearn_blr.backend import Array
-from sklearn_blr.data.memory import Rows
+from sklearn_blr.data.source import Rows
 
 # Rows that are not shuffled change only if the user's own functions are random. Comparing this many
 # rows of a partition shows that, and costs little compared with a pass.

@@ -1,15 +1,21 @@
-"""The interface through which a fit reads its rows, whether they are in memory or on Dask."""
+"""The interface through which a fit reads its rows, and its implementation for rows in memory.
+
+The two share a file because every other `Source`, such as Dask's, consists of `Rows`.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
-from sklearn_blr.backend import Array, Device
+import numpy as np
 
-if TYPE_CHECKING:
-    from sklearn_blr.data.memory import Rows
+from sklearn_blr.backend import Array, Device, device_of, is_sparse, read_back, to_host
+from sklearn_blr.backend.blocks import share_blocks
+from sklearn_blr.backend.sparse import blocks_of, row_slice
 
 T = TypeVar("T")
 Combine: TypeAlias = Callable[[T, T], T]
@@ -134,3 +140,147 @@ class Source(ABC):
     def cache_rows(self, function: Callable[[Batch], Array], hint: BlockHint) -> Source:
         """Make one pass that only builds a row cache. See `reduce_and_cache`."""
         return self.reduce_and_cache(lambda batch: ((), function(batch)), add, hint)[1]
+
+
+@dataclass(frozen=True)
+class Rows(Source):
+    """A `Source` in memory. X has shape (n, n_features), and the other arrays have shape (n,).
+
+    Without `weight`, every row counts once. `offset` is a known term of each row's output.
+
+    The device of y is where the computation runs. An X that does not fit on that device stays on
+    the host, and is sent a block at a time.
+    """
+
+    X: Array
+    y: Array
+    weight: Array | None = None
+    offset: Array | None = None
+
+    @classmethod
+    def unlabelled(cls, X: Array, weight: Array | None, device: Device) -> Rows:
+        """Return validated rows without a target. Their y is zero, and marks the `device`."""
+        y = device.xp.zeros(X.shape[0], dtype=device.xp.float64, device=device.handle)
+        return cls(device.move_if_room(X), y, None if weight is None else device.move(weight))
+
+    @cached_property
+    def device(self) -> Device:
+        return device_of(self.y)
+
+    @property
+    def n_rows(self) -> int:
+        return self.X.shape[0]
+
+    @cached_property
+    def n_entries(self) -> int | None:
+        return self.X.nnz if is_sparse(self.X) else None
+
+    @cached_property
+    def total_weight(self) -> float:
+        return float(self.n_rows if self.weight is None else self.device.xp.sum(self.weight))
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.weight is not None
+
+    @property
+    def parts(self) -> tuple[Array, Array, Array | None, Array | None]:
+        return self.X, self.y, self.weight, self.offset
+
+    def batch(self, rows: slice) -> Batch:
+        """Return a slice of the rows, with weights of 1 if they have none."""
+        y = self.y[rows]
+        weight = self.device.xp.ones_like(y) if self.weight is None else self.weight[rows]
+        offset = None if self.offset is None else self.offset[rows]
+        return Batch(row_slice(self.X, rows), y, weight, rows, offset)
+
+    def reduce(self, function: Callable[[Batch], T], combine: Combine[T], hint: BlockHint) -> T:
+        """Make one pass. A device is read only once, at the end.
+
+        The order of the sum depends on the number of threads allowed, but not on their timing.
+        """
+
+        def share(blocks: list[slice]) -> T:
+            return reduce(combine, (function(self.batch(rows)) for rows in blocks))
+
+        blocks = blocks_of(self.X, self.device, *hint)
+        return read_back(reduce(combine, share_blocks(share, blocks, self.device)))
+
+    def reduce_and_cache(
+        self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], hint: BlockHint
+    ) -> tuple[T, Rows]:
+        cache = dict[int, Array]()  # By first row, because threads finish in any order.
+
+        def block(batch: Batch) -> T:
+            result, cache[batch.rows.start] = function(batch)
+            return result
+
+        total = self.reduce(block, combine, hint)
+        return total, replace(self, X=self.device.xp.concat([cache[at] for at in sorted(cache)]))
+
+    def with_cache(self, cache: Rows) -> Rows:
+        return _CachedRows(*self.parts, cache.X)
+
+    def every(self, stride: int, start: int = 0) -> Rows:
+        """Return every `stride`-th row from `start` on. A dense X is not copied."""
+        return self.mapped(lambda values: values[start::stride, ...])
+
+    def altered(self, function: Callable[[Rows], Rows]) -> Rows:
+        return function(self)
+
+    def gathered(self, function: Callable[[Rows], T]) -> T:
+        return function(self)
+
+    def distribution(self, function: Callable[[Batch], Array]) -> tuple[Array, Array]:
+        batch = self.batch(slice(None))
+        return read_back((function(batch), batch.weight))
+
+    def mapped(self, function: Callable[[Array], Array]) -> Rows:
+        """Return rows made by applying `function` to X, y, the weights and the offsets."""
+        return Rows(*(None if part is None else function(part) for part in self.parts))
+
+    def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
+        """Yield one shuffled epoch, in minibatches of nearly equal size and at most `size` rows."""
+        order = rng.permutation(self.n_rows)
+        start = 0
+        device_order = self.device.move(order)
+        for rows in np.array_split(order, -(-self.n_rows // size)):
+            yield self.take(rows, device_order[start : start + rows.size])
+            start += rows.size
+
+    def take(self, rows: Array, device_rows: Array | None = None) -> Rows:
+        """Return a copy of the rows with the host indices `rows`.
+
+        `device_rows` may give the same indices on the device, which saves a transfer.
+        """
+        device_rows = self.device.move(rows) if device_rows is None else device_rows
+
+        def take(values: Array) -> Array:
+            device = device_of(values)
+            if device.is_host:
+                return values[rows]
+            return (
+                values.take(rows)
+                if is_sparse(values)
+                else device.xp.take(values, device_rows, axis=0)
+            )
+
+        return self.mapped(take)
+
+
+@dataclass(frozen=True)
+class _CachedRows(Rows):
+    """Rows whose batches carry a row cache."""
+
+    cache: Array = None
+
+    def batch(self, rows: slice) -> Batch:
+        return super().batch(rows)._replace(cache=self.cache[rows, ...])
+
+
+def take_columns(X: Array, columns: Array) -> Array:
+    """Return a copy of the given columns of X. The indices `columns` are on the host."""
+    device = device_of(X)
+    if device.is_host or is_sparse(X):
+        return device.move(to_host(X)[:, columns])
+    return device.xp.take(X, device.move(columns), axis=1)

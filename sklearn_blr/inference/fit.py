@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.inference.dispersion import warn_of_overdispersion
 from sklearn_blr.inference.gauss_newton import fit_by_gauss_newton
-from sklearn_blr.inference.hyperparameters.hierarchy import fit_hierarchy
+from sklearn_blr.inference.hierarchy import fit_hierarchy
 from sklearn_blr.inference.linear import explaining_undetermined, linear_driver
 from sklearn_blr.inference.minibatch import fit_by_minibatches
 from sklearn_blr.inference.online import fit_online

@@ -14,8 +14,8 @@ import numpy as np
 from sklearn_blr.backend import HOST, Device, device_of, to_host
 from sklearn_blr.backend.sparse import dense
 from sklearn_blr.data.columns import ColumnStatistics
-from sklearn_blr.data.memory import take_columns
 from sklearn_blr.data.scaling import Design, Scaling
+from sklearn_blr.data.source import take_columns
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import DenseCovariance, RowSpace, RowSpaceCovariance
 from sklearn_blr.families.fitted import RowSpaceGaussian

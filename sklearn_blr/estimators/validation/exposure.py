@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, device_of, is_sparse, namespace, to_host
-from sklearn_blr.data.memory import take_columns
+from sklearn_blr.data.source import take_columns
 
 
 def exposure_index(estimator: Any, link: str) -> int | None:

@@ -18,11 +18,11 @@ from sklearn_blr.data.scaling import scaling_of
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.fit import fit
-from sklearn_blr.inference.hyperparameters.diagonal_stream import fit_diagonal
 from sklearn_blr.inference.linear import Undetermined
 from sklearn_blr.inference.online import online_scaling
 from sklearn_blr.inference.problem import AccumulatedSite, build_problem
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream.diagonal import fit_diagonal
 from sklearn_blr.inference.stream.filtering import FilterState, filtered
 from sklearn_blr.inference.stream.forgetting import forgetting, kept_share
 from sklearn_blr.inference.stream.past import carried, past_of
