@@ -32,8 +32,8 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.latent.kalman.fit import (
-    Drifted,
     Followed,
+    KalmanResult,
     KalmanSettings,
     fit_drift,
     follow_on,
@@ -259,7 +259,7 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
 
     def _publish(self, found: Followed, n_rows: int, requested: str) -> None:
         record, width = found.record, self.n_features_in_
-        self._record: Drifted = record
+        self._record: KalmanResult = record
         self._centering = found.centering
         dtype = self._result_dtype(requested)
         for suffix, path in (("", found.means[-n_rows:]), ("_std", found.stds[-n_rows:])):

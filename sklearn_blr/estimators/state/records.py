@@ -20,7 +20,7 @@ from sklearn_blr.families.covariance import (
     SymmetricMatrix,
 )
 from sklearn_blr.families.fitted import BernoulliWeights, FittedWeights, PointMass, RowSpaceGaussian
-from sklearn_blr.latent.kalman.fit import Drifted
+from sklearn_blr.latent.kalman.fit import KalmanResult
 from sklearn_blr.likelihoods.registry import saved_model
 from sklearn_blr.likelihoods.traits import FitContext
 from sklearn_blr.models.network.architecture import Network
@@ -32,7 +32,7 @@ def matrix_from_saved(entries: Array) -> SymmetricMatrix:
     return DiagonalMatrix(entries) if entries.ndim == 1 else DenseMatrix(entries)
 
 
-def _shared_to_saved(record: FitResult | Drifted) -> dict[str, Any]:
+def _shared_to_saved(record: FitResult | KalmanResult) -> dict[str, Any]:
     """Return what both kinds of record save: the units, and the likelihood as a name and values."""
     values = record.likelihood.values
     return {
@@ -61,15 +61,15 @@ def _with_likelihood(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"likelihood": likelihood.with_noise(*noise)}
 
 
-def kalman_to_saved(record: Drifted) -> dict[str, Any]:
+def kalman_to_saved(record: KalmanResult) -> dict[str, Any]:
     own = {field.name: getattr(record, field.name) for field in fields(record)}
     return own | _shared_to_saved(record) | {"n_classes": 0}
 
 
-def kalman_from_saved(record: dict[str, Any]) -> Drifted:
+def kalman_from_saved(record: dict[str, Any]) -> KalmanResult:
     record = _with_likelihood(record)
     require(not record.pop("n_classes"))
-    return Drifted(**record)
+    return KalmanResult(**record)
 
 
 def _weights_to_saved(component: Component) -> dict[str, Any]:

@@ -44,7 +44,7 @@ _START_VARIANCE = 10.0
 
 
 @dataclass(frozen=True)
-class Drifted:
+class KalmanResult:
     """How the scaled weights move, and their distribution at the last step."""
 
     scaling: Scaling
@@ -93,7 +93,7 @@ class KalmanSettings(NamedTuple):
 
 
 class _Learnt(NamedTuple):
-    """The fields of `Drifted` that the filter leaves as the first fit set them."""
+    """The fields of `KalmanResult` that the filter leaves as the first fit set them."""
 
     scaling: Scaling
     total_weight: float
@@ -103,7 +103,7 @@ class _Learnt(NamedTuple):
 class Followed(NamedTuple):
     """A record, with each step's weights in the user's units."""
 
-    record: Drifted
+    record: KalmanResult
     centering: Array | None
     means: Array
     stds: Array
@@ -235,7 +235,7 @@ def fit_drift(
 def follow_on(
     X: Array,
     y: Array,
-    last: Drifted,
+    last: KalmanResult,
     centering: Array | None,
     settings: KalmanSettings,
     report: Report,
@@ -302,7 +302,7 @@ def _followed(
     )
     means = means if centering is None else means @ centering.T
     means[:, -1] += scaling.target_center
-    record, is_determined = Drifted(*learnt, **own), not q.smoothed.n_unseen
+    record, is_determined = KalmanResult(*learnt, **own), not q.smoothed.n_unseen
     return Followed(
         record,
         centering,
