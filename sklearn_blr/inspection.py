@@ -139,7 +139,6 @@ class Summary(dict[str, Array]):
 
 
 _NUMERIC_COLUMNS = ("mean", "std", "low", "high")
-_TWO_OUTPUTS = ("output", np.array(["mean", "log_scale"], dtype=object))
 
 
 def summary(model: Any, coverage: float = 0.95) -> Summary:
@@ -171,8 +170,11 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     n_blocks = mean.size // len(names)
     table = Summary()
     if n_blocks > 1:
-        key, blocks = ("class", estimator.classes_) if result.n_classes else _TWO_OUTPUTS
-        table[key] = np.repeat(blocks, len(names))
+        if result.n_classes:
+            table["class"] = np.repeat(estimator.classes_, len(names))
+        else:
+            outputs = np.array(result.traits.output_names, dtype=object)
+            table["output"] = np.repeat(outputs, len(names))
     features = np.array(names * n_blocks, dtype=object)
     table.update(feature=features, mean=mean, std=std, low=low, high=high)
     return table

@@ -1,11 +1,10 @@
-"""Regression whose weights drift: Kalman's filter and smoother."""
+"""Regression whose weights drift, fitted by the Kalman filter and smoother."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -32,44 +31,57 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.latent.kalman.fit import (
-    Followed,
+    KalmanFit,
     KalmanResult,
     KalmanSettings,
+    continue_filter,
     fit_drift,
-    follow_on,
     weight_units,
 )
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods import Likelihood
-from sklearn_blr.likelihoods.registry import with_learnt_values
+from sklearn_blr.likelihoods.registry import refuse_other_likelihood, with_learnt_values
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
 from sklearn_blr.solvers.progress import progress_bar
 
-MAX_ENTRIES = 40_000_000  # steps x weights^2. Each takes about 130 bytes.
-_FIRST_ROWS = 256  # from which a stream learns its noises
-_MOST_KEPT = 4096  # of those, with the missing ones
-_LEAST_SPREAD = 1e-6  # of a column, over its mean
+# The limit on steps times squared weights in one call. Each entry takes about 130 bytes, so this
+# is about 5 GB.
+MAX_ENTRIES = 40_000_000
+# Even a series of this many steps must fit within that limit, or there are too many features.
+_SHORTEST_SERIES = 10
+# A stream refits its noises until it has this many observed rows. More would give better noises,
+# but every call until then refits all rows, and a saved model contains them.
+_LEARNING_ROWS = 256
+# The most rows, including missing ones, that are stored for those refits. This bounds their cost.
+_MAX_STORED_ROWS = 4096
+# A later batch is tested for overdispersion only if it has this many observed rows. A stream
+# repeats the test without end, and on short batches it would raise false alarms.
+_LEAST_TESTED_ROWS = 256
+# If an uncentred column's standard deviation is a smaller share of its mean, its square is lost in
+# the smoother's rounding.
+_LEAST_RELATIVE_STD = 1e-6
 _NOTHING_SEEN = "Every y is NaN. At least one row must be observed."
 
 
 class BLRKalmanRegressor(RegressorMixin, BLREstimator):
-    """Linear regression whose weights drift: ``w' = transition @ w + noise``, from a flat start.
+    """Linear regression whose weights drift: ``next w = transition @ w + process noise``.
 
-    Rows are time steps, and NaN in y is a missing observation.
+    Rows are time steps, and NaN in y is a missing observation. The first step's weights have a
+    flat prior.
 
     Parameters
     ----------
     likelihood : str or an object from `likelihoods`, default="gaussian"
-        Any of `BLRRegressor`'s but "heteroscedastic".
+        Any likelihood of `BLRRegressor` except "heteroscedastic".
     transition : array of shape (n_features, n_features) or None, default=None
-        None is a random walk, which the intercept always is.
+        None makes each weight a random walk. The intercept is always a random walk.
     process_noise : "auto", float or array, default="auto"
-        The variance of each weight's step, the intercept's last. "auto", or NaN in an array, is
-        learnt, and 0 holds a weight still.
+        The variance of each weight's change in one step, with the intercept's last. "auto" learns
+        them all, and NaN in an array learns that one. 0 gives a weight no process noise.
     fit_intercept : bool, default=True
     max_iter : "auto" or int, default="auto"
-        Updates of the learnt noises.
+        The largest number of updates of the learnt noises.
     tol : "auto" or float, default="auto"
         The change, in standard errors, at which to stop.
     verbose : bool, default=False
@@ -81,12 +93,13 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         The smoothed weights at each row of the last `fit` or `partial_fit`.
     intercept_path_, intercept_path_std_ : ndarray of shape (n,)
     coef_, coef_std_, intercept_, intercept_std_ : ndarray or float
-        Those at the last row, which are the filter's.
+        The values at the last row, where the smoother and the filter agree.
     process_noise_ : ndarray of shape (n_features + fit_intercept,)
     likelihood_ : object
         The likelihood with its learnt values.
     elbo_ : float
-        Of all rows so far. For a Gaussian likelihood it is the log-likelihood.
+        The evidence lower bound of all rows so far. For a Gaussian likelihood it is the
+        log-likelihood.
     loss_curve_ : list of float
     n_iter_, n_features_in_ : int
     converged_ : bool
@@ -108,6 +121,7 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         "quantiles": True,
         "epistemic": True,
     }
+    # X and y so far, while `partial_fit` still refits them to learn the noises.
     _first_rows: tuple[Array, Array] | None = None
     _centering: Array | None = None
 
@@ -133,72 +147,81 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         self.device = device
 
     @property
-    def _still(self) -> BLRRegressor:
-        """This model without any drift."""
+    def _static_model(self) -> BLRRegressor:
+        """The same model without drift, which validates the parameters that both share."""
         shared = ("likelihood", "fit_intercept", "max_iter", "tol", "verbose")
         return BLRRegressor(prior_precision=0, **{name: getattr(self, name) for name in shared})
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. A likelihood that is given by name takes nested parameters too."""
+        """Set parameters as in scikit-learn.
+
+        Nested parameters such as ``likelihood__df`` also work if the likelihood is given by name.
+        """
         if any(name.startswith("likelihood__") for name in params):
-            own = {name: params.pop(name) for name in list(params) if name.startswith("likelihood")}
-            params["likelihood"] = self._still.set_params(**own).likelihood
+            nested = {
+                name: params.pop(name) for name in list(params) if name.startswith("likelihood")
+            }
+            params["likelihood"] = self._static_model.set_params(**nested).likelihood
         return super().set_params(**params)
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Learn the noises, and smooth. If this fails, the estimator is left as it was."""
+        """Learn the noises and smooth the weights. A failed fit leaves the estimator as it was."""
         return self._fit(X, y, is_first=True, is_stream=False)
 
     def partial_fit(self, X: Any, y: Any) -> Self:
-        """Filter the next time steps in, with the noises as they stand.
+        """Run the filter over the next time steps, with the noises fixed.
 
-        Without an earlier `fit`, it learns them from the first 256 rows, as those come.
+        Without an earlier `fit`, each call relearns the noises until 256 rows have been observed.
         """
         return self._fit(X, y, is_first=not hasattr(self, "coef_"), is_stream=True)
 
     def _fit(self, X: Any, y: Any, *, is_first: bool, is_stream: bool) -> Self:
-        (likelihood, settings), device = self._read_parameters(), resolve_device(self.device, X)
+        """Fit from the start, refit with the stored first rows, or continue the filter."""
+        likelihood, settings = self._read_parameters()
+        device = resolve_device(self.device, X)
         with all_or_nothing(self), device.active():
             X = self._read_rows(X, reset=is_first)
-            y = self._read_target(y, X.shape[0])
+            n_rows = X.shape[0]
+            y = self._read_target(y, n_rows)
             check_support(np.where(np.isnan(y), 1, y), settings.traits)
-            drift, n_rows, requested = self._read_drift(), X.shape[0], result_dtype(X)
+            drift = self._read_drift()
+            dtype = result_dtype(X)
             _check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
             if not is_first:
                 self._refuse_change(likelihood, settings, drift)
                 if self._first_rows is not None:
                     pairs = zip(self._first_rows, (to_host(X), y), strict=True)
                     X, y = map(np.concatenate, pairs)
-            is_flat = is_first or self._first_rows is not None
-            if is_flat and np.isnan(y).all():
+            from_start = is_first or self._first_rows is not None
+            n_seen = int(np.sum(~np.isnan(y)))
+            if from_start and not n_seen:
                 raise ValueError(_NOTHING_SEEN)
-            own = KalmanSettings(
+
+            options = KalmanSettings(
                 settings.likelihood, settings.fit_intercept, settings.tol, settings.max_iter
             )
-            with progress_bar(settings.verbose, "Fitting", "step", None) as report, _bounded():
-                if is_flat:
-                    found = fit_drift(device.move(X), y, drift, own, report)
+            with (
+                progress_bar(settings.verbose, "Fitting", "step", None) as report,
+                _explaining_overflow(),
+            ):
+                if from_start:
+                    fit = fit_drift(device.move(X), y, drift, options, report)
                 else:
-                    found = follow_on(device.move(X), y, self._record, self._centering, own, report)
-            is_short = np.sum(~np.isnan(y)) < _FIRST_ROWS and (is_stream or not found.is_determined)
-            keeps = is_flat and y.size < _MOST_KEPT and (is_short or found.lacks_counts)
-            self._first_rows = (np.array(to_host(X)), y.copy()) if keeps else None
-            self._publish(found, n_rows, requested)
-            if is_flat or hasattr(likelihood, "loss"):
-                self.likelihood_ = with_learnt_values(likelihood, found.record.likelihood)
-            if not found.is_determined:
-                _warn_of_offsets(found)
-            if not found.converged:
-                advice = "Raise max_iter or tol, or give process_noise."
-                warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
-            # A stream repeats this test without end, so short batches would raise false alarms.
-            is_testable = (is_flat or np.sum(~np.isnan(y)) >= _FIRST_ROWS) and found.converged
-            if settings.traits.overdispersion_advice and is_testable and not found.lacks_counts:
-                warn_of_overdispersed_fits(found.record.likelihood, found.row_fits())
+                    fit = continue_filter(
+                        device.move(X), y, self._record, self._centering, options, report
+                    )
+
+            needs_rows = n_seen < _LEARNING_ROWS and (is_stream or not fit.is_determined)
+            stores = from_start and y.size < _MAX_STORED_ROWS and (needs_rows or fit.lacks_counts)
+            self._first_rows = (np.array(to_host(X)), y.copy()) if stores else None
+            self._set_fitted_attributes(fit, n_rows, dtype)
+            if from_start or settings.traits.user_defined:
+                self.likelihood_ = with_learnt_values(likelihood, fit.result.likelihood)
+            _warn_of_doubts(fit, test_dispersion=from_start or n_seen >= _LEAST_TESTED_ROWS)
         return self
 
     def _read_parameters(self) -> tuple[Likelihood, Settings]:
-        likelihood, settings = self._still._read_parameters()
+        likelihood, settings = self._static_model._read_parameters()
         if settings.traits.n_outputs > 1:
             raise ValueError(
                 "BLRKalmanRegressor needs a likelihood with one output, and "
@@ -208,8 +231,8 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         return likelihood, settings
 
     def _read_target(self, y: Any, n_rows: int) -> Array:
-        """y in float64, with NaN where it is missing."""
-        if isinstance(y, np.ma.MaskedArray):  # Converting it would bring back what is masked.
+        """Return y as a NumPy array of float64, with NaN where it is missing."""
+        if isinstance(y, np.ma.MaskedArray):  # A plain conversion would drop the mask.
             y = np.ma.filled(y.astype(np.float64), np.nan)
         y = check_target(self, y, n_rows)
         is_missing = np.array([_is_missing(v) for v in y]) if y.dtype.hasobject else y != y
@@ -217,8 +240,10 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         return np.where(is_missing, np.nan, y)
 
     def _read_drift(self) -> Drift:
-        width, extra = self.n_features_in_, int(self.fit_intercept)
-        _check_size(10, width + extra, "Use fewer features")
+        """Validate `transition` and `process_noise`, and return them with any intercept added."""
+        width = self.n_features_in_
+        extra = int(self.fit_intercept)
+        _check_size(_SHORTEST_SERIES, width + extra, "Use fewer features")
         transition = np.eye(width) if self.transition is None else self.transition
         hint = ": a row and a column for each feature, and none for the intercept"
         transition = checks.numbers("transition", transition, (width, width), hint)
@@ -226,59 +251,53 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         return Drift(block_diag(transition, np.eye(extra)), variances)
 
     def _refuse_change(self, likelihood: Likelihood, settings: Settings, drift: Drift) -> None:
+        """Raise if a parameter has changed that `partial_fit` must keep as it was fitted."""
         record = self._record
-        last = {"likelihood": record.traits.name, "fit_intercept": record.scaling.intercept}
-        if list(last.values()) != [settings.traits.name, settings.fit_intercept]:
+        is_same_likelihood = record.likelihood.is_like(settings.likelihood)
+        if not is_same_likelihood or record.scaling.intercept != settings.fit_intercept:
+            last = {"likelihood": record.traits.name, "fit_intercept": record.scaling.intercept}
             raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
-        if self._first_rows is not None:  # Those are fitted afresh, with any drift.
+        if self._first_rows is not None:  # These rows are refitted, so any values will do.
             return
-        self._refuse_other_values(likelihood)
-        units, is_given = weight_units(record.scaling, self._centering), ~np.isnan(drift.variances)
+        refuse_other_likelihood(likelihood, self.likelihood_)
+        units = weight_units(record.scaling, self._centering)
+        is_given = ~np.isnan(drift.variances)
         pairs = {
             "transition": (drift.transition, record.transition * units[:, None] / units),
             "process_noise": (drift.variances[is_given], self.process_noise_[is_given]),
         }
-        for name, (given, held) in pairs.items():
-            if not np.allclose(given, held, rtol=1e-6, atol=0):
+        for name, (given, fitted) in pairs.items():
+            if not np.allclose(given, fitted, rtol=1e-6, atol=0):
                 raise ValueError(f"partial_fit cannot go on with another {name}. Call fit.")
 
-    def _refuse_other_values(self, likelihood: Likelihood) -> None:
-        """The filter holds the likelihood of the fit. A value of None asks for nothing else."""
-        held = self.likelihood_
-        if type(likelihood) is not type(held):
-            raise ValueError(f"partial_fit cannot go on from a fit with {held!r}. Call fit.")
-        values = held.get_params()
-        for name, given in likelihood.get_params().items():
-            # Neither None nor a custom loss's own objects, whose copies may compare unequal.
-            is_comparable = isinstance(given, Real | str | list | tuple | np.ndarray)
-            if is_comparable and not np.array_equal(given, values[name]):
-                raise ValueError(
-                    f"partial_fit cannot go on with likelihood__{name}={given!r}, as the fit had "
-                    f"{values[name]!r}. Call fit."
-                )
-
-    def _publish(self, found: Followed, n_rows: int, requested: str) -> None:
-        record, width = found.record, self.n_features_in_
+    def _set_fitted_attributes(self, fit: KalmanFit, n_rows: int, requested: str) -> None:
+        """Set the fitted attributes. The paths cover the last `n_rows`, which this call added."""
+        record = fit.result
+        width = self.n_features_in_
         self._record: KalmanResult = record
-        self._centering = found.centering
+        self._centering = fit.centering
         dtype = self._result_dtype(requested)
-        for suffix, path in (("", found.means[-n_rows:]), ("_std", found.stds[-n_rows:])):
+        for suffix, path in (("", fit.means[-n_rows:]), ("_std", fit.stds[-n_rows:])):
             parts = {"coef": path[:, :width], "intercept": path[:, width:].sum(axis=1)}
             for name, values in parts.items():
                 setattr(self, f"{name}_path{suffix}_", values.astype(dtype))
                 setattr(self, f"{name}{suffix}_", values[-1].astype(dtype))
-        self.process_noise_ = record.variances * weight_units(record.scaling, found.centering) ** 2
-        self.elbo_, self.converged_ = record.elbo, found.converged
-        self.loss_curve_, self.n_iter_ = found.curve, len(found.curve)
+        self.process_noise_ = record.variances * weight_units(record.scaling, fit.centering) ** 2
+        self.elbo_ = record.elbo
+        self.converged_ = fit.converged
+        self.loss_curve_ = fit.curve
+        self.n_iter_ = len(fit.curve)
 
     def _result_dtype(self, requested: str) -> str:
-        """X's dtype, unless float32 would round the intervals at typical rows."""
+        """Return the `requested` dtype, or float64 if float32 would round typical intervals."""
         if requested != "float32":
             return requested
-        record, columns = self._record, self._record.scaling.columns
+        record = self._record
+        columns = record.scaling.columns
         rows = np.stack([columns.mean, columns.mean + np.sqrt(columns.variance)])
-        mean, variance = record.outputs(rows, self._centering, in_turn=False)
-        size, std = np.abs(mean).max() + record.scaling.target_scale, np.sqrt(variance.max())
+        mean, variance = record.outputs(rows, self._centering, consecutive=False)
+        size = np.abs(mean).max() + record.scaling.target_scale
+        std = np.sqrt(variance.max())
         if record.traits.link == "log":
             size, std = np.exp(size), np.exp(size) * std
         return requested if suits_float32(float(size), float(std)) else "float64"
@@ -286,28 +305,31 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
     def predict(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
     ) -> Any:
-        """As `BLRRegressor.predict`, with every row taken as the next time step."""
-        return self._summary(X, return_std, quantiles, epistemic=epistemic, in_turn=False)
+        """Predict as `BLRRegressor.predict` does, with every row taken as the next time step."""
+        return self._summarize(X, return_std, quantiles, epistemic=epistemic, consecutive=False)
 
     def forecast(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
     ) -> Any:
-        """As `predict`, with the rows taken as the next time steps, one after another."""
-        return self._summary(X, return_std, quantiles, epistemic=epistemic, in_turn=True)
+        """Predict as `predict` does, with the rows taken as consecutive future time steps."""
+        return self._summarize(X, return_std, quantiles, epistemic=epistemic, consecutive=True)
 
     def predict_dist(self, X: Any) -> RegressionDistribution:
-        """The distribution of y at the next time step, for each row."""
+        """Return the distribution of y at the next time step, for each row."""
         with self._predicting(X) as X:
             return self._distribution(X)
 
     def forecast_dist(self, X: Any) -> RegressionDistribution:
-        """The distribution of y at each of the next time steps."""
+        """Return the distribution of y at each of the next time steps, one for each row."""
         with self._predicting(X) as X:
-            return self._distribution(X, in_turn=True)
+            return self._distribution(X, consecutive=True)
 
-    def _summary(self, X: Any, return_std: bool, quantiles: Any, **options: bool) -> Any:
+    def _summarize(self, X: Any, return_std: bool, quantiles: Any, **options: bool) -> Any:
+        """Return the mean, the mean and standard deviation, or quantiles of `_distribution`."""
         levels = requested_quantiles(quantiles, return_std)
-        options["epistemic"] |= levels is None and not return_std  # Any loss has that mean.
+        # The epistemic distribution has the same mean, and exists even for a loss without a
+        # density.
+        options["epistemic"] |= levels is None and not return_std
         with self._predicting(X) as X:
             dist = self._distribution(X, **options)
             if levels is not None:
@@ -315,24 +337,33 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
             return (dist.mean(), dist.std()) if return_std else dist.mean()
 
     def _distribution(
-        self, X: Array, *, epistemic: bool = False, in_turn: bool = False
+        self, X: Array, *, epistemic: bool = False, consecutive: bool = False
     ) -> RegressionDistribution:
-        record, dtype, xp = self._record, self._result_dtype(result_dtype(X)), namespace(X)
-        _check_size(X.shape[0] * in_turn, record.mean.size, "Forecast fewer steps")
-        with _bounded():
-            mean, variance = record.outputs(X, self._centering, in_turn=in_turn)
+        """Return the distribution of y or, if `epistemic`, of its expected value.
+
+        If `consecutive`, the rows are successive time steps. Otherwise each is the next step.
+        """
+        record = self._record
+        dtype = self._result_dtype(result_dtype(X))
+        xp = namespace(X)
+        _check_size(X.shape[0] * consecutive, record.mean.size, "Forecast fewer steps")
+        with _explaining_overflow():
+            mean, variance = record.outputs(X, self._centering, consecutive=consecutive)
             if not bool(xp.all(xp.isfinite(variance))):
                 raise InvalidCandidate
         return distribution_of_y(record.likelihood, mean, variance, dtype, epistemic=epistemic)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of `forecast`, as test rows follow the fitted ones in time. Missing y are left out."""
+        """Return the R² of `forecast`, which takes the rows to follow the fitted ones in time.
+
+        Rows whose y is missing are left out.
+        """
         forecasts = to_host(self.forecast(X))
         y, weight = self._scored(y, sample_weight, forecasts.size)
         return r2_score(y[weight > 0], forecasts[weight > 0], sample_weight=weight[weight > 0])
 
     def _scored(self, y: Any, sample_weight: Any, n_rows: int) -> tuple[Array, Array]:
-        """y and the weights, where a missing y has another's value and no weight."""
+        """Return y and the weights for a score. A missing y gets a valid value and weight 0."""
         y = self._read_target(y, n_rows)
         if not (seen := ~np.isnan(y)).any():
             raise ValueError(_NOTHING_SEEN)
@@ -341,15 +372,16 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        return replace(tags, target_tags=self._still.__sklearn_tags__().target_tags)
+        return replace(tags, target_tags=self._static_model.__sklearn_tags__().target_tags)
 
 
 def _is_missing(value: Any) -> bool:
-    """None, NaN, or pandas' NA, whose comparisons give itself."""
+    """Return whether the value is None, NaN or pandas' NA. A comparison with NA gives NA."""
     return value is None or (same := value == value) is value or not same
 
 
 def _read_variances(value: Any, size: int) -> Array:
+    """Validate `process_noise`, and return `size` variances with NaN for those to learn."""
     try:
         variances = np.array(np.nan if checks.is_auto(value) else to_host(value), dtype=np.float64)
     except (TypeError, ValueError):
@@ -363,23 +395,37 @@ def _read_variances(value: Any, size: int) -> Array:
     return np.full(size, variances)
 
 
-def _warn_of_offsets(found: Followed) -> None:
-    """Some columns cannot be centred, and then one that barely moves passes for a constant."""
-    columns = found.record.scaling.columns
-    is_faint = (columns.low != columns.high) & (
-        np.sqrt(columns.variance) < _LEAST_SPREAD * np.abs(columns.mean)
+def _warn_of_doubts(fit: KalmanFit, *, test_dispersion: bool) -> None:
+    """Warn of undetermined weights, of a fit that did not converge, and of overdispersion."""
+    if not fit.is_determined:
+        _warn_of_offsets(fit)
+    if not fit.converged:
+        advice = "Raise max_iter or tol, or give process_noise."
+        warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
+    elif fit.result.traits.overdispersion_advice and test_dispersion and not fit.lacks_counts:
+        warn_of_overdispersed_fits(fit.result.likelihood, fit.row_fits())
+
+
+def _warn_of_offsets(fit: KalmanFit) -> None:
+    """Warn of a column that could not be centred, and varies too little to tell from a constant."""
+    columns = fit.result.scaling.columns
+    is_nearly_constant = (columns.low != columns.high) & (
+        np.sqrt(columns.variance) < _LEAST_RELATIVE_STD * np.abs(columns.mean)
     )
-    if found.centering is not None:
-        is_faint &= np.count_nonzero(found.centering, axis=0)[: is_faint.size] == 1
-    if is_faint.any():
+    if fit.centering is not None:  # Columns that were centred are safe.
+        is_nearly_constant &= (
+            np.count_nonzero(fit.centering, axis=0)[: is_nearly_constant.size] == 1
+        )
+    if is_nearly_constant.any():
         warn_caller(
-            f"Column {int(is_faint.argmax())} of X varies by less than a millionth of its mean, "
+            f"Column {int(is_nearly_constant.argmax())} of X varies by less than a millionth of its mean, "
             "which is too little to determine its weight. Subtract a typical value from it.",
             UserWarning,
         )
 
 
 def _check_size(n_steps: int, n_weights: int, way_out: str) -> None:
+    """Raise if the smoother would need too much memory. `way_out` is the advice to give."""
     if n_steps * n_weights**2 > MAX_ENTRIES:
         raise ValueError(
             f"BLRKalmanRegressor is limited to {MAX_ENTRIES:,} steps x weights^2 in a call, and X "
@@ -388,7 +434,8 @@ def _check_size(n_steps: int, n_weights: int, way_out: str) -> None:
 
 
 @contextmanager
-def _bounded() -> Iterator[None]:
+def _explaining_overflow() -> Iterator[None]:
+    """Turn a numerical failure of the smoother into an error that says what to change."""
     try:
         yield
     except InvalidCandidate as error:

@@ -16,7 +16,7 @@ import numpy as np
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.data import Source
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms, one_output
-from sklearn_blr.likelihoods.robust import robust_spread
+from sklearn_blr.likelihoods.robust import robust_std
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits, smoothing_variance
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
@@ -67,6 +67,7 @@ class CustomModel(ObservationModel):
         return Traits(
             CUSTOM_NAME,
             self.link,
+            user_defined=True,
             smooth=False,
             normalized=False,
             needs_sandwich=self.calibrate,
@@ -105,7 +106,7 @@ class CustomModel(ObservationModel):
                 "prediction, set link = 'log' and use exp(f)."
             )
         if self.link == "identity":
-            spread = robust_spread(*fits.distribution(lambda fit: fit.y)) or 1
+            spread = robust_std(*fits.distribution(lambda fit: fit.y)) or 1
             model = replace(self, resolution=self.target_scale * spread)
         return model.initialized_from(fits, output)
 

@@ -15,7 +15,13 @@ from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
 from sklearn_blr.likelihoods.integration import DEPTH, add_deviations, normal_mixture
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
-_TRAITS = Traits("heteroscedastic", "identity", n_outputs=2, includes_normalizer=True)
+_TRAITS = Traits(
+    "heteroscedastic",
+    "identity",
+    n_outputs=2,
+    output_names=("mean", "log_scale"),
+    includes_normalizer=True,
+)
 # Added to every squared residual, in units of y's variance, so that an exact fit stays finite.
 _LEAST_SQUARE = 1e-12
 

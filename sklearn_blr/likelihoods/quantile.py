@@ -17,7 +17,7 @@ from sklearn_blr.likelihoods.base import (
 )
 from sklearn_blr.likelihoods.integration import expected_ramp, output_std
 from sklearn_blr.likelihoods.robust import target_quantile
-from sklearn_blr.likelihoods.row_fits import RowFits, residual_spread
+from sklearn_blr.likelihoods.row_fits import RowFits, residual_std
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import LogUniform
@@ -94,9 +94,7 @@ class QuantileModel(ObservationModel):
         return target_quantile(rows, self.quantile)
 
     def updated(self, fits: RowFits) -> tuple[Self, float]:
-        return self.updated_to(
-            self.target_scale * max(residual_spread(fits), self.least_noise), fits
-        )
+        return self.updated_to(self.target_scale * max(residual_std(fits), self.least_noise), fits)
 
 
 class Quantile(Likelihood):

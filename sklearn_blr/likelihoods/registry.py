@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
+from numbers import Real
 from typing import Any
 
+import numpy as np
 from sklearn.base import clone
 
 from sklearn_blr.backend import checks
@@ -78,3 +80,21 @@ def with_learnt_values(likelihood: Likelihood, model: ObservationModel) -> Likel
     fitted = clone(likelihood)
     vars(fitted).update(learnt)
     return fitted
+
+
+def refuse_other_likelihood(likelihood: Likelihood, fitted: Likelihood) -> None:
+    """Raise if `likelihood` contradicts the `fitted` one, which `partial_fit` must keep.
+
+    A parameter of None agrees with any fitted value.
+    """
+    if type(likelihood) is not type(fitted):
+        raise ValueError(f"partial_fit cannot go on from a fit with {fitted!r}. Call fit.")
+    values = fitted.get_params()
+    for name, given in likelihood.get_params().items():
+        # A custom loss may have arbitrary objects as parameters, whose copies can compare unequal.
+        is_comparable = isinstance(given, Real | str | list | tuple | np.ndarray)
+        if is_comparable and not np.array_equal(given, values[name]):
+            raise ValueError(
+                f"partial_fit cannot go on with likelihood__{name}={given!r}, as the fit had "
+                f"{values[name]!r}. Call fit."
+            )

@@ -21,7 +21,7 @@ def target_quantile(rows: Source, level: float) -> float:
     return weighted_quantiles(*rows.distribution(lambda batch: batch.y), [level])[0]
 
 
-def robust_spread(values: Array, weight: Array) -> float:
+def robust_std(values: Array, weight: Array) -> float:
     """A normal's sd from the quartiles or, where those are tied, from the mean deviation."""
     low, middle, high = weighted_quantiles(values, weight, (0.25, 0.5, 0.75))
     deviations = np.abs(values - middle)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import Batch, BlockHint, Source
-from sklearn_blr.likelihoods.robust import robust_spread, weighted_quantiles
+from sklearn_blr.likelihoods.robust import robust_std, weighted_quantiles
 
 
 class RowFit(NamedTuple):
@@ -62,14 +62,14 @@ class RowFits:
         return self.cache.distribution(self._of_batches(function))
 
 
-def residual_spread(fits: RowFits) -> float:
+def residual_std(fits: RowFits) -> float:
     """Robust to outliers. It counts the outputs' own spread, or an overfit would shrink it."""
     own = weighted_quantiles(*fits.distribution(lambda fit: fit.variance[:, 0]), [0.5])[0]
-    spread = robust_spread(*fits.distribution(lambda fit: fit.y - fit.mean[:, 0]))
+    spread = robust_std(*fits.distribution(lambda fit: fit.y - fit.mean[:, 0]))
     return math.sqrt(spread**2 + own)
 
 
 def smoothing_variance(link: str, fits: RowFits) -> float:
     """Enough to estimate a kink's curvature from many rows: Hall and Sheather's bandwidth."""
-    spread = residual_spread(fits) if link == "identity" else 0.5
+    spread = residual_std(fits) if link == "identity" else 0.5
     return (1.3 * spread * max(fits.total_weight, 1.0) ** (-1 / 3)) ** 2

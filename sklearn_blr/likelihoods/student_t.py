@@ -22,7 +22,7 @@ from sklearn_blr.likelihoods.base import (
 from sklearn_blr.likelihoods.integration import DEPTH, add_deviations, by_nodes, normal_mixture
 from sklearn_blr.likelihoods.log_ratio import log_peak
 from sklearn_blr.likelihoods.regression_mixture import Modes, best_lines
-from sklearn_blr.likelihoods.robust import robust_spread
+from sklearn_blr.likelihoods.robust import robust_std
 from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
@@ -64,7 +64,7 @@ class StudentTModel(ObservationModel):
             return super().at_start(fits, y, weight, output)
         assert self.learnt is not None
         # Outliers can make y's own standard deviation absurd.
-        scale = (robust_spread(y - output, weight) or 1.0) * self.target_scale
+        scale = (robust_std(y - output, weight) or 1.0) * self.target_scale
         return self.moved_to(self.learnt.point_of({"scale": scale}))
 
     def separate_modes(self, X: Array, y: Array, weight: Array, most: int) -> Modes | None:

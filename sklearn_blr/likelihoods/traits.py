@@ -16,6 +16,8 @@ class Traits:
     _: KW_ONLY
     support: str = "real"  # of y; also "counts" or "positive"
     n_outputs: int = 1  # of the model, not counting those of further classes
+    output_names: tuple[str, ...] = ()  # labels for the outputs, if there are several
+    user_defined: bool = False  # The loss is the user's own code.
     multiclass: bool = False  # It also takes three or more classes.
     conjugate: bool = False  # Its loss is a square, so a Gaussian posterior is exact.
     smooth: bool = True  # It has a second derivative, as Newton's method needs.

@@ -104,7 +104,7 @@ def test_without_the_rule_a_hidden_markov_model_stays_at_its_start(monkeypatch, 
 
 
 @pytest.mark.filterwarnings("ignore:The fit did not converge")
-@pytest.mark.parametrize("name", ["kalman", "kalman_counts", "kalman_outliers"])
+@pytest.mark.parametrize("name", ["kalman_counts", "kalman_outliers"])
 def test_without_the_rule_a_kalman_model_keeps_its_first_sites(monkeypatch, name):
     """The first sites come from y, and the noise variances are learnt outside the rule."""
     smoothings = record_calls(monkeypatch, paths, "smooth")
@@ -118,6 +118,13 @@ def test_without_the_rule_a_kalman_model_keeps_its_first_sites(monkeypatch, name
     assert distance_from_start() > 1e-3
     disable_the_rule(monkeypatch)
     assert distance_from_start() == 0
+
+
+def test_a_gaussian_kalman_model_needs_no_step_of_the_rule(monkeypatch):
+    """Its sites are known. test_kalman.py checks that the result equals one step at rate 1."""
+    expected = fitted("kalman").coef_path_
+    disable_the_rule(monkeypatch)
+    assert np.array_equal(fitted("kalman").coef_path_, expected)
 
 
 @pytest.mark.parametrize("name", ["ogd", "ons"])

@@ -1,4 +1,9 @@
-"""Fit drifting weights: settle the sites, and learn the noises by their free energy."""
+"""Learn the process noise and the observation noise of a model with drifting weights.
+
+L-BFGS minimises the free energy over the logs of the noises, and `fit_sites` finds the posterior at
+each point. For a Gaussian likelihood, that maximises the marginal likelihood times the noise's
+hyperprior. The search itself does not use the Bayesian learning rule.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +18,58 @@ from scipy.optimize import minimize
 from sklearn_blr.backend import Array, clip, namespace, read_back, to_host
 from sklearn_blr.data import Rows
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.latent.kalman.paths import Observed, Path, Settled, settle
+from sklearn_blr.latent.kalman.paths import Evaluation, Observations, Path, fit_sites
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.learning import Coordinates
-from sklearn_blr.likelihoods.robust import robust_spread
+from sklearn_blr.likelihoods.robust import robust_std
 from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.loop import Progress, Report
 from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 
-_VARIANCES, _PRECISIONS = (1e-24, 1e4), (1e-30, 1e16)  # the ranges, in scaled units
-_FIRST_DRIFT = 0.03  # of the variance that one row leaves in its output
-_DIFFERENCE, _MAX_ROUNDS, _WILD, _FEW_STEPS = 1e-4, 12, 10.0, 8
+# The search ranges, in scaled units. They run from a drift or a noise that rounding hides to one
+# that swamps the data, and keep the smoother's products within the range of float64.
+_DRIFT_VARIANCE_RANGE = (1e-24, 1e4)
+_NOISE_PRECISION_RANGE = (1e-30, 1e16)
+# The process variances start with this sum, as a share of a typical site's variance. A single
+# level is then smoothed over about six steps, midway between no drift and no smoothing.
+_INITIAL_DRIFT_SHARE = 0.03
+# These floors, in scaled units, keep the initial values finite if y is constant or all missing.
+_LEAST_SITE_PRECISION = 1e-4
+_LEAST_SQUARED_DIFFERENCE = 1e-6
+# The initial sites clip y at this many robust standard deviations from its median, so that gross
+# outliers do not distort the first path.
+_OUTLIER_DEVIATIONS = 10.0
+# Under a log link, the initial sites raise y to this share of its median, as a zero has no log.
+_LEAST_SHARE_OF_MEDIAN = 0.1
+# A filter's batch of at most this many steps starts without sites. So few rows may all be
+# outliers, and the earlier rows are then the better guide.
+_FEW_STEPS = 8
+# The step of the central differences, in a log. It balances truncation against rounding.
+_DIFFERENCE_STEP = 1e-4
+# The sites converge this many times more tightly than the noises, as the gradient assumes them
+# to be exact.
+_SITE_TOLERANCE_RATIO = 10
+# Evaluations in one line search. Each runs the smoother, so this is half of SciPy's default.
+_MAX_LINE_SEARCH_STEPS = 10
+# Alternations between L-BFGS and the update of a loss's scale. Each is a whole search, so a scale
+# that still moves after so many is reported as not converged.
+_MAX_OUTER_ITERATIONS = 12
 
 
 @dataclass(frozen=True)
 class Series:
-    """In scaled units. y is any valid value where it is not `seen`; a variance is NaN if learnt."""
+    """A time series of T steps and its model, in scaled units."""
 
-    X: Array
-    y: Array
-    seen: Array  # ones and zeros
-    link: str
-    drift: Drift
-    loss: ObservationModel
-    noise: Precision  # that multiplies the loss
-    tolerance: float
-    max_updates: int
+    X: Array  # (T, d)
+    y: Array  # (T,), with any valid value where it is missing
+    seen: Array  # (T,): 1 where y is observed, and 0 where it is missing
+    drift: Drift  # Its variances are NaN where they are to be learnt.
+    likelihood: ObservationModel
+    noise: Precision  # the precision that multiplies the loss
+    tolerance: float  # in standard errors
+    max_updates: int  # of L-BFGS
 
     def row_fits(self, q: Path) -> RowFits:
         """Return the mean and variance under q of the output at each observed step."""
@@ -48,174 +77,218 @@ class Series:
         return RowFits(rows.take(np.flatnonzero(to_host(self.seen))), 1.0)
 
 
-class Tracked(NamedTuple):
-    settled: Settled
-    loss: ObservationModel
-    noise: float
-    free_energy: float
-    curve: list[float]
+class NoiseFit(NamedTuple):
+    """The posterior at one setting of the noises. The process variances are part of q's drift."""
+
+    evaluation: Evaluation
+    likelihood: ObservationModel
+    noise: float  # the precision that multiplies the loss
+    free_energy: float  # including the hyperpriors and the normaliser of `noise`
+    curve: list[float]  # the free energy after each update
     converged: bool
 
 
-def _first_sites(series: Series) -> tuple[Natural, float]:
-    """As if each output were measured, wild ones nearer the rest. And the noise's precision."""
-    xp, values = namespace(series.y), to_host(series.y)[to_host(series.seen) > 0]
+def _initial_sites(series: Series) -> tuple[Natural, float]:
+    """Return sites that treat each y as a measurement of its output, and a noise precision."""
+    xp = namespace(series.y)
+    noise = series.noise.value
     if series.drift.start is not None and series.y.shape[0] <= _FEW_STEPS:
-        # The past is a better guide than so few rows, which may all be wild.
-        return Natural((xp.zeros_like(series.y),) * 2), series.noise.value
-    values, noise = values if values.size else np.ones(1), series.noise.value
-    if series.link == "log":
-        outputs = xp.log(xp.maximum(series.y, 0.1 * float(np.median(np.abs(values))) or 0.1))
+        return Natural((xp.zeros_like(series.y),) * 2), noise
+    values = to_host(series.y)[to_host(series.seen) > 0]
+    values = values if values.size else np.ones(1)
+    if series.likelihood.traits.link == "log":
+        typical_size = float(np.median(np.abs(values))) or 1.0
+        outputs = xp.log(xp.maximum(series.y, _LEAST_SHARE_OF_MEDIAN * typical_size))
     else:
-        middle = float(np.median(values))
-        reach = _WILD * robust_spread(values, np.ones_like(values))
-        outputs = clip(series.y, middle - reach, middle + reach)
+        median = float(np.median(values))
+        limit = _OUTLIER_DEVIATIONS * robust_std(values, np.ones_like(values))
+        outputs = clip(series.y, median - limit, median + limit)
     if series.noise.hyperprior and values.size > 2:
-        noise = min(2 / max(float(np.mean(np.diff(values) ** 2)), 1e-6), series.noise.high)
-    typical = series.loss.terms(series.y, outputs[:, None]).curvature[:, 0]
-    curvature = noise * series.seen * typical
+        # Differencing removes a slow drift, and doubles the noise variance.
+        squared_difference = max(float(np.mean(np.diff(values) ** 2)), _LEAST_SQUARED_DIFFERENCE)
+        noise = min(2 / squared_difference, series.noise.high)
+    loss_curvature = series.likelihood.terms(series.y, outputs[:, None]).curvature[:, 0]
+    curvature = noise * series.seen * loss_curvature
     return Natural((curvature * outputs, curvature)), noise
 
 
 @dataclass
 class _Search:
-    """Over the logs of the learnt variances, of the noise's precision, and of a density's own."""
+    """An L-BFGS search for the noises, which remembers its best result.
+
+    A point holds the logs of the learnt process variances, then that of a learnt noise precision,
+    and then those of the likelihood's other learnt hyperparameters.
+    """
 
     series: Series
-    q: Path
+    q: Path  # the best so far, from whose sites each evaluation starts
     noise: float
     report: Report
-    best: Tracked | None = None
+    best: NoiseFit | None = None
     curve: list[float] = field(default_factory=list)
 
     @property
-    def _learnt(self) -> Array:
+    def _is_learnt(self) -> Array:
+        """Which of the process variances are learnt."""
         return np.isnan(self.series.drift.variances)
 
     @property
-    def _density(self) -> Coordinates | None:
-        loss = self.series.loss
-        return loss.learnt if loss.traits.includes_normalizer else None
+    def _n_drifts(self) -> int:
+        return int(self._is_learnt.sum())
+
+    @property
+    def _likelihood_coordinates(self) -> Coordinates | None:
+        """The likelihood's hyperparameters, if the free energy can be minimised in them."""
+        likelihood = self.series.likelihood
+        return likelihood.learnt if likelihood.traits.includes_normalizer else None
 
     def start(self) -> tuple[Array, Array]:
-        """The logs, and their bounds."""
-        values, ranges = list(self.q.drift.variances[self._learnt]), [_VARIANCES] * self._n_drifts
+        """Return the first point, and the bounds of its coordinates, of shape (coordinates, 2)."""
+        values = list(self.q.drift.variances[self._is_learnt])
+        ranges = [_DRIFT_VARIANCE_RANGE] * self._n_drifts
         if self.series.noise.hyperprior:
-            low, high = _PRECISIONS
+            low, high = _NOISE_PRECISION_RANGE
             values.append(self.noise)
             ranges.append((low, min(high, self.series.noise.high)))
-        if loss := self._density:
-            values += list(np.exp(loss.point))
-            ranges += list(np.exp(np.transpose(loss.bounds())))
+        if coordinates := self._likelihood_coordinates:
+            values += list(np.exp(coordinates.point))
+            ranges += list(np.exp(np.transpose(coordinates.bounds())))
         bounds = np.log(np.reshape(ranges, (-1, 2)))
         return np.clip(np.log(values), *bounds.T), bounds
 
-    @property
-    def _n_drifts(self) -> int:
-        return int(self._learnt.sum())
+    def _observations(self, point: Array) -> tuple[Observations, float, float]:
+        """Return the observations, the noise precision, and the free energy's terms without q."""
+        series = self.series
+        remaining = np.exp(point[self._n_drifts :]).tolist()
+        noise = remaining.pop(0) if series.noise.hyperprior else series.noise.value
+        likelihood = series.likelihood
+        constant = series.noise.loss(noise, 0.0)
+        if coordinates := self._likelihood_coordinates:
+            values = coordinates.values_at(point[-len(remaining) :])
+            likelihood = likelihood.with_values(values)
+            constant += coordinates.hyperprior_loss(values)
+        return Observations(series.y, noise * series.seen, likelihood), noise, constant
 
-    def _observed(self, logs: Array) -> tuple[Observed, float, float]:
-        """With the noise's precision, and the part of the free energy that q does not change."""
-        series, own = self.series, np.exp(logs[self._n_drifts :]).tolist()
-        noise = own.pop(0) if series.noise.hyperprior else series.noise.value
-        loss, constant = series.loss, series.noise.loss(noise, 0.0)
-        if density := self._density:
-            values = density.values_at(logs[-len(own) :])
-            loss = loss.with_values(values)
-            constant += density.hyperprior_loss(values)
-        return Observed(series.y, noise * series.seen, loss), noise, constant
-
-    def evaluate(self, logs: Array) -> Tracked:
-        """It starts from the sites of the best so far."""
+    def evaluate(self, point: Array) -> NoiseFit:
+        """Fit the sites at this point, and keep the result if it is the best so far."""
         variances = self.series.drift.variances.copy()
-        variances[self._learnt] = np.exp(logs[: self._n_drifts])
-        (observed, noise, constant), tolerance = self._observed(logs), self.series.tolerance / 10
+        variances[self._is_learnt] = np.exp(point[: self._n_drifts])
+        observations, noise, constant = self._observations(point)
+        tolerance = self.series.tolerance / _SITE_TOLERANCE_RATIO
         q = replace(self.q, drift=self.q.drift._replace(variances=variances))
         try:
-            settled = settle(q, observed, tolerance)
-        except InvalidCandidate:  # A site that pushes outwards may overwhelm a wider drift.
-            settled = settle(q.with_natural(_without_negatives(self.q)), observed, tolerance)
-        value, converged = settled.free_energy + constant, settled.change <= 10 * tolerance
-        tracked = Tracked(settled, observed.loss, noise, value, self.curve, converged)
+            evaluation = fit_sites(q, observations, tolerance)
+        except InvalidCandidate:
+            # With more drift, a site of negative precision can make q improper.
+            q = q.with_natural(_without_negative_precisions(self.q))
+            evaluation = fit_sites(q, observations, tolerance)
+        value = evaluation.free_energy + constant
+        converged = evaluation.change <= _SITE_TOLERANCE_RATIO * tolerance
+        fit = NoiseFit(evaluation, observations.likelihood, noise, value, self.curve, converged)
         if self.best is None or value < self.best.free_energy:
-            self.best, self.q, self.noise = tracked, settled.q, noise
-        return tracked
+            self.best = fit
+            self.q = evaluation.q
+            self.noise = noise
+        return fit
 
-    def gradient(self, logs: Array, q: Path) -> Array:
-        """At the best q, its own change costs nothing."""
-        xp, costs, constants = namespace(q.X), [], []
-        for shift in _DIFFERENCE * np.eye(logs.size)[self._n_drifts :]:
-            for observed, _, constant in map(self._observed, (logs + shift, logs - shift)):
-                costs.append(xp.sum(observed.terms(*q.outputs).loss))
+    def gradient(self, point: Array, q: Path) -> Array:
+        """Return the gradient of the free energy at this point, whose optimal posterior is q.
+
+        By the envelope theorem q can be treated as fixed. The process variances have a formula,
+        and the other coordinates take central differences.
+        """
+        xp = namespace(q.X)
+        losses, constants = [], []
+        for shift in _DIFFERENCE_STEP * np.eye(point.size)[self._n_drifts :]:
+            for observations, _, constant in map(
+                self._observations, (point + shift, point - shift)
+            ):
+                losses.append(xp.sum(observations.terms(*q.outputs).loss))
                 constants.append(constant)
-        drifts, *costs = read_back((q.variance_gradient(), *costs))
-        own = np.add(costs, constants).reshape(-1, 2) @ [1, -1] / (2 * _DIFFERENCE)
-        return np.concatenate([(drifts * q.drift.variances)[self._learnt], own])
+        in_variances, *losses = read_back((q.variance_gradient(), *losses))
+        in_others = np.add(losses, constants).reshape(-1, 2) @ [1, -1] / (2 * _DIFFERENCE_STEP)
+        return np.concatenate([(in_variances * q.drift.variances)[self._is_learnt], in_others])
 
-    def run(self) -> Tracked:
-        logs, bounds = self.start()
-        self.best, first = None, len(self.curve)
-        tracked = self.evaluate(logs)
-        if not logs.size:
-            self.curve.append(tracked.free_energy)
-            return tracked
-        gradient = self.gradient(logs, tracked.settled.q)
-        unit, enough = max(math.hypot(*gradient), 1.0), self.series.tolerance**2 / 2
+    def run(self) -> NoiseFit:
+        """Minimise the free energy, and return the best fit that was evaluated."""
+        start, bounds = self.start()
+        self.best = None
+        n_earlier_updates = len(self.curve)
+        first = self.evaluate(start)
+        if not start.size:
+            self.curve.append(first.free_energy)
+            return first
+        first_gradient = self.gradient(start, first.evaluation.q)
+        # Dividing the objective by this gives the first step a length of at most 1.
+        unit = max(math.hypot(*first_gradient), 1.0)
+        # The free energy falls by this much over the last `tolerance` standard errors.
+        least_decrease = self.series.tolerance**2 / 2
 
-        def scaled(point: Array) -> tuple[float, Array]:
-            """So that the first step has a length of one."""
-            if np.array_equal(point, logs):
-                return 0.0, gradient / unit
+        def objective(point: Array) -> tuple[float, Array]:
+            if np.array_equal(point, start):
+                return 0.0, first_gradient / unit
             with suppress(InvalidCandidate):
-                found = self.evaluate(point)
-                slope = self.gradient(point, found.settled.q)
-                return (found.free_energy - tracked.free_energy) / unit, slope / unit
-            return 1.0, 0 * point
+                fit = self.evaluate(point)
+                gradient = self.gradient(point, fit.evaluation.q)
+                return (fit.free_energy - first.free_energy) / unit, gradient / unit
+            return 1.0, 0 * point  # A value above the start's makes the line search step back.
 
-        def watch(_: Array) -> None:
+        def after_update(_: Array) -> None:
+            """Report progress, and stop once two updates together have gained too little."""
             assert self.best is not None
             self.curve.append(self.best.free_energy)
-            recent = [math.inf] * 3 + self.curve[first:]
-            fall = recent[-3] - recent[-1]
-            self.report(Progress(recent[-1], math.sqrt(2 * fall), fall <= enough))
-            if fall <= enough:
+            recent = [math.inf] * 3 + self.curve[n_earlier_updates:]
+            decrease = recent[-3] - recent[-1]
+            self.report(Progress(recent[-1], math.sqrt(2 * decrease), decrease <= least_decrease))
+            if decrease <= least_decrease:
                 raise StopIteration
 
-        allowed = self.series.max_updates - first
-        options = {"maxiter": allowed, "ftol": 0.0, "gtol": enough / unit, "maxls": 10}
         result = minimize(
-            scaled,
-            logs,
+            objective,
+            start,
             jac=True,
             method="L-BFGS-B",
             bounds=bounds,
-            callback=watch,
-            options=options,
+            callback=after_update,
+            options={
+                "maxiter": self.series.max_updates - n_earlier_updates,
+                "ftol": 0.0,
+                "gtol": least_decrease / unit,
+                "maxls": _MAX_LINE_SEARCH_STEPS,
+            },
         )
         best: Any = self.best
-        return best._replace(converged=best.converged and result.status != 1)
+        reached_limit = result.status == 1
+        return best._replace(converged=best.converged and not reached_limit)
 
 
-def _without_negatives(q: Path) -> Natural:
-    xp, (pull, curvature) = namespace(q.X), q.sites.parts
-    positive = xp.maximum(curvature, 0.0)
-    return Natural((pull + (positive - curvature) * q.outputs[0][:, 0], positive))
+def _without_negative_precisions(q: Path) -> Natural:
+    """Return q's sites with negative precisions set to 0, and the same slopes at q's mean."""
+    information, curvature = q.sites.parts
+    positive = namespace(q.X).maximum(curvature, 0.0)
+    return Natural((information + (positive - curvature) * q.outputs[0][:, 0], positive))
 
 
-def track(series: Series, report: Report) -> Tracked:
-    """A loss that is no density has a formula for its scale, which alternates with the search."""
-    sites, noise = _first_sites(series)
-    xp, variances = namespace(series.X), series.drift.variances
-    typical = float(xp.sum(sites.parts[1])) / max(float(xp.sum(series.seen)), 1.0)
-    first = _FIRST_DRIFT / (variances.size * max(typical, 1e-4))
-    drift = series.drift._replace(variances=np.where(np.isnan(variances), first, variances))
+def learn_noises(series: Series, report: Report) -> NoiseFit:
+    """Return the posterior at the noises that minimise the free energy.
+
+    A loss without a normaliser, such as the pinball loss, cannot learn its scale from the free
+    energy. Its own formula for the scale then alternates with the search.
+    """
+    sites, noise = _initial_sites(series)
+    xp = namespace(series.X)
+    variances = series.drift.variances
+    site_precision = float(xp.sum(sites.parts[1])) / max(float(xp.sum(series.seen)), 1.0)
+    initial = _INITIAL_DRIFT_SHARE / (variances.size * max(site_precision, _LEAST_SITE_PRECISION))
+    drift = series.drift._replace(variances=np.where(np.isnan(variances), initial, variances))
     search = _Search(series, Path(drift, series.X, sites), noise, report)
-    for _ in range(_MAX_ROUNDS):
-        tracked, loss = search.run(), search.series.loss
-        if loss.learnt is None or loss.traits.includes_normalizer:
-            return tracked
-        loss, change = loss.updated(series.row_fits(tracked.settled.q))
+    for _ in range(_MAX_OUTER_ITERATIONS):
+        fit = search.run()
+        likelihood = search.series.likelihood
+        if likelihood.learnt is None or likelihood.traits.includes_normalizer:
+            return fit
+        likelihood, change = likelihood.updated(series.row_fits(fit.evaluation.q))
         if not change or len(search.curve) >= series.max_updates:
-            return tracked._replace(converged=tracked.converged and not change)
-        search.series = replace(series, loss=loss)
-    return tracked._replace(converged=False)
+            return fit._replace(converged=fit.converged and not change)
+        search.series = replace(series, likelihood=likelihood)
+    return fit._replace(converged=False)

@@ -1,6 +1,10 @@
-"""The rule on a Gaussian over the whole path of drifting weights (Khan and Lin, 2017).
+"""A Gaussian posterior over the whole path of drifting weights, for fixed noise variances.
 
-Its natural parameters are the drift's, which are fixed, plus one site for each time step.
+The method is conjugate-computation variational inference (Khan and Lin, 2017). The natural
+parameters of q are those of the state equation, which are fixed, plus one site for each time step.
+The Bayesian learning rule updates the sites, and the Kalman smoother turns them into marginals.
+
+There are T time steps and d weights.
 """
 
 from __future__ import annotations
@@ -18,15 +22,24 @@ from sklearn_blr.loop import Progress, run, silent, step
 from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.backtracking import backtrack, halved_rates
 
-_MAX_STEPS, _LEAST_RATE, _RECOVERY = 300, 1e-4, 1.5
+# Steps of the rule for one setting of the noises. The limit only ends runs that do not converge.
+_MAX_STEPS = 300
+# Backtracking gives up below this learning rate, at which a step would change next to nothing.
+_LEAST_RATE = 1e-4
+# A step that lowers the free energy multiplies the rate by this. The factor is below 2, so that a
+# rate which had to be halved is not tried again at once.
+_RATE_GROWTH = 1.5
+# The relative rounding error of the free energy, which is a sum over many steps.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
 class Path:
-    """The `sites` are each step's pull and curvature in its output. It is smoothed when asked."""
+    """The approximate posterior q over the weights at every step. The smoother runs on demand."""
 
     drift: Drift
-    X: Array
+    X: Array  # (T, d)
+    # Each step's site in its output: the precision times the mean, and the precision. Each is (T,).
     sites: Natural
 
     def natural(self) -> Natural:
@@ -41,100 +54,122 @@ class Path:
 
     @cached_property
     def outputs(self) -> tuple[Array, Array]:
-        """The mean and the variance of each step's output, as columns."""
-        rows, marginals = self.X[:, None, :], self.smoothed.marginals
+        """The mean and the variance of each step's output, each of shape (T, 1)."""
+        rows = self.X[:, None, :]
+        marginals = self.smoothed.marginals
         return (rows @ marginals.mean)[:, 0, :], (rows @ marginals.covariance @ rows.mT)[:, 0, :]
 
     @cached_property
-    def _surprise(self) -> Array:
-        """The mean of a step's noise, over that noise's covariance."""
-        mean, _, pull, precision = self.smoothed.marginals
-        return (pull - precision @ mean)[..., 0]
+    def _scaled_disturbances(self) -> Array:
+        """The posterior mean of the process noise that enters each step, divided by its variance.
+
+        The shape is (T, d). The first row belongs to the initial distribution.
+        """
+        mean, _, information, precision = self.smoothed.marginals
+        return (information - precision @ mean)[..., 0]
 
     def drift_energy(self) -> Array:
-        """Minus the log density of the mean path under the drift, without its normaliser."""
-        xp, first = namespace(self.X), self._surprise[0, :]
-        energy = (xp.sum(self._surprise**2, axis=0) - first**2) @ like(self.drift.variances, first)
+        """Return minus the log prior density of the mean path, without its normaliser."""
+        xp = namespace(self.X)
+        first = self._scaled_disturbances[0, :]
+        later_squares = xp.sum(self._scaled_disturbances**2, axis=0) - first**2
+        energy = later_squares @ like(self.drift.variances, first)
         if self.drift.start is not None:
             energy = energy + first @ like(self.drift.start[1], first) @ first
         return energy / 2
 
     def divergence(self) -> Array:
-        """From the drift's distribution. Each term is small, however sharp the sites are."""
-        explained = self.sites.parts[1] @ self.outputs[1][:, 0]
-        return self.drift_energy() + (self.smoothed.log_determinant - explained) / 2
+        """Return the KL divergence of q from the prior over paths.
+
+        In this form no large terms cancel, however precise the sites are.
+        """
+        effective_parameters = self.sites.parts[1] @ self.outputs[1][:, 0]
+        return self.drift_energy() + (self.smoothed.log_determinant - effective_parameters) / 2
 
     def variance_gradient(self) -> Array:
-        """Of the free energy in the drift's variances, if the sites have settled."""
-        xp, (_, covariance, _, precision) = namespace(self.X), self.smoothed.marginals
-        returned = xp.sum((precision @ covariance) * precision.mT, axis=2)
-        terms = xp.linalg.diagonal(precision) - returned - self._surprise**2
+        """Return the free energy's gradient in the d process variances, for converged sites."""
+        xp = namespace(self.X)
+        _, covariance, _, precision = self.smoothed.marginals
+        correction = xp.sum((precision @ covariance) * precision.mT, axis=2)
+        terms = xp.linalg.diagonal(precision) - correction - self._scaled_disturbances**2
         return (xp.sum(terms, axis=0) - terms[0, :]) / 2
 
 
 @dataclass(frozen=True)
-class Observed:
-    """`weight` is 0 where y is missing, and else the precision that multiplies the loss."""
+class Observations:
+    """The targets of a series, with their likelihood."""
 
-    y: Array
-    weight: Array
-    loss: ObservationModel
+    y: Array  # (T,)
+    weight: Array  # (T,): the precision that multiplies the loss, or 0 where y is missing
+    likelihood: ObservationModel
 
     def terms(self, mean: Array, variance: Array) -> RowTerms:
-        """Weighted, with one number for each step. A gap's output may be too wide to integrate."""
+        """Return each step's weighted expected loss, gradient and curvature, each of shape (T,)."""
         xp = namespace(mean)
+        # Where y is missing, the output's variance may be so large that the loss would overflow.
         mean, variance = (xp.where(self.weight[:, None] > 0, v, 0.0) for v in (mean, variance))
-        loss, gradient, curvature, _ = self.loss.expected_terms(self.y, mean, variance)
+        loss, gradient, curvature, _ = self.likelihood.expected_terms(self.y, mean, variance)
         return RowTerms(*(self.weight * v for v in (loss, gradient[:, 0], curvature[:, 0])))
 
 
-class Settled(NamedTuple):
+class Evaluation(NamedTuple):
+    """A posterior with its free energy, and what the next step needs."""
+
     q: Path
-    target: Natural
+    target: Natural  # the sites that a step at rate 1 would give
     free_energy: float
-    change: float  # in the outputs' standard deviations, had the last step been whole
-    rate: float = 1.0
+    # How far the last step would have moved the outputs at rate 1, in their standard deviations.
+    change: float
+    rate: float = 1.0  # the learning rate to try next
 
 
-def _evaluated(q: Path, observed: Observed, before: Path | None = None) -> Settled:
-    xp, (mean, variance) = namespace(q.X), q.outputs
-    terms, change = observed.terms(mean, variance), xp.zeros_like(variance)
-    if before is not None:
-        known = xp.where(variance > 0, variance, math.inf)
-        change = xp.abs(mean - before.outputs[0]) / xp.sqrt(known)
-        change += xp.abs(variance - before.outputs[1]) / known
-    found = (xp.sum(terms.loss) + q.divergence(), xp.max(change), xp.min(variance))
-    free_energy, change, least = map(float, read_back(found))
-    if not math.isfinite(free_energy) or least < 0:
-        raise InvalidCandidate("The sites give no distribution.")
+def _evaluate(q: Path, observations: Observations, previous: Path | None = None) -> Evaluation:
+    """Evaluate q, and measure its change from `previous`. Raise if q is not a distribution."""
+    xp = namespace(q.X)
+    mean, variance = q.outputs
+    terms = observations.terms(mean, variance)
+    change = xp.zeros_like(variance)
+    if previous is not None:
+        divisor = xp.where(variance > 0, variance, math.inf)
+        change = xp.abs(mean - previous.outputs[0]) / xp.sqrt(divisor)
+        change += xp.abs(variance - previous.outputs[1]) / divisor
+    scalars = (xp.sum(terms.loss) + q.divergence(), xp.max(change), xp.min(variance))
+    free_energy, change, least_variance = map(float, read_back(scalars))
+    if not math.isfinite(free_energy) or least_variance < 0:
+        raise InvalidCandidate("The sites do not define a proper distribution.")
     target = Natural((terms.curvature * mean[:, 0] - terms.gradient, terms.curvature))
-    return Settled(q, target, free_energy, change)
+    return Evaluation(q, target, free_energy, change)
 
 
-def settle(q: Path, observed: Observed, tolerance: float) -> Settled:
-    """Step until the outputs stop moving, more gently after a step that does harm."""
-    if observed.loss.traits.conjugate:  # Its sites do not depend on q: one step is exact.
-        sites = Natural((observed.weight * observed.y, observed.weight))
-        return _evaluated(step(q, sites, 1.0), observed)
+def fit_sites(q: Path, observations: Observations, tolerance: float) -> Evaluation:
+    """Update the sites until the outputs move by less than `tolerance` standard deviations.
 
-    def update(state: Settled) -> Settled | None:
-        slack = observed.loss.slack + 1e-12 * abs(state.free_energy)
+    A step that raises the free energy is tried again at half the rate. The sites of a Gaussian
+    likelihood do not depend on q, so they are set directly.
+    """
+    if observations.likelihood.traits.conjugate:
+        sites = Natural((observations.weight * observations.y, observations.weight))
+        return _evaluate(q.with_natural(sites), observations)
 
-        def attempt(rate: float) -> Settled | None:
-            new = _evaluated(step(state.q, state.target, rate), observed, state.q)
-            # With large counts the rounding of the free energy exceeds a last step's gain.
+    def update(state: Evaluation) -> Evaluation | None:
+        slack = observations.likelihood.slack + _ROUNDING * abs(state.free_energy)
+
+        def attempt(rate: float) -> Evaluation | None:
+            new = _evaluate(step(state.q, state.target, rate), observations, state.q)
+            # A step within the tolerance is always accepted. With large counts, the rounding
+            # error of the free energy exceeds what such a step gains.
             is_last = new.change <= rate * tolerance
             if not is_last and new.free_energy > state.free_energy + slack:
                 return None
-            has_helped = new.free_energy <= state.free_energy
-            following = min(rate * _RECOVERY, 1.0) if has_helped else rate / 2
-            return new._replace(change=new.change / rate, rate=following)
+            has_improved = new.free_energy <= state.free_energy
+            next_rate = min(rate * _RATE_GROWTH, 1.0) if has_improved else rate / 2
+            return new._replace(change=new.change / rate, rate=next_rate)
 
         accepted = backtrack(halved_rates(state.rate, _LEAST_RATE), attempt)
         return None if accepted is None else accepted[0]
 
     return run(
-        _evaluated(q, observed)._replace(change=math.inf),
+        _evaluate(q, observations)._replace(change=math.inf),
         update,
         lambda state: Progress(state.free_energy, state.change, state.change <= tolerance),
         _MAX_STEPS,
