@@ -12,7 +12,7 @@ from sklearn_blr.backend import Array
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import Dense, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.inference.hyperparameters.network import after_gauss_newton_step, unexplained_rows
+from sklearn_blr.inference.hyperparameters.network import after_gauss_newton_step, residual_dof
 from sklearn_blr.inference.network import first_weights, network_start, prior_values
 from sklearn_blr.inference.network_prior import typical_sizes
 from sklearn_blr.inference.problem import Problem
@@ -64,7 +64,7 @@ def fit_by_gauss_newton(problem: Problem, start: FitResult | None) -> Component:
     elbo = problem.noise.hyperprior_loss(state.noise) - free_energy(objective, state)
     return Component(
         Gaussian(state.mean, state.q.covariance.compact()),
-        state.model.likelihood.with_noise(state.noise, unexplained_rows(problem, state)),
+        state.model.likelihood.with_noise(state.noise, residual_dof(problem, state)),
         prior_values(problem, state.prior),
         DataSite(state.mean, state.loss, *state.site.parts),
         Diagnostics(elbo, np.asarray(curve), progress.converged, state.n_rejected, progress.change),

@@ -1,7 +1,10 @@
-"""Fit a linear model under a prior with many parameters: groups, ARD or the horseshoe.
+"""Fit a linear model under a hierarchical prior: groups, ARD or the horseshoe.
 
-Rounds alternate. The rule fits q under the prior's current Gaussian sites, and then those sites
-settle against the data's site, which takes no pass over the rows.
+The prior is represented by one Gaussian site for each weight. Each outer iteration has two stages:
+
+1. The rule fits q with those sites fixed.
+2. Inner iterations update the sites and the noise precision, with the data site of that fit fixed.
+   They read no rows, and are not steps of the rule.
 """
 
 from __future__ import annotations
@@ -16,13 +19,17 @@ import numpy as np
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
-from sklearn_blr.inference.hyperparameters.response import Marginals, Response, response_of
+from sklearn_blr.inference.hyperparameters.marginals import (
+    Marginals,
+    PosteriorGivenPrior,
+    posterior_given_prior,
+)
 from sklearn_blr.inference.hyperparameters.shrinkage import (
-    ByFeature,
-    ByGroup,
-    ByMoments,
-    Shrinkage,
-    Sites,
+    ARDUpdate,
+    GroupUpdate,
+    HorseshoeEP,
+    PriorSites,
+    PriorUpdate,
 )
 from sklearn_blr.inference.initialize import FIRST_NOISE_SHARE, first_scales
 from sklearn_blr.inference.linear import fit_fixed
@@ -31,80 +38,101 @@ from sklearn_blr.loop import Progress, run, silent
 from sklearn_blr.priors.features import SHARED_SCALE
 from sklearn_blr.result import Component, FitResult
 
-_TOLERANCE, _ROUND_TOLERANCE = 1e-3, 0.01
-_MAX_UPDATES, _MAX_ROUNDS = 2000, 100  # in all
-_INTERPOLATES = (
+# The value of tol="auto" for the inner iterations. A change is measured in posterior standard
+# deviations for a mean, and on a log scale for a precision. These iterations read no rows, so their
+# tolerance can be tight.
+_TOLERANCE = 1e-3
+# The outer iterations' tolerance is this many times larger, because each costs a whole fit.
+_OUTER_TOLERANCE_RATIO = 10.0
+# The next three limits only stop a fit that does not converge.
+_MAX_INNER_ITERATIONS = 2000  # summed over all outer iterations
+_MAX_OUTER_ITERATIONS = 100
+# Under a diagonal covariance each outer iteration has only one inner one, so more are needed.
+_MAX_DIAGONAL_OUTER_ITERATIONS = 500
+_ARD_OVERFITS = (
     "With no more rows than features, prior='ard' fits the noise, and its intervals are far too "
     "narrow. Use prior='horseshoe', or give likelihood__scale."
 )
 
 
 class _State(NamedTuple):
-    """`marginals` answer the sites before these."""
+    """The state of the inner iterations."""
 
-    sites: Sites
-    noise: float
-    marginals: Marginals | None = None
-    change: float = math.inf
+    sites: PriorSites
+    noise: float  # the precision
+    marginals: Marginals | None = None  # under the previous sites, from which these were computed
+    change: float = math.inf  # the size of the last update
 
 
 @dataclass(frozen=True)
 class _Hierarchy:
-    """Sites cover the shrunk features, in units where their `shrunk` precision is 1."""
+    """Converts between a problem's prior and the `PriorSites`, and updates the latter.
+
+    The sites cover only the shrunk features. They are in units where the problem's `shrunk`
+    precisions are 1.
+    """
 
     problem: Problem
 
     @cached_property
-    def members(self) -> Array:
+    def shrunk_indices(self) -> Array:
+        """The positions of the shrunk features among one output's weights."""
         return np.flatnonzero(self.problem.prior.shrunk)
 
     @cached_property
     def unit(self) -> Array:
-        return self.problem.prior.shrunk[self.members] ** -0.5
+        """One unit of each shrunk feature's site, in the scaled coordinates of the problem."""
+        return self.problem.prior.shrunk[self.shrunk_indices] ** -0.5
 
     @cached_property
-    def shrinkage(self) -> Shrinkage:
+    def prior_update(self) -> PriorUpdate:
+        """The update that belongs to the user's choice of prior."""
         problem, settings = self.problem, self.problem.settings
         if settings.prior == "horseshoe":
-            return ByMoments(problem.prior.scale.is_learnt)
+            return HorseshoeEP(problem.prior.scale.is_learnt)
         if settings.groups is None:
-            return ByFeature(problem.traits.link == "identity")
-        return ByGroup(settings.groups.index[self.members], not problem.traits.conjugate)
+            return ARDUpdate(problem.traits.link == "identity")
+        return GroupUpdate(settings.groups.index[self.shrunk_indices], not problem.traits.conjugate)
 
     def _by_output(self, values: Array) -> Array:
-        return values.reshape(self.problem.likelihood.n_outputs, -1)[:, self.members]
+        """Select the shrunk weights' values from a flat array, as ``(outputs, features)``."""
+        return values.reshape(self.problem.likelihood.n_outputs, -1)[:, self.shrunk_indices]
 
     def first_state(self, start: FitResult | None) -> _State:
-        problem, count, n_outputs = (
-            self.problem,
-            self.members.size,
-            self.problem.likelihood.n_outputs,
+        """Return the initial sites and noise precision, using those of `start` where they apply."""
+        problem = self.problem
+        n_shrunk = self.shrunk_indices.size
+        n_outputs = problem.likelihood.n_outputs
+        learns_global = problem.settings.prior == "horseshoe" and problem.prior.scale.is_learnt
+        global_precision = float(n_shrunk) if learns_global else 1.0
+        sites = PriorSites(
+            np.full(n_shrunk, global_precision), np.zeros((n_outputs, n_shrunk)), global_precision
         )
-        is_sparse = problem.settings.prior == "horseshoe" and problem.prior.scale.is_learnt
-        overall = float(count) if is_sparse else 1.0
-        sites = Sites(np.full(count, overall), np.zeros((n_outputs, count)), overall)
         noise = first_scales(problem, start).noise
         if start is None or start.only.prior.precisions.size != problem.prior.width:
             return _State(sites, noise / (FIRST_NOISE_SHARE if problem.noise.is_learnt else 1))
         earlier = start.only.prior
-        precisions = earlier.precisions[self.members] * self.unit**2
-        sites = replace(sites, precisions=np.where(precisions > 0, precisions, overall))
+        precisions = earlier.precisions[self.shrunk_indices] * self.unit**2
+        sites = replace(sites, precisions=np.where(precisions > 0, precisions, global_precision))
         if earlier.mean is not None and start.model.sizes[-1] == n_outputs:
             sites = replace(sites, center=self._by_output(earlier.mean) / self.unit)
-        if is_sparse:
-            sites = replace(sites, overall=earlier.scales[SHARED_SCALE])
+        if learns_global:
+            sites = replace(sites, global_precision=earlier.scales[SHARED_SCALE])
         return _State(sites, noise)
 
-    def _prior(self, sites: Sites) -> tuple[Array, Array]:
-        """One output's `shrunk` precisions, and every weight's centre."""
+    def _prior(self, sites: PriorSites) -> tuple[Array, Array]:
+        """Return one output's `shrunk` precisions, and the prior mean of all weights."""
         shrunk = np.zeros_like(self.problem.prior.shrunk)
         center = np.zeros((len(sites.center), shrunk.size))
-        shrunk[self.members] = sites.precisions / self.unit**2
-        center[:, self.members] = sites.center * self.unit
+        shrunk[self.shrunk_indices] = sites.precisions / self.unit**2
+        center[:, self.shrunk_indices] = sites.center * self.unit
         return shrunk, center.ravel()
 
     def fit_at(self, state: _State, start: FitResult | None, n_steps: int = 0) -> Component:
-        """Fit q at this prior and noise, with what `n_steps` so far have left of `max_iter`."""
+        """Fit q with the prior and the noise fixed at the `state`.
+
+        `n_steps` is the number of steps already taken, which count towards `max_iter`.
+        """
         problem, settings = self.problem, self.problem.settings
         if settings.max_iter is not None:
             problem = replace(
@@ -118,34 +146,37 @@ class _Hierarchy:
         }
         return fit_fixed(problem, values, start)
 
-    def update(self, respond: Response, state: _State) -> _State:
+    def update(self, posterior_for: PosteriorGivenPrior, state: _State) -> _State:
+        """Take one inner iteration: compute the marginals, then update the sites and the noise."""
         problem, temperature = self.problem, self.problem.temperature
         shrunk, center = self._prior(state.sites)
         precisions = np.tile(problem.prior.fixed + shrunk, problem.likelihood.n_outputs)
-        marginals = respond(precisions, center, state.noise / temperature)
+        marginals = posterior_for(precisions, center, state.noise / temperature)
         mean, variance = self._by_output(marginals.mean), self._by_output(marginals.variance)
-        sites, change = self.shrinkage.updated(
+        sites, change = self.prior_update.updated(
             state.sites, mean / self.unit, variance / self.unit**2, state.noise
         )
-        determined = float(np.sum(effective_parameters(precisions, marginals.variance)))
+        n_effective = float(np.sum(effective_parameters(precisions, marginals.variance)))
         best = problem.noise.best(
-            max(marginals.loss, 0) / temperature, problem.noise.count - determined
+            max(marginals.loss, 0) / temperature, problem.noise.count - n_effective
         )
         growth = math.sqrt(best / state.noise)
         change = max(change, abs(math.log(growth)), _distance(state.marginals, marginals))
-        # The noise swings with a horseshoe's global scale, so it keeps the same pace.
-        noise = state.noise * growth ** min(2 * abs(sites.pace), 1.0)
+        # The noise oscillates together with a horseshoe's global scale, so it is damped as much.
+        noise = state.noise * growth ** min(2 * abs(sites.rate), 1.0)
         return _State(sites, noise, marginals, change)
 
     def with_learnt_values(self, component: Component, state: _State) -> Component:
-        """Return the last fit's component, with what it was fixed at reported as learnt."""
+        """Return the last fit's component, with its fixed hyperparameters reported as learnt."""
         problem, settings, sites = self.problem, self.problem.settings, state.sites
         reported: Any = np.zeros(problem.model.sizes[0])
-        reported[self.members] = sites.precisions * problem.prior.unit
+        reported[self.shrunk_indices] = sites.precisions * problem.prior.unit
         if settings.prior == "horseshoe":
             given = settings.prior_precision
-            reported = np.asarray(sites.overall * problem.prior.unit) if given is None else given
-            component = component.with_diagnostics(elbo=None)  # Moment matching has no bound.
+            reported = (
+                np.asarray(sites.global_precision * problem.prior.unit) if given is None else given
+            )
+            component = component.with_diagnostics(elbo=None)  # EP gives no evidence bound.
         elif settings.groups is not None:
             reported = settings.groups.by_label(reported)
         assert component.data_site is not None
@@ -154,12 +185,15 @@ class _Hierarchy:
         dof = 2 * problem.noise.evidence_curvature(state.noise, energy)
         return replace(
             component,
-            prior=replace(component.prior, reported=reported, scales={SHARED_SCALE: sites.overall}),
+            prior=replace(
+                component.prior, reported=reported, scales={SHARED_SCALE: sites.global_precision}
+            ),
             likelihood=likelihood.with_noise(likelihood.noise.value, dof),
         )
 
 
 def _distance(before: Marginals | None, after: Marginals) -> float:
+    """Return the largest change in a weight's mean, in posterior standard deviations."""
     if before is None:
         return 0.0
     return float(np.max(np.abs(after.mean - before.mean) / np.sqrt(after.variance)))
@@ -168,39 +202,43 @@ def _distance(before: Marginals | None, after: Marginals) -> float:
 def fit_hierarchy(problem: Problem, start: FitResult | None) -> Component:
     """Alternate between fitting q at a fixed prior and updating that prior."""
     hierarchy, settings = _Hierarchy(problem), problem.settings
-    is_wide = hierarchy.members.size >= problem.total_weight and not settings.is_stream
+    is_wide = hierarchy.shrunk_indices.size >= problem.total_weight and not settings.is_stream
     learns_noise = settings.traits.link == "identity" and "scale" not in settings.likelihood.fixed
     if settings.prior == "ard" and is_wide and learns_noise:
-        warn_caller(_INTERPOLATES, UserWarning)
+        warn_caller(_ARD_OVERFITS, UserWarning)
     state = hierarchy.first_state(start)
     component = hierarchy.fit_at(state, start)
-    # A diagonal site cannot tell how the other weights would answer, so it is never held for long.
-    is_whole = component.q.covariance.keeps_correlations
-    is_exact = is_whole and problem.traits.conjugate
+    # A diagonal data site ignores how the weights trade off, so it serves one inner iteration only.
+    is_dense = component.q.covariance.keeps_correlations
+    # With a squared loss the data site does not depend on q, so one outer iteration is enough.
+    is_exact = is_dense and problem.traits.conjugate
     tolerance = _TOLERANCE if settings.tol is None else settings.tol
-    curve, change, converged = [component.diagnostics.loss_curve], math.inf, False
-    n_updates = 0
-    for _ in range(settings.max_iter or (_MAX_ROUNDS if is_whole else 5 * _MAX_ROUNDS)):
+    max_outer = _MAX_OUTER_ITERATIONS if is_dense else _MAX_DIAGONAL_OUTER_ITERATIONS
+    curve = [component.diagnostics.loss_curve]
+    change = math.inf
+    converged = False
+    n_inner = 0
+    for _ in range(settings.max_iter or max_outer):
         if (n_steps := sum(map(len, curve))) == settings.max_iter:
             break
-        respond = response_of(component, problem)
-        first = hierarchy.update(respond, state)
+        posterior_for = posterior_given_prior(component, problem)
+        first = hierarchy.update(posterior_for, state)
         state, progress, updates = run(
             first,
-            lambda state: hierarchy.update(respond, state),  # noqa: B023
+            lambda state: hierarchy.update(posterior_for, state),  # noqa: B023
             lambda state: Progress(0.0, state.change, state.change <= tolerance),
-            (max(settings.max_iter or 0, _MAX_UPDATES) - n_updates) * is_whole,
+            (max(settings.max_iter or 0, _MAX_INNER_ITERATIONS) - n_inner) * is_dense,
             silent,
         )
-        n_updates += len(updates)
+        n_inner += len(updates)
         assert state.marginals is not None
         change = max(_distance(first.marginals, state.marginals), first.change, state.change)
         component = hierarchy.fit_at(state, problem.result(component), n_steps)
         curve.append(component.diagnostics.loss_curve)
-        converged = change <= _ROUND_TOLERANCE / _TOLERANCE * tolerance
+        converged = change <= _OUTER_TOLERANCE_RATIO * tolerance
         if is_exact:
             change, converged = state.change, progress.converged
-        if converged or is_exact or (is_whole and not progress.converged):
+        if converged or is_exact or (is_dense and not progress.converged):
             break
     last = component.diagnostics
     return hierarchy.with_learnt_values(component, state).with_diagnostics(

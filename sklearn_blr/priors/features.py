@@ -16,7 +16,8 @@ from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.priors.hyperpriors import HalfCauchy
 
 # The precision of an intercept or an unshrunk weight that acts on a logit or a log, for a scaled
-# column. An sd of 10 leaves any finite effect alone, but keeps that of an empty cell finite.
+# column. An sd of 10 hardly changes a finite estimate. It keeps the estimate finite where the rows
+# would not, as for a category with no events.
 WEAK_PRECISION = 0.01
 # The name of the scale that a linear model's shrunk weights share. It is a saved key.
 SHARED_SCALE = "layer_1"
@@ -30,7 +31,7 @@ class Groups:
     index: Array
 
     def by_label(self, values: Array) -> dict[Any, Array]:
-        """From one value for each feature, which is the same within a group."""
+        """Return each group's value by label, from `values` ``(features,)`` equal within groups."""
         groups, firsts = np.unique(self.index, return_index=True)
         pairs = zip(groups, firsts, strict=True)
         return {
@@ -42,13 +43,14 @@ class Groups:
 class FeaturePrior:
     """One output's prior precisions, ``fixed + scale * shrunk``, in scaled coordinates.
 
-    Both arrays have an entry for each feature, then the intercept's. None is positive in both.
+    Both arrays have an entry for each feature, followed by one for any intercept. No entry is
+    positive in both. A weight with zero in both has a flat prior.
     """
 
     fixed: Array
     shrunk: Array
     scale: Precision
-    unit: float  # turns a learnt scale into the units of `prior_precision`
+    unit: float  # the factor that turns a learnt scale into the units of `prior_precision`
     flat_normalizer: float  # minus the log density of one output's flat weights
     mean: Array | None = None  # of the weights of all outputs, if it is not zero
 
@@ -63,12 +65,14 @@ class FeaturePrior:
         flat_intercept: bool,
         flat_unshrunk: bool,
     ) -> Self:
-        """Build it from the `given` value of `prior_precision`, which is None if that is learnt.
+        """Build the prior from the `given` value of `prior_precision`, which is None if learnt.
 
-        The last two arguments say which weights need no weak prior to keep them finite.
+        `flat_intercept` and `flat_unshrunk` say whether those weights stay finite under a flat
+        prior. Otherwise they get `WEAK_PRECISION`, unless the user asked for a flat prior
+        throughout.
         """
         n_features, target_scale = scaling.columns.mean.size, scaling.target_scale
-        # What one unit of each scaled weight is in the units that the prior is stated in.
+        # The factors that convert each scaled weight to the units that the prior is stated in.
         units = np.append(target_scale / scaling.columns.scale, target_scale)
         units = (np.ones_like(units) if standardize else units)[: scaling.design.width]
         # The hyperprior refers to a feature of typical scale, whatever the units.
@@ -89,16 +93,18 @@ class FeaturePrior:
 
     @property
     def width(self) -> int:
+        """The number of one output's weights."""
         return self.shrunk.size
 
     def precisions_at(self, scale: float) -> Array:
+        """Return one output's precisions at this value of the shared scale."""
         return self.fixed + scale * self.shrunk
 
     def fixed_at(self, values: Mapping[str, Array]) -> Self:
-        """Return the prior with those of its hyperparameters fixed that `values` names.
+        """Return the prior with the hyperparameters that `values` names fixed.
 
-        They are `SHARED_SCALE`, or else "prior_precisions", which replaces `shrunk`, with an
-        optional "prior_mean".
+        The key `SHARED_SCALE` fixes the scale. The key "prior_precisions" instead replaces `shrunk`
+        and fixes the scale at 1. It may be accompanied by "prior_mean".
         """
         if "prior_precisions" in values:
             shrunk, mean = values["prior_precisions"], values.get("prior_mean")
@@ -108,7 +114,7 @@ class FeaturePrior:
         return self
 
     def over_outputs(self, n_outputs: int) -> GaussianPrior:
-        """Return the prior of all weights, with one term."""
+        """Return the prior of the weights of all outputs. Its shrunk weights form one term."""
         indices = np.flatnonzero(np.tile(self.shrunk, n_outputs))
         term = PriorTerm(indices, replace(self.scale, count=indices.size), SHARED_SCALE, self.unit)
         base = np.tile(self.fixed + self.shrunk, n_outputs)

@@ -31,22 +31,24 @@ class PriorTerm:
 class GaussianPrior:
     """Independent normal weights. A weight's precision is its `base` times its term's scale.
 
-    A weight in no term keeps its base precision, and a precision of zero is a flat prior. All is in
-    the scaled coordinates of a fit.
+    A weight in no term keeps its base precision. A precision of zero is a flat prior. All values
+    are in the scaled coordinates of a fit.
     """
 
-    base: Array
+    base: Array  # (weights,)
     terms: tuple[PriorTerm, ...]
-    normalizer: (
-        float  # the part of minus the log density that depends on neither weights nor scales
-    )
+    # The part of minus the log density that depends on neither the weights nor the scales.
+    normalizer: float
     mean: Array = 0.0
 
     @classmethod
     def of(
         cls, base: Array, terms: Iterable[PriorTerm], flat_normalizer: float, mean: Array = 0.0
     ) -> Self:
-        """Build it on the host. `flat_normalizer` is minus the log density of the flat weights."""
+        """Build the prior from arrays on the host.
+
+        `flat_normalizer` is minus the log density of the weights whose prior is flat.
+        """
         normalizer = 0.5 * float(np.sum(np.log(2 * math.pi / base[base > 0])))
         return cls(base, tuple(terms), normalizer + flat_normalizer, mean)
 
@@ -59,6 +61,7 @@ class GaussianPrior:
 
     @property
     def values(self) -> dict[str, float]:
+        """The value of each term's scale, by name."""
         return {scale.name: scale.value for scale in self.hyperparameters}
 
     @cached_property
@@ -75,9 +78,8 @@ class GaussianPrior:
             for term in self.terms
         )
         changed = replace(self, terms=terms)
-        if "_term_of_weight" in vars(
-            self
-        ):  # It is costly for a large network, and does not change.
+        # Keep this cached index, which is costly for a large network and does not change.
+        if "_term_of_weight" in vars(self):
             vars(changed)["_term_of_weight"] = self._term_of_weight
         return changed
 
@@ -103,6 +105,7 @@ class GaussianPrior:
 
     @cached_property
     def precisions(self) -> Array:
+        """Each weight's precision at the prior's own scales."""
         return self.precisions_at(self.scales)
 
     def site(self, q: Gaussian, precisions: Array) -> Natural:
@@ -110,7 +113,10 @@ class GaussianPrior:
         return q.diagonal_site(precisions * (q.mean - self.mean), precisions)
 
     def term_sums(self, values: Array) -> list[float]:
-        """Sum one value for each weight over each term, and then over the weights in no term."""
+        """Return the sum of `values` ``(weights,)`` within each term.
+
+        One more sum follows, over the weights that are in no term.
+        """
         device, n_sums = device_of(values), len(self.terms) + 1
         if device.is_host:
             return np.bincount(self._term_of_weight, values, n_sums).tolist()
@@ -133,7 +139,7 @@ class GaussianPrior:
         return total
 
     def expected_loss(self, squares: Array) -> float:
-        """Return `loss_at` the prior's own scales, given the weights' `squares`."""
+        """Return minus the log density at the prior's own scales, given the weights' `squares`."""
         return self.loss_at(self.energies(squares), self.scales)
 
     def reported(self) -> dict[Any, Array]:

@@ -25,12 +25,13 @@ LOG = Transform(np.log, np.exp)
 
 @dataclass(frozen=True)
 class Hyperparameter:
-    """A value that is learnt from here if it has a `hyperprior`, and is otherwise fixed."""
+    """A named value. With a `hyperprior` it is learnt, starting at `value`, and else fixed."""
 
     name: str
     value: float
     hyperprior: Hyperprior | None = None
     _: KW_ONLY
+    # A learnt value stays between these two bounds.
     low: float = 0.0
     high: float = math.inf
     # A likelihood's parameter is proportional to this power of the noise's variance.
@@ -42,12 +43,15 @@ class Hyperparameter:
         return self.hyperprior is not None
 
     def hyperprior_loss(self, value: float) -> float:
+        """Return minus the log density of the hyperprior at `value`, or 0 if there is none."""
         return 0.0 if self.hyperprior is None else self.hyperprior.loss(value)
 
     def at(self, value: float) -> Self:
+        """Return the hyperparameter at a new value. A learnt one is still learnt."""
         return replace(self, value=value)
 
     def fixed_at(self, value: float) -> Self:
+        """Return the hyperparameter at a new value, no longer to be learnt."""
         return replace(self, value=value, hyperprior=None)
 
 

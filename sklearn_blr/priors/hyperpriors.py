@@ -8,6 +8,8 @@ from typing import Protocol
 
 
 class Hyperprior(Protocol):
+    """A prior over one positive value."""
+
     def loss(self, value: float) -> float:
         """Return minus the log density of ``log(value)``, up to a constant."""
 
@@ -30,7 +32,7 @@ def _positive_root(a: float, b: float, c: float) -> float:
 
 @dataclass(frozen=True)
 class LogUniform:
-    """No preference between orders of magnitude."""
+    """The improper prior that gives every order of magnitude the same probability."""
 
     def loss(self, value: float) -> float:
         return 0.0
@@ -38,9 +40,10 @@ class LogUniform:
 
 @dataclass(frozen=True)
 class HalfCauchy:
-    """The standard deviation is half-Cauchy with scale 1: flat near zero, with a heavy tail.
+    """A prior for a precision whose standard deviation is half-Cauchy with scale 1.
 
-    The density is the same whether the value is that standard deviation's variance or precision.
+    That distribution is flat near zero and has a heavy tail. By symmetry, the same density serves
+    for a variance.
     """
 
     def loss(self, value: float) -> float:
@@ -55,7 +58,7 @@ class HalfCauchy:
 
 @dataclass(frozen=True)
 class HalfCauchyStd:
-    """The value itself is a standard deviation, and is half-Cauchy with this `scale`."""
+    """A prior for a standard deviation that is half-Cauchy with this `scale`."""
 
     scale: float
 
@@ -65,7 +68,7 @@ class HalfCauchyStd:
 
 @dataclass(frozen=True)
 class GammaPrior:
-    """The value is gamma-distributed. For a precision it is worth ``2 * shape`` observations."""
+    """A gamma prior. For a precision, it is as informative as ``2 * shape`` observations."""
 
     shape: float
     rate: float
@@ -82,7 +85,7 @@ class GammaPrior:
 
 @dataclass(frozen=True)
 class GammaVariance:
-    """The value is a precision whose variance is gamma-distributed.
+    """A prior for a precision whose inverse, the variance, is gamma-distributed.
 
     `floor` is added to the energy, which keeps the variance of an exact fit above zero.
     """

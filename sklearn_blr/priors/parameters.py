@@ -28,4 +28,8 @@ class ARD(BaseEstimator):
 
 
 class Horseshoe(BaseEstimator):
-    """Most weights near zero and a few large: half-Cauchy scales, one global and one a feature."""
+    """A sparse prior, under which most weights are near zero and a few are large.
+
+    A weight's standard deviation is a global scale times its feature's local scale. Both scales are
+    half-Cauchy.
+    """

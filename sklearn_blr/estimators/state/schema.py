@@ -262,7 +262,7 @@ STREAM = Record(
     Key("recent", "recent", SequenceOf(tuple, ROWS)),
     Key("n_recent", "n_recent", COUNT),
     Key("fitted", "result", Nullable(FIT_RECORD)),
-    Key("unfitted", "unfitted", NOT_NEGATIVE),
+    Key("unfitted", "weight_since_refit", NOT_NEGATIVE),
     Key("belief", "filter_state", Nullable(FILTER_STATE)),
 )
 

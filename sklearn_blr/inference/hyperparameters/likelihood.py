@@ -18,18 +18,32 @@ from sklearn_blr.solvers.full_batch import Run, solve
 from sklearn_blr.solvers.objective import Objective, Scales
 from sklearn_blr.solvers.options import SolverOptions
 
-# While the hyperparameters are still moving, a run need only be as exact as they are. Its tolerance
-# is their last change divided by this, but at most the second number of standard deviations.
-_ERROR_RATIO, _ROUGHEST_TOLERANCE = 30, 1.0
-# They have converged when they move by fewer standard errors than this many times the tolerance,
-# or than the second number, which is what their own optimisation resolves.
-_TOLERANCE_RATIO, _LEAST_TOLERANCE = 10, 1e-3
-_MAX_EXTRAPOLATION = 10.0  # times the plain step. The ratio of two steps is too rough for more.
-# A value that is only an average over parts of a stream has converged when its log moves by less.
-_CLOSE_ENOUGH = 0.005
+# While the hyperparameters are still moving, a run of the rule need only be as exact as they are.
+# Its tolerance is their last change, in standard errors, divided by this.
+_ERROR_RATIO = 30
+# The loosest such tolerance, in standard deviations. A rougher q would mislead the next update.
+_ROUGHEST_TOLERANCE = 1.0
+# The hyperparameters have converged when they move by fewer standard errors than this many times
+# the solver's tolerance. They are computed from q, so they cannot be as exact as q is.
+_TOLERANCE_RATIO = 10
+# The tightest such tolerance, in standard errors. Their own optimiser is no more exact.
+_LEAST_TOLERANCE = 1e-3
+# In a stream a value is only an average over batches. It has converged when its log moves by less
+# than this.
+_STREAM_TOLERANCE = 0.005
+
+# The largest factor by which a step is extrapolated. The ratio of two steps is too rough for more.
+_MAX_EXTRAPOLATION = 10.0
+# Steps are extrapolated only if the ratio of two successive ones is at least this in magnitude.
+# With a smaller ratio they converge quickly without help.
+_SLOW_RATIO = 0.5
+# Two steps count as parallel if they differ from that by at most this share of the step's length.
+# Only parallel steps form a geometric series.
+_PARALLEL_TOLERANCE = 0.2
 
 
 def row_fits(objective: Objective, q: Gaussian) -> RowFits:
+    """Return the mean and variance of each row's outputs under q, for a linear model."""
     assert isinstance(objective.model, LinearModel)
     return objective.model.row_fits(q, objective.rows, objective.temperature)
 
@@ -37,7 +51,10 @@ def row_fits(objective: Objective, q: Gaussian) -> RowFits:
 def updated_likelihood(
     problem: Problem, likelihood: ObservationModel, fits: RowFits
 ) -> tuple[ObservationModel, float]:
-    """Act as `ObservationModel.updated`. A stream's earlier rows count by their weight."""
+    """Return the likelihood at its best values, and their change in standard errors.
+
+    In a stream, the values are averaged with those of the earlier rows, by sample weight.
+    """
     best, change = likelihood.updated(fits)
     if problem.past is None:
         return best, change
@@ -45,7 +62,7 @@ def updated_likelihood(
     share = problem.rows.total_weight / problem.total_weight
     best = best.moved_to(best.learnt.averaged(problem.past.likelihood_values, share))
     gap = float(np.abs(likelihood.step_to(best)).max())
-    return best, ERRORS_PER_LOG * gap * (gap > _CLOSE_ENOUGH)
+    return best, ERRORS_PER_LOG * gap * (gap > _STREAM_TOLERANCE)
 
 
 def learn_likelihood(
@@ -59,19 +76,24 @@ def learn_likelihood(
 
     `scales` are as in `solve`. The objective that is returned has the learnt likelihood.
     """
-    likelihood, curve, n_rejected = problem.likelihood, list[float](), 0
+    likelihood = problem.likelihood
+    curve: list[float] = []
+    n_rejected = 0
     tolerance = max(options.tolerance, _ROUGHEST_TOLERANCE)
-    enough = max(_TOLERANCE_RATIO * options.tolerance, _LEAST_TOLERANCE)
+    outer_tolerance = max(_TOLERANCE_RATIO * options.tolerance, _LEAST_TOLERANCE)
     extrapolation = _Aitken()
     while True:
-        part = replace(options, tolerance=tolerance, max_updates=options.max_updates - len(curve))
-        run = solve(objective, q, part, scales)
+        run_options = replace(
+            options, tolerance=tolerance, max_updates=options.max_updates - len(curve)
+        )
+        run = solve(objective, q, run_options, scales)
         if is_exact := tolerance == options.tolerance:
-            run = try_weaker_prior(objective, run, part)
+            run = try_weaker_prior(objective, run, run_options)
         q, scales = run.q, None
-        curve, n_rejected = curve + run.loss_curve, n_rejected + run.n_rejected
+        curve = curve + run.loss_curve
+        n_rejected += run.n_rejected
         best, change = updated_likelihood(problem, likelihood, row_fits(objective, q))
-        converged = run.converged and is_exact and change <= enough
+        converged = run.converged and is_exact and change <= outer_tolerance
         if converged or not run.loss_curve or len(curve) >= options.max_updates:
             change = max(change, run.change)
             return objective, replace(
@@ -81,11 +103,8 @@ def learn_likelihood(
         assert isinstance(objective.model, LinearModel)
         model = replace(objective.model, likelihood=likelihood, past=problem.past_site(likelihood))
         objective = replace(objective, model=model)
-        rough = (
-            0.0
-            if change < _ERROR_RATIO * enough
-            else min(change / _ERROR_RATIO, _ROUGHEST_TOLERANCE)
-        )
+        is_close = change < _ERROR_RATIO * outer_tolerance
+        rough = 0.0 if is_close else min(change / _ERROR_RATIO, _ROUGHEST_TOLERANCE)
         tolerance = max(rough, options.tolerance)
 
 
@@ -97,9 +116,9 @@ class _Aitken:
     form a geometric series, whose sum is taken at once. That also shortens a step that turns back.
     """
 
-    last_step: Array | None = None  # unless it was extrapolated
-    last_extrapolated: Array | None = None
-    limit: float = _MAX_EXTRAPOLATION
+    last_step: Array | None = None  # the previous step, unless it was extrapolated
+    last_extrapolated: Array | None = None  # the previous step, if it was
+    limit: float = _MAX_EXTRAPOLATION  # the largest factor, which halves after each overshoot
 
     def factor(self, step: Array) -> float:
         """Return what to multiply this `step` by, and remember it."""
@@ -112,14 +131,15 @@ class _Aitken:
         return factor
 
     def _series_sum(self, step: Array) -> float:
+        """Return the sum of the steps' geometric series, as a multiple of this `step`, or 1."""
         last = self.last_step
         if last is None or not last.any():
             return 1.0
         ratio, length = float(step @ last / (last @ last)), math.hypot(*step)
-        if ratio < -0.5:
+        if ratio < -_SLOW_RATIO:
             return 1 / (1 - ratio)
-        # Only steps that shrink slowly, and keep their direction to a fifth, are worth summing.
-        if ratio < 0.5 or not np.allclose(step, ratio * last, atol=0.2 * length):
+        is_parallel = np.allclose(step, ratio * last, atol=_PARALLEL_TOLERANCE * length)
+        if ratio < _SLOW_RATIO or not is_parallel:
             return 1.0
         # The sum may change a value by a factor of e at most.
         return max(min(1 / max(1 - ratio, 1 / _MAX_EXTRAPOLATION), 1 / length), 1.0)

@@ -15,15 +15,20 @@ from sklearn_blr.priors.gaussian import GaussianPrior
 from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.objective import Evaluation, Objective, Scales, SearchDirection, Update
 
-# A look-ahead may multiply or divide a precision by at most this, as it is only a linear estimate.
+# A look-ahead multiplies or divides a precision by at most this factor, because it is only a linear
+# estimate.
 _MAX_LOOK_AHEAD = 3.0
-# MacKay's estimate of the log evidence's curvature vanishes with the mean, but the true one does
-# not. This is half of what one well-determined weight gives.
+# The least curvature of minus the log evidence, in the log of a precision. MacKay's estimate of
+# that curvature vanishes with q's mean, but the true one does not. This floor is half of what one
+# well-determined weight gives.
 _LEAST_CURVATURE = 0.25
 
 
 def effective_parameters(prior_precisions: Array, variances: Array) -> Array:
-    """Return how far the rows, and not the prior, determine each weight: from 0 to 1."""
+    """Return how far the rows, and not the prior, determine each weight: from 0 to 1.
+
+    The sum over the weights is MacKay's effective number of parameters.
+    """
     return namespace(variances).maximum(1 - prior_precisions * variances, 0.0)
 
 
@@ -56,10 +61,11 @@ def updated_scales(
 def look_ahead(
     objective: Objective, evaluation: Evaluation, plain: SearchDirection
 ) -> SearchDirection:
-    """Return the direction at the scales that the step is about to bring.
+    """Return the search direction at the scales that the step is predicted to lead to.
 
-    This is MacKay's update inside a full-batch step: the scales of the present q would give EM. The
-    correction vanishes with the natural gradient, so the fixed point is the same.
+    This is MacKay's update inside a full-batch step. The `plain` direction uses the best scales for
+    the current q, which amounts to EM. The correction vanishes with the natural gradient, so both
+    have the same fixed point.
     """
     q, scales, prior = evaluation.q, evaluation.scales, objective.prior
     # For each learnt scale: the part of the target that is proportional to it, and the curvature

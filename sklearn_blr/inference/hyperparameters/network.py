@@ -15,8 +15,8 @@ from sklearn_blr.solvers.minibatch import epochs
 from sklearn_blr.solvers.minibatch.options import MinibatchOptions
 
 
-def unexplained_rows(problem: Problem, state: gauss_newton.State) -> float:
-    """Return the rows that are left to measure the noise, once the weights have taken theirs."""
+def residual_dof(problem: Problem, state: gauss_newton.State) -> float:
+    """Return the number of rows minus the effective number of parameters."""
     effective = effective_parameters(state.prior.precisions, state.q.variance)
     return problem.noise.count - float(namespace(effective).sum(effective))
 
@@ -24,10 +24,15 @@ def unexplained_rows(problem: Problem, state: gauss_newton.State) -> float:
 def after_gauss_newton_step(
     problem: Problem, step_rate: float, state: gauss_newton.State
 ) -> gauss_newton.State:
-    """Take half of MacKay's update, on a log scale, because the whole of it oscillates."""
-    rate, temperature = min(step_rate, 1.0) / 2, problem.temperature
+    """Return the state with the prior, the noise and the likelihood updated.
+
+    Each takes half of its update, on a log scale, because whole updates oscillate. The prior and
+    the noise follow MacKay's update.
+    """
+    rate = min(step_rate, 1.0) / 2
+    temperature = problem.temperature
     effective = effective_parameters(state.prior.precisions, state.q.variance)
-    noise = problem.noise.best(state.loss / temperature, unexplained_rows(problem, state))
+    noise = problem.noise.best(state.loss / temperature, residual_dof(problem, state))
     prior = updated_scales(state.prior, state.mean**2, effective, rate)
     state = replace(state, prior=prior, noise=state.noise * (noise / state.noise) ** rate)
     if (likelihood := state.model.likelihood).learnt is None:
@@ -61,14 +66,16 @@ def after_epoch(
     if not validation.is_due(state.n_epochs, options.n_epochs, options.window):
         return state
     state = _with_learnt_likelihood(options, state, validation.held_out)
-    # A density is judged at its best parameters, and any other loss at the same ones throughout.
+    # A density is evaluated at its current hyperparameters. Any other loss is evaluated at its
+    # initial ones, so that epochs can be compared.
     model = state.model if state.model.likelihood.traits.includes_normalizer else options.model
     loss = validation.loss(model, as_float(state.q.mean))
     noise = options.noise.best(loss * options.rows.total_weight / options.temperature)
-    # Both move half of the way, on a log scale, because a few rows measure them only roughly.
-    spread = math.sqrt(state.spread * validation.spread(model.likelihood.log_misfit(loss)))
-    prior = validation.prior(state.prior, spread)
-    return replace(state, noise=math.sqrt(state.noise * noise), spread=spread, prior=prior)
+    # The noise and the scale factor of q's variance move half of the way, on a log scale, because a
+    # few rows measure them only roughly.
+    variance_scale = math.sqrt(state.spread * validation.spread(model.likelihood.log_misfit(loss)))
+    prior = validation.prior(state.prior, variance_scale)
+    return replace(state, noise=math.sqrt(state.noise * noise), spread=variance_scale, prior=prior)
 
 
 def _with_learnt_likelihood(

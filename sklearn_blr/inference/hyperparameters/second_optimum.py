@@ -1,8 +1,8 @@
-"""Run the rule, and again from a far weaker prior if that promises more evidence.
+"""Look for a second optimum of the evidence, at a far weaker prior.
 
-A learnt prior strength can have two optima. When the signal lies in a direction that the rows
-determine poorly, such as the difference of two similar columns, a prior of ordinary strength hides
-it, and the rule settles on calling it noise.
+The evidence can have two optima in the prior's scale. This happens when the signal lies in a
+direction that the rows determine poorly, such as the difference of two similar columns. A prior of
+ordinary scale shrinks that signal away, and the fit then explains it as noise.
 """
 
 from __future__ import annotations
@@ -17,10 +17,15 @@ from sklearn_blr.solvers.full_batch import Run, solve
 from sklearn_blr.solvers.objective import Objective
 from sklearn_blr.solvers.options import SolverOptions
 
-_WEAKENINGS = np.logspace(-1, -12, 23)
+# The factors on the prior's precision that are tried: two to a decade, for twelve decades. The rule
+# refines the best one, so a coarse grid is enough.
+_SCALE_FACTORS = np.logspace(-1, -12, 23)
+# The predicted gain in log evidence, in nats, that is worth the cost of a second run.
 _WORTHWHILE_NATS = 2.0
-_DISTINCT_NATS = 0.1  # A smaller gain is the same optimum, reached again.
-# Unless some weight keeps this share of its prior variance, the prior hides no direction.
+# A second run that gains fewer nats than this is taken to have found the same optimum again.
+_DISTINCT_NATS = 0.1
+# The search needs an eigendecomposition. It is skipped if every weight's posterior variance is
+# below this share of its prior variance, because no direction is then poorly determined.
 _HIDDEN_SHARE = 0.15
 
 
@@ -28,10 +33,10 @@ def try_weaker_prior(objective: Objective, run: Run, options: SolverOptions) -> 
     """Return this run, or a better one from a far weaker prior if that promises more evidence."""
     if not (run.converged and objective.prior_scale.is_learnt):
         return run
-    if (weakening := _promising_weakening(objective, run, options.tolerance)) is None:
+    if (factor := _promising_factor(objective, run, options.tolerance)) is None:
         return run
     last = run.evaluation
-    scales = last.scales._replace(prior=last.scales.prior * weakening)
+    scales = last.scales._replace(prior=last.scales.prior * factor)
     with suppress(InvalidCandidate):
         q = objective.direction(last, scales).update.take(last.q, 1.0)
         second = solve(objective, q, options)
@@ -42,25 +47,30 @@ def try_weaker_prior(objective: Objective, run: Run, options: SolverOptions) -> 
 
 
 def _free_energy(objective: Objective, run: Run) -> float:
-    """Up to a constant. For the delta method it is Laplace's approximation."""
+    """Return the run's free energy up to a constant, by Laplace's approximation if `at_mean`."""
     return run.value - run.q.entropy() if objective.at_mean else run.value
 
 
-def _promising_weakening(objective: Objective, run: Run, tolerance: float) -> float | None:
-    """The best factor on the prior's strength, with the data's site held, if it gains enough."""
+def _promising_factor(objective: Objective, run: Run, tolerance: float) -> float | None:
+    """Return the best factor on the prior's precision, or None if it would gain too little.
+
+    The gain in log evidence is predicted with the data site fixed, so no rows are read.
+    """
     q, scale = run.q, run.scales.prior
-    xp, precisions = namespace(q.mean), scale * objective.prior.scaled_base
+    xp = namespace(q.mean)
+    precisions = scale * objective.prior.scaled_base
     if float(xp.max(precisions * q.variance)) < _HIDDEN_SHARE:
         return None
     prior_shares, means = q.covariance.spectrum(xp.sqrt(precisions), q.mean)
     prior_shares = np.clip(prior_shares, 0, 1)
-    # Where the data say nothing, what is left of the fit's own error would pass for a signal.
+    # Subtract the solver's own error, which would look like a signal where the rows say nothing.
     means = np.maximum(np.abs(means) - tolerance * np.sqrt(prior_shares), 0)
 
     def loss(factor: float) -> float:
+        """Return minus the log posterior of the scale times `factor`, up to a constant."""
         precision_ratio = 1 + (factor - 1) * prior_shares
         change = np.sum(np.log(precision_ratio) + (factor - 1) * means**2 / precision_ratio) / 2
         return float(change) + objective.prior_scale.loss(scale * factor, 0.0)
 
-    best = float(min(_WEAKENINGS, key=loss))
+    best = float(min(_SCALE_FACTORS, key=loss))
     return best if loss(best) < loss(1.0) - _WORTHWHILE_NATS else None

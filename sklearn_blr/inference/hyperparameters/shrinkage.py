@@ -1,8 +1,8 @@
-"""Priors that are learnt feature by feature, or group by group.
+"""The updates of the hierarchical priors: groups, ARD and the horseshoe.
 
-Each keeps one Gaussian site for every weight, and updates them from q's marginals. That costs no
-more than reading those, and happens on the host. Arrays are ``(outputs, features)``: a feature's
-weights share their precision.
+Each prior is represented by one Gaussian site for each weight. An update computes new sites from
+q's marginals, on the host. Means and variances have the shape ``(outputs, features)``. The weights
+of one feature share a precision.
 """
 
 from __future__ import annotations
@@ -19,121 +19,168 @@ from sklearn_blr.backend.special import softmax
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.priors.hyperpriors import GammaPrior
 
-_VAGUENESS = 1e-6
-_LEAST_LOGIT_PRECISION = 1e-3  # It keeps the weights of separable classes finite.
-# The logs of a horseshoe's local scale, and their half-Cauchy prior.
+# The shape of a nearly flat gamma hyperprior, and its rate in units of the noise variance. It keeps
+# the precision of a useless feature finite. Scikit-learn's `ARDRegression` has the same default.
+_VAGUE_GAMMA = 1e-6
+# The least ARD precision of a weight that acts on a logit or a log. It keeps the weights of
+# separable classes finite.
+_LEAST_LOGIT_PRECISION = 1e-3
+# A group's change is counted in tenths of a standard error of its log precision. Users read these
+# precisions as variance components, so they should converge more tightly than the rest.
+_GROUP_CHANGE_FACTOR = 10
+
+# The grid on which a horseshoe's local scale is integrated out, in natural logs. It reaches further
+# up than down, because a strong signal can need a very large scale.
 _LOG_SCALES = np.linspace(-8, 16, 97)
-_LOG_PRIOR = -np.log(np.cosh(_LOG_SCALES))
-_MAX_STRIDE, _SLOWING, _LEAST_PACE = 0.3, 0.7, 0.08  # of the log of the global precision
-_LEAST_SITE_SHARE = 0.01  # of the data's precision: a site that widens q would unsettle the rest
+_LOG_PRIOR = -np.log(np.cosh(_LOG_SCALES))  # the half-Cauchy's log density for a log scale
+# The update of the log of the global precision is clipped and damped, because it would oscillate.
+_MAX_GLOBAL_STEP = 0.3  # the clip, before damping
+_FIRST_RATE = 0.6  # the share of the update that is taken at first
+_RATE_DECAY = 0.7  # multiplies that share whenever the update changes sign
+_LEAST_RATE = 0.08  # The share stays above this, so that the precision can still converge.
+# A site's least precision, as a share of the cavity's. Moment matching can ask for a negative
+# precision, which would destabilise the other sites.
+_LEAST_SITE_SHARE = 0.01
+# The cavity's least precision, as a share of the site's. It is a difference of two precisions, so a
+# smaller one is rounding error.
+_LEAST_CAVITY_SHARE = 1e-12
 
 
 @dataclass(frozen=True)
-class Sites:
-    """Weight j of output k is normal around ``center[k, j]``."""
+class PriorSites:
+    """A Gaussian in place of the prior. Weight j of output k has the mean ``center[k, j]``."""
 
-    precisions: Array
-    center: Array
-    overall: float  # the horseshoe's global precision
-    pace: float = 0.6  # the share of its last update that it took, with that update's sign
+    precisions: Array  # (features,)
+    center: Array  # (outputs, features)
+    global_precision: float  # of the horseshoe
+    # The damping of the horseshoe's last global update. Its sign is that update's direction.
+    rate: float = _FIRST_RATE
 
 
-class Shrinkage(Protocol):
+class PriorUpdate(Protocol):
+    """One iteration that learns a hierarchical prior from q's marginals."""
+
     def updated(
-        self, old: Sites, mean: Array, variance: Array, noise: float
-    ) -> tuple[Sites, float]:
-        """New sites, and how far they moved in ways that q's mean would not show."""
+        self, old: PriorSites, mean: Array, variance: Array, noise: float
+    ) -> tuple[PriorSites, float]:
+        """Return the new sites, and the size of any change that q's mean would not show.
+
+        `noise` is the precision of the noise.
+        """
 
 
-def _determined(old: Sites, variance: Array) -> Array:
+def _effective_counts(old: PriorSites, variance: Array) -> Array:
+    """Return each feature's effective number of parameters, summed over the outputs."""
     return effective_parameters(old.precisions, variance).sum(axis=0)
 
 
 @dataclass(frozen=True)
-class ByGroup:
-    """MacKay's update. `index` is each feature's group. Without a hyperprior it ends at REML."""
+class GroupUpdate:
+    """MacKay's update of one precision for each group of features.
 
-    index: Array
+    With `has_hyperprior`, each group's standard deviation is half-Cauchy. Otherwise its hyperprior
+    is nearly flat, and the fixed point is the REML estimate.
+    """
+
+    index: Array  # each feature's group
     has_hyperprior: bool
 
     def updated(
-        self, old: Sites, mean: Array, variance: Array, noise: float
-    ) -> tuple[Sites, float]:
-        counts = np.bincount(self.index, _determined(old, variance))
+        self, old: PriorSites, mean: Array, variance: Array, noise: float
+    ) -> tuple[PriorSites, float]:
+        counts = np.bincount(self.index, _effective_counts(old, variance))
         energies = np.bincount(self.index, np.sum(mean**2, axis=0) / 2)
         if self.has_hyperprior:
-            # The half-Cauchy's optimum, as a factor on the last precision. Solved for outright, it
-            # would swing for ever in a group that determines less than one weight.
-            spent = 1 + 2 * energies[self.index] * old.precisions
-            best = old.precisions * (counts[self.index] + 2 / (1 + old.precisions)) / spent
+            # Take one fixed-point step towards the optimum under the half-Cauchy. Jumping to that
+            # optimum would oscillate for ever in a group with less than one effective parameter.
+            denominator = 1 + 2 * energies[self.index] * old.precisions
+            best = old.precisions * (counts[self.index] + 2 / (1 + old.precisions)) / denominator
         else:
-            vague = GammaPrior(_VAGUENESS, _VAGUENESS / noise)
+            vague = GammaPrior(_VAGUE_GAMMA, _VAGUE_GAMMA / noise)
             best = np.array(list(map(vague.best, energies + 1e-100, counts)))[self.index]
         errors = np.abs(np.log(best / old.precisions)) * np.sqrt(counts / 2)[self.index]
-        return replace(old, precisions=best, center=0 * mean), 10 * float(errors.max())
+        change = _GROUP_CHANGE_FACTOR * float(errors.max())
+        return replace(old, precisions=best, center=0 * mean), change
 
 
 @dataclass(frozen=True)
-class ByFeature:
+class ARDUpdate:
     """Automatic relevance determination: MacKay's update, with each feature as a group."""
 
     has_identity_link: bool
 
     def updated(
-        self, old: Sites, mean: Array, variance: Array, noise: float
-    ) -> tuple[Sites, float]:
-        counts, energies = _determined(old, variance), np.sum(mean**2, axis=0) / 2
-        best = GammaPrior(_VAGUENESS, _VAGUENESS / noise).best(energies, counts)
+        self, old: PriorSites, mean: Array, variance: Array, noise: float
+    ) -> tuple[PriorSites, float]:
+        counts = _effective_counts(old, variance)
+        energies = np.sum(mean**2, axis=0) / 2
+        best = GammaPrior(_VAGUE_GAMMA, _VAGUE_GAMMA / noise).best(energies, counts)
         best = np.maximum(best, 0.0 if self.has_identity_link else _LEAST_LOGIT_PRECISION)
         change = float(np.max(np.abs(np.log(best / old.precisions)) * counts))
         return replace(old, precisions=best, center=0 * mean), change
 
 
 @dataclass(frozen=True)
-class ByMoments:
-    """The horseshoe, by expectation propagation: sites are damped, but match moments.
+class HorseshoeEP:
+    """The horseshoe's update, by damped expectation propagation (EP).
 
-    The rule's own mean-field update would interpolate the rows when they are fewer than the
-    features. The global scale is half-Cauchy on the scale of the noise.
+    The rule's own mean-field update would overfit when features outnumber rows. The global scale is
+    half-Cauchy, in units of the noise's standard deviation, and follows MacKay's update.
     """
 
-    learns_overall: bool
+    learns_global_precision: bool
 
     def updated(
-        self, old: Sites, mean: Array, variance: Array, noise: float
-    ) -> tuple[Sites, float]:
-        pull = old.precisions * old.center
-        data = np.maximum(1 / variance - old.precisions, 1e-12 * old.precisions)
-        data_pull = mean / variance - pull
+        self, old: PriorSites, mean: Array, variance: Array, noise: float
+    ) -> tuple[PriorSites, float]:
+        # Each Gaussian here is a precision and a linear term, which is precision times mean. The
+        # cavity is q's marginal with the prior's site divided out.
+        linear = old.precisions * old.center
+        cavity = np.maximum(1 / variance - old.precisions, _LEAST_CAVITY_SHARE * old.precisions)
+        cavity_linear = mean / variance - linear
+        global_variance = 1 / old.global_precision
         tilted_mean, tilted_variance, energy, count = map_blocks(
-            lambda some: _tilted(data[:, some].T, data_pull[:, some].T, 1 / old.overall),
+            lambda block: _tilted(cavity[:, block].T, cavity_linear[:, block].T, global_variance),
             row_blocks(mean.shape[1], 64 * _LOG_SCALES.size * mean.shape[0], HOST),
             HOST,
         )
-        wanted = np.maximum(1 / tilted_variance.T - data, _LEAST_SITE_SHARE * data).mean(axis=0)
-        precisions = (old.precisions + wanted) / 2
-        pull = (pull + tilted_mean.T * (wanted + data) - data_pull) / 2
-        growth = (count.sum() + 2 / (1 + old.overall / noise)) / (1 + energy.sum())
-        wanted = math.log(growth) if self.learns_overall else 0.0
-        # The sites lag behind the global scale. With few rows it would swing wider and wider.
-        pace = max(abs(old.pace) * (_SLOWING if wanted * old.pace < 0 else 1.0), _LEAST_PACE)
-        overall = old.overall * math.exp(pace * float(np.clip(wanted, -_MAX_STRIDE, _MAX_STRIDE)))
-        sites = Sites(precisions, pull / precisions, overall, math.copysign(pace, wanted))
-        return sites, abs(wanted)
+
+        # Move each site half of the way to the one that matches the tilted moments.
+        matched = 1 / tilted_variance.T - cavity
+        matched = np.maximum(matched, _LEAST_SITE_SHARE * cavity).mean(axis=0)
+        precisions = (old.precisions + matched) / 2
+        linear = (linear + tilted_mean.T * (matched + cavity) - cavity_linear) / 2
+
+        # The sites lag behind the global precision. On few rows it would therefore oscillate more
+        # and more, unless its rate fell at each change of direction.
+        growth = (count.sum() + 2 / (1 + old.global_precision / noise)) / (1 + energy.sum())
+        log_step = math.log(growth) if self.learns_global_precision else 0.0
+        rate = max(abs(old.rate) * (_RATE_DECAY if log_step * old.rate < 0 else 1.0), _LEAST_RATE)
+        clipped = float(np.clip(log_step, -_MAX_GLOBAL_STEP, _MAX_GLOBAL_STEP))
+        global_precision = old.global_precision * math.exp(rate * clipped)
+        signed_rate = math.copysign(rate, log_step)
+        sites = PriorSites(precisions, linear / precisions, global_precision, signed_rate)
+        return sites, abs(log_step)
 
 
-def _tilted(data: Array, pull: Array, overall_variance: float) -> tuple[Array, ...]:
-    """Under the true prior and the data's part of q, ``(features, outputs)``.
+def _tilted(cavity: Array, linear: Array, global_variance: float) -> tuple[Array, ...]:
+    """Return the moments of the tilted distribution: the cavity times the true horseshoe prior.
 
-    Each weight's mean and variance, then each feature's energy and count as in MacKay's update.
+    `cavity` and `linear` are the cavity's precision and precision times mean, both of shape
+    ``(features, outputs)``. The first two results are each weight's mean and variance, of the same
+    shape. The last two, of shape ``(features,)``, are for MacKay's update: the squared mean over
+    the prior variance, and the effective number of parameters.
     """
-    data, pull = data[..., None], pull[..., None]
-    prior_variance = overall_variance * np.exp(2 * _LOG_SCALES)
-    ratio = 1 + data * prior_variance
-    means = pull * prior_variance / ratio
-    evidence = np.sum(pull * means - np.log(ratio), axis=1, keepdims=True) / 2
-    shares = softmax(_LOG_PRIOR + evidence, axis=2)
-    mean = np.vecdot(shares, means)
-    variance = np.vecdot(shares, prior_variance / ratio + (means - mean[..., None]) ** 2)
-    energy, count = np.vecdot(shares, pull * means / ratio), np.vecdot(shares, 1 - 1 / ratio)
+    cavity, linear = cavity[..., None], linear[..., None]
+    prior_variance = global_variance * np.exp(2 * _LOG_SCALES)
+    ratio = 1 + cavity * prior_variance
+    means = linear * prior_variance / ratio
+    log_evidence = np.sum(linear * means - np.log(ratio), axis=1, keepdims=True) / 2
+    probabilities = softmax(_LOG_PRIOR + log_evidence, axis=2)
+    mean = np.vecdot(probabilities, means)
+    variance = np.vecdot(probabilities, prior_variance / ratio + (means - mean[..., None]) ** 2)
+    energy, count = (
+        np.vecdot(probabilities, linear * means / ratio),
+        np.vecdot(probabilities, 1 - 1 / ratio),
+    )
     return mean, variance, energy.sum(axis=1), count.sum(axis=1)

@@ -1,1 +1,1 @@
-"""A mixture posterior over a model's weights."""
+"""Fit a mixture posterior over a model's weights."""

@@ -1,7 +1,8 @@
-"""Fit a linear model's mixture: every component takes the rule's step, and so do the weights.
+"""Fit the components of a linear model's mixture posterior together.
 
-A component's target is a single Gaussian's, plus the site of its overlap with the others. The prior
-and the likelihood stay as the single Gaussian learnt them.
+Each component takes a step of the rule, and so do the mixture weights. A component's target is that
+of a single Gaussian, plus the site of its overlap with the others. The hyperparameters stay fixed
+at the values that the single Gaussian learnt.
 """
 
 from __future__ import annotations
@@ -27,26 +28,39 @@ from sklearn_blr.solvers.backtracking import backtrack, halved_rates
 from sklearn_blr.solvers.objective import Evaluation, Objective, SearchDirection
 from sklearn_blr.solvers.trust_region import reweighted
 
-_RATE = 0.7  # Components push on each other, so whole steps overshoot.
-_MAX_STEPS, _SLOWEST_RATE = 500, 0.1  # A lower rate than 1 gets more steps, down to that one.
-# The tolerance is on the length of the whole natural gradient, whose noise grows with the root of
-# the number of weights.
-_TOLERANCE, _TOLERANCE_PER_WEIGHT = 0.05, 0.008
-_FIRST_SPACING = 0.7  # the sd of the first means, in the single Gaussian's standard deviations
-# The curvature that overlapping components add to a mean, as a share of its own precision.
+# The value of learning_rate="auto". The components repel each other, so whole steps overshoot.
+_RATE = 0.7
+# The value of max_iter="auto" at a rate of 1. A lower rate gets more steps, in inverse proportion.
+_MAX_STEPS = 500
+_SLOWEST_RATE = 0.1  # Still lower rates get no further steps, so that every fit ends.
+# The value of tol="auto": the Fisher norm of the natural gradient, in standard deviations. It is
+# loose, because the overlap is estimated from a finite set of points.
+_TOLERANCE = 0.05
+# That estimate's error grows with the square root of the number of weights. So the tolerance is at
+# least this number times that root.
+_TOLERANCE_PER_WEIGHT = 0.008
+# The standard deviation of the initial means, in the single Gaussian's standard deviations.
+# Identical components would never separate.
+_FIRST_SPACING = 0.7
+# An approximation to the curvature that overlapping components add to a component's mean, as a
+# share of that component's precision. It shortens steps where the rows' curvature is small.
 _OVERLAP_CURVATURE = 0.5
-_OVERSHOOT = 1.05  # A step is harmful if the natural gradient grows by this factor.
-_LEAST_RATE = 1e-3  # as a share of the first. Below it no step helps, and the fit stops.
-_RECOVERY = 1.1  # The rate grows by this factor after each step that does not reverse.
+# A step that raises the free energy is rejected if the natural gradient also grows by this factor.
+_OVERSHOOT = 1.05
+_LEAST_RATE = 1e-3  # as a share of the first rate. If no higher rate helps, the fit stops.
+# After an accepted step the rate halves if any component reversed its direction. Otherwise it grows
+# by this factor, which is small so that the oscillation does not return at once.
+_RECOVERY = 1.1
 
 
 @dataclass(frozen=True)
 class _State:
-    """`logits` are the weights' target: each component's ELBO plus its mean log responsibility."""
+    """The mixture after some steps, with the direction of the next step."""
 
-    evaluations: list[Evaluation]
-    shares: Categorical
+    evaluations: list[Evaluation]  # one for each component
+    shares: Categorical  # the mixture weights
     directions: list[SearchDirection]
+    # The target of the mixture weights: each component's ELBO plus its mean log responsibility.
     logits: Array
     free_energy: float
     change: float  # the natural gradient's length, in the Fisher norm of the whole mixture
@@ -55,14 +69,18 @@ class _State:
 
 @dataclass(frozen=True)
 class _Solver:
+    """The functions that `loop.run` needs to fit a mixture."""
+
     objective: Objective
-    z: Array  # standard normal points, at which the overlap is measured
+    z: Array  # standard normal points (n, weights), at which the overlap is measured
     learn_weights: bool
     tolerance: float
-    top_rate: float
+    max_rate: float
 
     def evaluate(self, components: list[Gaussian], shares: Categorical, rate: float) -> _State:
-        objective, directions, logits = self.objective, [], []
+        """Return the mixture's state, from one pass over the rows for all components."""
+        objective = self.objective
+        directions, logits = [], []
         assert isinstance(objective.model, LinearModel)
         data_terms = objective.model.data_terms(components, objective.rows)
         evaluations = list(map(objective.evaluation, components, data_terms))
@@ -81,12 +99,15 @@ class _Solver:
         return _State(evaluations, shares, directions, target, free_energy, change, rate)
 
     def _with_overlap(self, evaluation: Evaluation, site: Natural) -> Evaluation:
-        # The objective scales the data term, and the overlap, which is entropy, must not be scaled.
-        term, unit = evaluation.data_term, self.objective.temperature / evaluation.scales.noise
+        """Return the evaluation with the overlap's `site` added to its data term."""
+        term = evaluation.data_term
+        # The objective multiplies the data term by the noise precision over the temperature. The
+        # overlap is part of the entropy, so this factor cancels that one.
+        unit = self.objective.temperature / evaluation.scales.noise
         rows_product = term.curvature_product
 
         def product(vector: Array) -> Array:
-            """Add part of the component's precision, for the curvature from overlapping ones."""
+            """Multiply by the rows' Hessian plus the approximate curvature of the overlap."""
             assert rows_product is not None
             return rows_product(vector) + unit * _OVERLAP_CURVATURE * (
                 evaluation.q.precision @ vector
@@ -98,20 +119,24 @@ class _Solver:
         return replace(evaluation, data_term=joint)
 
     def update(self, state: _State) -> _State | None:
+        """Return the state after one step, with backtracking, or None if no rate is accepted."""
+
         def attempt(rate: float) -> _State | None:
-            pairs, shares = zip(state.evaluations, state.directions, strict=True), state.shares
+            pairs = zip(state.evaluations, state.directions, strict=True)
+            shares = state.shares
             new = self.evaluate(
                 [direction.update.take(evaluation.q, rate) for evaluation, direction in pairs],
                 reweighted(shares, state.logits, rate) if self.learn_weights else shares,
                 rate,
             )
-            # The overlap's mean and its site are separate estimates, so a rise proves nothing.
+            # The overlap's value and its site are separate estimates, so a good step can raise the
+            # estimated free energy. That alone is no reason to reject it.
             if new.free_energy > state.free_energy and new.change > _OVERSHOOT * state.change:
                 return None
             growth = 0.5 if _reverses(state, new) else _RECOVERY
-            return replace(new, rate=min(growth * rate, self.top_rate))
+            return replace(new, rate=min(growth * rate, self.max_rate))
 
-        accepted = backtrack(halved_rates(state.rate, _LEAST_RATE * self.top_rate), attempt)
+        accepted = backtrack(halved_rates(state.rate, _LEAST_RATE * self.max_rate), attempt)
         return None if accepted is None else accepted[0]
 
     def measure(self, state: _State) -> Progress:
@@ -119,6 +144,7 @@ class _Solver:
 
 
 def _reverses(state: _State, following: _State) -> bool:
+    """Return whether any component's direction turned by more than a right angle."""
     pairs = zip(state.directions, following.directions, strict=True)
     return any(float(before.step @ after.step) < 0 for before, after in pairs)
 
@@ -151,7 +177,7 @@ def fit_components(
     max_steps = settings.max_iter or math.ceil(_MAX_STEPS / min(max(rate, _SLOWEST_RATE), 1.0))
     state, progress, curve = run(first, solver.update, solver.measure, max_steps, problem.report)
 
-    whole = replace(
+    diagnostics = replace(
         single.diagnostics,
         elbo=-progress.value,
         loss_curve=np.asarray(curve),
@@ -163,7 +189,7 @@ def fit_components(
             single,
             q=each.q.compact(),
             data_site=data_site_at(each),
-            diagnostics=replace(whole, elbo=-each.value),
+            diagnostics=replace(diagnostics, elbo=-each.value),
         )
         for each in state.evaluations
     )
@@ -171,12 +197,15 @@ def fit_components(
         problem.result(single),
         components=components,
         weights=state.shares.weights,
-        diagnostics=whole,
+        diagnostics=diagnostics,
     )
 
 
 def _split(q: Gaussian, count: int) -> list[Gaussian]:
-    """Copies along the line through the origin, the one along which a posterior is most skewed."""
+    """Return `count` copies of q, with their means spaced along the line from the origin to q's.
+
+    A posterior tends to be most skewed along that line.
+    """
     xp = namespace(q.mean)
     direction = q.mean if bool(xp.any(q.mean != 0)) else xp.ones_like(q.mean)
     direction = direction / xp.linalg.vector_norm(q.covariance.whiten_shift(direction))

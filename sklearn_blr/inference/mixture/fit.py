@@ -1,4 +1,8 @@
-"""Fit a mixture over a model's weights: jointly if it is linear, from fresh starts if a network."""
+"""Fit a mixture over a model's weights.
+
+A linear model's components are fitted together. A network's are fitted one by one, from different
+random weights.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from sklearn_blr.inference.mixture.overlap import (
     overlap_points,
 )
 from sklearn_blr.inference.mixture.restarts import separate_modes
-from sklearn_blr.inference.mixture.symmetries import images, n_symmetries
+from sklearn_blr.inference.mixture.symmetries import n_symmetries, symmetric_copies
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.inference.row_space import in_row_space, mapped_back, projected, row_space_device
 from sklearn_blr.loop import step
@@ -32,14 +36,20 @@ from sklearn_blr.result import Component, Diagnostics, FitResult
 from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.progress import progress_bar
 
+# The most components. The overlap is computed for every pair, so its cost grows with the square.
 MAX_COMPONENTS = 256
-_N_LINEAR, _N_NETWORKS, _N_WEIGHTED_NETWORKS = 4, 5, 8
+# The values of n_components="auto". Each further component costs about one more fit.
+_N_LINEAR = 4
+_N_NETWORKS = 5
+_N_WEIGHTED_NETWORKS = 8  # Learnt weights favour a few networks, so more are tried.
+# Steps on the mixture weights of networks. They read no rows, so a generous fixed number is cheap.
 _N_WEIGHT_STEPS = 50
-_SAME_MODE = 1.0  # standard deviations between two means
+# Two networks are the same mode if their means are within this many standard deviations.
+_SAME_MODE = 1.0
 
 
 def fit_mixture(problem: Problem, count: int | None, learn_weights: bool | None) -> FitResult:
-    """Fit a mixture of `count` components. For both arguments None means "auto"."""
+    """Fit a mixture of `count` components. For `count` and `learn_weights`, None means "auto"."""
     if count == 1:
         return fit(problem)
     if problem.settings.hidden_layer_sizes:
@@ -63,6 +73,11 @@ def _mixed(
 
 
 def _fit_linear(problem: Problem, count: int | None, learn_weights: bool | None) -> FitResult:
+    """Fit a single Gaussian, and then the mixture that improves on it.
+
+    If the likelihood has separate modes, each becomes a component. Otherwise the Gaussian is split
+    into overlapping components, which can follow a skewed posterior.
+    """
     settings = problem.settings
     solver = settings.solver
     if solver.is_stochastic and not (solver.has_posterior and solver.family is MeanField):
@@ -72,20 +87,21 @@ def _fit_linear(problem: Problem, count: int | None, learn_weights: bool | None)
         )
     if settings.is_partitioned and problem.traits.multimodal:
         raise ValueError(
-            "A Student-t mixture looks for its lines in rows held in memory, so it cannot run on "
-            f"Dask. Use BLRRegressor({problem.traits.name!r}), or call X.compute() if it fits in "
-            "memory."
+            f"With likelihood={settings.likelihood_class}(), a mixture searches for separate "
+            "regression lines in rows held in memory, so it cannot run on Dask. Use "
+            f"BLRRegressor({problem.traits.name!r}), or call X.compute() if it fits in memory."
         )
     result = fit(problem)
     is_exact = problem.traits.conjugate and settings.covariance_type != "diag"
-    # A sandwich covariance is no posterior that more components could refine.
+    # More components cannot improve an exact posterior, nor a sandwich estimate, which is not a
+    # posterior at all. The result is then copies of the single Gaussian.
     if is_exact or problem.traits.needs_sandwich or problem.class_weights is not None:
         n_copies = count or 1
         return replace(
             result, components=result.components * n_copies, weights=np.full(n_copies, 1 / n_copies)
         )
-    if found := separate_modes(problem, result.only, count or _N_LINEAR):
-        return _of_modes(problem, *found, count, learn_weights)
+    if modes_and_shares := separate_modes(problem, result.only, count or _N_LINEAR):
+        return _mixture_of_modes(problem, *modes_and_shares, count, learn_weights)
     with progress_bar(settings.verbose, "Mixing", "step", settings.max_iter) as report:
         problem = replace(problem.resumed_from(result), report=report)
         result = _refined(
@@ -116,14 +132,18 @@ def _refined(problem: Problem, single: Component, count: int, *, learn_weights: 
     return replace(inner, model=problem.model, scaling=problem.scaling, components=components)
 
 
-def _of_modes(
+def _mixture_of_modes(
     problem: Problem,
     modes: list[Component],
     shares: Array,
     count: int | None,
     learn_weights: bool | None,
 ) -> FitResult:
-    """Weigh separate modes. "auto" uses their `shares` of the rows, as the evidence favours one."""
+    """Return the mixture of separate `modes`, which are repeated if `count` is larger.
+
+    With learn_weights="auto", each mode is weighted by the share of the rows that follow it.
+    Weights from the evidence would give almost everything to one mode.
+    """
     elbos = np.array([mode.diagnostics.elbo or 0.0 for mode in modes])
     if learn_weights is not None:
         shares = Categorical.from_logits(elbos * learn_weights).weights
@@ -138,7 +158,7 @@ def _of_modes(
 
 
 def _fit_networks(problem: Problem, count: int | None, *, learn_weights: bool) -> FitResult:
-    """Fit each network alone. Fresh starts end so far apart that they do not overlap."""
+    """Fit each network alone, because networks from different starts hardly overlap."""
     settings, network = problem.settings, problem.model
     if learn_weights and settings.solver.is_stochastic:
         raise ValueError(
@@ -153,14 +173,17 @@ def _fit_networks(problem: Problem, count: int | None, *, learn_weights: bool) -
         return result
     components.sort(key=lambda component: -(component.diagnostics.elbo or 0.0))
     if n_symmetries(network) <= count:
-        components = _with_images(network, components)
+        components = _with_symmetric_copies(network, components)
     weights, elbo = _learnt_weights(components)
     diagnostics = replace(result.diagnostics, elbo=elbo)
     return replace(result, components=tuple(components), weights=weights, diagnostics=diagnostics)
 
 
-def _with_images(network: Network, components: list[Component]) -> list[Component]:
-    """Return as many components: all images of the best distinct ones, and then repeats."""
+def _with_symmetric_copies(network: Network, components: list[Component]) -> list[Component]:
+    """Return as many components, made of all symmetric copies of the best distinct ones.
+
+    `components` are sorted from the best to the worst. Any places left over are filled by repeats.
+    """
     chosen: list[Component] = []
     for component in components:
         q = component.gaussian
@@ -169,14 +192,15 @@ def _with_images(network: Network, components: list[Component]) -> list[Componen
         )
         has_room = len(chosen) + n_symmetries(network) <= len(components)
         if has_room and all(distance > _SAME_MODE for distance in distances):
-            chosen += images(network, component)
+            chosen += symmetric_copies(network, component)
     return list(islice(cycle(chosen), len(components)))
 
 
 def _learnt_weights(fitted: list[Component]) -> tuple[Array, float]:
     """Return the mixture's weights and its ELBO, from the rule on the weights alone."""
-    components, z = [each.gaussian for each in fitted], overlap_points(fitted[0].q.mean.size)
-    densities = [log_densities(components, own, z)[0] for own in components]
+    components = [each.gaussian for each in fitted]
+    z = overlap_points(fitted[0].q.mean.size)
+    densities = [log_densities(components, component, z)[0] for component in components]
     elbos = np.array([each.diagnostics.elbo for each in fitted])
 
     def logits(shares: Categorical) -> Array:

@@ -1,7 +1,8 @@
-"""Find the separate modes of a Student-t regression whose rows follow more than one line.
+"""Find the separate modes of a regression whose rows follow more than one line.
 
-Between the lines a single Gaussian sees no hint of them. So EM for a mixture of regressions
-proposes starts, on the host, and the rule fits all rows from each.
+A `multimodal` likelihood, such as Student's t, has a mode near each line. A single Gaussian finds
+at most one of them. So the likelihood proposes starting points, by EM for a mixture of regressions
+on a sample of the rows. The rule then fits all rows from each starting point.
 """
 
 from __future__ import annotations
@@ -19,43 +20,54 @@ from sklearn_blr.inference.problem import Problem
 from sklearn_blr.priors.features import SHARED_SCALE
 from sklearn_blr.result import Component, PriorValues
 
-_MAX_WIDTH, _MAX_ROWS = 64, 1000
-_SAME_MODE = 3.0  # standard deviations between two means
+# These two limits keep EM cheap beside the fit itself.
+_MAX_WIDTH = 64  # weights. A wider model is not searched for modes.
+_MAX_ROWS = 1000  # in the sample
+# Two fits found the same mode if their means are within this many standard deviations. Closer
+# Gaussians overlap too much to be weighted as separate modes.
+_SAME_MODE = 3.0
 
 
 def separate_modes(
-    problem: Problem, single: Component, most: int
+    problem: Problem, single: Component, max_modes: int
 ) -> tuple[list[Component], Array] | None:
-    """Two or more modes, and the share of the rows that follows each, or None."""
+    """Return two or more modes and the share of the rows that follows each, or else None."""
     if not problem.traits.multimodal or problem.prior.width > _MAX_WIDTH:
         return None
-    rng, rows = np.random.RandomState(0), problem.rows_in_memory
+    rng = np.random.RandomState(0)
+    rows = problem.rows_in_memory
     weight = to_host(rows.batch(slice(None)).weight)
     chosen = rng.permutation(np.flatnonzero(weight))[:_MAX_ROWS]
     sample = rows.take(chosen).mapped(to_host)
     X = dense(problem.scaling.design.rows(sample.X))
-    if (best := problem.likelihood.separate_modes(X, sample.y, weight[chosen], most)) is None:
+    if (
+        proposal := problem.likelihood.separate_modes(X, sample.y, weight[chosen], max_modes)
+    ) is None:
         return None
 
-    fixed = problem.fixed_at(best.values)
-    blank = replace(
+    fixed = problem.fixed_at(proposal.values)
+    template = replace(
         single,
         prior=PriorValues(
             problem.prior.precisions_at(1.0), {SHARED_SCALE: 1.0}, single.prior.reported
         ),
     )
     modes, shares = list[Component](), list[float]()
-    for index in np.argsort(-best.shares):
-        mode = fit(fixed, problem.result(replace(blank, q=PointMass(best.means[index])))).only
+    for index in np.argsort(-proposal.shares):
+        mode = fit(
+            fixed, problem.result(replace(template, q=PointMass(proposal.means[index])))
+        ).only
         distances = [_distance(mode, known) for known in modes]
         if min(distances, default=math.inf) > _SAME_MODE:
-            modes, shares = [*modes, mode], [*shares, best.shares[index]]
+            modes.append(mode)
+            shares.append(proposal.shares[index])
         else:
-            shares[int(np.argmin(distances))] += best.shares[index]
+            shares[int(np.argmin(distances))] += proposal.shares[index]
     return (modes, np.array(shares)) if len(modes) > 1 else None
 
 
 def _distance(first: Component, second: Component) -> float:
+    """Return the Mahalanobis distance between two means, under the first component's covariance."""
     return float(
         np.linalg.norm(first.gaussian.covariance.whiten_shift(first.q.mean - second.q.mean))
     )

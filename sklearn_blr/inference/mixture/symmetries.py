@@ -1,4 +1,7 @@
-"""A network's modes that give the same function: units swapped and, with tanh, signs flipped."""
+"""The symmetries of a network, which are changes of its weights that leave its function alone.
+
+Hidden units of one layer can be swapped. A tanh unit can also have all its signs flipped.
+"""
 
 from __future__ import annotations
 
@@ -16,19 +19,27 @@ from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.result import Component
 
+# Wider layers are counted as this many units. Ten already have millions of permutations, far more
+# than a mixture can have components.
+_MAX_COUNTED_UNITS = 10
+
 
 def _signs(network: Network) -> tuple[int, ...]:
+    """Return the factors by which a hidden unit's weights can be multiplied."""
     return (1, -1) if network.activation == "tanh" else (1,)
 
 
 def n_symmetries(network: Network) -> int:
-    """Exact up to a million or so, which is more than any mixture can hold."""
-    widths = [min(width, 10) for width in network.sizes[1:-1]]
+    """Return the number of symmetries. A count in the millions may be an underestimate."""
+    widths = [min(width, _MAX_COUNTED_UNITS) for width in network.sizes[1:-1]]
     return math.prod(math.factorial(width) * len(_signs(network)) ** width for width in widths)
 
 
 def _symmetries(network: Network) -> Iterator[tuple[Array, Array]]:
-    """Each takes weights w to ``signs * w[order]``. The first changes nothing."""
+    """Yield each symmetry as ``(order, signs)``, which maps weights w to ``signs * w[order]``.
+
+    The first one is the identity.
+    """
     by_layer = [
         product(permutations(range(width)), product(_signs(network), repeat=width))
         for width in network.sizes[1:-1]
@@ -42,12 +53,12 @@ def _symmetries(network: Network) -> Iterator[tuple[Array, Array]]:
         yield np.abs(labels) - 1, np.sign(labels)
 
 
-def images(network: Network, component: Component) -> list[Component]:
-    """Return all symmetric images of a component with a full covariance, itself first."""
+def symmetric_copies(network: Network, component: Component) -> list[Component]:
+    """Return the component under each symmetry, itself first. Its covariance must be full."""
     q, site, scores = component.gaussian, component.data_site, component.score_variance
     assert site is not None
 
-    def image(order: Array, signs: Array) -> Component:
+    def transformed(order: Array, signs: Array) -> Component:
         mean, anchor, linear = (signs * v[order] for v in (q.mean, site.anchor, site.linear))
 
         def permuted(matrix: SymmetricMatrix) -> DenseMatrix:
@@ -62,4 +73,4 @@ def images(network: Network, component: Component) -> list[Component]:
             prior=replace(component.prior, precisions=component.prior.precisions[order]),
         )
 
-    return [component, *(image(*symmetry) for symmetry in list(_symmetries(network))[1:])]
+    return [component, *(transformed(*symmetry) for symmetry in list(_symmetries(network))[1:])]

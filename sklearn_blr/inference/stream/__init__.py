@@ -1,8 +1,10 @@
 """Learn from rows as they arrive, in constant memory.
 
-The posterior is the prior, the site of the rows that are gone, and the sites of a few recent rows.
-Those are fitted again from time to time, together with the scales and the hyperparameters, and then
-join the past. In between, `filtering` adds each new row's site to the posterior as it stands.
+A stream stores its recent rows in a buffer. The earlier rows are summarised by one accumulated
+site, a quadratic approximation to their loss. From time to time a *refit* fits the buffer together
+with that site, and updates the scaling and the hyperparameters. When the buffer is full, its rows
+are added to the site and discarded. Between refits, `filtering` adds each new row to the current
+posterior.
 """
 
 from sklearn_blr.inference.stream.stream import Stream

@@ -1,8 +1,9 @@
-"""Go on from a linear model's diagonal site.
+"""Continue a stream whose linear model has a diagonal covariance.
 
-Such a site takes every weight to answer a change of prior or noise on its own. Correlated weights
-would all answer together, and overshoot. So a fit holds the hyperparameters, and afterwards they
-change the posterior's precision but not its mean.
+A diagonal site treats the weights as independent. After a change of the prior or the noise, each
+weight would move as if the others stayed still, so correlated weights would overshoot together. The
+recent rows are therefore fitted with the hyperparameters fixed. The hyperparameters are updated
+afterwards, which changes the posterior's precision but not its mean.
 """
 
 from __future__ import annotations
@@ -23,11 +24,13 @@ from sklearn_blr.result import Component, FitResult, PriorValues
 
 
 def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitResult:
-    """Fit a stream's recent rows at the `start`'s hyperparameters.
+    """Fit a stream's recent rows with the hyperparameters fixed at those of `start`.
 
-    Only the last fit of some rows updates those afterwards, or the rows would count more than once.
+    `is_last` says that these rows are about to be discarded. Only then are the hyperparameters
+    updated, because the same rows would otherwise count more than once.
     """
-    earlier, noise = start.only, problem.noise.value
+    earlier = start.only
+    noise = problem.noise.value
     if problem.noise.is_learnt:
         noise = earlier.likelihood.noise.value
     values = {
@@ -45,15 +48,22 @@ def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitRes
             component.prior, reported=earlier.prior.reported, scales=earlier.prior.scales
         ),
     )
-    return problem.result(_updated(problem, component) if is_last else component)
+    return problem.result(
+        _with_updated_hyperparameters(problem, component) if is_last else component
+    )
 
 
-def _updated(problem: Problem, component: Component) -> Component:
-    """Take half of MacKay's update for the prior, and average the noise over all rows."""
+def _with_updated_hyperparameters(problem: Problem, component: Component) -> Component:
+    """Return the component with new hyperparameters and the same mean.
+
+    The prior's scale takes half of MacKay's update. The noise variance is averaged over all rows of
+    the stream.
+    """
     q, site, prior, rows = component.gaussian, component.data_site, component.prior, problem.rows
     assert site is not None
     if problem.prior.scale.is_learnt and not problem.settings.has_hierarchy:
-        shrunk, old = np.resize(problem.prior.shrunk, q.mean.shape), prior.scales[SHARED_SCALE]
+        shrunk = np.resize(problem.prior.shrunk, q.mean.shape)
+        old = prior.scales[SHARED_SCALE]
         count = effective_parameters(old * shrunk, q.variance)[shrunk > 0].sum()
         best = problem.prior.scale.best(float(shrunk @ q.mean**2) / 2 + 1e-100, count)
         scale = part_way(old, best, 0.5)
@@ -69,7 +79,8 @@ def _updated(problem: Problem, component: Component) -> Component:
             (model.data_term(q, rows).loss + earlier_energy) / problem.temperature
         )
     # The site's gradient is set to cancel the new prior's, so that the mean stays where it is.
-    data_scale, precisions = noise / problem.temperature, np.resize(prior.precisions, q.mean.shape)
+    data_scale = noise / problem.temperature
+    precisions = np.resize(prior.precisions, q.mean.shape)
     prior_gradient = precisions * (q.mean if prior.mean is None else q.mean - prior.mean)
     curvature = site.curvature.without_negatives()
     precision = DiagonalMatrix(precisions + data_scale * curvature.diagonal())

@@ -1,4 +1,4 @@
-"""Evidence halves with every `half_life` of sample weight that follows it."""
+"""Exponential forgetting: a row's weight halves with each `half_life` of later sample weight."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ from sklearn_blr.inference.settings import Settings
 
 
 def kept_share(weight: float, half_life: float | None) -> float:
+    """Return the share of its weight that a row keeps after this much later sample `weight`."""
     return 1.0 if half_life is None else 0.5 ** (weight / half_life)
 
 
 def forgetting(batch: Batch, settings: Settings) -> tuple[float, Array]:
-    """Return the share of earlier evidence that outlasts these rows, and their own faded weights.
+    """Return the share of their weight that earlier rows keep, and this batch's decayed weights.
 
-    The copies that a sample weight stands for follow each other too. A class weight stands for no
-    copies, so it does not age other rows.
+    A sample weight counts consecutive copies of a row, so the later copies age the earlier ones. A
+    class weight counts no copies, and so does not age other rows.
     """
     if settings.half_life is None:
         return 1.0, batch.weight
-    xp, rate, class_weight = namespace(batch.y), math.log(2) / settings.half_life, 1.0
+    xp = namespace(batch.y)
+    rate = math.log(2) / settings.half_life
+    class_weight = 1.0
     if settings.class_weights is not None:
         positive = like([weight or 1.0 for weight in settings.class_weights], batch.y)
         class_weight = xp.take(positive, xp.astype(batch.y, xp.int64))

@@ -1,4 +1,4 @@
-"""Turn a fit into the past of the next, and carry that into new coordinates."""
+"""Summarise a fit's rows as an accumulated site, and convert that site to a new scaling."""
 
 from __future__ import annotations
 
@@ -17,39 +17,46 @@ from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.result import FitResult
 
 
-def past_of(result: FitResult, settings: Settings) -> AccumulatedSite:
-    """Return the site that stands for a fit's rows from now on."""
+def accumulated_site(result: FitResult, settings: Settings) -> AccumulatedSite:
+    """Return the site that replaces all rows of a fit from now on."""
     component = result.only
     q, site, scores = component.q, component.data_site, component.score_variance
     assert site is not None
-    if isinstance(q, RowSpaceGaussian):  # New rows need not lie in that space.
-        space, site, structure = q.covariance.space, site.at(q.inner_mean), settings.structure(1)
+    if isinstance(q, RowSpaceGaussian):  # New rows need not lie in the old rows' space.
+        space = q.covariance.space
+        site = site.at(q.inner_mean)
+        structure = settings.structure(1)
         linear = space.transposed().to_weights(site.linear[:, None])[:, 0]
         site = DataSite(
             q.mean, site.loss, linear, space.map_curvature_back(site.curvature, structure)
         )
         scores = scores and space.map_curvature_back(scores, structure)
-    # Nothing would ever repair a negative estimate.
+    # The site is never revised, so a negative estimate of a curvature would stay for ever.
     site = replace(site, curvature=site.curvature.without_negatives())
-    parameters = result.likelihood.values
+    values = result.likelihood.values
     return AccumulatedSite(
-        site, result.scaling, result.total_weight, parameters, result.design_effect, scores
+        site, result.scaling, result.total_weight, values, result.design_effect, scores
     )
 
 
-def carried(past: AccumulatedSite, scaling: Scaling, settings: Settings) -> AccumulatedSite:
-    """A linear model's past in other coordinates. Its curvature is dense."""
+def rescaled_site(past: AccumulatedSite, scaling: Scaling, settings: Settings) -> AccumulatedSite:
+    """Return a linear model's accumulated site under a new `scaling`.
+
+    The curvature must be dense, because a change of centre correlates the weights with the
+    intercept.
+    """
     site, width = past.site, scaling.design.width
-    n_outputs, growth = site.anchor.size // width, past.scaling.target_scale / scaling.target_scale
+    n_outputs = site.anchor.size // width
+    target_ratio = past.scaling.target_scale / scaling.target_scale
     units = rescaling(scaling, past.scaling)
-    factors = np.array([1.0] + [growth] * (n_outputs - 1))  # Only one output is in y's units.
+    factors = np.array([1.0] + [target_ratio] * (n_outputs - 1))  # Only one output is in y's units.
     linear = (factors * (units.T @ site.linear.reshape(-1, width).T)).T.ravel()
     network = Network((scaling.columns.mean.size, n_outputs), "tanh", scaling.intercept)
     anchor = np.concatenate(carried_weights(network, site.anchor, past.scaling, scaling), axis=None)
     site = DataSite(anchor, site.loss, linear, site.curvature.pulled_back(units, factors))
     if settings.traits.conjugate:
-        site = site.scaled(growth**2)
+        site = site.scaled(target_ratio**2)
     elif not settings.traits.needs_sandwich:
-        site = replace(site, loss=site.loss + past.weight * math.log(growth))
+        site = replace(site, loss=site.loss + past.weight * math.log(target_ratio))
     scores = past.score_variance and past.score_variance.pulled_back(units, factors)
     return replace(past, site=site, scaling=scaling, score_variance=scores)

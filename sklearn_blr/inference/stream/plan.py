@@ -9,18 +9,19 @@ from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.inference.plan import plan, with_solver
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream.stream import NETWORK_ROWS
+from sklearn_blr.inference.stream.stream import NETWORK_BUFFER_ROWS
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVER_SPECS, SolverSpec
 
 
 def learns_a_gaussian(spec: SolverSpec) -> bool:
+    """Return whether the solver ends with a Gaussian posterior, which a stream can continue."""
     return not spec.is_stochastic or (spec.has_posterior and spec.family is MeanField)
 
 
 def structure_of_settings(settings: Settings, likelihood: Likelihood) -> dict[str, Any]:
-    """Return the parameters that a stream cannot change, and its solver. None is undecided."""
+    """Return the parameters that a stream cannot change, and its solver. None means undecided."""
     return {
         "likelihood": settings.traits.name,
         "solver": settings.solver.name,
@@ -33,7 +34,11 @@ def structure_of_settings(settings: Settings, likelihood: Likelihood) -> dict[st
 
 
 def structure_of_result(result: FitResult, likelihood: Likelihood) -> dict[str, Any]:
-    """Act as `structure_of_settings` for a fit. One in the row space leaves the covariance open."""
+    """Return the same parameters as `structure_of_settings`, for a fitted model.
+
+    A fit in the row space leaves the covariance type undecided, because its stream must cover all
+    the weights.
+    """
     is_in_row_space = isinstance(result.only.q, RowSpaceGaussian)
     return {
         "likelihood": result.traits.name,
@@ -49,10 +54,14 @@ def structure_of_result(result: FitResult, likelihood: Likelihood) -> dict[str, 
 def plan_stream(
     settings: Settings, last: dict[str, Any], n_rows: int, n_features: int, n_classes: int
 ) -> Settings:
-    """What is "auto" stays as in the `last` structure, which is empty at the start."""
+    """Return the settings with the solver and the covariance type decided, as `plan` does.
+
+    `last` is the result of `structure_of_settings` for the previous call, and is empty for the
+    first one. Each "auto" keeps the value that it has there.
+    """
     settings = replace(settings, is_stream=True)
-    if not last:
-        return plan(settings, max(n_rows, NETWORK_ROWS), n_features, n_classes)
+    if not last:  # Plan for a full buffer, however few the first rows are.
+        return plan(settings, max(n_rows, NETWORK_BUFFER_ROWS), n_features, n_classes)
     if settings.solver_is_auto:
         settings = replace(with_solver(settings, last["solver"]), solver_is_auto=False)
     if settings.covariance_type is None and not settings.solver.is_online:
@@ -61,12 +70,15 @@ def plan_stream(
 
 
 def refuse_change(last: dict[str, Any], new: dict[str, Any]) -> None:
-    """Solvers that learn a Gaussian can go on from one another, and an online one from itself."""
+    """Raise `ValueError` if the `new` parameters cannot continue a stream that had the `last`.
+
+    The solver may change if the last one learnt a Gaussian and the new one is not online.
+    """
     for name, old in last.items():
-        suits = old in (None, new[name])
+        is_allowed = old in (None, new[name])
         if name == "solver" and not SOLVER_SPECS[new[name]].is_online:
-            suits = learns_a_gaussian(SOLVER_SPECS[old])
-        if not suits:
+            is_allowed = learns_a_gaussian(SOLVER_SPECS[old])
+        if not is_allowed:
             raise ValueError(
                 f"partial_fit cannot go on from a model that was fitted with {name}={old!r}. Call "
                 "fit, or start from a clone."

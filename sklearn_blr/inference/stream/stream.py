@@ -1,4 +1,4 @@
-"""What a model remembers of a stream, and when it fits its recent rows again."""
+"""The state of a stream, and the choice between filtering new rows and refitting."""
 
 from __future__ import annotations
 
@@ -25,73 +25,95 @@ from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream.diagonal import fit_diagonal
 from sklearn_blr.inference.stream.filtering import FilterState, filtered
 from sklearn_blr.inference.stream.forgetting import forgetting, kept_share
-from sklearn_blr.inference.stream.past import carried, past_of
+from sklearn_blr.inference.stream.past import accumulated_site, rescaled_site
 from sklearn_blr.result import FitResult
 
-_LINEAR_ROWS, NETWORK_ROWS = 256, 1024  # the most that are kept
-_GROWTH = 0.5  # of the evidence, after which the hyperparameters are learnt again
-# With more rows, or more entries in their dense form, a linear model is fitted again as quickly.
-_FILTERED_ROWS, _FILTERED_ENTRIES = 128, 2**20
+# The size of the buffer, in rows. A larger buffer comes closer to `fit`, but makes each refit
+# slower and a saved model larger.
+_LINEAR_BUFFER_ROWS = 256  # or twice the features, if that is more
+NETWORK_BUFFER_ROWS = 1024  # also for a diagonal covariance. Their sites are rougher.
+# A refit is due when the total sample weight has grown by this share. Refits thus become rarer as
+# the hyperparameters become better known.
+_REFIT_GROWTH = 0.5
+# A linear model's batch is filtered only within these two limits. A refit is as fast beyond them.
+_FILTERED_ROWS = 128
+_FILTERED_ENTRIES = 2**20  # rows x weights
 # The filter inverts a matrix over a row's outputs, which past this size costs more than a refit.
 _FILTERED_OUTPUTS = 256
 
 
 @dataclass(frozen=True)
 class Stream:
-    """All on the host. Without a `filter_state`, `result` is up to date unless `unfitted`."""
+    """What a model keeps between calls of `partial_fit`. All arrays are on the host.
+
+    The current posterior is the `filter_state` if there is one. Otherwise it is `result`, provided
+    that no rows have arrived since. Failing both, `posterior` refits.
+    """
 
     structure: dict[str, Any]  # the estimator's parameters that may not change
-    past: AccumulatedSite | None = None
-    recent: tuple[Rows, ...] = ()
-    n_recent: int = 0
-    result: FitResult | None = None  # at the last refit
-    unfitted: float = 0.0  # the weight that has come since
-    filter_state: FilterState | None = None
+    past: AccumulatedSite | None = None  # the rows that are no longer stored
+    recent: tuple[Rows, ...] = ()  # the buffer, batch by batch
+    n_recent: int = 0  # the number of rows in the buffer
+    result: FitResult | None = None  # of the last refit
+    weight_since_refit: float = 0.0  # the sample weight of the rows that `result` lacks
+    filter_state: FilterState | None = None  # the posterior of `result`, with those rows added
 
     @classmethod
     def after(
         cls, result: FitResult | None, structure: dict[str, Any], settings: Settings
     ) -> Stream:
+        """Return a stream with an empty buffer that continues from `result`, if there is one."""
         if result is None or settings.solver.is_online:
             return cls(structure, result=result)
-        return cls(structure, past_of(result, settings), result=result)
+        return cls(structure, accumulated_site(result, settings), result=result)
 
     def including(self, rows: Rows, settings: Settings) -> Stream:
+        """Return the stream with these rows added, by filtering, by a refit, or by storing them."""
         if settings.solver.is_online:
-            return self._stepped(rows, settings)
-        device, n_recent = rows.device, self.n_recent + rows.n_rows
+            return self._including_online(rows, settings)
+        device = rows.device
+        n_recent = self.n_recent + rows.n_rows
         if n_recent >= _capacity(settings, rows.X.shape[1]):
             result = self._refit(_joined((*self.recent, rows), device), settings, is_last=True)
             return Stream.after(result, self.structure, settings)
-        rows = _kept(rows)
-        recent, unfitted = (*self.recent, rows), self.unfitted + rows.total_weight
+        rows = _host_copy(rows)
         grown = replace(
-            self, recent=recent, n_recent=n_recent, unfitted=unfitted, filter_state=None
+            self,
+            recent=(*self.recent, rows),
+            n_recent=n_recent,
+            weight_since_refit=self.weight_since_refit + rows.total_weight,
+            filter_state=None,
         )
-        # A squared loss's sites never change, so that fit can wait until it is needed.
-        if settings.traits.conjugate and not _is_network(settings):
+        # A squared loss's sites do not depend on q, so the refit can wait until it is needed.
+        if settings.traits.conjugate and not _uses_network_solver(settings):
             return grown
         if (last := self.result) is not None and self._can_filter(rows, settings):
             with suppress(InvalidCandidate, LinAlgError):
                 filter_state = self.filter_state or FilterState.of(last)
-                loss = settings.likelihood_for(last.scaling, last.total_weight)
-                loss = loss.with_values(last.likelihood.values)
+                likelihood = settings.likelihood_for(last.scaling, last.total_weight)
+                likelihood = likelihood.with_values(last.likelihood.values)
                 return replace(
-                    grown, filter_state=filtered(filter_state, last, loss, rows, settings)
+                    grown, filter_state=filtered(filter_state, last, likelihood, rows, settings)
                 )
         try:
-            return replace(grown, result=grown.posterior(settings, device), unfitted=0.0)
+            return replace(grown, result=grown.posterior(settings, device), weight_since_refit=0.0)
         except Undetermined:  # Under a flat prior, more rows may yet determine the weights.
             return replace(grown, result=None)
 
-    def _stepped(self, rows: Rows, settings: Settings) -> Stream:
-        """An online solver's scales are those of the first rows, replayed as they double."""
-        previous, recent, count = self.result, self.recent, self.n_recent + rows.n_rows
+    def _including_online(self, rows: Rows, settings: Settings) -> Stream:
+        """Return the stream after an online solver has taken these rows.
+
+        Such a solver cannot change its scaling, and the first few rows give a poor one. So it
+        starts again on all rows so far whenever their number passes a power of two, until the
+        buffer is full.
+        """
+        previous, recent = self.result, self.recent
+        count = self.n_recent + rows.n_rows
         if settings.standardize and (previous is None or recent):
             recent = (*recent, rows)
             if count.bit_length() > self.n_recent.bit_length():
                 previous, rows = None, _joined(recent, rows.device)
-            recent = (*recent[:-1], _kept(recent[-1])) if count < _LINEAR_ROWS else ()
+            recent = (*recent[:-1], _host_copy(recent[-1])) if count < _LINEAR_BUFFER_ROWS else ()
         link, intercept = settings.traits.link, settings.fit_intercept
         scaling = previous.scaling if previous else scaling_of(rows, link, intercept)
         problem = build_problem(rows, online_scaling(scaling, settings, previous), settings)
@@ -99,43 +121,52 @@ class Stream:
         return Stream(self.structure, None, recent, count * bool(recent), result)
 
     def _can_filter(self, rows: Rows, settings: Settings) -> bool:
+        """Return whether these rows can be added by filtering, so that no refit is needed yet."""
         result = self.result
         if (
             result is None
             or isinstance(result.only.q, RowSpaceGaussian)
-            or (self.unfitted and not self.filter_state)
+            or (self.weight_since_refit and not self.filter_state)
         ):
             return False
         if result.model.sizes[-1] > _FILTERED_OUTPUTS or _has_other_values(result, settings):
             return False
-        is_due = self.unfitted + rows.total_weight >= _GROWTH * result.total_weight
+        is_due = self.weight_since_refit + rows.total_weight >= _REFIT_GROWTH * result.total_weight
         is_small = rows.n_rows <= min(
             _FILTERED_ROWS, max(_FILTERED_ENTRIES // result.model.n_weights, 1)
         )
-        return not is_due and (is_small or _is_network(settings))
+        return not is_due and (is_small or _uses_network_solver(settings))
 
     def posterior(self, settings: Settings, device: Device) -> FitResult:
+        """Return the result for all rows so far. Any refit that this needs runs on `device`."""
         if self.result is not None and self.filter_state is not None:
-            kept = kept_share(self.unfitted, settings.half_life)
-            weight = kept * self.result.total_weight + self.unfitted
+            kept = kept_share(self.weight_since_refit, settings.half_life)
+            weight = kept * self.result.total_weight + self.weight_since_refit
             return replace(self.filter_state.applied_to(self.result), total_weight=weight)
-        if self.result is not None and not self.unfitted:
+        if self.result is not None and not self.weight_since_refit:
             return self.result
         return self._refit(_joined(self.recent, device), settings)
 
     def _refit(self, rows: Rows, settings: Settings, *, is_last: bool = False) -> FitResult:
+        """Fit the buffer's `rows` together with the accumulated site.
+
+        `is_last` says that the rows are about to be discarded.
+        """
         past, weight, previous = self.past, rows.total_weight, self.result
         kept, faded = forgetting(rows.batch(slice(None)), settings)
         past = past and past.faded(kept)
         # Only a linear model's dense site can follow a change of scale.
-        if past is not None and (_is_network(settings) or settings.covariance_type == "diag"):
+        if past is not None and (
+            _uses_network_solver(settings) or settings.covariance_type == "diag"
+        ):
             scaling = past.scaling
         else:
             scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
             if past is not None:
-                share, forgets = weight / (weight + past.weight), settings.half_life is not None
+                share = weight / (weight + past.weight)
+                forgets = settings.half_life is not None
                 scaling = past.scaling.merged(scaling, share, forgets=forgets)
-                past = carried(past, scaling, settings)
+                past = rescaled_site(past, scaling, settings)
         if settings.half_life is not None:
             rows = replace(rows, weight=faded)
         problem = build_problem(rows, scaling, settings, past)
@@ -146,8 +177,8 @@ class Stream:
             and not past.site.curvature.keeps_correlations
         ):
             return fit_diagonal(problem, previous, is_last=is_last)
-        if past is None or (settings.traits.conjugate and not _is_network(settings)):
-            previous = None  # It then ends exactly where `fit` would.
+        if past is None or (settings.traits.conjugate and not _uses_network_solver(settings)):
+            previous = None  # Without a warm start, the result is exactly that of `fit`.
         return fit(problem, previous)
 
 
@@ -164,21 +195,26 @@ def _has_other_values(result: FitResult, settings: Settings) -> bool:
     return result.temperature != settings.temperature
 
 
-def _kept(rows: Rows) -> Rows:
+def _host_copy(rows: Rows) -> Rows:
+    """Return a copy of the rows on the host, because the caller may reuse its arrays."""
     return rows.mapped(lambda part: to_host(part).copy())
 
 
-def _is_network(settings: Settings) -> bool:
+def _uses_network_solver(settings: Settings) -> bool:
+    """Return whether the fit treats the model as a network, as a minibatch solver always does."""
     return bool(settings.hidden_layer_sizes) or settings.solver.is_stochastic
 
 
 def _capacity(settings: Settings, n_features: int) -> int:
-    if _is_network(settings) or settings.covariance_type == "diag":
-        return NETWORK_ROWS
-    return max(_LINEAR_ROWS, 2 * n_features)
+    """Return the number of rows at which the buffer is full."""
+    if _uses_network_solver(settings) or settings.covariance_type == "diag":
+        return NETWORK_BUFFER_ROWS
+    return max(_LINEAR_BUFFER_ROWS, 2 * n_features)
 
 
 def _joined(parts: Sequence[Rows], device: Device) -> Rows:
+    """Concatenate batches of rows, and move them to `device`."""
+
     def join(values: Sequence[Array]) -> Array:
         if values[0] is None:
             return None
