@@ -1,4 +1,4 @@
-"""The one update and the one loop. Every solver is a choice of their arguments."""
+"""One step of the rule on an approximate posterior, and a loop that repeats any update."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ S = TypeVar("S")
 
 
 class Progress(NamedTuple):
+    """Where an iteration stands after an update."""
+
     value: float  # of the objective
-    change: float  # still to come, in posterior standard deviations
+    change: float  # the estimated distance to the solution, usually in posterior sds
     converged: bool
 
 
@@ -23,13 +25,15 @@ Report: TypeAlias = Callable[[Progress], None]
 
 
 def silent(progress: Progress) -> None:
-    """The report that shows nothing."""
+    """Ignore the progress. This is the `Report` of a fit that is not verbose."""
 
 
 def step(q: Q, target: Natural, rate: float, read: Callable[[Natural], Q] | None = None) -> Q:
-    """Nothing else in the library teaches a candidate anything.
+    """Return q after one step of the rule towards `target`.
 
-    `read` replaces ``q.with_natural``, for a solver that finds the mean's shift in its own way.
+    `read` turns the blended natural parameters into a distribution, in place of ``q.with_natural``.
+    A solver passes it to compute the shift of the mean in another way, for example with damping or
+    clipping. The step is then a modification of the rule.
     """
     return (read or q.with_natural)(rule.blend(q.natural(), target, rate))
 
@@ -41,12 +45,18 @@ def run(
     max_updates: int,
     report: Report,
 ) -> tuple[S, Progress, list[float]]:
-    """Update until the state settles or cannot move. The list is the objective after each."""
-    progress, curve = measure(state), list[float]()
+    """Repeat `update` until the state converges, or for `max_updates` updates.
+
+    `update` need not be a step of the rule. It returns None if it can make no progress, which also
+    ends the loop. Return the last state, its progress, and the objective after each update.
+    """
+    progress = measure(state)
+    curve: list[float] = []
     while not progress.converged and len(curve) < max_updates:
         if (following := update(state)) is None:
             break
-        state, progress = following, measure(following)
+        state = following
+        progress = measure(state)
         curve.append(progress.value)
         report(progress)
     return state, progress, curve

@@ -2,9 +2,12 @@
 
     new = (1 - rate) * current + rate * target,    target = prior site + data sites
 
-in the natural parameters of a candidate distribution q over the weights. A *site* is minus the
-gradient of an expected loss in q's mean parameters, which makes this a natural-gradient step on
-the free energy. Every solver in the library moves through `blend` and nothing else.
+All terms are natural parameters of an approximate posterior q. A *site* is minus the gradient of an
+expected loss with respect to q's mean parameters. The update is therefore a natural-gradient step
+on the free energy.
+
+Many solvers modify the target or the step, and some parts of a fit do not use the rule at all.
+docs/solvers.md lists the modifications, and docs/method.md the other parts.
 """
 
 from __future__ import annotations
@@ -31,5 +34,5 @@ class Natural:
 
 
 def blend(current: Natural, target: Natural, rate: float) -> Natural:
-    """Take one step of the rule."""
+    """Return the natural parameters after one step of the rule. A rate of 1 gives the target."""
     return (1 - rate) * current + rate * target

@@ -11,7 +11,6 @@ import numpy as np
 from sklearn_blr.backend import Device
 from sklearn_blr.data import Rows
 from sklearn_blr.estimators.attributes import fitted_attributes
-from sklearn_blr.estimators.validation.parameters import SOLVERS, spec_of
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.plan import (
@@ -23,6 +22,7 @@ from sklearn_blr.inference.stream.plan import (
 )
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import with_learnt_values
+from sklearn_blr.solvers.table import SOLVERS, spec_of
 
 
 def can_stream(estimator: Any) -> bool:

@@ -34,7 +34,6 @@ from sklearn_blr.estimators.validation.inputs import (
 )
 from sklearn_blr.estimators.validation.parameters import (
     PRIORS,
-    SOLVERS,
     check_prior_columns,
     read_settings,
 )
@@ -54,6 +53,7 @@ from sklearn_blr.likelihoods.registry import (
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.outputs import NonFiniteOutput
 from sklearn_blr.result import FitResult
+from sklearn_blr.solvers.table import SOLVERS
 
 
 class PreparedFit(NamedTuple):

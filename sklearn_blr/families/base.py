@@ -1,4 +1,4 @@
-"""What the rule needs of a candidate distribution."""
+"""What the rule needs of an approximate posterior."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from sklearn_blr.rule import Natural
 
 
 class InvalidCandidate(ArithmeticError):
-    """The natural parameters describe no distribution, so the step that made them was too long."""
+    """No valid approximate posterior has these natural parameters, or its loss is not finite.
+
+    Usually the step that produced them was too long, and the solver tries a shorter one.
+    """
 
 
 class Family(Protocol):
     """An immutable distribution from an exponential family."""
 
-    def natural(self) -> Natural: ...
+    def natural(self) -> Natural:
+        """Return the natural parameters."""
 
     def with_natural(self, value: Natural) -> Self:
-        """The member with these natural parameters. Raises `InvalidCandidate` if there is none."""
+        """Return the distribution with these natural parameters, or raise `InvalidCandidate`."""

@@ -1,4 +1,4 @@
-"""What is left of rows once they are gone: their site."""
+"""A quadratic approximation to the loss of rows that are no longer stored."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from sklearn_blr.families.covariance import SymmetricMatrix
 
 @dataclass(frozen=True)
 class DataSite:
-    """The data's natural parameters apart from the prior's, at unit noise and temperature.
+    """The data's part of q's natural parameters, for a noise precision and a temperature of 1.
 
-    With d = w - anchor, the rows' loss is ``loss - linear @ d + d @ curvature @ d / 2``: exactly
-    for a squared loss and a full covariance, else as the rule approximates it.
+    With ``d = weights - anchor``, the rows' loss is ``loss - linear @ d + d @ curvature @ d / 2``.
+    That is exact for a squared loss with a full covariance, and otherwise an approximation.
     """
 
     anchor: Array
@@ -26,11 +26,12 @@ class DataSite:
         return DataSite(anchor, self.loss, linear, self.curvature.to(device))
 
     def scaled(self, factor: float) -> DataSite:
+        """Return the site with its loss multiplied by `factor`."""
         loss, linear = factor * self.loss, factor * self.linear
         return DataSite(self.anchor, loss, linear, factor * self.curvature)
 
     def at(self, weights: Array) -> DataSite:
-        """The same loss, anchored there."""
+        """Return the same quadratic, expanded around `weights` as its anchor."""
         shift = weights - self.anchor
         change = self.curvature @ shift
         loss = self.loss + float(shift @ (change / 2 - self.linear))

@@ -1,4 +1,4 @@
-"""What a fit can end with, besides a `Gaussian`. All of these are on the host."""
+"""The fitted distributions of the weights, other than `Gaussian`. All of them are on the host."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sklearn_blr.families.covariance import DiagonalCovariance, RowSpaceCovarian
 
 @dataclass(frozen=True)
 class RowSpaceGaussian:
-    """A Gaussian that was fitted in the row space of a wide table."""
+    """A Gaussian that was fitted in the row space of a table with more weights than rows."""
 
     mean: Array
     covariance: RowSpaceCovariance
@@ -35,8 +35,9 @@ class PointMass:
 
 @dataclass(frozen=True)
 class BernoulliWeights:
-    """Weight j is ``on[j]`` with the probability ``probability[index[j]]``, and else ``off[j]``.
+    """Weights that each take one of two values, as dropout and binary networks give.
 
+    Weight j is ``on[j]`` with the probability ``probability[index[j]]``, and otherwise ``off[j]``.
     Weights with the same index are on or off together.
     """
 

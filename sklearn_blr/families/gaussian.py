@@ -20,7 +20,7 @@ _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)  # of one standard normal
 
 @dataclass(frozen=True)
 class Gaussian:
-    """A `Family` whose covariance may have any structure."""
+    """A Gaussian `Family`, with a `mean` of shape (d,) and a covariance of any structure."""
 
     mean: Array
     covariance: Covariance
@@ -31,7 +31,7 @@ class Gaussian:
         return cls(mean, structure.unit(mean))
 
     def compact(self) -> Self:
-        """Return the same Gaussian without what can be derived, as a fitted model holds it."""
+        """Return the same Gaussian without cached factors, as a fitted model stores it."""
         return type(self)(self.mean, self.covariance.compact())
 
     @property
@@ -55,7 +55,10 @@ class Gaussian:
         return type(self)(self.mean + covariance.solve(linear), covariance)
 
     def with_shift(self, value: Natural) -> Self:
-        """Act as `with_natural`, where the first part is already solved for the mean's shift."""
+        """Return the Gaussian for ``(shift of the mean, precision)``.
+
+        This is `with_natural` for a caller that has already solved for the shift.
+        """
         shift, precision = value.parts
         return type(self)(self.mean + shift, precision.factorize())
 

@@ -1,8 +1,11 @@
-"""Candidates for minibatch steps: independent weights, of which each step sees one draw.
+"""Approximate posteriors for the minibatch solvers, whose steps use draws of the weights.
 
-Their natural parameters are divided by the number of rows (times the noise's precision, over the
-temperature), so that a learning rate means what it does in other libraries. They are checked once
-an epoch, because a check at every step would make a GPU wait.
+A Gaussian's natural parameters are divided by the *effective number of rows*: the number of rows,
+times the noise's precision, divided by the temperature. A learning rate then means what it does in
+other libraries. As in `families.gaussian`, they are centred on the current mean.
+
+These families do not check their natural parameters, because a check at every step would make a GPU
+wait. The solver checks the free energy once an epoch instead.
 """
 
 from __future__ import annotations
@@ -17,33 +20,34 @@ from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.random import normal_like, uniform_like
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.base import Family
-from sklearn_blr.families.covariance import DiagonalCovariance, DiagonalMatrix
+from sklearn_blr.families.covariance import DiagonalMatrix, SymmetricMatrix
 from sklearn_blr.rule import Natural
 
 
 class Draw(NamedTuple):
-    """Weights at which to differentiate the loss."""
+    """A draw of the weights, at which a step differentiates the loss."""
 
     weights: Array
-    # The derivative of the weights in q's mean, where that is not 1.
+    # The chain rule's factor from the gradient in the weights to the rule's target. None means 1.
     chain: Array | None = None
     # The gradient times this is an unbiased estimate of the Hessian's diagonal (Stein's lemma).
     score: Array | None = None
 
 
 class Stochastic(Family, Protocol):
-    """What a minibatch step needs beyond `Family`. `n_rows` is the divisor named above."""
+    """What a minibatch step needs beyond `Family`. `n_rows` is the effective number of rows."""
 
     @property
     def mean(self) -> Array: ...
 
-    def draw(self, rng: np.random.Generator, n_rows: float) -> Draw: ...
+    def draw(self, rng: np.random.Generator, n_rows: float) -> Draw:
+        """Draw one vector of weights."""
 
     def dispersion(self, n_rows: float) -> tuple[Array, float]:
-        """The variances and the entropy that count in the free energy."""
+        """Return the weights' variances and the entropy, as they enter the free energy."""
 
     def since(self, earlier: Self) -> Natural:
-        """The change in natural parameters, in this candidate's coordinates."""
+        """Return the change in natural parameters since `earlier`, centred on the current mean."""
 
 
 @dataclass(frozen=True)
@@ -51,20 +55,21 @@ class FixedCovariance:
     """A Gaussian that learns only its mean. The covariance is None for the identity."""
 
     mean: Array
-    covariance: Array | None = None
-    pushed: Array | float = 0.0  # the precision times the mean's last move
+    covariance: SymmetricMatrix | None = None
+    last_change: Array | float = 0.0  # the precision times the mean's last shift, for momentum
 
     def natural(self) -> Natural:
         return Natural((0.0,))
 
     def with_natural(self, value: Natural) -> Self:
-        (pushed,) = value.parts
-        return replace(self, mean=self.mean + self.preconditioned(pushed), pushed=pushed)
+        (last_change,) = value.parts
+        return replace(
+            self, mean=self.mean + self.preconditioned(last_change), last_change=last_change
+        )
 
     def preconditioned(self, vector: Array) -> Array:
-        if self.covariance is None:
-            return vector
-        return self.covariance * vector if self.covariance.ndim == 1 else self.covariance @ vector
+        """Return the covariance times `vector`."""
+        return vector if self.covariance is None else self.covariance @ vector
 
     def draw(self, rng: np.random.Generator, n_rows: float) -> Draw:
         return Draw(self.mean)
@@ -73,12 +78,12 @@ class FixedCovariance:
         return 0.0, 0.0
 
     def since(self, earlier: Self) -> Natural:
-        return Natural((self.pushed,))
+        return Natural((self.last_change,))
 
 
 @dataclass(frozen=True)
 class MeanField:
-    """A diagonal Gaussian, centred on its mean as the others are."""
+    """A Gaussian with independent weights. `precision` is divided by the effective rows."""
 
     mean: Array
     precision: Array
@@ -91,6 +96,7 @@ class MeanField:
         return self.moved(linear / precision, precision)
 
     def moved(self, shift: Array, precision: Array) -> Self:
+        """Return the Gaussian with its mean shifted, and with this precision."""
         return replace(self, mean=self.mean + shift, precision=precision)
 
     def draw(self, rng: np.random.Generator, n_rows: float) -> Draw:
@@ -100,25 +106,27 @@ class MeanField:
 
     def dispersion(self, n_rows: float) -> tuple[Array, float]:
         precision = DiagonalMatrix(n_rows * as_float(self.precision))
-        # A precision that has diverged must give NaN here, so it is not checked by `factorize`.
-        stds = namespace(self.mean).sqrt(1 / precision.entries)
-        q = Gaussian(self.mean, DiagonalCovariance(stds, precision))
+        # A precision that has diverged must give NaN here, where `factorize` would raise.
+        q = Gaussian(self.mean, precision.unchecked_inverse())
         return q.variance, q.entropy()
 
     def since(self, earlier: Self) -> Natural:
-        moved = earlier.precision * (self.mean - earlier.mean)
-        return Natural((moved, self.precision - earlier.precision))
+        linear = earlier.precision * (self.mean - earlier.mean)
+        return Natural((linear, self.precision - earlier.precision))
 
 
 @dataclass(frozen=True)
 class SpikeAndSlab(MeanField):
-    """Weight j is zero unless ``unit[j]`` is kept. `mean` and `precision` are the slab's."""
+    """The posterior of dropout: a mixture of a spike at zero and a Gaussian slab.
 
-    unit: Array
-    keep: Array  # each unit's probability
+    Weight j is zero unless ``unit[j]`` is kept. `mean` and `precision` are those of the slab.
+    """
+
+    unit: Array  # for each weight, the index of the unit that it leaves
+    keep: Array  # each unit's probability of being kept
 
     def draw(self, rng: np.random.Generator, n_rows: float) -> Draw:
-        """The delta method within the spike and within the slab leaves only the mask random."""
+        """Draw a dropout mask. The weights that it keeps are set to the slab's mean."""
         xp = namespace(self.mean)
         kept = xp.astype(uniform_like(rng, self.keep) < self.keep, self.mean.dtype)
         return Draw(self.mean * xp.take(kept, self.unit), xp.take(kept / self.keep, self.unit))
@@ -129,9 +137,10 @@ class SpikeAndSlab(MeanField):
 
 @dataclass(frozen=True)
 class Bernoulli:
-    """Each weight is its `gain` times -1 or +1, whose mean is ``tanh(logit)``.
+    """Binary weights: each is its `gain` times a random sign, whose mean is ``tanh(logit)``.
 
-    The logits are not divided by the rows: their scale is set by the entropy.
+    The logits are not divided by the effective number of rows. `draw` multiplies the gradient by
+    that number instead.
     """
 
     logit: Array
@@ -149,15 +158,16 @@ class Bernoulli:
         return replace(self, logit=value.parts[0])
 
     def draw(self, rng: np.random.Generator, n_rows: float) -> Draw:
-        """A relaxed sign has a derivative, where a true one has none (Meng et al., 2020)."""
-        xp, uniform = namespace(self.logit), uniform_like(rng, self.logit)
+        """Draw smoothed signs, because a true sign has no derivative (Meng et al., 2020)."""
+        xp = namespace(self.logit)
+        uniform = uniform_like(rng, self.logit)
         noisy = (self.logit + 0.5 * xp.log(uniform / (1 - uniform))) / self.relaxation
-        # (1 - sign^2) / (1 - mean^2), which is 0 / 0 for a decided weight unless taken in logs.
+        # This is (1 - sign^2) / (1 - mean^2). Without logs it would be 0 / 0 for a large logit.
         ratio = xp.exp(2 * (_log_cosh(self.logit) - _log_cosh(noisy)))
         return Draw(self.gain * xp.tanh(noisy), (n_rows / self.relaxation) * self.gain * ratio)
 
     def dispersion(self, n_rows: float) -> tuple[Array, float]:
-        """The entropy is measured from that of the prior, under which both signs are as likely."""
+        """Return no variance, and the entropy minus that of the uniform prior on the signs."""
         xp, logit = namespace(self.logit), as_float(self.logit)
         return 0.0, float(xp.sum(_log_cosh(logit) - logit * xp.tanh(logit)))
 
@@ -166,6 +176,7 @@ class Bernoulli:
 
 
 def _log_cosh(x: Array) -> Array:
+    """Return ``log(cosh(x))`` without overflow."""
     xp = namespace(x)
     size = xp.abs(x)
     return size + xp.log1p(xp.exp(-2 * size)) - math.log(2)

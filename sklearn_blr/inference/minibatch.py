@@ -12,7 +12,12 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, like, namespace, to_host
 from sklearn_blr.families import Gaussian
-from sklearn_blr.families.covariance import Diagonal, DiagonalCovariance, DiagonalMatrix
+from sklearn_blr.families.covariance import (
+    Diagonal,
+    DiagonalCovariance,
+    DiagonalMatrix,
+    as_symmetric_matrix,
+)
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import BernoulliWeights, FittedWeights, PointMass
 from sklearn_blr.families.stochastic import (
@@ -202,7 +207,9 @@ def _first_q(
     mean = as_float(device.move(weights), dtype)
     if family is FixedCovariance:
         covariance = _preconditioner(parameters.preconditioner, weights.size)
-        return FixedCovariance(mean, None if covariance is None else like(covariance, mean))
+        if covariance is None:
+            return FixedCovariance(mean)
+        return FixedCovariance(mean, as_symmetric_matrix(like(covariance, mean)))
     if family is Bernoulli:
         magnitudes = _binary_magnitudes(problem, prior)
         logit = np.arctanh(np.clip(weights / magnitudes, -_MAX_BINARY_MEAN, _MAX_BINARY_MEAN))

@@ -1,1 +1,1 @@
-"""Models turn a candidate and some rows into a site. They hold no fitted state."""
+"""Models map weights to each row's outputs, and the rows' derivatives back to a site."""

@@ -14,17 +14,20 @@ from sklearn_blr.rule import Natural
 
 @dataclass(frozen=True)
 class DataTerm:
-    """What the rows say at one q, summed with their weights."""
+    """The data's site and expected loss at one q, each a weighted sum over the rows."""
 
     site: Natural
     loss: float
     variance_loss: float  # the part of the loss that is due to q's variance, to second order
     rounding: float  # how far rounding may have moved the loss
-    # An estimate of the share of a full step's length that is still to go after it.
+    # An estimate of the error that remains after a step at rate 1, as a share of the step's length.
     contraction: float = 1.0
-    # The whole curvature times a vector, where the site holds only its diagonal blocks.
+    # Multiplies a vector by the whole curvature. It is set if the site holds only diagonal blocks.
     curvature_product: Callable[[Array], Array] | None = None
 
 
 class Model(Protocol):
-    def data_term(self, q: Gaussian, rows: Source) -> DataTerm: ...
+    """A model that a full-batch solver can fit. It holds no fitted state."""
+
+    def data_term(self, q: Gaussian, rows: Source) -> DataTerm:
+        """Return the data's site and loss at `q`, from one pass over the rows."""

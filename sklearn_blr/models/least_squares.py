@@ -1,9 +1,11 @@
-"""Least squares, reduced to one pseudo-row per weight.
+"""Least squares, reduced to one pseudo-row for each weight.
 
-A squared loss sees the rows only through a square root of their Gram matrix. In the basis that
-diagonalises both that matrix and the prior, a diagonal candidate *is* the full posterior, and a
-step of the rule costs O(weights). The rule does not depend on the basis, so its iterates are
-those of a full covariance.
+A squared loss depends on the rows only through a square root of their Gram matrix. One basis
+diagonalises both that matrix and the prior's precision. In that basis the exact posterior has a
+diagonal covariance, and a step of the rule costs O(weights). The rule does not depend on the basis,
+so its iterates are those of a full covariance.
+
+The reduction and the change of basis are ordinary linear algebra, and do not use the rule.
 """
 
 from __future__ import annotations
@@ -20,13 +22,18 @@ from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.models.base import DataTerm
 
 
-def _augmented(design: Design, batch: Batch) -> Array:
+def _with_target(design: Design, batch: Batch) -> Array:
+    """Return a block's scaled design matrix, with y as a last column."""
     return namespace(batch.y).concat([dense(design.rows(batch.X)), batch.y[:, None]], axis=1)
 
 
 def root_by_gram(design: Design, rows: Source) -> Array:
-    """A matrix with the same Gram matrix as ``[design, y]``. Fast, but squares the condition."""
-    is_plain, width = not (rows.is_weighted or rows.is_sparse), design.width
+    """Return a small matrix that has the same weighted Gram matrix as ``[design, y]``.
+
+    Forming the Gram matrix is fast, but it squares the condition number.
+    """
+    is_plain = not (rows.is_weighted or rows.is_sparse)
+    width = design.width
 
     def products(batch: Batch) -> tuple[Array, Array, Array]:
         scaled, weighted_y = design.rows(batch.X), batch.weight * batch.y
@@ -38,13 +45,18 @@ def root_by_gram(design: Design, rows: Source) -> Array:
 
 
 def root_of_site(site: DataSite) -> Array:
-    """The same, for rows that are gone."""
+    """Return what `root_by_gram` would, for discarded rows of which only the site remains."""
     root = _root(site.curvature.dense(), site.linear, 2 * site.loss)
     y = root[:, -1] + root[:, :-1] @ site.anchor
     return namespace(root).concat([root[:, :-1], y[:, None]], axis=1)
 
 
 def _root(gram: Array, cross: Array, total: Array) -> Array:
+    """Return R such that ``R.T @ R`` is ``[[gram, cross], [cross, total]]``.
+
+    The matrix may be singular, so this uses an eigendecomposition, after scaling to a unit
+    diagonal.
+    """
     xp = namespace(gram)
     last = xp.concat([cross, like([float(total)], cross)])
     gram = xp.concat([xp.concat([gram, cross[:, None]], axis=1), last[None, :]])
@@ -55,14 +67,17 @@ def _root(gram: Array, cross: Array, total: Array) -> Array:
 
 
 def root_by_qr(design: Design, rows: Source) -> Array:
-    """As `root_by_gram`, with twice the digits on collinear columns, at ten times the cost."""
+    """Return what `root_by_gram` does, by a QR decomposition.
+
+    That keeps twice the digits on collinear columns, at about ten times the cost.
+    """
     xp = rows.device.xp
 
     def triangle(matrix: Array) -> Array:
         return matrix if matrix.shape[0] <= matrix.shape[1] else xp.linalg.qr(matrix)[1]
 
     return rows.reduce(
-        lambda batch: triangle(_augmented(design, batch) * xp.sqrt(batch.weight)[:, None]),
+        lambda batch: triangle(_with_target(design, batch) * xp.sqrt(batch.weight)[:, None]),
         lambda first, second: triangle(xp.concat([first, second])),
         BlockHint(16 * design.width, 4 * design.width),
     )
@@ -70,14 +85,18 @@ def root_by_qr(design: Design, rows: Source) -> Array:
 
 @dataclass(frozen=True)
 class DiagonalLeastSquares:
-    """Row j of the source observes weight j alone. No weights can explain the `remainder`."""
+    """A `Model` in which pseudo-row j depends only on weight j, with the slope ``X[j, 0]``.
+
+    `remainder` is the part of the loss that no weights can explain.
+    """
 
     remainder: float
 
     def data_term(self, q: Gaussian, rows: Source) -> DataTerm:
         assert isinstance(rows, Rows)
         slope = rows.X[:, 0]
-        error, curvature = slope * q.mean - rows.y, slope**2
+        error = slope * q.mean - rows.y
+        curvature = slope**2
         variance_loss = 0.5 * float(curvature @ q.variance)
         loss = self.remainder + 0.5 * float(error @ error) + variance_loss
         xp = namespace(error)
@@ -87,21 +106,22 @@ class DiagonalLeastSquares:
 
 @dataclass(frozen=True)
 class Eigenbasis:
-    """The problem in coordinates u, where the weights are ``basis @ u``."""
+    """A least-squares problem in diagonal form, in coordinates u with the weights ``basis @ u``."""
 
     model: DiagonalLeastSquares
     rows: Rows
     prior_precisions: Array
     basis: Array
-    inverse: Array
-    log_determinant: float
+    inverse: Array  # of `basis`
+    log_determinant: float  # the log of the absolute determinant of `basis`
     inflation: float  # the largest variance inflation factor: about the condition number squared
 
 
 def diagonalize(root: Array, prior_precisions: Array, ratio: float) -> Eigenbasis:
-    """A generalised SVD of a `root` of ``[design, y]`` and of the prior's precisions.
+    """Diagonalise the data and the prior together, by a generalised singular value decomposition.
 
-    `ratio` is a guess at the prior's strength over the noise's precision. It affects only rounding.
+    `root` is what `root_by_gram` or `root_by_qr` returns. `ratio` is a guess at the prior's
+    precision scale divided by the noise's precision, and affects only rounding.
     """
     xp = namespace(root)
     size = prior_precisions.shape[0]
@@ -114,12 +134,12 @@ def diagonalize(root: Array, prior_precisions: Array, ratio: float) -> Eigenbasi
     left, singular, right = xp.linalg.svd(orthogonal[:n_rows, :], full_matrices=n_rows < size)
     projection = y @ left
     error = y - left @ projection
-    unseen = xp.zeros_like(prior_precisions[singular.shape[0] - 1 : -1])
+    padding = xp.zeros_like(prior_precisions[singular.shape[0] - 1 : -1])
     prior_rows = orthogonal[n_rows:, :] @ right.T
     basis = invert_upper(upper) @ right.T
     return Eigenbasis(
         model=DiagonalLeastSquares(0.5 * float(error @ error)),
-        rows=Rows(xp.concat([singular, unseen])[:, None], xp.concat([projection, unseen])),
+        rows=Rows(xp.concat([singular, padding])[:, None], xp.concat([projection, padding])),
         prior_precisions=xp.sum(prior_rows**2, axis=0) / ratio,
         basis=basis,
         inverse=right @ upper,

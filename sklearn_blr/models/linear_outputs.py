@@ -25,19 +25,22 @@ def noise_variance_ratios(dof: float | None, n_samples: int, rng: np.random.Gene
 class WeightUncertainty:
     """The covariance of a component's weights, including the uncertainty of a learnt noise.
 
-    Where the rows determine a direction, its variance is proportional to the noise variance. That
-    is uncertain too, which gives the weights the tails of a Student-t.
+    In a direction that the rows determine, the variance is proportional to the noise variance. A
+    learnt noise variance is itself uncertain, which gives the weights the tails of a Student-t.
     """
 
     covariance: StoredCovariance
     noise_dof: float | None = None
-    noise_shares: Array = None  # of each direction's variance
+    noise_shares: Array = None  # the share of each direction's variance that scales with the noise
 
     @classmethod
     def with_learnt_noise(
         cls, covariance: StoredCovariance, prior_precisions: Array, scales: Array, dof: float
     ) -> Self:
-        """Widen q's `covariance` for the noise, and multiply each output by its scale."""
+        """Return q's `covariance` with the Student-t variance inflation for `dof` applied.
+
+        Each output's weights are also multiplied by its entry of `scales`.
+        """
         inflation = variance_inflation(dof)
         data_shares = np.clip(1 - covariance.prior_shares(prior_precisions), 0, 1)
         shares = inflation * data_shares / (1 + data_shares * (inflation - 1))
@@ -72,11 +75,13 @@ class LinearOutputs(Outputs):
         super().__init__(scaling, len(weights))
         # The weights of the scaled columns, of shape (outputs, width), for outputs in y's units.
         self.weights = weights * self.output_scales[:, None]
-        self._covariance, self._prior, self._noise_dof = covariance, prior_precisions, noise_dof
+        self._covariance = covariance
+        self._prior = prior_precisions
+        self._noise_dof = noise_dof
 
     @cached_property
     def uncertainty(self) -> WeightUncertainty:
-        """The covariance of `weights`."""
+        """The uncertainty of `weights`, in the same units."""
         covariance, scales = self._covariance, self.output_scales
         if self._noise_dof is None:
             return WeightUncertainty(covariance.scaled(scales))
@@ -90,12 +95,10 @@ class LinearOutputs(Outputs):
         return self._outputs(X, self.weights, self.output_centers)
 
     def _outputs(self, X: Array, weights: Array, centers: Array) -> Array:
+        """Return the outputs (n, k) for k rows of `weights`, each plus its entry of `centers`."""
         device = device_of(X)
-        design, weights, centers = (
-            self.design.to(device),
-            device.move(weights),
-            device.move(centers),
-        )
+        design = self.design.to(device)
+        weights, centers = device.move(weights), device.move(centers)
 
         def block(rows: Array) -> tuple[Array]:
             return (finite(design.outputs(rows, weights)) + centers,)
@@ -105,7 +108,10 @@ class LinearOutputs(Outputs):
     def map_moments(
         self, X: Array, function: Summaries = unchanged, covariance: StoredCovariance | None = None
     ) -> list[Array]:
-        """Another `covariance` may stand in for that of the weights."""
+        """Apply `function` to the mean and variance of the outputs, a block of rows at a time.
+
+        A given `covariance` replaces that of the weights.
+        """
         device = device_of(X)
         design, weights = self.design.to(device), device.move(self.weights)
         centers = like(self.output_centers, weights)
@@ -124,7 +130,7 @@ class LinearOutputs(Outputs):
         return map_rows(X, forms.values_per_row, block, stays_sparse=stays_sparse)
 
     def training_moments(self, X: Array) -> list[Array]:
-        """Return the moments at the training rows, which are known to lie in their own span."""
+        """Return the mean and variance at the training rows, which lie within the row space."""
         return self.map_moments(X, covariance=self.uncertainty.covariance.seen_by_rows())
 
     def noise_dependent_variance(self, X: Array) -> Array:

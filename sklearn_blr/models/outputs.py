@@ -14,29 +14,31 @@ from sklearn_blr.backend.blocks import map_blocks
 from sklearn_blr.backend.sparse import blocks_of, row_slice
 from sklearn_blr.data.scaling import Scaling
 
-# Takes a block of rows' arrays, such as their means and variances, and returns those to keep.
+# Takes arrays for a block of rows, such as their means and variances, and returns those to keep.
 Summaries: TypeAlias = Callable[..., Iterable[Array]]
 _MIN_BLOCK_ROWS = 64  # With fewer, Python's overhead would outweigh a block's work.
 
 
 class NonFiniteOutput(ArithmeticError):
-    """A row's output is NaN or infinite, so the row itself is or nearly is."""
+    """A row's output is NaN or infinite, because the row holds such a value or a huge one."""
 
 
 def finite(values: Array) -> Array:
+    """Return `values`, or raise `NonFiniteOutput` if their sum is not finite."""
     if not math.isfinite(float(namespace(values).sum(values))):
         raise NonFiniteOutput
     return values
 
 
 def unchanged(*values: Array) -> Iterable[Array]:
+    """Return the arguments. This is the `Summaries` function that keeps everything."""
     return values
 
 
 class Outputs(ABC):
-    """A model together with one component of its posterior.
+    """The outputs of a fitted model at new rows, under one component of its posterior.
 
-    It computes where X lives. Outputs are float64, and the first is in the units of y.
+    The work is done on the device of X. Outputs are float64, and the first is in the units of y.
     """
 
     def __init__(self, scaling: Scaling, n_outputs: int) -> None:
@@ -53,7 +55,10 @@ class Outputs(ABC):
 
     @abstractmethod
     def sample(self, X: Array, noise_ratios: Array, rng: np.random.Generator) -> Array:
-        """Return ``(n, outputs, draws)``, with one draw of the weights for each noise ratio."""
+        """Draw outputs ``(n, outputs, draws)``, with one draw of the weights for each noise ratio.
+
+        A noise ratio is a draw of the noise variance, divided by its mean.
+        """
 
     def noise_dependent_variance(self, X: Array) -> Array:
         """Return the part of one output's variance that is proportional to the noise variance."""
@@ -68,9 +73,10 @@ def map_rows(
     *,
     stays_sparse: bool = False,
 ) -> list[Array]:
-    """Apply `function` to blocks of rows, and join its results.
+    """Apply `function` to blocks of rows, and concatenate its results.
 
-    `n_values` is the working memory of a row in numbers, unless it is sparse and `stays_sparse`.
+    `n_values` is the working memory of one row, in numbers, and sets the size of a block. If X is
+    sparse and `function` keeps it so (`stays_sparse`), the stored entries set the size instead.
     """
     device = device_of(X)
     blocks = blocks_of(X, device, 8 * n_values, min_rows, X.shape[1] if stays_sparse else None)

@@ -1,4 +1,4 @@
-"""The named solvers. These classes hold their parameters, and `table` says what each one is."""
+"""The named solvers. Each class holds the parameters of one solver."""
 
 from sklearn_blr.solvers.parameters import (
     IVON,
@@ -32,6 +32,6 @@ __all__ = [
     "Vadam",
 ]
 
-# Pickles record this path, which outlives any move of a file.
+# Pickles record a class's module. Giving the public path keeps them valid if a file moves.
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -1,4 +1,4 @@
-"""Shorten a step of the rule until it is valid and does no harm."""
+"""Backtracking: try ever shorter steps until one is valid and acceptable."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The solver for convex losses: take steps of the rule, shorten harmful ones, stop when q rests."""
+"""The full-batch solver of linear models: steps of the rule, with backtracking and L-BFGS.
+
+With a `batch_size` it steps through minibatches instead, and checks the objective after each epoch.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +21,23 @@ from sklearn_blr.solvers.objective import Evaluation, Objective, Scales, SearchD
 from sklearn_blr.solvers.options import SolverOptions
 
 _MAX_HALVINGS = 30  # A step that is a billionth of the first changes nothing but rounding.
-_BOLD_TRIALS = 3  # at the look-ahead direction, before falling back on the natural gradient
-# Far from the solution the plain rule, being Newton's method, is better than any extrapolation.
+# The trials along the search direction, before falling back on the plain natural gradient. Each
+# costs a pass over the rows, and a direction adjusted for the hyperparameters may not descend.
+_LOOK_AHEAD_TRIALS = 3
+# The steps before L-BFGS starts. Far from the solution the plain rule acts like Newton's method,
+# and does better than an extrapolation.
 _PLAIN_STEPS = 3
 # The most that an L-BFGS step may change any whitened coordinate of the covariance. Its model is
 # quadratic in those coordinates, which fails for larger changes.
 _TRUSTED_CHANGE = 0.4
-_SHORT_LBFGS_RATE = 0.3  # of a second try along an L-BFGS step that was rejected
-_NEGLIGIBLE_CHANGE = 1e-10  # standard deviations. A closing step so short is only rounding.
+# A rejected L-BFGS step is tried once more at this share of its length, to keep its memory.
+_SHORT_LBFGS_RATE = 0.3
+# A closing step shorter than this many standard deviations is only rounding, and is skipped.
+_NEGLIGIBLE_CHANGE = 1e-10
 # Reject a step as an overshoot if the slope changes sign and keeps this share of its size.
 _OVERSHOOT_SLOPE = 0.95
-# However small the rows' variances, assume that this share of a step's error survives it.
+# When anticipating the closing step, assume that it leaves at least this share of the error. The
+# estimate from the rows' variances can be too optimistic.
 _LEAST_CONTRACTION = 0.02
 # The rounding of a large mean may excuse a change of up to this many standard deviations.
 _COARSEST_RESOLUTION = 0.1
@@ -40,7 +49,7 @@ class State:
 
     evaluation: Evaluation
     direction: SearchDirection
-    rate: float  # the last full-batch rate, or the level at which the minibatch schedule rests
+    rate: float  # the last full-batch rate, or the floor of the minibatch rate
     memory: Memory = field(default_factory=Memory)
     lbfgs_step: Array | None = None  # in whitened coordinates
     n_updates: int = 0
@@ -51,7 +60,7 @@ class State:
 
 @dataclass(frozen=True)
 class Run:
-    """The end of a solver's run. `q` is at most one small step past the last `evaluation`."""
+    """The result of a solver's run. `q` is at most one small step past the last `evaluation`."""
 
     q: Gaussian
     evaluation: Evaluation
@@ -67,6 +76,8 @@ class Run:
 
 
 class _Trial(NamedTuple):
+    """A step to try: an update and its rate."""
+
     update: Update
     step: Array  # in whitened coordinates
     rate: float
@@ -77,9 +88,11 @@ def solve(
 ) -> Run:
     """Update `q` until a step at rate 1 would move it by less than the tolerance.
 
-    The first update uses `first_scales`, for a start that says nothing about learnt ones.
+    If `first_scales` is given, the first update uses it in place of the scales that are best for
+    `q`. Pass it when `q` is an arbitrary start, from which the scales cannot be estimated.
     """
-    evaluation, rate = objective.evaluate(q), options.rate
+    evaluation = objective.evaluate(q)
+    rate = options.rate
     if options.batch_size:
         rate = min(rate, 2 * options.batch_size / objective.rows.n_rows, 1.0)
     direction = objective.direction(evaluation, first_scales)
@@ -122,26 +135,33 @@ def _measure(options: SolverOptions, state: State) -> Progress:
 
 
 def _with_closing_step(result: Run, state: State, options: SolverOptions) -> Run:
-    """Take the step that showed convergence. It is too short to be worth another pass."""
-    update, taken, rate = state.direction.update, state.direction.step, min(options.rate, 1.0)
+    """Apply the short step that showed convergence, without another pass to evaluate it."""
+    update, taken = state.direction.update, state.direction.step
+    rate = min(options.rate, 1.0)
     if state.lbfgs_step is not None:
         update, taken = _lbfgs_update(state), state.lbfgs_step
     try:
         q = update.take(result.q, rate)
     except InvalidCandidate:
         return replace(result, loss_curve=result.loss_curve or [state.evaluation.value])
+    # The objective after the step is predicted by a quadratic model.
     fall = rate * (1 - rate / 2) * max(float(taken @ state.direction.negative_gradient), 0.0)
     curve = [*result.loss_curve, state.evaluation.value - fall]
     return replace(result, q=q, loss_curve=curve, scales=update.scales)
 
 
 def _lbfgs_update(state: State) -> Update:
+    """Return the L-BFGS step as an `Update`, whose target is where that step ends.
+
+    This target is an extrapolation, and no sum of sites. The rule's blend only interpolates towards
+    it when the step has to be shortened.
+    """
     target = state.evaluation.q.displaced(state.lbfgs_step)
     return Update(target, state.direction.update.scales, solved=True)
 
 
 def _trials(objective: Objective, options: SolverOptions, state: State) -> Iterator[_Trial]:
-    """Yield the steps to try, the boldest first."""
+    """Yield the steps to try in order: L-BFGS, the search direction, then the natural gradient."""
     evaluation, direction, rate = state.evaluation, state.direction, options.rate
     if state.lbfgs_step is not None:
         update = _lbfgs_update(state)
@@ -149,7 +169,7 @@ def _trials(objective: Objective, options: SolverOptions, state: State) -> Itera
         yield _Trial(update, state.lbfgs_step, _SHORT_LBFGS_RATE)
     if options.accelerate:
         rate = min(rate, 2 * state.rate)
-    for _ in range(_BOLD_TRIALS):
+    for _ in range(_LOOK_AHEAD_TRIALS):
         yield _Trial(direction.update, direction.step, rate)
         rate = min(rate / 2, 1.0)
     # Only the natural gradient itself is sure to descend.
@@ -160,7 +180,8 @@ def _trials(objective: Objective, options: SolverOptions, state: State) -> Itera
 
 def _full_step(objective: Objective, options: SolverOptions, state: State) -> State | None:
     """Take the first trial step that does not raise the objective, if there is one."""
-    old, rounding = state.evaluation, objective.rounding(state.evaluation)
+    old = state.evaluation
+    rounding = objective.rounding(old)
 
     def attempt(trial: _Trial) -> tuple[_Trial, Evaluation, SearchDirection] | None:
         update = trial.update
@@ -177,7 +198,7 @@ def _full_step(objective: Objective, options: SolverOptions, state: State) -> St
     if (accepted := backtrack(_trials(objective, options, state), attempt)) is None:
         if not state.is_provisional:
             return None
-        # At the given scales the start was already the best, so go on at the learnt ones.
+        # The start was already optimal for the given scales, so continue with the learnt ones.
         return replace(state, direction=objective.direction(old), n_updates=1, is_provisional=False)
     (trial, evaluation, direction), n_rejected = accepted
     was_lbfgs = trial.step is state.lbfgs_step
@@ -197,25 +218,28 @@ def _full_step(objective: Objective, options: SolverOptions, state: State) -> St
 
 
 def _with_lbfgs_step(state: State, memory: Memory) -> State:
-    """Add an L-BFGS step, unless it would go uphill or the covariance is still far off."""
-    proposal, n_weights = memory.step(state.direction), state.evaluation.q.mean.shape[0]
+    """Add an L-BFGS step, unless it would go uphill or the covariance is far from converged."""
+    proposal = memory.step(state.direction)
+    n_weights = state.evaluation.q.mean.shape[0]
     if float(proposal @ state.direction.negative_gradient) <= 0:
         return state
-    excess = _largest(proposal[n_weights:]) / _TRUSTED_CHANGE
-    if excess > 1 and not memory.pairs:
+    overshoot_ratio = _largest(proposal[n_weights:]) / _TRUSTED_CHANGE
+    if overshoot_ratio > 1 and not memory.pairs:
         return state
-    return replace(state, memory=memory, lbfgs_step=proposal / max(excess, 1.0))
+    return replace(state, memory=memory, lbfgs_step=proposal / max(overshoot_ratio, 1.0))
 
 
 def _epoch(objective: Objective, options: SolverOptions, state: State) -> State:
     """Make one pass in minibatches, and undo it if it raised the objective.
 
     In the first epoch, step t has the rate ``1 / (1 / options.rate + t)``, which averages the sites
-    so far, until that falls to a resting level. The level halves whenever an epoch does not help.
+    so far. The rate stops falling at the floor ``state.rate``, which later epochs use throughout.
+    The floor halves whenever an epoch is undone.
     """
     old, rows, n_rejected = state.evaluation, objective.rows, state.n_rejected
     assert options.batch_size and options.rng and isinstance(rows, Rows)
-    q, done = old.q, replace(state, n_updates=state.n_updates + 1, is_provisional=False)
+    q = old.q
+    counted = replace(state, n_updates=state.n_updates + 1, is_provisional=False)
     try:
         for t, batch in enumerate(rows.batches(options.batch_size, options.rng)):
             rate = state.rate if state.n_updates else max(state.rate, 1 / (1 / options.rate + t))
@@ -231,5 +255,7 @@ def _epoch(objective: Objective, options: SolverOptions, state: State) -> State:
         has_helped = False
     if not has_helped:
         direction = objective.direction(old)
-        return replace(done, direction=direction, rate=state.rate / 2, n_rejected=n_rejected + 1)
-    return replace(done, evaluation=new, direction=objective.direction(new), n_rejected=n_rejected)
+        return replace(counted, direction=direction, rate=state.rate / 2, n_rejected=n_rejected + 1)
+    return replace(
+        counted, evaluation=new, direction=objective.direction(new), n_rejected=n_rejected
+    )

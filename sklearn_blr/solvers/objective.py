@@ -17,9 +17,10 @@ from sklearn_blr.priors.gaussian import GaussianPrior
 from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 
-# Conjugate gradients only find a direction, which the next step corrects, so they may stop early:
-# at this relative residual, or after this many products.
+# Conjugate gradients stop at this relative residual. They only find a search direction, whose error
+# the next step corrects.
 SOLVE_TOLERANCE = 0.03
+# They also stop after this many products, because each product is a pass over the rows.
 _MAX_SOLVE_STEPS = 200
 
 
@@ -32,7 +33,7 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """An approximate posterior q, with what one pass over the rows found there."""
+    """An approximate posterior q, with its data term and the objective's value there."""
 
     q: Gaussian
     data_term: DataTerm
@@ -53,6 +54,7 @@ class Update:
         return q.with_shift if self.solved else None
 
     def take(self, q: Gaussian, rate: float) -> Gaussian:
+        """Return `q` after a step towards the target at this rate."""
         return step(q, self.target, rate, self.reader(q))
 
 
@@ -62,7 +64,7 @@ class SearchDirection:
 
     update: Update
     step: Array  # the update at rate 1, to first order
-    negative_gradient: Array  # minus the natural gradient
+    negative_gradient: Array  # minus the objective's natural gradient
 
 
 # Adjusts the plain direction for hyperparameters that change along with q.
@@ -71,10 +73,11 @@ LookAhead: TypeAlias = Callable[["Objective", Evaluation, SearchDirection], Sear
 
 @dataclass(frozen=True)
 class Objective:
-    """What a full-batch fit minimises. With `at_mean` that is the penalised loss at q's mean.
+    """The free energy that a full-batch fit minimises.
 
-    The `prior` has one term. Its scale and the `noise` are minimised over in closed form at each q,
-    so the objective is a function of q alone.
+    With `at_mean` it is the penalised loss at q's mean instead. The `prior` has one term. That
+    term's scale and the `noise` are minimised over in closed form at each q, so the objective is a
+    function of q alone.
     """
 
     model: Model
@@ -85,7 +88,7 @@ class Objective:
     at_mean: bool = False
     constant: float = 0.0
     look_ahead: LookAhead | None = None
-    # The number of outputs, if the loss cannot see a shift that is common to all of them.
+    # The number of outputs if adding one number to all of them leaves the loss unchanged, else 0.
     n_shiftable: int = 0
     solve_tolerance: float = SOLVE_TOLERANCE
 
@@ -94,16 +97,18 @@ class Objective:
         return self.prior.terms[0].scale
 
     def energies_at_mean(self, q: Gaussian) -> list[float]:
+        """Return the prior's `energies` for weights that equal q's mean."""
         return self.prior.energies((q.mean - self.prior.mean) ** 2)
 
     def _prior_loss(self, energies: list[float], scale: float) -> float:
         return self.prior.loss_at(energies, (scale,)) + self.prior_scale.hyperprior_loss(scale)
 
     def evaluate(self, q: Gaussian) -> Evaluation:
+        """Evaluate the objective at `q`, which takes one pass over the rows."""
         return self.evaluation(q, self.model.data_term(q, self.rows))
 
     def evaluation(self, q: Gaussian, data_term: DataTerm) -> Evaluation:
-        """Complete an evaluation whose pass over the rows has been made."""
+        """Evaluate the objective at `q`, given its data term. Raise unless the value is finite."""
         energies = self.prior.energies((q.mean - self.prior.mean) ** 2 + q.variance)
         data_energy = data_term.loss / self.temperature
         if not math.isfinite(data_energy):
@@ -119,7 +124,11 @@ class Objective:
         return Evaluation(q, data_term, scales, value)
 
     def without_common_shift(self, q: Gaussian) -> Gaussian:
-        """Centre the outputs' weights. Minibatch noise shifts them, and only the prior resists."""
+        """Return `q` with the average over outputs subtracted from each output's weights.
+
+        The noise of minibatches moves that average. The loss ignores it, so only the prior would
+        bring it back, and slowly.
+        """
         if not self.n_shiftable:
             return q
         xp = namespace(q.mean)
@@ -172,14 +181,17 @@ class Objective:
     def _with_newton_mean(
         self, q: Gaussian, product: Callable[[Array], Array], direction: SearchDirection
     ) -> SearchDirection:
-        """Move the mean by the whole curvature, where q holds only its diagonal blocks.
+        """Replace the mean's step by Newton's, when q stores only diagonal blocks of the curvature.
 
-        With the blocks alone, correlated features would force a rate as low as 2 / weights.
+        Conjugate gradients solve with the whole curvature. With the blocks alone, correlated
+        features would force a rate as low as 2 divided by the number of weights.
         """
-        (linear, *rest), scales = direction.update.target.parts, direction.update.scales
-        prior, data = self.prior.precisions_at((scales.prior,)), scales.noise / self.temperature
+        linear, *rest = direction.update.target.parts
+        scales = direction.update.scales
+        prior_precisions = self.prior.precisions_at((scales.prior,))
+        data_scale = scales.noise / self.temperature
         shift = conjugate_gradients(
-            lambda vector: data * product(vector) + prior * vector,
+            lambda vector: data_scale * product(vector) + prior_precisions * vector,
             q.covariance.solve,
             linear,
             tolerance=self.solve_tolerance,

@@ -1,7 +1,9 @@
-"""Online convex optimisation: one step of the rule for each row, with the last q as its prior.
+"""Online convex optimisation: online gradient descent and the online Newton step.
 
-After each step the mean is projected back into a ball, in q's own metric, which is no part of the
-rule. Each step needs the one before it, so they run on the host.
+Each row updates the weights once, and they are then projected back into a ball around zero. Before
+the projection, an update can be derived as a step of the rule at rate 1 with the previous Gaussian
+as the prior. The code uses the closed forms, and does not call the rule. Each update needs the
+previous one, so they all run on the host.
 """
 
 from __future__ import annotations
@@ -20,15 +22,18 @@ from sklearn_blr.data import Rows
 from sklearn_blr.data.scaling import Design
 from sklearn_blr.families.covariance import DenseMatrix, DiagonalMatrix, SymmetricMatrix
 from sklearn_blr.likelihoods.base import ObservationModel
-from sklearn_blr.loop import step
-from sklearn_blr.rule import Natural
+
+# The learning rate of the online Newton step for classes, if the user gives none. The outer product
+# of the gradient is divided by it, so a larger rate keeps the steps long for more rows.
+_NEWTON_RATE = 2.0
 
 
 @dataclass(frozen=True)
 class OnlineGradient:
-    """Online gradient descent. The covariance is the rate, which falls as the squares grow.
+    """The state of online gradient descent, whose step size is ``1 / sqrt(squares)``.
 
-    Each step adds its gradient's squared length over the radius's, or else 1 / learning_rate**2.
+    With a `learning_rate`, each row adds ``1 / learning_rate**2`` to `squares`. Without one, each
+    row adds the squared length of its gradient, divided by the squared `radius`.
     """
 
     mean: Array
@@ -36,47 +41,44 @@ class OnlineGradient:
     radius: float
     learning_rate: float | None
 
-    def natural(self) -> Natural:
-        return Natural((0.0, self.squares))
-
-    def with_natural(self, value: Natural) -> Self:
-        descent, squares = value.parts
-        mean = self.mean + descent / math.sqrt(squares) if squares else self.mean
+    def updated(self, direction: Array, slope: float, curvature: float) -> Self:
+        """Return the state after a row whose gradient is ``slope * direction``."""
+        gradient = slope * direction
+        if self.learning_rate:
+            squares = self.squares + self.learning_rate**-2
+        else:
+            squares = self.squares + float(gradient @ gradient) / self.radius**2
+        if math.isinf(self.squares):  # This would freeze the weights. NaN makes the fit fail.
+            squares = math.nan
+        mean = self.mean - gradient / math.sqrt(squares) if squares else self.mean
         mean = mean / max(math.sqrt(mean @ mean) / self.radius, 1.0)
         return type(self)(mean, squares, self.radius, self.learning_rate)
 
-    def updated(self, direction: Array, slope: float, curvature: float) -> Self:
-        descent, rate = -slope * direction, self.learning_rate
-        growth = rate**-2 if rate else float(descent @ descent) / self.radius**2
-        return step(self, Natural((descent, self.squares + growth)), 1.0)
-
     @property
     def precision(self) -> SymmetricMatrix:
+        """The inverse of the step size, times the identity."""
         return DiagonalMatrix(np.full(self.mean.size, math.sqrt(self.squares)))
 
 
 @dataclass(frozen=True)
 class OnlineNewton:
-    """The online Newton step. Natural parameters are those along `direction`, less q's own."""
+    """The state of the online Newton step. `covariance` is the inverse curvature, (d, d)."""
 
     mean: Array
     covariance: Array
     radius: float
-    direction: Array = None
-
-    def natural(self) -> Natural:
-        return Natural((0.0, 0.0))
-
-    def with_natural(self, value: Natural) -> Self:
-        (descent, curvature), gain = value.parts, self.covariance @ self.direction
-        left = 1 / (1 + curvature * float(gain @ self.direction))
-        covariance = self.covariance - (curvature * left * gain)[:, None] * gain
-        mean = _projected(self.mean + descent * left * gain, covariance, self.radius)
-        return type(self)(mean, covariance, self.radius)
 
     def updated(self, direction: Array, slope: float, curvature: float) -> Self:
-        q = type(self)(self.mean, self.covariance, self.radius, direction)
-        return step(q, Natural((-slope, curvature)), 1.0)
+        """Return the state after a row whose gradient is ``slope * direction``.
+
+        The row adds `curvature` times the outer product of `direction` to the precision. The
+        Sherman-Morrison formula gives the new covariance.
+        """
+        gain = self.covariance @ direction
+        shrinkage = 1 / (1 + curvature * float(gain @ direction))
+        covariance = self.covariance - (curvature * shrinkage * gain)[:, None] * gain
+        mean = _projected(self.mean - slope * shrinkage * gain, covariance, self.radius)
+        return type(self)(mean, covariance, self.radius)
 
     @property
     def precision(self) -> SymmetricMatrix:
@@ -84,18 +86,26 @@ class OnlineNewton:
 
 
 def _projected(mean: Array, covariance: Array, radius: float) -> Array:
-    """The point of the ball that is nearest in the precision's norm."""
+    """Return the point of the ball that is nearest to `mean` in the precision's norm.
+
+    That point is ``inverse(I + multiplier * covariance) @ mean``, for the Lagrange multiplier that
+    puts it on the ball's surface.
+    """
     if not radius**2 < mean @ mean < math.inf:
         return mean
     variances, axes = np.linalg.eigh(covariance)
-    variances, along = np.maximum(variances, 1e-16 * variances[-1]), mean @ axes
-    most = 2 * math.hypot(*along) / radius / variances[0]
+    variances = np.maximum(variances, 1e-16 * variances[-1])  # Rounding can make one negative.
+    coordinates = mean @ axes
+    upper_bound = 2 * math.hypot(*coordinates) / radius / variances[0]
 
-    def excess(pull: float) -> float:
-        return 1 / radius - 1 / math.hypot(*(along / (1 + pull * variances)))
+    def secular(multiplier: float) -> float:
+        """Return a nearly linear function that is positive while the point is outside the ball."""
+        return 1 / radius - 1 / math.hypot(*(coordinates / (1 + multiplier * variances)))
 
-    pull = brentq(excess, 0.0, most, xtol=1e-300, maxiter=500) if excess(0.0) > 0 else 0.0
-    return axes @ (along / (1 + pull * variances))
+    multiplier = 0.0
+    if secular(0.0) > 0:
+        multiplier = brentq(secular, 0.0, upper_bound, xtol=1e-300, maxiter=500)
+    return axes @ (coordinates / (1 + multiplier * variances))
 
 
 def sweep(
@@ -105,7 +115,7 @@ def sweep(
     rows: Rows,
     rate: float | None,
 ) -> tuple[OnlineGradient | OnlineNewton, float]:
-    """Take a step for each row, and return q with the sum of each row's loss before its step."""
+    """Update q row by row. Return it, and the sum of each row's loss before its update."""
     total = 0.0
     # A regressor's own curvature gives recursive least squares. Other losses take the gradient's
     # outer product, as the regret bound requires.
@@ -119,7 +129,7 @@ def sweep(
             total += weight * float(terms.loss[0])
             if takes_outer_product:
                 gradient = (terms.gradient.T * x).ravel()
-                q = q.updated(gradient, weight, weight / (rate or 2.0))
+                q = q.updated(gradient, weight, weight / (rate or _NEWTON_RATE))
             else:
                 q = q.updated(x, weight * terms.gradient[0, 0], weight * terms.curvature[0, 0])
     return q, total

@@ -11,7 +11,10 @@ from sklearn_blr.loop import Report, silent
 
 @dataclass(frozen=True)
 class SolverOptions:
-    """An update is one step on all rows, or one epoch if there is a `batch_size`."""
+    """The options of the full-batch and Gauss-Newton solvers.
+
+    An update is one step on all rows, or one epoch if there is a `batch_size`.
+    """
 
     rate: float
     max_updates: int
@@ -20,5 +23,5 @@ class SolverOptions:
     # Whether `tolerance` applies to the error that is estimated to remain after the closing step.
     anticipate: bool = False
     batch_size: int | None = None
-    rng: np.random.Generator | None = None  # It shuffles minibatches.
+    rng: np.random.Generator | None = None  # shuffles the rows into minibatches
     report: Report = silent

@@ -8,14 +8,14 @@ from sklearn.base import BaseEstimator
 
 
 class VON(BaseEstimator):
-    """Variational online Newton: the rule with exact expectations under a Gaussian candidate.
+    """Variational online Newton: the rule with exact expectations under a Gaussian posterior.
 
     Parameters
     ----------
     n_points : int or "auto", default="auto"
         The number of fixed points that integrate each row's softmax: a power of two from 16 to
-        65,536. "auto" takes up to 1,024, and fewer for many rows or classes. Other likelihoods need
-        none.
+        65,536. "auto" takes up to 1,024, and fewer for many rows or classes. Other likelihoods
+        ignore this parameter.
     """
 
     def __init__(self, n_points: int | str = "auto") -> None:
@@ -23,27 +23,34 @@ class VON(BaseEstimator):
 
 
 class Newton(BaseEstimator):
-    """Newton's method: the rule with expectations taken at the mean. Laplace's approximation."""
+    """Newton's method: the rule with the gradient and Hessian taken at the mean.
+
+    The posterior is Laplace's approximation.
+    """
 
 
 class GaussNewton(BaseEstimator):
     """The rule with a full covariance, on the network linearised at the mean.
 
-    A linear model is its own linearisation, so there it is `VON`.
+    A linear model is its own linearisation, so for a linear model this solver is `VON`.
     """
 
 
 class SGD(BaseEstimator):
-    """Gradient descent: a fixed covariance. With `momentum`, the heavy ball.
+    """Stochastic gradient descent: the rule with a fixed covariance. It learns no posterior.
+
+    With `momentum` it is Polyak's heavy-ball method.
 
     Parameters
     ----------
     momentum : float, default=0.0
-        From 0 to below 1.
+        The share of the previous update that carries over, at least 0 and below 1.
     preconditioner : array or None, default=None
-        The fixed covariance, of shape (d,) or (d, d), over the weights of scaled columns.
+        The fixed covariance, of shape (d,) or (d, d), for the d weights of the scaled columns.
+        None is the identity.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -60,12 +67,13 @@ class RMSprop(BaseEstimator):
     Parameters
     ----------
     curvature_decay : float or "auto", default=0.99
-        The share of the curvature that a step keeps. "auto" forgets the start in a tenth of the
-        steps, and remembers at most 1,000.
+        The decay of the curvature's moving average: the share that each step keeps. "auto"
+        averages over a tenth of the fit's steps, but over at least 10 and at most 1,000.
     epsilon : float, default=1e-08
-        Added to the root of the curvature.
+        Added to the square root of the curvature, to avoid dividing by zero.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -86,14 +94,15 @@ class Adam(BaseEstimator):
     Parameters
     ----------
     momentum : float, default=0.9
-        From 0 to below 1.
+        The share of the previous update that carries over, at least 0 and below 1.
     curvature_decay : float or "auto", default=0.999
-        The share of the curvature that a step keeps. "auto" forgets the start in a tenth of the
-        steps, and remembers at most 1,000.
+        The decay of the curvature's moving average: the share that each step keeps. "auto"
+        averages over a tenth of the fit's steps, but over at least 10 and at most 1,000.
     epsilon : float, default=1e-08
-        Added to the root of the curvature.
+        Added to the square root of the curvature, to avoid dividing by zero.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -111,26 +120,31 @@ class Adam(BaseEstimator):
 
 
 class VOGN(BaseEstimator):
-    """Variational online Gauss-Newton (Khan et al., 2018). Its `momentum` is natural momentum.
+    """Variational online Gauss-Newton (Khan et al., 2018).
+
+    Its `momentum` acts on the natural parameters, so on the precision as well as the mean.
 
     Parameters
     ----------
     momentum : float, default=0.0
-        From 0 to below 1.
+        The share of the previous update that carries over, at least 0 and below 1.
     curvature_decay : float or "auto", default="auto"
-        The share of the curvature that a step keeps. "auto" forgets the start in a tenth of the
-        steps, and remembers at most 1,000.
+        The decay of the curvature's moving average: the share that each step keeps. "auto"
+        averages over a tenth of the fit's steps, but over at least 10 and at most 1,000.
     initial_curvature : float, default=0.5
-        Of the loss of one row, in every weight. It sets the spread of the first draws.
+        The curvature of one row's loss that is assumed for every weight at the start. A larger
+        value gives the first draws a smaller variance.
     max_step : float or None, default=1.0
-        No weight moves further in a step than this times the learning rate. `None` lifts that.
+        No weight moves further in a step than this times the learning rate. `None` sets no limit.
     spread : float or "auto", default="auto"
-        The share of the posterior's variance that its draws keep; 1 is Bayes. "auto" is 1 for a
-        linear model. A network's is measured on rows that are held out for part of the fit.
+        A factor on the posterior's variance. 1 is the Bayesian posterior, and less is a tempered
+        (cold) one. "auto" is 1 for a linear model. For a network it is estimated from validation
+        rows, which are held out for part of the fit.
     n_samples : int, default=1
-        Draws of the weights for each step.
+        The number of draws of the weights in each step.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -154,24 +168,29 @@ class VOGN(BaseEstimator):
 
 
 class Vadam(BaseEstimator):
-    """Variational Adam (Khan et al., 2018). Its spread is too wide unless minibatches are tiny.
+    """Variational Adam (Khan et al., 2018).
+
+    It overestimates the posterior's variance unless the minibatches are tiny.
 
     Parameters
     ----------
     momentum : float, default=0.9
-        From 0 to below 1.
+        The share of the previous update that carries over, at least 0 and below 1.
     curvature_decay : float or "auto", default="auto"
-        The share of the curvature that a step keeps. "auto" forgets the start in a tenth of the
-        steps, and remembers at most 1,000.
+        The decay of the curvature's moving average: the share that each step keeps. "auto"
+        averages over a tenth of the fit's steps, but over at least 10 and at most 1,000.
     initial_curvature : float, default=0.5
-        Of the loss of one row, in every weight. It sets the spread of the first draws.
+        The curvature of one row's loss that is assumed for every weight at the start. A larger
+        value gives the first draws a smaller variance.
     spread : float or "auto", default="auto"
-        The share of the posterior's variance that its draws keep; 1 is Bayes. "auto" is 1 for a
-        linear model. A network's is measured on rows that are held out for part of the fit.
+        A factor on the posterior's variance. 1 is the Bayesian posterior, and less is a tempered
+        (cold) one. "auto" is 1 for a linear model. For a network it is estimated from validation
+        rows, which are held out for part of the fit.
     n_samples : int, default=1
-        Draws of the weights for each step.
+        The number of draws of the weights in each step.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -198,21 +217,24 @@ class IVON(BaseEstimator):
     Parameters
     ----------
     momentum : float, default=0.9
-        From 0 to below 1.
+        The share of the previous update that carries over, at least 0 and below 1.
     curvature_decay : float or "auto", default="auto"
-        The share of the curvature that a step keeps. "auto" forgets the start in a tenth of the
-        steps, and remembers at most 1,000.
+        The decay of the curvature's moving average: the share that each step keeps. "auto"
+        averages over a tenth of the fit's steps, but over at least 10 and at most 1,000.
     initial_curvature : float, default=0.5
-        Of the loss of one row, in every weight. It sets the spread of the first draws.
+        The curvature of one row's loss that is assumed for every weight at the start. A larger
+        value gives the first draws a smaller variance.
     max_step : float or None, default=1.0
-        No weight moves further in a step than this times the learning rate. `None` lifts that.
+        No weight moves further in a step than this times the learning rate. `None` sets no limit.
     spread : float or "auto", default="auto"
-        The share of the posterior's variance that its draws keep; 1 is Bayes. "auto" is 1 for a
-        linear model. A network's is measured on rows that are held out for part of the fit.
+        A factor on the posterior's variance. 1 is the Bayesian posterior, and less is a tempered
+        (cold) one. "auto" is 1 for a linear model. For a network it is estimated from validation
+        rows, which are held out for part of the fit.
     n_samples : int, default=1
-        Draws of the weights for each step.
+        The number of draws of the weights in each step.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -236,23 +258,25 @@ class IVON(BaseEstimator):
 
 
 class Dropout(BaseEstimator):
-    """Dropout: each unit's outgoing weights are either zero or a slab's mean.
+    """Dropout, as a posterior in which a unit's outgoing weights are all zero or all learnt.
 
     Parameters
     ----------
     dropout_rate : float, default=0.1
         The probability of dropping a hidden unit or, in a linear model, a feature.
     curvature_decay : float or "auto", default="auto"
-        The share of the curvature that a step keeps. "auto" forgets the start in a tenth of the
-        steps, and remembers at most 1,000.
+        The decay of the curvature's moving average: the share that each step keeps. "auto"
+        averages over a tenth of the fit's steps, but over at least 10 and at most 1,000.
     initial_curvature : float, default=0.5
-        Of the loss of one row, in every weight. It sets the spread of the first draws.
+        The curvature of one row's loss that is assumed for every weight at the start. A larger
+        value gives the first draws a smaller variance.
     max_step : float or None, default=1.0
-        No weight moves further in a step than this times the learning rate. `None` lifts that.
+        No weight moves further in a step than this times the learning rate. `None` sets no limit.
     n_samples : int, default=1
-        Draws of the weights for each step.
+        The number of draws of the weights in each step.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -274,16 +298,18 @@ class Dropout(BaseEstimator):
 
 
 class BayesBiNN(BaseEstimator):
-    """Weights of -1 or +1, times a fixed gain for each layer (Meng et al., 2020).
+    """Binary weights: -1 or +1, times a fixed gain for each layer (Meng et al., 2020).
 
     Parameters
     ----------
     relaxation : float, default=0.5
-        How soft the signs are while learning. Predictions use true signs.
+        The temperature of the smooth function that replaces each sign during the fit. A smaller
+        value is closer to a true sign. Predictions use true signs.
     n_samples : int, default=1
-        Draws of the weights for each step.
+        The number of draws of the weights in each step.
     schedule : str, default="cosine"
-        How the learning rate falls to zero: "cosine" or "linear". Or "constant".
+        How the learning rate changes. "cosine" and "linear" lower it to zero over the fit, and
+        "constant" keeps it.
     """
 
     def __init__(
@@ -297,14 +323,16 @@ class BayesBiNN(BaseEstimator):
 class OGD(BaseEstimator):
     """Online gradient descent (Zinkevich, 2003): a step for each row, in their order.
 
-    A numeric `learning_rate` is divided by the root of the number of rows so far. "auto" is the
-    radius over the root of the gradients' summed squares. It learns no posterior.
+    A numeric `learning_rate` is divided by the square root of the number of rows so far. With
+    "auto" the rate is the radius divided by the square root of the sum of the gradients' squared
+    lengths. The solver learns no posterior.
 
     Parameters
     ----------
     radius : float or "auto", default="auto"
-        Of the ball around zero that holds the weights of the scaled columns, or with
-        ``standardize=False`` the raw weights. "auto" is 2 for regression and 5 for classes.
+        The weights are kept in a ball of this radius around zero. They are the weights of the
+        scaled columns, or with ``standardize=False`` the raw weights. "auto" is 2 for regression
+        and 5 for classification.
     """
 
     def __init__(self, *, radius: float | str = "auto") -> None:
@@ -314,15 +342,16 @@ class OGD(BaseEstimator):
 class ONS(BaseEstimator):
     """The online Newton step (Hazan, Agarwal and Kale, 2007). It learns no posterior.
 
-    Each row adds its gradient's outer product over `learning_rate` to the precision. "auto" is 2
-    for classes; a squared loss then adds its own curvature, which is recursive least squares.
+    Each row adds its gradient's outer product, divided by `learning_rate`, to the precision. For
+    classification "auto" is 2. For a squared loss "auto" adds the row's exact curvature instead,
+    which is recursive least squares.
 
     Parameters
     ----------
     radius : float or "auto", default="auto"
-        As in `OGD`. "auto" is 30.
+        The radius of the ball that holds the weights, as in `OGD`. "auto" is 30.
     initial_precision : float, default=1.0
-        Of every weight, before the first row.
+        The precision of every weight before the first row.
     """
 
     def __init__(self, *, radius: float | str = "auto", initial_precision: float = 1.0) -> None:

@@ -10,7 +10,8 @@ from sklearn_blr.loop import Progress, Report, silent
 
 @contextmanager
 def progress_bar(verbose: bool, label: str, unit: str, total: int | None) -> Iterator[Report]:
-    if not verbose:  # Even a disabled bar starts a thread.
+    """Yield a `Report` that advances a progress bar, or that does nothing unless `verbose`."""
+    if not verbose:  # tqdm starts a thread even for a disabled bar.
         yield silent
         return
     from tqdm.auto import tqdm

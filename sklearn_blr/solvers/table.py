@@ -1,4 +1,7 @@
-"""Every solver as a case of the one rule. Nothing below this table knows a solver's name."""
+"""The table of named solvers, with the family, expectation and curvature that each one uses.
+
+The code that runs a solver reads its specification here, and never its name.
+"""
 
 from __future__ import annotations
 
@@ -29,29 +32,35 @@ from sklearn_blr.solvers.minibatch.transforms import (
 
 
 class Expectation(Enum):
-    EXACT = auto()  # or by quadrature
-    LINEARIZED = auto()  # exact for the network's tangent at the mean
+    """How a solver approximates the expectation of the loss under q."""
+
+    EXACT = auto()  # in closed form or by quadrature
+    LINEARIZED = auto()  # exact for the network linearised at the mean
     AT_MEAN = auto()  # the delta method
-    SAMPLED = auto()
+    SAMPLED = auto()  # from draws of the weights
 
 
 class Exact(Enum):
-    """A curvature that a pass over the rows computes, and so needs no estimate."""
+    """A curvature that is computed exactly, by a pass over all rows."""
 
     HESSIAN = auto()
     GAUSS_NEWTON = auto()
 
 
 class Online(Enum):
-    """What each row adds to the precision, for a solver that takes them one by one, in order."""
+    """How a solver that takes the rows one at a time updates its precision."""
 
-    RATE = auto()
-    OUTER_PRODUCT = auto()
+    RATE = auto()  # The precision is one number, the inverse of the learning rate.
+    OUTER_PRODUCT = auto()  # Each row adds its gradient's outer product.
 
 
 @dataclass(frozen=True)
 class SolverSpec:
-    """One row. `transforms` is given the solver's parameters, and they apply in its order."""
+    """The specification of one named solver.
+
+    `parameters` is its public class, and `family` is the class of its q. `transforms` takes an
+    object of the public class, and returns the update transforms in the order in which they apply.
+    """
 
     name: str
     parameters: type[BaseEstimator]
@@ -59,7 +68,7 @@ class SolverSpec:
     expectation: Expectation
     curvature: Exact | Online | Curvature | None
     transforms: Callable[[Any], tuple[UpdateTransform, ...]] = lambda s: ()
-    rate: float | None = 1.0  # of learning_rate="auto"; None finds it from the curvature
+    rate: float | None = 1.0  # what learning_rate="auto" means; None derives it from the data
 
     @property
     def at_mean(self) -> bool:
@@ -67,6 +76,7 @@ class SolverSpec:
 
     @property
     def is_stochastic(self) -> bool:
+        """Whether a step sees only a minibatch or one row, and no exact curvature."""
         return not isinstance(self.curvature, Exact)
 
     @property
@@ -75,6 +85,7 @@ class SolverSpec:
 
     @property
     def has_posterior(self) -> bool:
+        """Whether the solver learns a distribution over the weights, and not only a point."""
         return not (self.is_stochastic and self.at_mean)
 
 
@@ -122,3 +133,14 @@ SOLVER_SPECS = {spec.name: spec for spec in (
     SolverSpec("ons", p.ONS, Gaussian, AT_MEAN, Online.OUTER_PRODUCT, rate=None),
 )}
 # fmt: on
+
+# The parameter class that each value of an estimator's `solver` stands for.
+SOLVERS = {"auto": p.VON} | {name: spec.parameters for name, spec in SOLVER_SPECS.items()}
+
+
+def spec_of(solver_class: type | None) -> SolverSpec | None:
+    """Return the specification of a parameter class or a subclass, or None for anything else."""
+    if solver_class is None:
+        return None
+    matches = (spec for spec in SOLVER_SPECS.values() if issubclass(solver_class, spec.parameters))
+    return next(matches, None)

@@ -17,9 +17,11 @@ import pytest
 from scipy import sparse
 
 from sklearn_blr import BLRClassifier, BLRRegressor, priors, rule
-from sklearn_blr.estimators.validation.parameters import PRIORS, SOLVERS
+from sklearn_blr.estimators.validation.parameters import PRIORS
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import built_in
+from sklearn_blr.solvers.online import OnlineGradient, OnlineNewton
+from sklearn_blr.solvers.table import SOLVERS
 from tests.tables import MINIBATCH_SOLVERS, Pinball, make_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -115,9 +117,16 @@ CELLS = list(grid(everything=os.environ.get("SKLEARN_BLR_FULL_GRID") == "1"))
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Gains an entry at each step of the rule."""
-    taken, blend = [], rule.blend
-    monkeypatch.setattr(rule, "blend", lambda *args: taken.append(None) or blend(*args))
+    """Gains an entry at each step of the rule, and at each update of an online solver."""
+    taken = []
+
+    def count(owner, name):
+        update = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: taken.append(None) or update(*args))
+
+    count(rule, "blend")
+    count(OnlineGradient, "updated")
+    count(OnlineNewton, "updated")
     with dask.config.set(scheduler="synchronous"):
         yield taken
 

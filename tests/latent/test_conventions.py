@@ -23,10 +23,13 @@ from sklearn_blr import (
     loop,
     save,
 )
+from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import Dense, DenseMatrix
 from sklearn_blr.families.mixture import Categorical
 from sklearn_blr.latent import markov, mixture
 from sklearn_blr.latent.kalman import paths
 from sklearn_blr.rule import Natural
+from sklearn_blr.solvers.online import OnlineGradient, OnlineNewton
 from tests.latent.models import MODELS, X, Y, answers, fitted, rows_for
 
 ESTIMATORS = (BLRKalmanRegressor, BLRHiddenMarkovModel, BLRGaussianMixture, BLRExpertAggregator)
@@ -126,12 +129,25 @@ def test_a_gaussian_kalman_model_needs_no_step_of_the_rule(monkeypatch):
     disable_the_rule(monkeypatch)
     assert np.array_equal(fitted("kalman").coef_path_, expected)
 
+def test_the_online_newton_step_is_the_closed_form_of_the_rule():
+    """The solver takes no step of the rule. Taking one for each row gives the same Gaussian."""
+    q, online = Gaussian.unit(np.zeros(2), Dense()), OnlineNewton(np.zeros(2), np.eye(2), 1e6)
+    for x, y in zip(X, Y, strict=True):
+        site = Natural(((y - x @ q.mean) * x, DenseMatrix(np.outer(x, x)[None])))
+        q = loop.step(q, q.natural() + site, 1.0)
+        online = online.updated(x, x @ online.mean - y, 1.0)
+    assert_allclose(online.mean, q.mean, rtol=1e-9)
+    assert_allclose(online.covariance, q.covariance.dense(), rtol=1e-9)
 
-@pytest.mark.parametrize("name", ["ogd", "ons"])
-def test_without_the_rule_an_online_solver_keeps_zero_coefficients(monkeypatch, name):
-    assert fitted(name).coef_.all()
-    disable_the_rule(monkeypatch)
-    assert not fitted(name).coef_.any()
+
+def test_online_gradient_descent_is_the_closed_form_of_the_rule():
+    """After t rows the precision is ``sqrt(t) / learning_rate`` in every direction."""
+    q, online = Gaussian.unit(np.zeros(2), Dense()), OnlineGradient(np.zeros(2), 0.0, 1e6, 0.01)
+    for t, (x, y) in enumerate(zip(X, Y, strict=True), start=1):
+        target = q.diagonal_site((x @ q.mean - y) * x, np.full(2, t**0.5 / 0.01))
+        q = loop.step(q, target, 1.0)
+        online = online.updated(x, x @ online.mean - y, 1.0)
+    assert_allclose(online.mean, q.mean, rtol=1e-9)
 
 
 def test_the_experts_weights_are_the_closed_form_of_the_rule():

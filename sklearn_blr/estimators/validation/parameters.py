@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,36 +17,30 @@ from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import observation_model
 from sklearn_blr.models.network.activations import ACTIVATIONS
 from sklearn_blr.search.request import Options
-from sklearn_blr.solvers import VON
-from sklearn_blr.solvers.minibatch.epochs import SCHEDULES
-from sklearn_blr.solvers.table import SOLVER_SPECS, SolverSpec
+from sklearn_blr.solvers.table import SOLVERS, spec_of
+from sklearn_blr.solvers.validation import check_solver_parameters
 
 PRIORS = {"gaussian": priors.Gaussian, "ard": priors.ARD, "horseshoe": priors.Horseshoe}
-SOLVERS = {"auto": VON} | {name: spec.parameters for name, spec in SOLVER_SPECS.items()}
 _COVARIANCE_TYPES = ("auto", "full", "block", "diag")
-_MAX_POINTS = 2**16
-
-
-def spec_of(solver: type | None) -> SolverSpec | None:
-    return next(
-        (r for r in SOLVER_SPECS.values() if solver and issubclass(solver, r.parameters)), None
-    )
 
 
 def read_settings(estimator: Any, likelihood: Likelihood, *, for_classes: bool) -> Settings:
-    """Without the prior's groups, which depend on X."""
+    """Check the parameters of a regressor or classifier, and return them as `Settings`.
+
+    The prior's groups are left unset, because they depend on the columns of X.
+    """
     prior = estimator.prior
-    if not isinstance(prior, tuple(PRIORS.values())):  # Its groups may be slow to copy.
+    # A prior object is not cloned, because its groups may be slow to copy.
+    if not isinstance(prior, tuple(PRIORS.values())):
         prior = checks.component("prior", prior, PRIORS)
     half_life = estimator.half_life
     solver = checks.component("solver", estimator.solver, SOLVERS)
     covariance_type = checks.one_of(_COVARIANCE_TYPES, "covariance_type", estimator.covariance_type)
-    for name, check in _SOLVER_CHECKS.items():
-        if hasattr(solver, name):
-            setattr(solver, name, check(f"solver__{name}", getattr(solver, name)))
+    check_solver_parameters(solver)
     for name in ("fit_intercept", "standardize", "warm_start"):
         checks.flag(name, getattr(estimator, name))
-    prior_precision, named_precisions = estimator.prior_precision, None
+    prior_precision = estimator.prior_precision
+    named_precisions = None
     if is_named := isinstance(prior_precision, Mapping):
         named_precisions = {key: _precisions(value) for key, value in prior_precision.items()}
     spec = spec_of(type(solver))
@@ -83,7 +76,7 @@ def read_settings(estimator: Any, likelihood: Likelihood, *, for_classes: bool) 
 
 
 def read_options(optimizer: Any, tol: Any = None) -> Options:
-    """Those of a `BLRMixtureOptimizer`. A `tol` that is given replaces its own."""
+    """Check and return a `BLRMixtureOptimizer`'s parameters. A given `tol` replaces its own."""
     learn = optimizer.learn_weights
     if not (checks.is_auto(learn) or isinstance(learn, bool | np.bool_)):
         raise ValueError(f"learn_weights must be 'auto', True or False; got {learn!r}.")
@@ -100,7 +93,11 @@ def read_options(optimizer: Any, tol: Any = None) -> Options:
 
 
 def check_prior_columns(estimator: Any, precisions: Array | None) -> None:
-    """One precision for each feature must match the columns, also by label if it has labels."""
+    """Raise unless prior precisions given per feature match the columns of X.
+
+    The numbers must agree. If the precisions have labels, as a pandas Series does, the labels must
+    be the columns' names in the same order.
+    """
     if precisions is None or not precisions.ndim:
         return
     n_features = estimator.n_features_in_ - (estimator._exposure_index is not None)
@@ -120,6 +117,7 @@ def check_prior_columns(estimator: Any, precisions: Array | None) -> None:
 
 
 def _layer_sizes(value: Any) -> tuple[int, ...]:
+    """Check `hidden_layer_sizes`, and return it as a tuple. One integer means one layer."""
     is_list = isinstance(value, Sequence) or np.ndim(value) == 1
     sizes = tuple(value) if is_list and not isinstance(value, str) else (value,)
     if not all(map(checks.is_count, sizes)):
@@ -130,16 +128,8 @@ def _layer_sizes(value: Any) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _n_points(name: str, value: Any) -> int | str:
-    count = checks.auto_or_count(name, value)
-    if count is not None and not (16 <= count <= _MAX_POINTS and count.bit_count() == 1):
-        raise ValueError(
-            f"{name} must be 'auto' or a power of two from 16 to {_MAX_POINTS}; got {value!r}."
-        )
-    return count or "auto"
-
-
 def _precisions(value: Any) -> Array:
+    """Check a `prior_precision` that is a number or a vector, and return it as a float64 array."""
     try:
         precisions = as_numpy("prior_precision", value)
     except ValueError:  # a ragged list, or masked entries
@@ -151,22 +141,3 @@ def _precisions(value: Any) -> Array:
             f"number for each feature, or a dict like prior_precision_; got {value!r}."
         )
     return precisions.astype(np.float64)
-
-
-_SOLVER_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "curvature_decay": lambda name, v: (
-        v if checks.is_auto(v) else checks.share(name, v, "'auto', or ")
-    ),
-    "dropout_rate": checks.share,
-    "epsilon": checks.positive,
-    "initial_curvature": checks.positive,
-    "initial_precision": checks.positive,
-    "max_step": lambda name, v: None if v is None else checks.positive(name, v, "None or "),
-    "momentum": checks.share,
-    "n_points": _n_points,
-    "n_samples": checks.count,
-    "radius": lambda name, v: checks.auto_or_positive(name, v) or "auto",
-    "relaxation": checks.positive,
-    "spread": lambda name, v: checks.auto_or_positive(name, v) or "auto",
-    "schedule": partial(checks.one_of, SCHEDULES),
-}

@@ -1,5 +1,6 @@
 """How a Gaussian's covariance is stored. No code outside this package reads a square root."""
 
+from sklearn_blr.backend import Array
 from sklearn_blr.families.covariance.base import (
     Covariance,
     RowForms,
@@ -27,4 +28,10 @@ __all__ = [
     "StoredCovariance",
     "Structure",
     "SymmetricMatrix",
+    "as_symmetric_matrix",
 ]
+
+
+def as_symmetric_matrix(array: Array) -> SymmetricMatrix:
+    """Wrap a user's array, which is a diagonal of shape (d,) or a whole matrix of shape (d, d)."""
+    return DiagonalMatrix(array) if array.ndim == 1 else DenseMatrix(array[None, ...])

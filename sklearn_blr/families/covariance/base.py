@@ -35,7 +35,10 @@ class Structure(Protocol):
 
 
 class SymmetricMatrix(Protocol):
-    """A precision or a curvature. It can be added and scaled, so it can be part of a `Natural`."""
+    """A symmetric matrix, such as a precision or a curvature.
+
+    It can be added and scaled, so it can be a part of a `Natural`.
+    """
 
     @property
     def structure(self) -> Structure: ...
@@ -46,7 +49,7 @@ class SymmetricMatrix(Protocol):
 
     @property
     def entries(self) -> Array:
-        """What is stored. Only the structure knows its shape."""
+        """The stored entries, in a shape that only the structure knows."""
 
     def __add__(self, other: Self) -> Self: ...
 
@@ -73,7 +76,7 @@ class SymmetricMatrix(Protocol):
     def to(self, device: Device) -> Self: ...
 
     def without_negatives(self) -> Self:
-        """Return the curvature with any negative estimates of a diagonal one raised to zero."""
+        """Return a diagonal matrix with negative entries raised to zero, and any other as it is."""
 
     def pulled_back(self, units: Array, output_factors: Array) -> Self:
         """Return the curvature in new weights v, by the chain rule.
@@ -83,21 +86,21 @@ class SymmetricMatrix(Protocol):
 
 
 class RowVariance(Protocol):
-    """Carries the covariance of a linear model's weights to each row's outputs."""
+    """Computes the variance of each row's outputs from the covariance of a linear model."""
 
     @property
     def values_per_row(self) -> int:
         """The working memory that one dense row needs, in numbers."""
 
     def sparse_sums(self, width: int, device: Device) -> int | None:
-        """Return the size of a block's sums if sparse rows stay sparse, and otherwise None."""
+        """Return the size of a sparse block's sums, or None if the rows must be made dense."""
 
     def variance(self, rows: Array) -> Array:
         """Return ``(n, outputs)``, or ``(n, outputs, outputs)`` if the outputs are correlated."""
 
 
 class RowForms(RowVariance, Protocol):
-    """Also carries the rows' curvature back to the weights."""
+    """A `RowVariance` that also sums the rows' curvatures into a curvature of the weights."""
 
     @property
     def is_partial(self) -> bool:
@@ -107,7 +110,7 @@ class RowForms(RowVariance, Protocol):
         """Return the fewest rows for which a block's work outweighs adding up its sums."""
 
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
-        """Return one block's sum. `row_curvature` is shaped like the `variance`."""
+        """Return the sum over one block of rows. `row_curvature` is shaped like the `variance`."""
 
     def assemble(self, total: Array) -> Array:
         """Arrange the sum over all blocks as the entries of the structure's matrix."""
@@ -145,24 +148,27 @@ class StoredCovariance(Protocol):
         """Return the covariance of the weights, each multiplied by its output's scale."""
 
     def prior_shares(self, prior_precisions: Array) -> Array:
-        """Return the share of each direction's precision that is the prior's, for one output."""
+        """Return the share of each direction's precision that comes from the prior.
+
+        The model must have one output.
+        """
 
     def scale_directions(self, std_factors: Array) -> Self:
         """Multiply each direction's standard deviation by its factor."""
 
     def seen_by_rows(self) -> Self:
-        """Return the covariance without the part that is known to be the prior's alone."""
+        """Return the covariance without its part outside the row space, if it stores that apart."""
 
     def sandwich(self, prior_precisions: Array, score_variance: SymmetricMatrix) -> Self:
         """Return ``self @ (prior precision + score_variance) @ self``."""
 
 
 class Covariance(StoredCovariance, Protocol):
-    """What a fit needs as well.
+    """A `StoredCovariance` with the further operations that a fit needs.
 
-    *Whitened coordinates* are a flat vector, the mean's part first, in which the length of a
-    difference of natural parameters is its Fisher norm. One unit of the mean's part is one
-    posterior standard deviation.
+    *Whitened coordinates* express a difference of natural parameters as a flat vector, whose length
+    is the Fisher norm of the difference. The mean's part comes first, and its unit is one posterior
+    standard deviation.
     """
 
     @property
@@ -201,7 +207,10 @@ class Covariance(StoredCovariance, Protocol):
         """Return the mean's shift and a valid precision after a step in whitened coordinates."""
 
     def spectrum(self, scales: Array, vector: Array) -> tuple[Array, Array]:
-        """Return the eigenvalues for the weights times `scales`, and `vector` in the eigenbasis."""
+        """Return the eigenvalues of the covariance of ``scales * weights``.
+
+        Also return ``scales * vector`` in the basis of the eigenvectors.
+        """
 
     def rescaled(self, units: Array) -> Self:
         """Return the covariance after a change of `units`, as far as the structure can hold it."""
@@ -210,4 +219,4 @@ class Covariance(StoredCovariance, Protocol):
         """Return ``self @ matrix @ self``. Raise `InvalidCandidate` if that is no covariance."""
 
     def compact(self) -> Self:
-        """Return the same covariance without what can be derived, as a saved model holds it."""
+        """Return the same covariance without cached factors, as a fitted model stores it."""

@@ -43,7 +43,9 @@ def _by_block(rows: Array, n_blocks: int) -> Array:
 
 
 def _times_rows(blocks: Array, rows: Array) -> Array:
-    xp, products = namespace(rows), _by_block(rows, blocks.shape[0]) @ blocks.mT
+    """Multiply each row of an (n, d) array by the block-diagonal matrix with these `blocks`."""
+    xp = namespace(rows)
+    products = _by_block(rows, blocks.shape[0]) @ blocks.mT
     return xp.reshape(xp.permute_dims(products, (1, 0, 2)), rows.shape)
 
 
@@ -79,7 +81,7 @@ class DenseMatrix:
 
     entries: Array
     keeps_correlations: ClassVar[bool] = True
-    __array_ufunc__ = None  # A NumPy scalar then leaves ``scalar * self`` to this class.
+    __array_ufunc__ = None  # This makes ``numpy_scalar * self`` call `__rmul__`.
 
     @property
     def structure(self) -> Dense:
@@ -154,14 +156,14 @@ class DenseCovariance:
 
     root: Array  # (blocks, size, directions)
     is_upper: bool = False  # Whether the root is upper-triangular, which halves its products.
-    # These two are set if the covariance was made from a precision.
+    # The precision and its Cholesky factor are kept if the covariance was made from them.
     known_precision: DenseMatrix | None = None
     known_factor: Array | None = None
     keeps_correlations: ClassVar[bool] = True
 
     @classmethod
     def from_root(cls, root: Array) -> Self:
-        """Build it from a root on the host, which may or may not be triangular."""
+        """Return the covariance with this square root on the host, triangular or not."""
         return cls(root, is_upper=not np.tril(root, k=-1).any())
 
     @cached_property
@@ -230,7 +232,11 @@ class DenseCovariance:
 
     @cached_property
     def _whitening_root(self) -> Array:
-        """Whitened coordinates only steer and measure steps, so a large fit can use float32."""
+        """The square root that whitens steps: in float32 for a large, well-conditioned covariance.
+
+        Whitened coordinates only steer and measure steps, so their rounding does not move the
+        solution.
+        """
         if self.root.shape[-1] < _FLOAT32_SIZE:
             return self.root
         xp, precision = namespace(self.root), self.precision.diagonal()
@@ -257,7 +263,9 @@ class DenseCovariance:
 
     def displaced(self, step: Array) -> Natural:
         """Move the precision's Cholesky factor, with that factor's diagonal on a log scale."""
-        xp, size, dtype = namespace(step), self._variances.shape[0], self._whitening_root.dtype
+        xp = namespace(step)
+        size = self._variances.shape[0]
+        dtype = self._whitening_root.dtype
         relative = xp.reshape(xp.astype(step[size:], dtype, copy=False), self.root.shape)
         factor = self._factor * xp.exp(as_float(xp.linalg.diagonal(relative)) / _SQRT2)[:, None, :]
         change = xp.tril(relative, k=-1)

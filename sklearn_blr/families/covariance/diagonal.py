@@ -49,7 +49,7 @@ class DiagonalMatrix:
     entries: Array
     structure: ClassVar[Diagonal] = Diagonal()
     keeps_correlations: ClassVar[bool] = False
-    __array_ufunc__ = None  # A NumPy scalar then leaves ``scalar * self`` to this class.
+    __array_ufunc__ = None  # This makes ``numpy_scalar * self`` call `__rmul__`.
 
     def __add__(self, other: Self) -> Self:
         return type(self)(self.entries + other.entries)
@@ -79,7 +79,11 @@ class DiagonalMatrix:
         xp = namespace(self.entries)
         if not bool(xp.all((self.entries > 0) & xp.isfinite(self.entries))):
             raise InvalidCandidate("A precision is not positive.")
-        return DiagonalCovariance(xp.sqrt(1 / self.entries), self)
+        return self.unchecked_inverse()
+
+    def unchecked_inverse(self) -> DiagonalCovariance:
+        """Return the inverse as `factorize` does, but with NaN for a negative entry."""
+        return DiagonalCovariance(namespace(self.entries).sqrt(1 / self.entries), self)
 
     def to(self, device: Device) -> Self:
         return type(self)(device.move(self.entries))
@@ -97,7 +101,7 @@ class DiagonalCovariance:
     """A `Covariance` with the standard deviations `stds`. Each weight is one direction."""
 
     stds: Array
-    known_precision: DiagonalMatrix | None = None  # It is set if this was made from a precision.
+    known_precision: DiagonalMatrix | None = None  # set if it was made from a precision
     structure: ClassVar[Diagonal] = Diagonal()
     keeps_correlations: ClassVar[bool] = False
 

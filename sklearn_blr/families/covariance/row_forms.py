@@ -1,7 +1,8 @@
 """The two quadratic forms that connect a linear model's rows to its weights.
 
-`variance` carries the weights' covariance to each row's outputs. `curvature` carries the rows'
-curvature back, as a sum over rows. These classes implement `RowForms`, and live where the rows do.
+`variance` computes ``x @ covariance @ x`` for each row x. `curvature` sums the rows' outer
+products, each weighted by that row's curvature. These classes implement `RowForms`. Their arrays
+are on the same device as the rows, and `width` is the number of weights for each output.
 """
 
 from __future__ import annotations
@@ -17,15 +18,18 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
 from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared, times_rows
 
-# Adding a block's sums to the total must stay cheap beside computing them. That takes these many
-# rows for a diagonal sum, and for a dense one four rows a column, up to the second number.
+# The fewest rows in a block. With fewer, adding the block's sums to the total would cost about as
+# much as computing them.
 MIN_BLOCK_ROWS = 32
+# A dense sum is larger, so for the same reason its block has this many rows for each column.
+_DENSE_ROWS_PER_COLUMN = 4
+# That minimum stops growing at this many rows, so that a block of a wide table stays small.
 _MIN_DENSE_BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True)
 class DiagonalForms:
-    """The forms of independent weights."""
+    """The `RowForms` of a diagonal covariance."""
 
     variances: Array  # (outputs, width)
     is_partial: ClassVar[bool] = True
@@ -52,7 +56,7 @@ class DiagonalForms:
 
 @dataclass(frozen=True)
 class BlockForms:
-    """The forms of one dense covariance for each output."""
+    """The `RowForms` of a covariance with one dense block for each output."""
 
     root: Array  # (outputs, width, width)
     upper: bool  # Whether the roots are upper-triangular.
@@ -62,7 +66,7 @@ class BlockForms:
         return self.root.shape[0] > 1
 
     def min_rows(self, width: int) -> int:
-        return min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
+        return min(_MIN_DENSE_BLOCK_ROWS, _DENSE_ROWS_PER_COLUMN * width)
 
     def sparse_sums(self, width: int, device: Device) -> int | None:
         return width**2 if device.is_host else None
@@ -79,7 +83,8 @@ class BlockForms:
         if isinstance(rows, SparseRows) and device_of(self.root).is_host:
             forms = [row_forms(rows, covariance) for covariance in self._covariances]
             return np.maximum(np.stack(forms, axis=1), 0)
-        rows, outputs = dense(rows), range(self.root.shape[0])
+        rows = dense(rows)
+        outputs = range(self.root.shape[0])
         norms = [squared_row_norms(rows, self.root[k, ...], upper=self.upper) for k in outputs]
         return namespace(rows).stack(norms, axis=1)
 
@@ -94,7 +99,10 @@ class BlockForms:
 
 @dataclass(frozen=True)
 class JointForms:
-    """The forms of one covariance over all outputs. Each pair of outputs is computed once."""
+    """The `RowForms` of one dense covariance over all outputs.
+
+    By symmetry, each unordered pair of outputs is computed only once.
+    """
 
     root: Array  # (1, outputs * width, outputs * width), in float64
     n_outputs: int
@@ -102,7 +110,7 @@ class JointForms:
     is_partial: ClassVar[bool] = False
 
     def min_rows(self, width: int) -> int:
-        return min(_MIN_DENSE_BLOCK_ROWS, 4 * width)
+        return min(_MIN_DENSE_BLOCK_ROWS, _DENSE_ROWS_PER_COLUMN * width)
 
     def sparse_sums(self, width: int, device: Device) -> int | None:
         return None
@@ -117,7 +125,10 @@ class JointForms:
 
     @cached_property
     def _indices(self) -> tuple[Array, Array]:
-        """Where the pairs lie in a flat outputs x outputs matrix, and each entry's pair."""
+        """Two index arrays between unordered pairs and a flattened outputs x outputs matrix.
+
+        The first gives each pair's position in the matrix, and the second each position's pair.
+        """
         first, second = np.triu_indices(self.n_outputs)
         pair_of = np.empty((self.n_outputs, self.n_outputs), dtype=np.intp)
         pair_of[first, second] = pair_of[second, first] = np.arange(first.size)
@@ -126,6 +137,7 @@ class JointForms:
 
     @cached_property
     def _pair_covariances(self) -> Array:
+        """The covariance's block for each pair of outputs, stacked as (pairs * width, width)."""
         xp = namespace(self.root)
         covariance = as_float(self.root[0, ...] @ self.root[0, ...].T, self.dtype)
         covariance = xp.reshape(covariance, (self.n_outputs, self.width) * 2)
@@ -141,10 +153,10 @@ class JointForms:
     def curvature(self, rows: Array, row_curvature: Array) -> Array:
         xp, rows = namespace(self.root), dense(rows)
         n_rows = rows.shape[0]
-        columns = xp.reshape(xp.reshape(rows.T, (-1,)), (-1, n_rows))  # A copy, with rows last.
+        columns = xp.reshape(xp.reshape(rows.T, (-1,)), (-1, n_rows))  # a contiguous transpose
         pairs = xp.take(xp.reshape(row_curvature, (n_rows, -1)).T, self._indices[0], axis=0)
         groups = row_blocks(pairs.shape[0], 32 * self.width * n_rows, device_of(rows))
-        weighted = (xp.reshape(pairs[some, None, :] * columns, (-1, n_rows)) for some in groups)
+        weighted = (xp.reshape(pairs[group, None, :] * columns, (-1, n_rows)) for group in groups)
         return xp.concat([part @ rows for part in weighted])
 
     def assemble(self, total: Array) -> Array:

@@ -1,8 +1,12 @@
-"""With fewer rows than weights, the data see the weights only in the span of the rows.
+"""The covariance of a linear model with fewer rows than weights, stored in the row space.
 
-Scale the weights so that their prior is the same in every direction. Outside the span the exact
-posterior is then that prior, and inside it the model is an ordinary one with a feature for each
-row. Weights that are not shrunk, such as the intercept, keep a coordinate of their own.
+*Whitened* weights are divided by their prior standard deviations, so that their prior is the same
+in every direction. The data depend on them only through their projection onto the row space.
+Outside that space the exact posterior is therefore the prior. Inside it, the model is an ordinary
+linear one with at most one feature for each row.
+
+*Inner coordinates* are those of an orthonormal basis of the row space, followed by one for each
+weight that the learnt prior does not shrink, such as the intercept.
 """
 
 from __future__ import annotations
@@ -27,21 +31,21 @@ from sklearn_blr.families.covariance.base import Structure, SymmetricMatrix
 from sklearn_blr.families.covariance.dense import DenseCovariance
 from sklearn_blr.families.covariance.diagonal import Diagonal
 
-# Of the largest eigenvalue of the rows' inner products. Below it lies rounding.
+# Eigenvalues of the rows' Gram matrix below this share of the largest are taken to be rounding.
 _LEAST_EIGENVALUE = 1e-13
 
 
 @dataclass(frozen=True)
 class RowSpace:
-    """Its *inner* coordinates are an orthonormal basis of the span, then the unshrunk weights."""
+    """A basis of the training rows' row space, with the maps to and from inner coordinates."""
 
     stored: Array  # the whitened rows, or if they are sparse a tuple of their arrays
     loadings: Array  # (rows, rank): the basis is ``rows.T @ loadings``
-    prior_std: Array  # of each weight at strength 1, and 0 if it is not shrunk
+    prior_std: Array  # of each weight at a precision scale of 1, or 0 if it is not shrunk
 
     @classmethod
     def of(cls, rows: Array, prior_std: Array) -> RowSpace:
-        """From a design's `rows`, which it takes over if they are dense."""
+        """Return the row space of the scaled design matrix `rows`. Dense rows are overwritten."""
         rows = scaled_by(rows, prior_std, in_place=True)
         xp = namespace(prior_std)
         values, vectors = xp.linalg.eigh(inner_products(rows, rows))
@@ -54,6 +58,7 @@ class RowSpace:
 
     @cached_property
     def rows(self) -> Array:
+        """The whitened training rows, of shape (rows, d)."""
         if not isinstance(self.stored, tuple):
             return self.stored
         *entries, factor, offset = self.stored
@@ -72,6 +77,7 @@ class RowSpace:
 
     @cached_property
     def _selector(self) -> Array:
+        """The columns of the identity that belong to the `unshrunk` weights."""
         return like(np.arange(self.prior_std.shape[0])[:, None] == self.unshrunk, self.loadings)
 
     def to(self, device: Device) -> RowSpace:
@@ -80,48 +86,56 @@ class RowSpace:
         return RowSpace(*map(device.move, (dense(self.rows), self.loadings, self.prior_std)))
 
     def features(self, rows: Array) -> tuple[Array, Array]:
-        """A design's rows in inner coordinates, and the squared length of what that leaves out."""
-        xp, white = namespace(self.loadings), scaled_by(rows, self.prior_std)
-        inside = inner_products(white, self.rows) @ self.loadings
-        total = (squared(white) @ xp.ones_like(self.prior_std)[:, None])[:, 0]
+        """Return scaled `rows` in inner coordinates, and their squared distances from the space.
+
+        The distance is that of the whitened row.
+        """
+        xp = namespace(self.loadings)
+        whitened = scaled_by(rows, self.prior_std)
+        inside = inner_products(whitened, self.rows) @ self.loadings
+        total = (squared(whitened) @ xp.ones_like(self.prior_std)[:, None])[:, 0]
         outside = xp.maximum(total - xp.vecdot(inside, inside), 0.0)
         return xp.concat([inside, rows @ self._selector], axis=1), outside
 
     def training_features(self) -> Array:
-        """The rows in the basis. The loadings are eigenvectors, over their eigenvalues' roots."""
+        """Return the training rows in the basis, of shape (rows, rank).
+
+        Each column of `loadings` is an eigenvector of the Gram matrix, divided by the square root
+        of its eigenvalue. The features are the same eigenvectors multiplied by it.
+        """
         xp = namespace(self.loadings)
         return self.loadings / xp.maximum(xp.sum(self.loadings**2, axis=0), 1e-300)
 
-    def project(self, white: Array) -> Array:
-        """From columns of whitened weights to the basis."""
-        return self.loadings.T @ (self.rows @ white)
+    def project(self, whitened: Array) -> Array:
+        """Project whitened weights ``(d, n)`` onto the basis, which gives ``(rank, n)``."""
+        return self.loadings.T @ (self.rows @ whitened)
 
     def combine(self, inside: Array) -> Array:
-        """From columns in the basis to whitened weights."""
+        """Map coordinates in the basis, ``(rank, n)``, back to whitened weights ``(d, n)``."""
         return ((self.loadings @ inside).T @ self.rows).T
 
     def to_weights(self, inner: Array) -> Array:
-        """From columns in inner coordinates to weights."""
+        """Map columns of inner coordinates back to weights, of shape (d, n)."""
         shrunk = self.prior_std[:, None] * self.combine(inner[: self.rank, :])
         return shrunk + self._selector @ inner[self.rank :, :]
 
-    def outside(self, white: Array) -> Array:
-        """As weights, what the span leaves of columns of whitened ones."""
-        return self.prior_std[:, None] * (white - self.combine(self.project(white)))
+    def outside(self, whitened: Array) -> Array:
+        """Return the part of whitened weights ``(d, n)`` outside the row space, unwhitened."""
+        return self.prior_std[:, None] * (whitened - self.combine(self.project(whitened)))
 
     def diagonal(self, matrix: Array) -> Array:
-        """Of a symmetric matrix over the basis, carried to the whitened weights."""
+        """Return the diagonal of ``basis @ matrix @ basis.T``, for a symmetric `matrix`."""
         return column_forms(self.rows, self.loadings @ matrix @ self.loadings.T)
 
     def transposed(self) -> RowSpace:
-        """Return the row space whose `to_weights` carries a gradient, not a displacement."""
+        """Return the row space whose `to_weights` maps a gradient back, not a displacement."""
         std = self.prior_std
         return replace(self, prior_std=namespace(std).where(std > 0, 1 / std, 0.0))
 
     def map_curvature_back(
         self, curvature: SymmetricMatrix, structure: Structure
     ) -> SymmetricMatrix:
-        """Carry a curvature from inner coordinates to all weights, in this `structure`."""
+        """Map a curvature from inner coordinates back to all weights, in this `structure`."""
         space, inner, rank = self.transposed(), curvature.dense(), self.rank
         if structure != Diagonal():
             return structure.matrix(space.to_weights(space.to_weights(inner).T)[None])
@@ -134,7 +148,7 @@ class RowSpace:
 class RowSpaceCovariance:
     """A `StoredCovariance` that is `inner` within the row space, and the prior's outside it.
 
-    Its directions are those of `inner`. It is on the host, and has one output.
+    Its directions are those of `inner`. It is on the host, and its model has one output.
     """
 
     space: RowSpace
@@ -170,7 +184,10 @@ class RowSpaceCovariance:
         return inside + self._outside_std * self.space.outside(rng.standard_normal(inside.shape))
 
     def variances_after(self, units: Array) -> Array:
-        """Here `units` must be diagonal, except for its last row, which may be an intercept's."""
+        """Return the variances after a change of `units`.
+
+        `units` must be diagonal, except for its last row, which may be an intercept's.
+        """
         variances = units.diagonal() ** 2 * self.diagonal()
         variances[-1] = self.output_variance(1, HOST).variance(units[[-1]].toarray())[0, 0]
         return variances
@@ -194,7 +211,7 @@ class RowSpaceCovariance:
         return replace(self, outside_factor=0.0)
 
     def sandwich(self, prior_precisions: Array, score_variance: SymmetricMatrix) -> Self:
-        """Here `score_variance` is in inner coordinates."""
+        """Return the sandwich covariance, for a `score_variance` in inner coordinates."""
         inner = self.inner.sandwich(self.inner_prior(prior_precisions), score_variance)
         return replace(self, inner=inner)
 

@@ -10,11 +10,14 @@ from sklearn_blr.backend.special import normal_cdf, normal_pdf
 
 
 class Activation(NamedTuple):
-    """`slope` and `bend` are given the input and the value there, whichever is cheaper to use."""
+    """An activation function h = value(z), with its first derivative, `slope`, and its second.
+
+    The derivatives take both z and h, and use whichever is cheaper.
+    """
 
     value: Callable[[Array], Array]
     slope: Callable[[Array, Array], Array]
-    bend: Callable[[Array, Array], Array]
+    second_derivative: Callable[[Array, Array], Array]
 
 
 ACTIVATIONS = {

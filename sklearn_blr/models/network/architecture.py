@@ -1,7 +1,7 @@
 """A multilayer perceptron over a flat vector of weights, and its derivatives.
 
-The vector holds layer after layer, unit after unit, each unit's bias last. Without hidden layers
-that is the order of a linear model, so whatever runs on a network runs on a linear model too.
+The weights are ordered by layer and then by unit, with each unit's bias last. Without hidden layers
+that is the order of a linear model, so code for networks runs on linear models too.
 """
 
 from __future__ import annotations
@@ -17,7 +17,11 @@ from sklearn_blr.models.network.activations import ACTIVATIONS
 
 
 class Trace(NamedTuple):
-    """A forward pass: each layer's matrix, and the rows' inputs to it and sums out of it."""
+    """The record of a forward pass, with one entry for each layer in each list.
+
+    `layers` holds the weight matrices, `inputs` the rows' inputs to each layer, and `sums` the
+    pre-activations.
+    """
 
     layers: list[Array]
     inputs: list[Array]
@@ -30,16 +34,20 @@ class Trace(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
+    """The architecture of a multilayer perceptron. It holds no weights."""
+
     sizes: tuple[int, ...]  # features, hidden layers, outputs
     activation: str
     biases: bool
 
     @cached_property
     def shapes(self) -> list[tuple[int, int]]:
+        """Each layer's number of units, and its number of weights for each unit."""
         return [(units, inputs + self.biases) for inputs, units in pairwise(self.sizes)]
 
     @cached_property
     def _bounds(self) -> list[int]:
+        """The index at which each layer's weights start, followed by the number of weights."""
         return list(accumulate((units * width for units, width in self.shapes), initial=0))
 
     @property
@@ -51,22 +59,26 @@ class Network:
         return len(self.sizes) == 2
 
     def layers(self, weights: Array) -> list[Array]:
-        """Views ``(..., units, inputs + 1)`` of `weights` ``(..., n_weights)``."""
+        """Split `weights` ``(..., n_weights)`` into one view for each layer, with its `shapes`."""
         xp = namespace(weights)
         return [
             xp.reshape(weights[..., start:stop], (*weights.shape[:-1], *shape))
             for (start, stop), shape in zip(pairwise(self._bounds), self.shapes, strict=True)
         ]
 
-    def _slopes(self, layer: Array) -> Array:
+    def _without_biases(self, layer: Array) -> Array:
         return layer[..., :-1] if self.biases else layer
 
     def forward(self, weights: Array, X: Array) -> Trace:
-        """Weights ``(draws, n_weights)`` give sums ``(draws, rows, units)``."""
+        """Run a forward pass over the rows of X.
+
+        For several draws of the weights, ``(draws, n_weights)``, the sums are ``(draws, rows,
+        units)``.
+        """
         trace = Trace(self.layers(weights), [], [])
         for layer in trace.layers:
             inputs = ACTIVATIONS[self.activation].value(trace.sums[-1]) if trace.sums else X
-            sums = inputs @ self._slopes(layer).mT
+            sums = inputs @ self._without_biases(layer).mT
             if self.biases:
                 sums += layer[..., None, :, -1]
             trace.inputs.append(inputs)
@@ -74,16 +86,23 @@ class Network:
         return trace
 
     def backward(self, trace: Trace, seed: Array) -> list[Array]:
-        """Each row's derivative of ``seed . outputs`` in each layer's sums."""
-        slope, deltas = ACTIVATIONS[self.activation].slope, [seed]
+        """Backpropagate `seed`, of shape (rows, outputs), and return each layer's *deltas*.
+
+        These are each row's derivatives of ``seed . outputs`` with respect to the layer's sums.
+        """
+        slope = ACTIVATIONS[self.activation].slope
+        deltas = [seed]
         for depth in range(len(trace.layers) - 1, 0, -1):
-            delta = deltas[0] @ self._slopes(trace.layers[depth])
+            delta = deltas[0] @ self._without_biases(trace.layers[depth])
             delta *= slope(trace.sums[depth - 1], trace.inputs[depth])
             deltas.insert(0, delta)
         return deltas
 
     def gradient(self, inputs: list[Array], deltas: list[Array], *, square: bool = False) -> Array:
-        """The rows' gradients, summed. `square` and squared deltas give their sum of squares."""
+        """Return the sum of the rows' gradients with respect to the weights, as a flat vector.
+
+        With `square`, and with `deltas` that are already squared, return the sum of their squares.
+        """
         xp = namespace(deltas[0])
         extended = (self._with_constant(layer, 1.0) for layer in inputs)
         pieces = (
@@ -93,10 +112,11 @@ class Network:
         return xp.concat([xp.reshape(piece, (-1,)) for piece in pieces])
 
     def _with_constant(self, inputs: Array, value: float) -> Array:
+        """Append a column of `value` for the biases, if the network has any."""
         return with_constant(inputs, value) if self.biases else inputs
 
     def jacobian(self, trace: Trace, deltas: list[Array]) -> Array:
-        """The rows' gradients, ``(rows, n_weights)``. Only ever ask for a block of rows."""
+        """Return each row's gradient, ``(rows, n_weights)``. That is large, so pass few rows."""
         xp = namespace(deltas[0])
         products = (
             delta[:, :, None] * self._with_constant(dense(inputs), 1.0)[:, None, :]
@@ -105,30 +125,39 @@ class Network:
         return xp.concat([xp.reshape(p, (p.shape[0], -1)) for p in products], axis=1)
 
     def hessian_products(self, trace: Trace, deltas: list[Array], directions: Array) -> Array:
-        """The sum over rows of the Hessian of ``seed . outputs`` times that row's direction.
+        """Return the sum over rows of the Hessian of ``seed . outputs`` times the row's direction.
 
-        It is the gradient of ``jacobian . directions``: a tangent runs forward, and its adjoint
-        runs back.
+        `deltas` come from `backward` with that seed, and `directions` is ``(rows, n_weights)``. The
+        result is the gradient of ``jacobian . directions``, computed by a forward-mode pass
+        followed by a reverse-mode pass.
         """
         xp, activation = namespace(directions), ACTIVATIONS[self.activation]
-        moves, last = self.layers(directions), len(deltas) - 1
+        direction_layers = self.layers(directions)
+        last = len(deltas) - 1
         trace = trace._replace(inputs=list(map(dense, trace.inputs)))
         slopes = list(map(activation.slope, trace.sums, trace.inputs[1:]))
+        # Forward: the derivatives of each layer's inputs and sums along the rows' directions.
         input_tangents, sum_tangents = [xp.zeros_like(trace.inputs[0])], []
         for depth in range(last):
             tangent = xp.vecdot(
-                moves[depth], self._with_constant(trace.inputs[depth], 1.0)[:, None, :]
+                direction_layers[depth], self._with_constant(trace.inputs[depth], 1.0)[:, None, :]
             )
-            sum_tangents.append(tangent + input_tangents[-1] @ self._slopes(trace.layers[depth]).T)
+            sum_tangents.append(
+                tangent + input_tangents[-1] @ self._without_biases(trace.layers[depth]).T
+            )
             input_tangents.append(slopes[depth] * sum_tangents[-1])
+        # Backward: the derivatives of ``jacobian . directions`` with respect to each layer's sums.
         adjoints = [xp.zeros_like(deltas[-1])]
         for depth in range(last, 0, -1):
-            matrix, delta = self._slopes(trace.layers[depth]), deltas[depth]
+            matrix, delta = self._without_biases(trace.layers[depth]), deltas[depth]
             direct = (
-                adjoints[0] @ matrix + (delta[:, None, :] @ self._slopes(moves[depth]))[:, 0, :]
+                adjoints[0] @ matrix
+                + (delta[:, None, :] @ self._without_biases(direction_layers[depth]))[:, 0, :]
             )
-            bend = activation.bend(trace.sums[depth - 1], trace.inputs[depth])
-            curved = bend * sum_tangents[depth - 1] * (delta @ matrix)
+            second_derivative = activation.second_derivative(
+                trace.sums[depth - 1], trace.inputs[depth]
+            )
+            curved = second_derivative * sum_tangents[depth - 1] * (delta @ matrix)
             adjoints.insert(0, slopes[depth - 1] * direct + curved)
         through_tangents = [
             xp.reshape(delta.T @ self._with_constant(tangent, 0.0), (-1,))

@@ -1,6 +1,6 @@
-"""A network with its loss: the sums over rows that its solvers need.
+"""A network with its likelihood, and the sums over rows that its solvers need.
 
-The Jacobian exists only for a block of rows at a time.
+The Jacobian is formed for only one block of rows at a time.
 """
 
 from __future__ import annotations
@@ -21,26 +21,35 @@ from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.models.network.architecture import Network, Trace
 from sklearn_blr.rule import Natural
 
-# Adding a block's Gram matrix to the total must stay cheap beside computing it.
+# The fewest rows in a block of the Jacobian. With fewer, adding the block's Gram matrix to the
+# total would cost too much beside computing it.
 _MIN_JACOBIAN_ROWS = 512
 
 
-class Slope(NamedTuple):
+class LossGradient(NamedTuple):
+    """The loss of a batch and its derivatives in the weights, as weighted sums over the rows."""
+
     loss: Array
-    descent: Array  # minus the gradient
-    squares: Array | None  # of the rows' gradients
+    negative_gradient: Array
+    squares: Array | None  # the sum of the rows' squared gradients, if it was asked for
 
 
 @dataclass(frozen=True)
 class NetworkModel:
-    """`design` scales the columns. The network adds its own biases. Sums come to the host."""
+    """A network together with its likelihood and the scaling of its inputs.
+
+    `design` scales the columns, and the network adds its own biases. Methods that take a `Source`
+    return their sums on the host.
+    """
 
     design: Design
     network: Network
     likelihood: ObservationModel
-    past: DataSite | None = None  # of rows that are gone. Only `loss` and `linearized` add it.
+    # The site of a stream's discarded rows. Only `loss` and `linearized` include it.
+    past: DataSite | None = None
 
-    def _pass(self, weights: Array, batch: Batch) -> tuple[Trace, RowTerms]:
+    def _forward(self, weights: Array, batch: Batch) -> tuple[Trace, RowTerms]:
+        """Return the forward pass over a batch, and each row's loss with its derivatives."""
         xp = namespace(weights)
         dtype = "float32" if weights.dtype == xp.float32 else "float64"
         trace = self.network.forward(weights, self.design.features(batch.X, dtype))
@@ -49,41 +58,47 @@ class NetworkModel:
 
     def row_terms(self, weights: Array, batch: Batch) -> RowTerms:
         """Return each row's loss and its derivatives in the outputs, at these weights."""
-        return self._pass(weights, batch)[1]
+        return self._forward(weights, batch)[1]
 
-    def backpropagate(self, weights: Array, batch: Batch, *, squares: bool = False) -> Slope:
-        """By backpropagation, in the dtype of `weights`."""
+    def backpropagate(self, weights: Array, batch: Batch, *, squares: bool = False) -> LossGradient:
+        """Return a batch's loss and negative gradient. The gradient has the dtype of `weights`."""
         xp = namespace(weights)
-        trace, terms = self._pass(weights, batch)
+        trace, terms = self._forward(weights, batch)
         weight = xp.astype(batch.weight[:, None], weights.dtype, copy=False)
         deltas = self.network.backward(trace, -weight * terms.gradient)
-        descent, row_squares = self.network.gradient(trace.inputs, deltas), None
-        if squares:  # A weight counts copies of a row, so it enters once and not squared.
-            once = 1 / xp.where(weight > 0, weight, 1.0)
-            deltas = [delta * once * delta for delta in deltas]
+        negative_gradient = self.network.gradient(trace.inputs, deltas)
+        row_squares = None
+        if squares:  # A sample weight counts copies of a row, so it must not be squared.
+            inverse_weight = 1 / xp.where(weight > 0, weight, 1.0)
+            deltas = [delta * inverse_weight * delta for delta in deltas]
             row_squares = self.network.gradient(trace.inputs, deltas, square=True)
-        return Slope(batch.weight @ as_float(terms.loss), descent, row_squares)
+        return LossGradient(batch.weight @ as_float(terms.loss), negative_gradient, row_squares)
 
     def backprop_hint(self, rows: Source) -> BlockHint:
-        """That needs no Jacobian."""
+        """Return the block size hint for a pass that forms no Jacobian."""
         n_features, *others = self.network.sizes
         return BlockHint(32 * (sum(others) + (1 if rows.is_sparse else n_features)))
 
     def loss(self, weights: Array, rows: Source) -> float:
-        there = rows.device.move(weights)
+        """Return the weighted sum of the rows' losses at these weights."""
+        device_weights = rows.device.move(weights)
 
         def block(batch: Batch) -> tuple[Array]:
-            return (batch.weight @ self.row_terms(there, batch).loss,)
+            return (batch.weight @ self.row_terms(device_weights, batch).loss,)
 
-        own = float(rows.sum(block, self.backprop_hint(rows))[0])
-        return own if self.past is None else own + self.past.at(weights).loss
+        total = float(rows.sum(block, self.backprop_hint(rows))[0])
+        return total if self.past is None else total + self.past.at(weights).loss
 
     def row_fits(self, weights: Array, rows: Source, temperature: float) -> tuple[RowFits, float]:
-        """Of one output, without any variance, and the rows' mean curvature."""
-        xp, there = rows.device.xp, rows.device.move(weights)
+        """Return each row's output at these weights, with zero variance, and the mean curvature.
+
+        The network must have one output.
+        """
+        xp = rows.device.xp
+        device_weights = rows.device.move(weights)
 
         def block(batch: Batch) -> tuple[tuple[Array], Array]:
-            trace, terms = self._pass(there, batch)
+            trace, terms = self._forward(device_weights, batch)
             outputs = batch.shifted(trace.outputs)
             cache = xp.concat([outputs, xp.zeros_like(outputs)], axis=1)
             return (batch.weight @ terms.curvature[:, 0],), cache
@@ -91,8 +106,13 @@ class NetworkModel:
         (curvature,), cache = rows.reduce_and_cache(block, add, self.backprop_hint(rows))
         return RowFits(cache, temperature), float(curvature) / rows.total_weight
 
-    def _seeded(self, trace: Trace, terms: RowTerms, batch: Batch) -> Iterator[list[Array]]:
-        """Backward passes whose Jacobians' Gram matrices add up to Gauss-Newton's matrix."""
+    def _gauss_newton_deltas(
+        self, trace: Trace, terms: RowTerms, batch: Batch
+    ) -> Iterator[list[Array]]:
+        """Backpropagate each column of a square root of the rows' weighted curvatures.
+
+        The Gram matrices of the resulting Jacobians add up to the Gauss-Newton matrix.
+        """
         xp = namespace(terms.loss)
         if not self.likelihood.is_joint:
             roots = xp.sqrt(terms.curvature)[..., None]
@@ -102,13 +122,16 @@ class NetworkModel:
         return (self.network.backward(trace, roots[..., k]) for k in range(roots.shape[-1]))
 
     def linearized(self, weights: Array, rows: Source) -> tuple[float, Natural]:
-        """The loss, and the site of the network that is linearised at `weights`."""
-        network, there = self.network, rows.device.move(weights)
+        """Return the loss at `weights`, and the site of the network linearised there."""
+        network = self.network
+        device_weights = rows.device.move(weights)
 
         def block(batch: Batch) -> tuple[Array, Array, Array]:
-            trace, terms = self._pass(there, batch)
+            trace, terms = self._forward(device_weights, batch)
             deltas = network.backward(trace, -batch.weight[:, None] * terms.gradient)
-            jacobians = (network.jacobian(trace, d) for d in self._seeded(trace, terms, batch))
+            jacobians = (
+                network.jacobian(trace, d) for d in self._gauss_newton_deltas(trace, terms, batch)
+            )
             grams = (jacobian.T @ jacobian for jacobian in jacobians)
             return (
                 batch.weight @ terms.loss,
@@ -116,28 +139,34 @@ class NetworkModel:
                 sum(grams, next(grams)),
             )
 
-        loss, descent, curvature = rows.sum(
+        loss, negative_gradient, curvature = rows.sum(
             block, BlockHint(8 * network.n_weights, _MIN_JACOBIAN_ROWS)
         )
-        loss, site = float(loss), Natural((descent, DenseMatrix(curvature[None, ...])))
+        loss = float(loss)
+        site = Natural((negative_gradient, DenseMatrix(curvature[None, ...])))
         if self.past is None:
             return loss, site
         past = self.past.at(weights)
         return loss + past.loss, site + Natural((past.linear, past.curvature))
 
     def variance_loss_gradient(self, weights: Array, covariance: Array, rows: Source) -> Array:
-        """The gradient of ``trace(covariance @ curvature) / 2``, the loss which q's spread adds.
+        """Return the gradient in the weights of the loss that q's variance adds.
 
-        Through the Jacobian, it pulls the mean to where the network is flat. Through the loss's
-        `curvature_slopes`, it keeps a predicted noise from falling below the mean's own error.
+        That loss is ``trace(covariance @ curvature) / 2``, with the Gauss-Newton curvature. Its
+        dependence on the Jacobian moves the mean to where the network is flat. Its dependence on
+        the likelihood's curvature, through `curvature_slopes`, keeps a predicted noise from falling
+        below the error of the predicted mean.
         """
-        network, slopes, xp = self.network, self.likelihood.curvature_slopes, rows.device.xp
+        network = self.network
+        slopes = self.likelihood.curvature_slopes
+        xp = rows.device.xp
         weights, covariance = rows.device.move(weights), rows.device.move(covariance)
 
         def block(batch: Batch) -> tuple[Array]:
-            trace, terms = self._pass(weights, batch)
-            total, leverages = 0.0, []
-            for deltas in self._seeded(trace, terms, batch):
+            trace, terms = self._forward(weights, batch)
+            total = 0.0
+            leverages = []
+            for deltas in self._gauss_newton_deltas(trace, terms, batch):
                 jacobian = network.jacobian(trace, deltas)
                 directions = jacobian @ covariance
                 total = total + network.hessian_products(trace, deltas, directions)

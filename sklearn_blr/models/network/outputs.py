@@ -17,19 +17,23 @@ from sklearn_blr.families.fitted import BernoulliWeights, PointMass
 from sklearn_blr.models.network.architecture import Network, Trace
 from sklearn_blr.models.outputs import Outputs, Summaries, finite, map_rows, unchanged
 
-# Draws that a sampled prediction averages over. Their error is a tenth of the outputs' sd.
+# The draws that a sampled prediction averages over. The Monte Carlo error of the mean is then about
+# a tenth of the output's standard deviation.
 _N_DRAWS = 128
-_MIN_BLOCK_ROWS = 256  # Reading the draws or the covariance must stay cheap beside using them.
+# The fewest rows in a block. With fewer, reading the draws or the covariance from memory would take
+# longer than computing with them.
+_MIN_BLOCK_ROWS = 256
 
 
 class NetworkOutputs(Outputs):
-    """What the two ways of predicting with a network share."""
+    """The base of the two kinds of `Outputs` that a network can have."""
 
     def __init__(self, scaling: Scaling, network: Network) -> None:
         super().__init__(scaling, network.sizes[-1])
         self.network = network
 
     def _map_features(self, X: Array, n_values: int, function: Summaries) -> list[Array]:
+        """Apply `function` to each block of scaled rows. `n_values` is as in `map_rows`."""
         design = self.design.to(device_of(X))
 
         def block(rows: Array) -> Iterable[Array]:
@@ -41,7 +45,7 @@ class NetworkOutputs(Outputs):
         return map_rows(X, n_values, block, _MIN_BLOCK_ROWS)
 
     def _in_user_units(self, outputs: Array) -> Array:
-        """From ``(rows, outputs, ...)``."""
+        """Convert outputs of shape ``(rows, outputs, ...)`` from scaled units to the user's."""
         shape = (-1,) + (1,) * (outputs.ndim - 2)
         scale, center = (
             like(part.reshape(shape), outputs) for part in (self.output_scales, self.output_centers)
@@ -52,7 +56,7 @@ class NetworkOutputs(Outputs):
 class LinearizedOutputs(NetworkOutputs):
     """The outputs under a full covariance, which is valid only for the linearised network.
 
-    The network is linearised at `tangent` if that is given, and otherwise at the `mean`.
+    The network is linearised at the weights `tangent` if they are given, and otherwise at `mean`.
     """
 
     def __init__(
@@ -64,10 +68,15 @@ class LinearizedOutputs(NetworkOutputs):
         tangent: Array | None,
     ) -> None:
         super().__init__(scaling, network)
-        self._mean, self._covariance, self._tangent = mean, covariance, tangent
+        self._mean = mean
+        self._covariance = covariance
+        self._tangent = tangent
 
     def _forward(self, X: Array) -> Callable[[Array], tuple[Trace, Array]]:
-        """From features to a pass through the network, and the mean outputs in user units."""
+        """Return a function from scaled rows to their forward pass and their mean outputs.
+
+        The function works on the device of X, and its outputs are in the user's units.
+        """
         device, mean, tangent = device_of(X), self._mean, self._tangent
         point = device.move(mean if tangent is None else tangent)
         shift = None if tangent is None else device.move(mean - tangent)
@@ -87,6 +96,7 @@ class LinearizedOutputs(NetworkOutputs):
         return self._map_features(X, n_values, lambda features: forward(features)[1:])[0]
 
     def _jacobians(self, trace: Trace) -> Iterable[Array]:
+        """Yield each output's Jacobian ``(rows, n_weights)``, in the user's units."""
         xp, outputs = namespace(trace.outputs), trace.outputs
         seeds = like(np.diag(self.output_scales), outputs)
         for k in range(outputs.shape[1]):
@@ -95,7 +105,8 @@ class LinearizedOutputs(NetworkOutputs):
 
     def map_moments(self, X: Array, function: Summaries = unchanged) -> list[Array]:
         device = device_of(X)
-        forward, covariance = self._forward(X), self._covariance.to(device)
+        forward = self._forward(X)
+        covariance = self._covariance.to(device)
 
         def block(features: Array) -> Iterable[Array]:
             trace, outputs = forward(features)
@@ -128,7 +139,11 @@ class SampledOutputs(NetworkOutputs):
 
     @cached_property
     def _fixed_draws(self) -> Array:
-        """Antithetic pairs, from the generator whose stream NumPy guarantees."""
+        """The draws of the weights, ``(draws, n_weights)``, in antithetic pairs.
+
+        They come from `RandomState`, whose stream NumPy keeps the same across versions. A point
+        estimate has a single draw.
+        """
         q, rng = self._q, np.random.RandomState(0)
         if isinstance(q, PointMass):
             return q.mean[None, :]
@@ -151,17 +166,19 @@ class SampledOutputs(NetworkOutputs):
     ) -> list[Array]:
         """Apply `function` to the outputs ``(rows, outputs, draws)`` of each block of rows."""
         device, network = device_of(X), self.network
-        xp, draws, width = device.xp, device.move(draws), 2 * sum(network.sizes)
+        xp = device.xp
+        draws = device.move(draws)
+        # The working memory of one row and draw, in numbers. Sparse inputs are never expanded.
+        width = 2 * sum(network.sizes) - 2 * network.sizes[0] * is_sparse(X)
 
         def block(features: Array) -> Iterable[Array]:
             draw_bytes = 8 * (features.shape[0] * width + network.n_weights)
             outputs = [
-                network.forward(xp.astype(draws[some, :], xp.float64), features).outputs
-                for some in row_blocks(draws.shape[0], draw_bytes, device)
+                network.forward(xp.astype(draws[group, :], xp.float64), features).outputs
+                for group in row_blocks(draws.shape[0], draw_bytes, device)
             ]
             return function(self._in_user_units(xp.permute_dims(xp.concat(outputs), (1, 2, 0))))
 
-        width -= 2 * network.sizes[0] * is_sparse(X)
         return self._map_features(X, width + 4 * network.sizes[-1] * draws.shape[0], block)
 
     def mean(self, X: Array) -> Array:

@@ -1,6 +1,6 @@
-"""For minibatches: how far the gradient, averaged over a window of steps, still pulls the weights.
+"""The convergence test of the minibatch solvers, from the gradient averaged over many steps.
 
-The steps themselves would say nothing, as the schedule shrinks them to zero in any case.
+The lengths of the steps cannot serve, because the schedule shrinks them to zero in any case.
 """
 
 from __future__ import annotations
@@ -9,38 +9,53 @@ from dataclasses import dataclass
 
 from sklearn_blr.backend import Array, as_float, namespace
 
-_NOISE_ERRORS = 3.0  # So many standard errors of a pull are put down to the draws of the weights.
+# This many standard errors of a mean gradient are attributed to the draws of the weights. With
+# fewer, the sampling noise of a converged fit would often fail the test.
+_NOISE_ERRORS = 3.0
 
 
 @dataclass(frozen=True)
-class Pull:
-    """The sums of the steps' descents and of their squares."""
+class MeanGradient:
+    """Running sums of the steps' negative gradients and of their squares, one for each weight."""
 
     n_steps: int = 0
     total: Array = 0.0
     squares: Array = 0.0
 
-    def including(self, descent: Array) -> Pull:
-        descent = as_float(descent)
-        return Pull(self.n_steps + 1, self.total + descent, self.squares + descent * descent)
+    def including(self, negative_gradient: Array) -> MeanGradient:
+        """Return the sums with one more step."""
+        value = as_float(negative_gradient)
+        return MeanGradient(self.n_steps + 1, self.total + value, self.squares + value * value)
 
-    def beyond_noise(self, origin: Array, cancelled: Array) -> Array:
-        """The mean, less `origin`. `cancelled` is the rows' noise, which whole epochs remove."""
-        xp, mean = namespace(self.total), self.total / self.n_steps
-        variance = (self.squares / self.n_steps - mean * mean) / self.n_steps - cancelled
+    def beyond_noise(self, origin: Array, minibatch_variance: Array) -> Array:
+        """Return the mean minus `origin`, shrunk towards zero by its sampling noise.
+
+        `minibatch_variance` is the part of the mean's apparent variance that comes from the choice
+        of rows. That part cancels over whole epochs, so it does not count as noise.
+        """
+        xp = namespace(self.total)
+        mean = self.total / self.n_steps
+        variance = (self.squares / self.n_steps - mean * mean) / self.n_steps - minibatch_variance
         noise = _NOISE_ERRORS * xp.sqrt(xp.maximum(variance, 0.0))
         return xp.maximum(xp.abs(mean - origin) - noise, 0.0) * xp.sign(mean - origin)
 
     def in_standard_errors(
         self, information: Array, prior: Array, n_rows: float, n_epochs: int
     ) -> float:
-        """A score statistic's root mean square. `information` is the rows' for each weight."""
+        """Return the root mean square of the weights' score statistics.
+
+        `information` is the diagonal of the rows' Fisher information, and `prior` holds the prior
+        precisions. The sums cover `n_epochs` epochs of gradients that were divided by `n_rows`.
+        """
         xp = namespace(information)
         score = n_rows * self.beyond_noise(0.0, information / (n_epochs * n_rows**2))
         return float(xp.sqrt(xp.mean(score**2 / xp.maximum(information + prior, 1e-300))))
 
-    def on_signs(self, logit: Array) -> float:
-        """For binary weights the target is a logit, so it says where their means would go."""
+    def change_of_signs(self, logit: Array) -> float:
+        """Return the root mean square of the change still to come in the means of binary weights.
+
+        For binary weights the averaged quantity is the rule's target for their `logit`.
+        """
         xp = namespace(logit)
-        moved = xp.tanh(logit + self.beyond_noise(logit, 0.0)) - xp.tanh(logit)
-        return float(xp.sqrt(xp.mean(moved**2)))
+        change = xp.tanh(logit + self.beyond_noise(logit, 0.0)) - xp.tanh(logit)
+        return float(xp.sqrt(xp.mean(change**2)))

@@ -1,4 +1,4 @@
-"""For minibatches: step at a rate that follows a schedule, and judge convergence at the end."""
+"""The loop of the minibatch solvers: one step for each minibatch, at a scheduled rate."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.models.network.model import NetworkModel
 from sklearn_blr.priors.gaussian import GaussianPrior
 from sklearn_blr.rule import Natural
-from sklearn_blr.solvers.minibatch.convergence import Pull
+from sklearn_blr.solvers.minibatch.convergence import MeanGradient
 from sklearn_blr.solvers.minibatch.options import SMOOTHING_STEPS, MinibatchOptions
 from sklearn_blr.solvers.minibatch.transforms import (
     MinibatchStatistics,
@@ -27,20 +27,27 @@ from sklearn_blr.solvers.minibatch.transforms import (
     squared_row_gradients,
 )
 
-# From the share of the steps that are done, to the share of the learning rate that is left.
+# Each schedule maps the share of the steps that are done to a factor on the learning rate.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: 0.5 * (1 + math.cos(math.pi * done)),
     "linear": lambda done: 1 - done,
     "constant": lambda done: 1.0,
 }
 
-_REMEMBERED_START = 0.1
-_FAILED_LOSS = 1.1  # times the loss of weights that are all zero
-_DIVERGED_LOSS = 10.0  # times the loss at the start
+# A fit is unfinished while the initial weights may make up over this share of the current ones.
+_MAX_START_SHARE = 0.1
+# A fit has failed if its misfit is this many times that of zero weights. The margin above 1 lets a
+# fit to pure noise pass.
+_FAILED_LOSS = 1.1
+# A fit has diverged if its misfit is this many times the initial one, far more than noise explains.
+_DIVERGED_LOSS = 10.0
+# The initial misfit counts as at least this, the mean squared loss of zero weights on a scaled y.
+# Otherwise a warm start with a tiny loss would make harmless noise look like divergence.
+_LEAST_INITIAL_LOSS = 0.5
 
 
 class Diverged(ArithmeticError):
-    """The learning rate is too high."""
+    """The weights overflowed or the loss grew, because the learning rate is too high."""
 
 
 @dataclass(frozen=True)
@@ -49,19 +56,20 @@ class State:
 
     q: Stochastic
     model: NetworkModel
-    unit: float
+    unit: float  # divides the loss; see `MinibatchOptions.unit_of`
     prior: GaussianPrior
-    noise: float
-    memories: tuple[Any, ...]
-    spread: float
+    noise: float  # the noise's precision
+    memories: tuple[Any, ...]  # one for each update transform
+    spread: float  # the factor on q's variance, as the solvers' parameter of that name
     n_epochs: int = 0
-    energy: float | None = None  # a moving average of the epochs' loss, over the temperature
-    value: float = math.inf
-    pull: Pull = field(default_factory=Pull)  # as far as this window has got
-    change: float = math.inf
+    energy: float | None = None  # a moving average of the epochs' loss, divided by the temperature
+    value: float = math.inf  # the free energy, as estimated from the last epoch
+    mean_gradient: MeanGradient = field(default_factory=MeanGradient)  # in the current window
+    change: float = math.inf  # the result of the last convergence test
 
 
-# Takes the state after an epoch, the weights' expected squares, and the rate to learn at.
+# Updates the hyperparameters in the state after an epoch. It is also given the expected square of
+# each weight, and the rate of the update.
 HyperparameterUpdate: TypeAlias = Callable[[State, Array, float], State]
 
 
@@ -74,11 +82,12 @@ def solve(
     update_hyperparameters: HyperparameterUpdate,
     report: Report,
 ) -> tuple[State, Progress, list[float]]:
-    """Raises `Diverged` if the weights overflow, or end far worse than they began."""
-    unit, memories = (
-        options.unit_of(options.model, q.mean),
-        (None,) * len(options.method.transforms),
-    )
+    """Run the epochs, and return what `loop.run` returns. `noise` is the noise's precision.
+
+    Raise `Diverged` if the weights overflow, or if the loss ends far higher than it began.
+    """
+    unit = options.unit_of(options.model, q.mean)
+    memories = (None,) * len(options.method.transforms)
     state, progress, curve = run(
         State(q, options.model, unit, prior, noise, memories, options.method.spread),
         lambda state: _epoch(options, state, rng, update_hyperparameters),
@@ -87,12 +96,13 @@ def solve(
         report,
     )
     before, after = (_misfit(options, state, as_float(each.mean)) for each in (q, state.q))
-    if not after <= math.log(_DIVERGED_LOSS) + max(before, math.log(0.5)):
+    if not after <= math.log(_DIVERGED_LOSS) + max(before, math.log(_LEAST_INITIAL_LOSS)):
         raise Diverged
     return state, progress, curve
 
 
 def _misfit(options: MinibatchOptions, state: State, weights: Array) -> float:
+    """Return the `log_misfit` of these weights on a subsample of the rows."""
     rows = options.checked_rows
     return state.model.likelihood.log_misfit(state.model.loss(weights, rows) / rows.total_weight)
 
@@ -103,38 +113,56 @@ def _epoch(
     rng: np.random.Generator,
     update_hyperparameters: HyperparameterUpdate,
 ) -> State:
-    method, q, memories = options.method, state.q, list(state.memories)
-    xp, n_steps = namespace(q.mean), options.steps_per_epoch
+    """Return the state after one pass over the shuffled rows, with a step for each minibatch."""
+    method, q = options.method, state.q
+    xp = namespace(q.mean)
+    memories = list(state.memories)
+    n_steps = options.steps_per_epoch
     n_rows = options.effective_rows(state.noise, state.unit)
     precisions, center = options.combined_prior(state.prior, state.noise)
     prior = tuple(
         None if part is None else xp.astype(part, q.mean.dtype)
         for part in (precisions / n_rows, center)
     )
-    rows, is_judged = options.rows_for(state.n_epochs), options.is_judged(state.n_epochs)
-    loss, pull, schedule = 0.0, state.pull, SCHEDULES[method.schedule]
-    minibatches, noise = rows.batches(options.batch_size, rng), generator_for(rng, q.mean)
-    total_weight = rows.total_weight  # The first use reads it from the device.
+    rows = options.rows_for(state.n_epochs)
+    is_tested = options.is_tested(state.n_epochs)
+    schedule = SCHEDULES[method.schedule]
+    loss = 0.0
+    mean_gradient = state.mean_gradient
+    minibatches = rows.batches(options.batch_size, rng)
+    draw_rng = generator_for(rng, q.mean)
+    total_weight = rows.total_weight  # Its first use waits for the device, so it precedes the loop.
     for done, minibatch in enumerate(minibatches, start=state.n_epochs * n_steps):
         batch = minibatch.batch(slice(None))
-        share = rows.n_rows / (minibatch.n_rows * total_weight * state.unit)
-        batch = batch._replace(weight=share * batch.weight)
-        draws = [q.draw(noise, n_rows / state.spread) for _ in range(method.n_draws)]
+        # With these weights, a sum over the minibatch estimates the mean over all rows.
+        factor = rows.n_rows / (minibatch.n_rows * total_weight * state.unit)
+        batch = batch._replace(weight=factor * batch.weight)
+        draws = [q.draw(draw_rng, n_rows / state.spread) for _ in range(method.n_draws)]
         draws = draws or [Draw(q.mean)]
-        mean_loss, seen, target = _target(options, state.model, q, done + 1, batch, draws, *prior)
+        mean_loss, statistics, target = _target(
+            options, state.model, q, done + 1, batch, draws, *prior
+        )
         update = StepArguments(target, method.rate * schedule(done / (options.n_epochs * n_steps)))
-        for index, departure in enumerate(method.transforms):
-            update, memories[index] = departure(update, seen, memories[index])
+        for index, transform in enumerate(method.transforms):
+            update, memories[index] = transform(update, statistics, memories[index])
         q = step(q, *update)
         loss = loss + mean_loss / n_steps
-        if is_judged:
-            pull = pull.including(seen.total_descent)
+        if is_tested:
+            mean_gradient = mean_gradient.including(statistics.total_negative_gradient)
 
     energy = float(loss) * state.unit * options.rows.total_weight / options.temperature
-    state = replace(state, q=q, memories=tuple(memories), n_epochs=state.n_epochs + 1, pull=pull)
+    state = replace(
+        state,
+        q=q,
+        memories=tuple(memories),
+        n_epochs=state.n_epochs + 1,
+        mean_gradient=mean_gradient,
+    )
     state = _end_epoch(options, state, energy, update_hyperparameters)
-    if is_judged and not (options.n_epochs - state.n_epochs) % options.window:
-        return replace(state, pull=Pull(), change=_distance(options, state))
+    if is_tested and not (options.n_epochs - state.n_epochs) % options.window:
+        return replace(
+            state, mean_gradient=MeanGradient(), change=_remaining_change(options, state)
+        )
     return state
 
 
@@ -148,28 +176,35 @@ def _target(
     prior: Array,
     center: Array | None,
 ) -> tuple[Array, MinibatchStatistics, Natural]:
-    """The minibatch's mean loss, and the rule's target, averaged over the draws."""
+    """Return a minibatch's mean loss, its statistics and the rule's target, averaged over `draws`.
+
+    `count` numbers this step from 1. `prior` holds the prior precisions divided by the effective
+    number of rows, and `center` is the prior's mean, or None for zero.
+    """
     curvature = options.method.curvature
-    prior_descent = prior * (q.mean if center is None else q.mean - center)
-    prior_descent *= -1.0
-    losses, glimpses = [], []
+    prior_negative_gradient = prior * (q.mean if center is None else q.mean - center)
+    prior_negative_gradient *= -1.0
+    losses, per_draw = [], []
     for weights, chain, score in draws:
-        loss, descent, squares = model.backpropagate(
+        loss, negative_gradient, squares = model.backpropagate(
             weights, batch, squares=curvature is squared_row_gradients
         )
         if chain is not None:
-            descent, squares = chain * descent, None if squares is None else chain * squares
-        total = descent + prior_descent
+            negative_gradient = chain * negative_gradient
+            squares = None if squares is None else chain * squares
+        total = negative_gradient + prior_negative_gradient
         losses.append(loss)
-        glimpses.append(
-            MinibatchStatistics(q, count, descent, total, prior_descent, prior, squares, score)
+        per_draw.append(
+            MinibatchStatistics(
+                q, count, negative_gradient, total, prior_negative_gradient, prior, squares, score
+            )
         )
-    seen = glimpses[0]._replace(
-        descent=_mean([each.descent for each in glimpses]),
-        total_descent=_mean([each.total_descent for each in glimpses]),
+    statistics = per_draw[0]._replace(
+        negative_gradient=_mean([each.negative_gradient for each in per_draw]),
+        total_negative_gradient=_mean([each.total_negative_gradient for each in per_draw]),
     )
-    precision = () if curvature is None else (_mean([curvature(each) for each in glimpses]),)
-    return _mean(losses), seen, Natural((seen.total_descent, *precision))
+    precision = () if curvature is None else (_mean([curvature(each) for each in per_draw]),)
+    return _mean(losses), statistics, Natural((statistics.total_negative_gradient, *precision))
 
 
 def _mean(values: list[Array]) -> Array:
@@ -182,7 +217,10 @@ def _end_epoch(
     energy: float,
     update_hyperparameters: HyperparameterUpdate,
 ) -> State:
-    """Score an epoch whose loss was `energy`, and let the hyperparameters learn from it."""
+    """Estimate the free energy after an epoch, and update the hyperparameters.
+
+    `energy` is the epoch's loss, summed over the rows and divided by the temperature.
+    """
     q, prior = state.q, state.prior
     n_rows = options.effective_rows(state.noise, state.unit)
     variance, entropy = (
@@ -198,7 +236,7 @@ def _end_epoch(
     if not math.isfinite(value):
         raise Diverged
     rate = min(options.steps_per_epoch / SMOOTHING_STEPS, 1.0)
-    if state.energy is not None:
+    if state.energy is not None:  # Average on a log scale, as the loss can fall by many decades.
         share = max(rate, 1 / options.window)
         if min(state.energy, energy) > 0:
             energy = state.energy ** (1 - share) * energy**share
@@ -207,21 +245,27 @@ def _end_epoch(
 
 
 def _is_unfinished(options: MinibatchOptions, state: State, mean: Array) -> bool:
-    """The noise of draws can hide a pull: of a start not yet forgotten, or of a fit gone wrong."""
-    shares = (np.arange(state.n_epochs) + 0.5) / options.n_epochs
-    rates = options.method.rate * sum(map(SCHEDULES[options.method.schedule], shares))
-    if math.exp(-rates * options.steps_per_epoch) > _REMEMBERED_START:
+    """Return whether the fit is unfinished in a way that sampling noise could hide.
+
+    That is so if the summed learning rate is too small to leave the initial weights, or if the
+    misfit is 10% above that of zero weights. The test of the gradient can miss both.
+    """
+    midpoints = (np.arange(state.n_epochs) + 0.5) / options.n_epochs
+    summed_rates = options.method.rate * sum(map(SCHEDULES[options.method.schedule], midpoints))
+    if math.exp(-summed_rates * options.steps_per_epoch) > _MAX_START_SHARE:
         return True
     fitted, zero = (_misfit(options, state, weights) for weights in (mean, 0 * mean))
     return options.past is None and fitted > math.log(_FAILED_LOSS) + zero
 
 
-def _distance(options: MinibatchOptions, state: State) -> float:
-    rows, mean = options.checked_rows, as_float(state.q.mean)
+def _remaining_change(options: MinibatchOptions, state: State) -> float:
+    """Return the statistic of the convergence test, which is compared with the tolerance."""
+    rows = options.checked_rows
+    mean = as_float(state.q.mean)
     if options.method.n_draws and _is_unfinished(options, state, mean):
         return math.inf
     if isinstance(state.q, Bernoulli):
-        return state.pull.on_signs(as_float(state.q.logit))
+        return state.mean_gradient.change_of_signs(as_float(state.q.logit))
 
     (squares,) = rows.sum(
         lambda batch: (state.model.backpropagate(mean, batch, squares=True).squares,),
@@ -231,4 +275,4 @@ def _distance(options: MinibatchOptions, state: State) -> float:
     information = squares * (options.effective_rows(state.noise) * state.noise / rows.total_weight)
     n_rows = options.effective_rows(state.noise, state.unit)
     precisions, _ = options.combined_prior(state.prior, state.noise)
-    return state.pull.in_standard_errors(information, precisions, n_rows, options.window)
+    return state.mean_gradient.in_standard_errors(information, precisions, n_rows, options.window)

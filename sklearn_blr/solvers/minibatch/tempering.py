@@ -1,10 +1,13 @@
-"""The departure of a cold posterior: how much of its variance a network's candidate keeps.
+"""Posterior tempering: choose a factor on the variance of a network's mean-field posterior.
 
-Independent draws cannot follow the narrow ridges of a network's posterior, so they cost it a fit
-that the data would allow: the cleaner the data, the more. The draws therefore keep a share of the
-variance: the square of the share of the loss that the network leaves unexplained, which on pure
-noise is all of it. That loss, which also gives the noise, is measured on rows held out for a while.
-On the fitted rows, overfitting would lower it, and so feed itself.
+A network's weights are strongly correlated under the true posterior, and independent draws ignore
+that. At their full variance the draws make the network underfit, and more so on cleaner data. The
+variance is therefore multiplied by a factor, the solvers' `spread`. It is the square of the share
+of the loss that the network leaves unexplained, so it is 1 on pure noise.
+
+That loss also gives the noise level. It is measured on validation rows, which are held out for part
+of the fit. On the training rows, overfitting would lower the factor, and a lower factor would allow
+more overfitting. This is a heuristic, and no part of the rule.
 """
 
 from __future__ import annotations
@@ -19,49 +22,64 @@ from sklearn_blr.data import Rows
 from sklearn_blr.models.network.model import NetworkModel
 from sklearn_blr.priors.gaussian import GaussianPrior
 
+# The smallest variance factor. It keeps some uncertainty even where the network fits exactly.
 LEAST_SPREAD = 0.02
-_HELD_SHARE, _MOST_HELD, _FEWEST_HELD = 0.15, 2048, 3
-# Shares of the epochs. At first nothing is explained yet, and a warm q would keep it so.
-_FIRST_LOOK, _LAST_LOOK = 0.2, 0.7
+# The share of the rows that is held out. More would measure the loss better, but train on less.
+_VALIDATION_SHARE = 0.15
+_MAX_VALIDATION_ROWS = 2048  # These give the mean loss to a few percent, which is enough.
+_MIN_VALIDATION_ROWS = 3  # With fewer, the noise's Student-t would have no finite variance.
+# The share of the epochs before the first validation. Until then the network explains little, so
+# the factor would come out large, and the noisy draws would keep the network from improving.
+_FIRST_VALIDATION = 0.2
+# The share of the epochs after which the validation rows join the training rows.
+_LAST_VALIDATION = 0.7
 
 
 @dataclass(frozen=True)
 class Validation:
-    """`kept` has all the rows, with no weight on those that are `held_out`."""
+    """The split into training and validation rows, and what the validation loss implies."""
 
-    kept: Rows
+    training: Rows  # all rows, with zero weight on those that are held out
     held_out: Rows
-    constant_misfit: float  # of the best constant prediction, as `log_misfit` has it
-    warmest_strength: float  # of the prior's learnt groups, when nothing is explained
+    constant_misfit: float  # the `log_misfit` of the best constant prediction
+    untempered_scale: float  # the precision scale of the prior's learnt groups at a factor of 1
 
     def length(self, n_epochs: int) -> int:
-        """The epochs for which the rows are held out."""
-        return int(_LAST_LOOK * n_epochs)
+        """Return the number of epochs for which the rows are held out."""
+        return int(_LAST_VALIDATION * n_epochs)
 
     def is_due(self, epochs_done: int, n_epochs: int, interval: int) -> bool:
-        is_open = _FIRST_LOOK * n_epochs <= epochs_done <= max(self.length(n_epochs), 1)
+        """Return whether to measure the validation loss now. `interval` is in epochs."""
+        is_open = _FIRST_VALIDATION * n_epochs <= epochs_done <= max(self.length(n_epochs), 1)
         return is_open and not epochs_done % interval
 
     def loss(self, model: NetworkModel, weights: Array) -> float:
+        """Return the mean loss of the validation rows at these weights."""
         return model.loss(weights, self.held_out) / self.held_out.total_weight
 
     def spread(self, misfit: float) -> float:
+        """Return the variance factor for this `log_misfit` of the validation rows."""
         return max(math.exp(2 * min(misfit - self.constant_misfit, 0.0)), LEAST_SPREAD)
 
     def prior(self, prior: GaussianPrior, spread: float) -> GaussianPrior:
-        return prior.with_values(dict.fromkeys(prior.values, self.warmest_strength**spread))
+        """Return the prior for this variance factor.
+
+        The learnt groups' precision scale goes from 1 at a factor of 0 to `untempered_scale` at 1.
+        """
+        return prior.with_values(dict.fromkeys(prior.values, self.untempered_scale**spread))
 
 
 def hold_out(
-    rows: Rows, constant_misfit: float, warmest_strength: float, rng: np.random.Generator
+    rows: Rows, constant_misfit: float, untempered_scale: float, rng: np.random.Generator
 ) -> Validation | None:
-    """None if the rows are too few to spare any."""
+    """Choose validation rows at random, or return None if there are too few rows to spare any."""
     weight = to_host(rows.batch(slice(None)).weight)
-    counted = np.flatnonzero(weight)
-    size = min(int(_HELD_SHARE * counted.size), _MOST_HELD)
-    if size < _FEWEST_HELD:
+    weighted = np.flatnonzero(weight)
+    size = min(int(_VALIDATION_SHARE * weighted.size), _MAX_VALIDATION_ROWS)
+    if size < _MIN_VALIDATION_ROWS:
         return None
-    held_out, kept = rng.choice(counted, size, replace=False), weight.copy()
-    kept[held_out] = 0
-    kept_rows = replace(rows, weight=rows.device.move(kept))
-    return Validation(kept_rows, rows.take(held_out), constant_misfit, warmest_strength)
+    held_out = rng.choice(weighted, size, replace=False)
+    training_weight = weight.copy()
+    training_weight[held_out] = 0
+    training = replace(rows, weight=rows.device.move(training_weight))
+    return Validation(training, rows.take(held_out), constant_misfit, untempered_scale)
