@@ -407,7 +407,7 @@ def _warn_of_doubts(fit: KalmanFit, *, test_dispersion: bool) -> None:
 
 
 def _warn_of_offsets(fit: KalmanFit) -> None:
-    """Warn of a column that could not be centred, and varies too little to tell from a constant."""
+    """Warn of an uncentred column that varies too little to be told from a constant."""
     columns = fit.result.scaling.columns
     is_nearly_constant = (columns.low != columns.high) & (
         np.sqrt(columns.variance) < _LEAST_RELATIVE_STD * np.abs(columns.mean)
@@ -418,8 +418,9 @@ def _warn_of_offsets(fit: KalmanFit) -> None:
         )
     if is_nearly_constant.any():
         warn_caller(
-            f"Column {int(is_nearly_constant.argmax())} of X varies by less than a millionth of its mean, "
-            "which is too little to determine its weight. Subtract a typical value from it.",
+            f"Column {int(is_nearly_constant.argmax())} of X varies by less than a millionth of "
+            "its mean, which is too little to determine its weight. Subtract a typical value from "
+            "it.",
             UserWarning,
         )
 

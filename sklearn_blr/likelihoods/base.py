@@ -1,7 +1,8 @@
-"""What a likelihood consists of.
+"""The base classes of all likelihoods.
 
-The public class, such as `Poisson`, holds the user's parameters and validates them. It builds an
-`ObservationModel`, which has the loss, the hyperparameters and the predictive distribution.
+A likelihood consists of two classes. The public one, such as `Poisson`, stores and validates the
+user's parameters. It builds an `ObservationModel`, which defines the loss, the hyperparameters and
+the predictive distribution.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from sklearn.base import BaseEstimator
 from sklearn_blr.backend import Array, checks, like, namespace
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.data.scaling import scaling_of
-from sklearn_blr.likelihoods.integration import by_nodes
+from sklearn_blr.likelihoods.integration import quadrature_terms
 from sklearn_blr.likelihoods.learning import Coordinates, minimize_cost
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.likelihoods.regression_mixture import Modes
@@ -27,24 +28,32 @@ from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
 
-# The `slack` of a loss that Gauss-Hermite nodes integrate, whose number changes with the variance.
+# The `slack`, in nats, of a loss that is integrated by Gauss-Hermite quadrature. The number of
+# nodes changes with the variance, so the sum can jump slightly from one step to the next.
 QUADRATURE_SLACK = 1e-4
-# A learnt scale stays within this factor of y's own, so that its square keeps a digit beside y's.
+# A learnt scale stays within this factor of y's scale. Beyond that, its square would be lost in
+# rounding when added to y's variance.
 SCALE_RANGE = 1e8
-_LARGEST_RATIO = 1e50  # A precision is its square, and is squared again, within float64's range.
-# A learnt scale that only tempers a loss has converged when its log moves by less than this.
-_CLOSE_ENOUGH = 0.02
-# To stop the outer iterations, such a move counts as this many standard errors for each unit.
+# A given scale must be within this factor of y's. Its fourth power then still fits in float64.
+_LARGEST_RATIO = 1e50
+# A scale that only multiplies a loss has converged when its log moves by less than this. The
+# posterior's standard deviations then change by 1%.
+_SCALE_TOLERANCE = 0.02
+# Such a scale has no standard error. To test convergence, a change of 1 in its log counts as this
+# many standard errors.
 ERRORS_PER_LOG = 10.0
-# For a likelihood whose loss no precision multiplies.
+# The `noise` of a likelihood whose loss is not multiplied by a precision.
 _NO_NOISE = Precision("noise_precision", 1.0)
+# Quantiles that split the integral of the CRPS. Each costs time, and light tails need no more.
+N_CRPS_KNOTS = 13
 
 
 class RowTerms(NamedTuple):
-    """Each row's loss ``(n,)``, and its gradient ``(n, outputs)`` and curvature in the outputs.
+    """Each row's loss (n,), and the loss's gradient (n, outputs) and curvature in the outputs.
 
-    The curvature is ``(n, outputs, outputs)`` for a loss that is `joint`, else ``(n, outputs)``.
-    Where that leaves out how the outputs interact, `coupling` holds what `RowLoss.product` needs.
+    The curvature has the shape (n, outputs, outputs) if the model `is_joint`. Otherwise it is the
+    diagonal, of shape (n, outputs). If the diagonal leaves out interactions between the outputs,
+    `coupling` holds what `ObservationModel.product` needs to restore them.
     """
 
     loss: Array
@@ -69,16 +78,21 @@ class ObservationModel:
     `draw`, `noise_std`, `cdf`, `logpdf` and `rough_quantiles`, and a classifier `probabilities`.
     """
 
-    target_scale: float = field(
-        default=1.0, repr=False
-    )  # one scaled unit of y, in the user's units
-    least_noise: float = field(default=0.0, repr=False)  # a lower bound on its sd, in scaled units
-    fixed: frozenset[str] = field(default=frozenset(), repr=False)  # names that are not learnt
-    first_point: Array = field(default=None, repr=False)  # as in `Coordinates`
+    # One scaled unit of y, in the user's units.
+    target_scale: float = field(default=1.0, repr=False)
+    # The smallest standard deviation of the noise that may be learnt. It is in scaled units or,
+    # under a log link, a share of y's mean.
+    least_noise: float = field(default=0.0, repr=False)
+    # The names of the hyperparameters that are not learnt.
+    fixed: frozenset[str] = field(default=frozenset(), repr=False)
+    # The learnt hyperparameters at the start of the fit, as a point of `Coordinates`.
+    first_point: Array = field(default=None, repr=False)
 
-    # The nats by which quadrature may make a sum of expected losses disagree with its derivatives.
+    # By how many nats a sum of expected losses may disagree with its derivatives, because of
+    # quadrature. A line search accepts a rise of this size.
     slack: ClassVar[float] = 0.0
-    # Where they are constant: the slopes of each output's log curvature (rows) in the outputs.
+    # Entry (i, j) is the derivative of the log of output i's curvature with respect to output j. It
+    # is empty unless these derivatives are constants.
     curvature_slopes: ClassVar[tuple[tuple[float, ...], ...]] = ()
 
     @property
@@ -94,6 +108,7 @@ class ObservationModel:
         return self.in_units_of(context)
 
     def in_units_of(self, context: FitContext) -> Self:
+        """Return the model with the scale of y, and the bound on the noise, that this fit has."""
         if (scale := self.given_values.get("scale")) is not None:
             _refuse_disproportion(scale, context.scaling.target_scale)
         least_noise = context.scaling.least_noise(context.total_weight)
@@ -112,7 +127,7 @@ class ObservationModel:
 
     @property
     def class_basis(self) -> Array | None:
-        """A matrix ``(outputs, K)`` that turns the outputs into logits, if they are contrasts."""
+        """The matrix (outputs, K) that turns contrasts into the logits of K classes, or None."""
         return None
 
     @property
@@ -130,18 +145,22 @@ class ObservationModel:
 
     @property
     def width(self) -> float:
-        """The distance in the output over which the curvature changes. It is 0 if not `smooth`."""
+        """The distance in the output over which the curvature changes noticeably.
+
+        Quadrature and step sizes are chosen from it. It is 0 if the loss has no such distance, as
+        when it is not smooth.
+        """
         return 1.0
 
     @property
     def n_logits(self) -> int:
-        """The logits that one row's expectation evaluates, where they dominate its cost."""
+        """How many logits one row's expected loss evaluates, or 0 if that cost is negligible."""
         return 0
 
     def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
         """Return the loss and its first two derivatives in f, element by element.
 
-        Where the second derivative could be negative or zero, a typical one stands in.
+        If the second derivative can be negative or zero, a positive approximation replaces it.
         """
         raise NotImplementedError
 
@@ -150,12 +169,13 @@ class ObservationModel:
         return one_output(*self.pointwise(y, outputs[:, 0]))
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        """Return the terms averaged over Gaussian outputs; `variance` is shaped like the curvature.
+        """Return the terms averaged over Gaussian outputs with this mean and variance.
 
-        The curvature is twice the derivative of the expected loss in the variance. A float32
-        `variance` allows the costly work to be float32 too; the terms are float64.
+        `mean` has the shape (n, outputs), and `variance` that of the curvature. The curvature is
+        twice the derivative of the expected loss in the variance. If `variance` is float32, the
+        costly work may be done in float32. The terms are always float64.
         """
-        return one_output(*by_nodes(partial(self.pointwise, y), mean, variance, self.width))
+        return one_output(*quadrature_terms(partial(self.pointwise, y), mean, variance, self.width))
 
     def product(self, coupling: Array, direction: Array) -> Array:
         """Multiply each row's curvature matrix by a direction, of shape (n, outputs)."""
@@ -163,15 +183,18 @@ class ObservationModel:
 
     @property
     def score_variance(self) -> float | None:
-        """The variance of a row's gradient, if a sandwich estimate need not measure it."""
+        """The variance of a row's gradient if it is known, or None if it must be estimated."""
         return None
 
     def constant(self, count: float) -> float:
-        """Return what turns the loss of `count` rows into minus a log density in y's own units."""
+        """Return what to add to the loss of `count` rows to get minus the log density of raw y."""
         return count * math.log(self.target_scale) if self.traits.includes_normalizer else 0.0
 
     def log_misfit(self, mean_loss: float) -> float:
-        """Return the log of something like a residual variance, by which to compare two fits."""
+        """Return a measure of misfit that is the log of the residual variance for normal noise.
+
+        Its differences compare two fits in the same way for any likelihood.
+        """
         if self.traits.includes_normalizer:
             return 2 * mean_loss
         return math.log(max(mean_loss, 1e-300))
@@ -191,6 +214,7 @@ class ObservationModel:
 
     @cached_property
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:
+        """The `declared` hyperparameters, where those that are `fixed` have no hyperprior."""
         return tuple(p.fixed_at(p.value) if p.name in self.fixed else p for p in self.declared())
 
     @property
@@ -208,12 +232,12 @@ class ObservationModel:
         return {name: value for name, value in self.values.items() if name in self.fixed}
 
     def with_values(self, values: Mapping[str, float]) -> Self:
-        """Return the model at these values. Names that are not its own are ignored."""
-        own: Any = {name: values[name] for name in self.values if name in values}
-        return replace(self, **own) if own else self
+        """Return the model at these values. Names of other hyperparameters are ignored."""
+        known: Any = {name: values[name] for name in self.values if name in values}
+        return replace(self, **known) if known else self
 
     def fixed_at(self, values: Mapping[str, float]) -> Self:
-        """Return the model with these values, none of which is learnt."""
+        """Return the model with these hyperparameters fixed at these values."""
         return replace(self.with_values(values), fixed=self.fixed | (values.keys() & self.values))
 
     @property
@@ -227,12 +251,12 @@ class ObservationModel:
         return None
 
     def with_noise(self, precision: float, dof: float | None) -> Self:
-        """Return the model with the `noise` that a fit ended at, and with its `noise_dof`."""
+        """Return the model with this fitted `noise` precision and these degrees of freedom."""
         return self
 
     @property
     def noise_variance(self) -> float:
-        """The mean variance that `noise` stands for, in the units of y."""
+        """The posterior mean of a Gaussian noise's variance, in the squared units of y."""
         raise NotImplementedError
 
     @cached_property
@@ -252,18 +276,18 @@ class ObservationModel:
         return self.learnt.point_of(other.values) - self.learnt.point
 
     def moved_towards(self, other: ObservationModel, share: float) -> Self:
-        """Return the model at this multiple of the `step_to` the `other`."""
+        """Return the model at `share` times the step from this one to the `other`."""
         assert self.learnt is not None
         return self.moved_to(self.learnt.point + share * self.step_to(other))
 
     def initialized(self, rows: Source, output: float, temperature: float) -> Self:
-        """Return the model with the values that suit a constant `output`, where a fit starts."""
+        """Return the model with starting values, which are those that suit a constant `output`."""
         if self.learnt is None:
             return self
         return self.initialized_from(RowFits.of_constant(rows, output, temperature), output)
 
     def initialized_from(self, fits: RowFits, output: float) -> Self:
-        """Act as `initialized`, given the fits of that constant output."""
+        """Return what `initialized` does, given the rows with that constant as their output."""
         if self.learnt is None:
             return self
         model = self
@@ -275,13 +299,17 @@ class ObservationModel:
         return replace(model, first_point=model.learnt.point)
 
     def at_start(self, fits: RowFits, y: Array, weight: Array, output: float) -> Self:
-        """Return the first values, given the distribution of y on the host."""
-        # Under a log link, a constant y would start at a bound.
+        """Return the model with its starting values. y and `weight` describe y's distribution."""
+        # Under a log link, a constant y would send the values to a bound, so they stay as they are.
         can_learn = y.max() > y.min() or self.traits.link == "identity"
         return self.updated(fits)[0] if can_learn else self
 
     def updated(self, fits: RowFits) -> tuple[Self, float]:
-        """Return the model of least expected loss, and how many standard errors it is away."""
+        """Return the model whose hyperparameters minimise the expected loss, with q fixed.
+
+        The hyperpriors count too. The second result is how far the values moved, in standard
+        errors.
+        """
         learnt = self.learnt
         assert learnt is not None
 
@@ -299,9 +327,10 @@ class ObservationModel:
         return self.moved_to(point), distance
 
     def updated_to(self, value: float, fits: RowFits) -> tuple[Self, float]:
-        """Act as `updated`, for a single scale that has a formula, which gave this `value`.
+        """Return what `updated` does, for a model with one scale, whose formula gave this `value`.
 
-        The first value counts as one more row, because with few rows nothing else would hold it.
+        The starting value is averaged in as one more row, because the formula is unstable on very
+        few rows.
         """
         if not 0 < value < math.inf:
             return self, 0.0
@@ -309,20 +338,20 @@ class ObservationModel:
         if self.first_point is not None:
             point += (self.first_point - point) / (1 + fits.total_weight)
         best = self.moved_to(point)
-        gap = float(np.abs(self.step_to(best)).max())
-        return best, ERRORS_PER_LOG * gap * (gap > _CLOSE_ENOUGH)
+        change = float(np.abs(self.step_to(best)).max())
+        return best, ERRORS_PER_LOG * change * (change > _SCALE_TOLERANCE)
 
     def separate_modes(self, X: Array, y: Array, weight: Array, most: int) -> Modes | None:
-        """Propose several starts for a linear model, if the likelihood is `multimodal`."""
+        """Propose up to `most` starts for a linear model, if the likelihood is `multimodal`."""
         return None
 
-    # A regressor's predictive distribution, for Gaussian outputs. `moments` are what
-    # `output_moments` returns, and they and y are columns of shape (n, 1).
+    # A regressor's predictive distribution, which averages the likelihood over Gaussian outputs.
+    # `moments` is the result of `output_moments`. Each moment, and y, has the shape (n, 1).
 
     @property
     def n_crps_knots(self) -> int:
-        """How many quantiles split the integral of the CRPS. Heavier tails need more."""
-        return 13
+        """How many quantiles split the integral of the continuous ranked probability score."""
+        return N_CRPS_KNOTS
 
     @property
     def has_crps(self) -> bool:
@@ -330,7 +359,10 @@ class ObservationModel:
         return True
 
     def output_moments(self, mean: Array, variance: Array) -> tuple[Array, ...]:
-        """Return the first output's mean and sd, and then whatever describes the others."""
+        """Return the first output's mean and standard deviation, then any moments of the others.
+
+        Each has the shape (n, 1). The methods below take them as `moments`.
+        """
         xp = namespace(mean)
         first = variance[:, 0, :1] if self.is_joint else variance[:, :1]
         return mean[:, :1], xp.sqrt(xp.maximum(first, 0.0))
@@ -344,11 +376,11 @@ class ObservationModel:
         self._refuse_distribution()
 
     def noise_std(self, *moments: Array) -> Array:
-        """Return the root of the mean of Var(y | f)."""
+        """Return the square root of E[Var(y | f)], where the expectation is over the outputs f."""
         self._refuse_distribution()
 
     def cdf(self, y: Array, *moments: Array) -> Array:
-        """Return the cdf at finite y. That of counts must be smooth between whole numbers."""
+        """Return the cdf at finite y. For counts, it must interpolate smoothly between whole y."""
         self._refuse_distribution()
 
     def logpdf(self, y: Array, *moments: Array) -> Array:
@@ -356,7 +388,10 @@ class ObservationModel:
         self._refuse_distribution()
 
     def rough_quantiles(self, levels: Array, *moments: Array) -> Array:
-        """Return ``(n, levels)``, for levels on the host. They only start searches and rules."""
+        """Return approximate quantiles (n, levels), for a NumPy array of levels.
+
+        They only serve to start root searches and to place quadrature nodes.
+        """
         self._refuse_distribution()
 
     @property
@@ -365,6 +400,7 @@ class ObservationModel:
         return f"likelihood={self.traits.name!r}"
 
     def _refuse_distribution(self) -> NoReturn:
+        """Raise the error for a loss that defines no distribution of y."""
         raise ValueError(
             f"{self.description} defines only a loss, so it cannot give the distribution of a new "
             "y. For the uncertainty of the prediction itself use predict(..., epistemic=True) or "
@@ -389,20 +425,21 @@ class Likelihood(BaseEstimator):
     """Subclass this, and define ``loss(self, y, f)``, to fit any loss.
 
     `loss` takes two 1-D arrays, the targets and the model's outputs, and returns each row's loss.
-    It needs no derivative and may have kinks. A classifier's y is 0 or 1.
+    The loss needs no derivative, and need not be smooth. A classifier's y is 0 or 1.
 
     Attributes
     ----------
     link : "identity" or "log", default="identity"
         For a regressor: whether the prediction is f or exp(f).
     calibrate : bool, default=True
-        Take the posterior's width from how the rows' gradients vary, and not from the loss's
-        arbitrary scale. Set it to False if the loss is exactly minus a log-likelihood.
+        Whether to estimate the posterior's width from the variance of the rows' gradients (a
+        sandwich estimate), because a loss has an arbitrary scale. Set it to False if the loss is
+        exactly minus a log-likelihood.
     """
 
     link: ClassVar[str] = "identity"
     calibrate: ClassVar[bool] = True
-    _model: ClassVar[type[ObservationModel]]  # of a built-in likelihood
+    _model: ClassVar[type[ObservationModel]]  # Each built-in likelihood sets this.
 
     def _given_values(self) -> dict[str, Any]:
         """Return the parameters that are not left to be learnt, after checking them."""
@@ -414,6 +451,7 @@ class Likelihood(BaseEstimator):
         }
 
     def _observation_model(self) -> ObservationModel:
+        """Return the observation model, with the given parameters fixed."""
         values = self._given_values()
         return self._model(**values, fixed=frozenset(values))
 
@@ -428,10 +466,11 @@ def _refuse_disproportion(scale: float, target_scale: float) -> None:
 
 
 def _log_rate(rows: Source) -> float:
-    """The constant output that matches y's total, or half a count if that is zero."""
+    """Return the constant log rate that reproduces the total of y. A total of 0 counts as 1/2."""
 
     def sums(batch: Batch) -> tuple[Array, Array]:
-        xp, weight, offset = namespace(batch.y), batch.weight, batch.offset
+        xp = namespace(batch.y)
+        weight, offset = batch.weight, batch.offset
         return weight @ batch.y, xp.sum(weight) if offset is None else weight @ xp.exp(offset)
 
     total, exposure = rows.sum(sums, BlockHint(32, n_sums=2))

@@ -16,14 +16,15 @@ from sklearn_blr.backend import Array, clip, like, namespace
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.likelihoods.softmax import contrasts, one_hot
 
-_TINY = 1e-300  # It keeps 0 / 0 out of a row whose class is certain.
+_TINY = 1e-300  # Added to denominators, to avoid 0 / 0 in a row whose class is certain.
 
 
 def design_effect(class_weights: Array, totals: Array) -> float:
-    """Return J / H for a model without features: how far the class weights overstate the rows.
+    """Return J / H for a model without features, which is Kish's design effect.
 
-    `totals` holds the weight of each class's rows, including its class weight. Each class gets one
-    more row, so that one which a stream has not seen yet still counts.
+    It is the factor by which the class weights overstate the information in the rows. `totals` (K,)
+    holds the total weight of each class's rows, including the class weight. One row is added to
+    each class, so that a class which a stream has not yet seen still counts.
     """
     shares = (totals + class_weights) / np.sum(totals + class_weights)
     squared_gradients = 1 - 2 * shares + shares @ shares
@@ -35,8 +36,8 @@ def design_effect(class_weights: Array, totals: Array) -> float:
 class ScoreVariance(ObservationModel):
     """A classifier's `loss`, with each row's curvature replaced by the variance of its gradient.
 
-    A model that sums this curvature over rows, with their weights, gives J in the shape of H. The
-    variance is that over the model's own class probabilities, so equal class weights of 1 give H.
+    Code that sums the weighted curvatures into H then gives J instead. The variance is taken over
+    the model's own class probabilities, so J equals H if all class weights are 1.
     """
 
     loss: ObservationModel
@@ -57,7 +58,9 @@ class ScoreVariance(ObservationModel):
         return self._terms(lambda labels: self.loss.expected_terms(labels, mean, variance), y)
 
     def _terms(self, terms_at: Callable[[Array], RowTerms], y: Array) -> RowTerms:
-        terms, n_classes = terms_at(y), self.class_weights.size
+        """Return the terms of y with J as the curvature. `terms_at` evaluates any labels."""
+        terms = terms_at(y)
+        n_classes = self.class_weights.size
         weights = like(self.class_weights, terms.gradient)
         if n_classes == 2:
             variance = _two_classes(terms, terms_at(1 - y).gradient, y, weights)
@@ -69,31 +72,46 @@ class ScoreVariance(ObservationModel):
 
 
 def _two_classes(terms: RowTerms, other_gradient: Array, y: Array, weights: Array) -> Array:
-    """Under any link, the gradient's mean is zero, which gives the probability of each label."""
+    """Return each row's J, of shape (n, 1), given also the gradient under the opposite label.
+
+    Under any link the gradient has mean zero. The two gradients therefore give the labels'
+    probabilities.
+    """
     xp = namespace(y)
-    own, other = xp.abs(terms.gradient), xp.abs(other_gradient)
+    own_slope, other_slope = xp.abs(terms.gradient), xp.abs(other_gradient)
     own_weight = weights[0] + (weights[1] - weights[0]) * y[:, None]
     other_weight = xp.sum(weights) - own_weight
-    return terms.curvature * (own_weight * own + other_weight * other) / (own + other + _TINY)
+    return (
+        terms.curvature
+        * (own_weight * own_slope + other_weight * other_slope)
+        / (own_slope + other_slope + _TINY)
+    )
 
 
 def _separate_logits(terms: RowTerms, y: Array, weights: Array) -> Array:
-    """Each logit sees two classes: its own, and all others at their mean weight."""
-    xp, n_classes = namespace(y), weights.shape[0]
+    """Return the diagonal of each row's J, of shape (n, K), for independent logits.
+
+    Each logit is treated as a binary problem: its own class against all others, at their mean
+    weight.
+    """
+    xp = namespace(y)
+    n_classes = weights.shape[0]
     probability = clip(terms.gradient + one_hot(y, n_classes), 0.0, 1.0)
     weighted = probability * weights
     others_weight = (xp.sum(weighted, axis=1, keepdims=True) - weighted) / (1 - probability + _TINY)
-    # The difference has no digits left for a class that is certain.
+    # For a class that is almost certain, that ratio is only rounding error, so it is bounded.
     others_weight = xp.minimum(xp.maximum(others_weight, 0.0), xp.max(weights))
     return terms.curvature * (weights * (1 - probability) + others_weight * probability)
 
 
 def _joint_contrasts(terms: RowTerms, y: Array, weights: Array) -> Array:
-    """For probabilities p and M = (I - p 1') diag(weights)^(1/2), J is M H M' + (M p)(M p)'.
+    """Return each row's J, of shape (n, K - 1, K - 1), for correlated contrasts.
 
-    Unlike the plain sum over classes, this form also takes a curvature H that is averaged over q.
+    With probabilities p and ``M = (I - p 1') diag(weights)^(1/2)``, J is ``M H M' + (M p)(M p)'``.
+    Unlike a sum over the classes, this form also applies to a curvature H that is averaged over q.
     """
-    xp, n_classes = namespace(y), weights.shape[0]
+    xp = namespace(y)
+    n_classes = weights.shape[0]
     basis = like(contrasts(n_classes), terms.gradient)
     probability = terms.gradient @ basis + one_hot(y, n_classes)
     transform = (basis - (probability @ basis.T)[:, :, None]) * xp.sqrt(weights)

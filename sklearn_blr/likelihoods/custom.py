@@ -1,7 +1,8 @@
-"""A user's loss, known only by its values.
+"""A loss that the user defines, and of which only the values are known.
 
-Stein's lemma moves the derivatives onto the Gaussian: E[loss'] = E[z loss] / std, and
-E[loss''] = E[(z^2 - 1) loss] / variance. That holds at kinks too.
+Its derivatives come from Stein's lemma. For an output ``f = mean + std * z`` with a standard normal
+z, ``E[loss'] = E[z * loss] / std`` and ``E[loss''] = E[(z^2 - 1) * loss] / std^2``. These formulas
+hold even if the loss is not smooth.
 """
 
 from __future__ import annotations
@@ -23,18 +24,31 @@ from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import LogUniform
 
 CUSTOM_NAME = "custom"
-# Standard deviations of smoothing, as shares of the `resolution`.
-_LEAST_STD = 1e-5  # Below this, rounding would swamp a second difference.
-_SLOPE_STD, _CURVATURE_STD = 0.01, 0.3  # for the delta method
+# The next three are standard deviations of the Gaussian that smooths the loss, as shares of the
+# model's `resolution`. Below the first, rounding would swamp a second difference.
+_LEAST_STD = 1e-5
+# The gradient at a point is smoothed only slightly, so that the loss's minimum hardly moves.
+_SLOPE_STD = 0.01
+# The curvature at a point is smoothed widely, so that rows near a corner of the loss have some.
+_CURVATURE_STD = 0.3
+# Quadrature rules, as the number of nodes and their range in standard deviations on each side. An
+# expectation needs close nodes to resolve a corner. The terms at a point only guide steps, so they
+# use cheap rules.
+_EXPECTATION_RULE = (41, 5.0)
+_SLOPE_RULE = (3, 1.7)
+_CURVATURE_RULE = (9, 3.0)
+# Under a log link, the output that fits a y of zero best is taken to be the log of this.
+_LEAST_TARGET = 1e-10
 
 
 @cache
-def _even_rule(n_nodes: int, reach: float) -> tuple[Array, Array]:
-    """Nodes, and the weights that give the value and both derivatives, exact for a parabola.
+def _even_rule(n_nodes: int, limit: float) -> tuple[Array, Array]:
+    """Return evenly spaced nodes z, and weights (3, n_nodes) for the three sums of Stein's lemma.
 
-    Even spacing is as good as Gauss-Hermite's on a smooth loss, and far better on a kink.
+    The rule is exact for a quadratic loss. Even spacing is as good as Gauss-Hermite quadrature on a
+    smooth loss, and far better on one with a corner.
     """
-    z = np.linspace(-reach, reach, n_nodes)
+    z = np.linspace(-limit, limit, n_nodes)
     weights = np.exp(-z * z / 2) / np.exp(-z * z / 2).sum()
     z /= np.sqrt(weights @ z**2)
     return z, weights * np.stack([z**0, z, 2 * (z**2 - 1) / (weights @ z**4 - 1)])
@@ -44,16 +58,17 @@ def _even_rule(n_nodes: int, reach: float) -> tuple[Array, Array]:
 class CustomModel(ObservationModel):
     """The loss is ``likelihood.loss / dispersion``, which takes y and f in the user's units."""
 
-    likelihood: Any = None  # None in a loaded model's record, which only predicts
+    likelihood: Any = None  # the user's object; None after loading, when the model only predicts
     link: str = "identity"
     calibrate: bool = True
-    center: float = 0.0  # of y, which the fit has subtracted
+    center: float = 0.0  # the value that the fit subtracted from y
     dispersion: float = 1.0
-    resolution: float = 1.0  # y's standard deviation without its outliers
-    slack: ClassVar[float] = 0.05  # The even nodes integrate a corner only roughly.
+    resolution: float = 1.0  # a robust standard deviation of y, or 1 if the link is not identity
+    slack: ClassVar[float] = 0.05  # Evenly spaced nodes integrate a corner only roughly.
 
     @classmethod
     def of(cls, likelihood: Any, *, for_classes: bool) -> Self:
+        """Validate the user's likelihood object, and return its model."""
         if likelihood.link not in ("identity", "log"):
             raise ValueError(
                 f"{type(likelihood).__name__}.link must be 'identity' or 'log'; "
@@ -82,8 +97,9 @@ class CustomModel(ObservationModel):
         return replace(self.in_units_of(context), center=context.scaling.target_center)
 
     def declared(self) -> tuple[Hyperparameter, ...]:
-        # A margin has a scale of its own, so its loss is left as it is.
+        # A classifier's margin has a fixed scale, so its loss is not rescaled.
         hyperprior = LogUniform() if self.calibrate and self.link != "margin" else None
+        # The bounds only keep the scaled loss within the range of float64.
         return (
             Hyperparameter(
                 "dispersion", self.dispersion, hyperprior, low=1e-200, high=1e200, noise_power=1.0
@@ -93,21 +109,21 @@ class CustomModel(ObservationModel):
 
     @property
     def reported_values(self) -> dict[str, float]:
-        return {}  # The user's own parameters may have the same names.
+        return {}  # Reporting them could overwrite parameters of the user's class.
 
     def initialized(self, rows: Source, output: float, temperature: float) -> Self:
-        fits, model = RowFits.of_constant(rows, output, temperature), self
-        if not math.isfinite(
-            fits.sum(lambda fit: (fit.weight @ self.losses(fit.y, fit.mean[:, 0]),))[0]
-        ):
+        fits = RowFits.of_constant(rows, output, temperature)
+        (total,) = fits.sum(lambda fit: (fit.weight @ self.losses(fit.y, fit.mean[:, 0]),))
+        if not math.isfinite(total):
             raise ValueError(
                 f"{type(self.likelihood).__name__}.loss(y, f) is NaN or infinite for some row at "
                 "the start. It must be finite for every y and every real f; for a positive "
                 "prediction, set link = 'log' and use exp(f)."
             )
+        model = self
         if self.link == "identity":
-            spread = robust_std(*fits.distribution(lambda fit: fit.y)) or 1
-            model = replace(self, resolution=self.target_scale * spread)
+            std = robust_std(*fits.distribution(lambda fit: fit.y)) or 1
+            model = replace(self, resolution=self.target_scale * std)
         return model.initialized_from(fits, output)
 
     @property
@@ -115,7 +131,9 @@ class CustomModel(ObservationModel):
         return 0.0
 
     def losses(self, y: Array, f: Array) -> Array:
-        xp, name = namespace(f), type(self.likelihood).__name__
+        """Return the user's loss divided by `dispersion`, shaped like f. y and f are scaled."""
+        xp = namespace(f)
+        name = type(self.likelihood).__name__
         y, flat = (
             self.center + self.target_scale * xp.reshape(a, (-1,))
             for a in xp.broadcast_arrays(y, f)
@@ -128,38 +146,49 @@ class CustomModel(ObservationModel):
             )
         return xp.reshape(as_float(values), f.shape) / self.dispersion
 
-    def _smoothed(self, y: Array, mean: Array, std: Array, *rule: float) -> RowTerms:
+    def _smoothed(self, y: Array, mean: Array, std: Array, rule: tuple[int, float]) -> RowTerms:
+        """Return the terms averaged over outputs with this `mean` (n, 1) and `std`, by a `rule`."""
         nodes, weights = (like(part, mean) for part in _even_rule(*rule))
         sums = weights @ self.losses(y, mean[:, 0] + nodes[:, None] * std)
         return one_output(sums[0, :], sums[1, :] / std, sums[2, :] / std**2)
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
-        std = xp.sqrt(
-            xp.maximum(
-                as_float(variance[:, 0]), (_LEAST_STD * self.resolution / self.target_scale) ** 2
-            )
-        )
-        return self._smoothed(y, mean, std, 41, 5.0)
+        least_variance = (_LEAST_STD * self.resolution / self.target_scale) ** 2
+        std = xp.sqrt(xp.maximum(as_float(variance[:, 0]), least_variance))
+        return self._smoothed(y, mean, std, _EXPECTATION_RULE)
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
-        """The loss is measured from that of a perfect output, as fits are compared by ratios."""
-        xp, y, mean = namespace(outputs), as_float(y), as_float(outputs)
+        """Return the terms at the given outputs, from a slightly smoothed loss.
+
+        For a regressor, the loss of a perfect output is subtracted, because fits are compared by
+        the ratio of their losses.
+        """
+        xp = namespace(outputs)
+        y, mean = as_float(y), as_float(outputs)
         size = self.resolution / self.target_scale
-        loss, slope, _, _ = self._smoothed(y, mean, _SLOPE_STD * size, 3, 1.7)
-        curvature = xp.abs(self._smoothed(y, mean, _CURVATURE_STD * size, 9, 3.0).curvature)
+        loss, slope, _, _ = self._smoothed(y, mean, _SLOPE_STD * size, _SLOPE_RULE)
+        curvature = xp.abs(
+            self._smoothed(y, mean, _CURVATURE_STD * size, _CURVATURE_RULE).curvature
+        )
         if self.link != "margin":
-            loss = loss - self.losses(y, xp.log(xp.maximum(y, 1e-10)) if self.link == "log" else y)
+            perfect = xp.log(xp.maximum(y, _LEAST_TARGET)) if self.link == "log" else y
+            loss = loss - self.losses(y, perfect)
         return RowTerms(*(xp.astype(part, outputs.dtype) for part in (loss, slope, curvature)))
 
     def updated(self, fits: RowFits) -> tuple[Self, float]:
-        """A log-likelihood's gradient has its curvature as its variance. Make that so."""
-        raw, least = replace(self, dispersion=1.0), self.least_noise**2
-        smoothing = max(smoothing_variance(self.link, fits), least)
+        """Choose the dispersion at which the gradient's variance equals the mean curvature.
+
+        The two are equal for a true log-likelihood, so this puts the loss on a comparable scale.
+        """
+        unscaled = replace(self, dispersion=1.0)
+        least_variance = self.least_noise**2
+        smoothing = max(smoothing_variance(self.link, fits), least_variance)
 
         def sums(fit: RowFit) -> tuple[Array, Array]:
-            terms = raw.expected_terms(fit.y, fit.mean, fit.variance + smoothing)
-            squares = terms.gradient**2 + terms.curvature**2 * (fit.variance + least)
+            terms = unscaled.expected_terms(fit.y, fit.mean, fit.variance + smoothing)
+            # The second term is the gradient's variance under q, which an overfit would hide.
+            squares = terms.gradient**2 + terms.curvature**2 * (fit.variance + least_variance)
             return fit.weight @ squares[:, 0], fit.weight @ terms.curvature[:, 0]
 
         total, curvature = map(float, fits.sum(sums))

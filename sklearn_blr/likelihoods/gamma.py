@@ -23,9 +23,13 @@ _TRAITS = Traits(
     flat_intercept=True,
     overdispersion_advice="Its tail is heavier than a gamma's: fit log(y) with 'gaussian'.",
 )
-_STIRLING_SHAPE = 1e4  # From here the exact normaliser cancels, and Stirling's series is exact.
-_LEAST_SHAPE = 1e-3  # With less, most draws underflow to zero.
-_LEAST_RELATIVE_NOISE = 1e-5  # It keeps the shape of an exact fit finite.
+# Above this shape, the terms of the normaliser cancel, while Stirling's series is exact to
+# rounding.
+_STIRLING_SHAPE = 1e4
+# The smallest shape that may be learnt. With less, most draws would underflow to zero.
+_LEAST_SHAPE = 1e-3
+# The smallest ratio of y's standard deviation to its mean. It keeps an exact fit's shape finite.
+_LEAST_RELATIVE_NOISE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,18 @@ class GammaModel(ObservationModel):
         )
 
     def _terms_at(self, y: Array, mean: Array, variance: Array | float) -> RowTerms:
-        xp, shape = namespace(mean), self.shape
+        """Return the expected terms in closed form, for outputs with these moments, each (n,)."""
+        xp = namespace(mean)
+        shape = self.shape
         normalizer = shape - shape * math.log(shape) + math.lgamma(shape)
         if shape > _STIRLING_SHAPE:
             normalizer = math.log(2 * math.pi / shape) / 2 + 1 / (12 * shape)
         log_y = xp.log(y)
-        excess = xp.expm1(log_y - mean + variance / 2)
-        loss = shape * (excess - (log_y - mean)) + log_y + normalizer
-        return one_output(loss, -shape * excess, shape * xp.exp(log_y - mean + variance / 2))
+        relative_error = xp.expm1(log_y - mean + variance / 2)
+        loss = shape * (relative_error - (log_y - mean)) + log_y + normalizer
+        return one_output(
+            loss, -shape * relative_error, shape * xp.exp(log_y - mean + variance / 2)
+        )
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         return self._terms_at(y, outputs[:, 0], 0.0)
@@ -72,14 +80,16 @@ class GammaModel(ObservationModel):
         return namespace(sd).exp(center + sd**2 - 0.5 * math.log(self.shape))
 
     def cdf(self, y: Array, *moments: Array) -> Array:
-        xp, (center, sd) = namespace(y), moments
+        xp = namespace(y)
+        center, sd = moments
         x = xp.log(xp.where(y > 0, y, 1.0)) - center
-        return xp.where(y > 0, LogRatio(xp.full_like(y, self.shape)).blurred_cdf(x, sd), 0.0)
+        return xp.where(y > 0, LogRatio(xp.full_like(y, self.shape)).convolved_cdf(x, sd), 0.0)
 
     def logpdf(self, y: Array, *moments: Array) -> Array:
-        xp, (center, sd) = namespace(y), moments
+        xp = namespace(y)
+        center, sd = moments
         log_y = xp.log(xp.where(y > 0, y, 1.0))
-        density = LogRatio(xp.full_like(y, self.shape)).blurred_logpdf(log_y - center, sd) - log_y
+        density = LogRatio(xp.full_like(y, self.shape)).convolved_logpdf(log_y - center, sd) - log_y
         at_zero = sd**2 / 2 - center if self.shape == 1 else math.copysign(math.inf, 1 - self.shape)
         return xp.where(y < 0, -math.inf, xp.where(y > 0, density, at_zero))
 

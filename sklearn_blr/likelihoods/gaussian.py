@@ -1,4 +1,4 @@
-"""Normal noise of one size."""
+"""Normal noise with the same variance in every row."""
 
 from __future__ import annotations
 
@@ -15,26 +15,34 @@ from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
 from sklearn_blr.priors.hyperpriors import GammaVariance
 
 _TRAITS = Traits("gaussian", "identity", conjugate=True, convex=True, flat_intercept=True)
-# The least noise that can be learnt, as shares of y's spread and of its size. An exact fit then
-# stays finite, and its posterior stays wider than the rounding of its mean.
-_NOISE_FLOOR, _ROUNDING_FLOOR = 1e-10, 1e-13
-_GRAM_NOISE_FLOOR = 1e-4  # in place of the first, where only half the digits are known
-# The noise's variance has a gamma prior, with its scale in units of y's mean square. This one is
-# close to Jeffreys' prior, under which intervals cover exactly, but it is proper. The estimate is
-# about rss / (residual degrees of freedom - 1/2), and stays finite with no rows to spare.
-_PRIOR_SHAPE, _PRIOR_SCALE = 0.25, 8.0
-_REML_PRIOR_SHAPE = 0.01  # With a shape near 0, variance components are REML's.
-_LEAST_DOF = 3.0  # A Student-t needs more than 2 degrees of freedom to have a variance.
+# The next three floors on the noise's standard deviation keep the precision of an exact fit finite.
+# This one is a share of y's standard deviation.
+_NOISE_FLOOR = 1e-10
+# This one replaces it if the fit forms a Gram matrix, and so keeps only half the digits.
+_GRAM_NOISE_FLOOR = 1e-4
+# This one is a share of y's root mean square. It keeps the posterior wider than the rounding error
+# of its mean.
+_ROUNDING_FLOOR = 1e-13
+# The noise variance has a gamma prior with this shape. The prior is proper, but close to Jeffreys'
+# prior, under which intervals cover exactly. The estimate is about RSS / (residual degrees of
+# freedom - 1/2), and stays finite if there are no residual degrees of freedom.
+_PRIOR_SHAPE = 0.25
+# The scale of that prior, in units of y's mean square. It is well above any plausible variance.
+_PRIOR_SCALE = 8.0
+# The shape if the prior has variance components. Near 0, their estimates are those of REML.
+_REML_PRIOR_SHAPE = 0.01
+# The fewest degrees of freedom of a learnt noise. A Student-t needs more than 2 to have a variance.
+_LEAST_DOF = 3.0
 
 
 @dataclass(frozen=True)
 class GaussianModel(ObservationModel):
     """The loss is ``(y - f)**2 / 2``, which the objective multiplies by the noise's precision.
 
-    The predictive distribution is a Student-t in closed form, so it needs none of the integrals.
+    The predictive distribution is a Student-t in closed form, so `cdf` and `logpdf` are unused.
     """
 
-    scale: float | None = None  # if the user gave it
+    scale: float | None = None  # the noise's standard deviation, if the user gave it
     precision: Precision = field(default=Precision("noise_precision", 1.0), kw_only=True)
     dof: float | None = field(default=None, kw_only=True)
 
@@ -43,10 +51,12 @@ class GaussianModel(ObservationModel):
         return _TRAITS
 
     def configured(self, context: FitContext) -> ObservationModel:
-        return replace(self.in_units_of(context), precision=self._first_precision(context))
+        return replace(self.in_units_of(context), precision=self._initial_precision(context))
 
-    def _first_precision(self, context: FitContext) -> Precision:
-        scaling, count = context.scaling, context.total_weight / context.temperature
+    def _initial_precision(self, context: FitContext) -> Precision:
+        """Return the noise precision in scaled units: fixed, or with its hyperprior and bound."""
+        scaling = context.scaling
+        count = context.total_weight / context.temperature
         if self.scale is not None:
             return Precision(
                 "noise_precision", (scaling.target_scale / self.scale) ** 2, count=count
@@ -75,7 +85,7 @@ class GaussianModel(ObservationModel):
         return count * 0.5 * math.log(2 * math.pi) + count * math.log(self.target_scale)
 
     def baseline_misfit(self, rows: Rows, output: float) -> float:
-        return self.log_misfit(0.5)  # y is scaled.
+        return self.log_misfit(0.5)  # Scaled y has variance 1.
 
     def declared(self) -> tuple[Hyperparameter, ...]:
         return (self.precision,)

@@ -1,4 +1,4 @@
-"""Normal noise whose size the model predicts too."""
+"""Normal noise whose standard deviation is a second output of the model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.data import Source
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
-from sklearn_blr.likelihoods.integration import DEPTH, add_deviations, normal_mixture
+from sklearn_blr.likelihoods.integration import LOG_CUTOFF, add_deviations, normal_mixture
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
 _TRAITS = Traits(
@@ -24,11 +24,18 @@ _TRAITS = Traits(
 )
 # Added to every squared residual, in units of y's variance, so that an exact fit stays finite.
 _LEAST_SQUARE = 1e-12
+# A log-normal noise level gives y heavy tails, so the CRPS needs about twice the usual knots.
+_N_CRPS_KNOTS = 29
+# The cap on the log of a rough quantile. It leaves room for further arithmetic in float64.
+_MAX_LOG_NOISE = 690.0
+# The spacing of the trapezoid rule's nodes, in units of the integrand's narrowest width. The error
+# falls exponentially as it shrinks, and the cost grows in proportion.
+_NODE_SPACING = 0.8
 
 
 @dataclass(frozen=True)
 class HeteroscedasticModel(ObservationModel):
-    """The outputs are y's mean and the log of its standard deviation."""
+    """The output f0 is y's mean, and f1 is the log of its standard deviation."""
 
     joint: bool = field(default=False, kw_only=True, repr=False)
     curvature_slopes: ClassVar = ((0.0, -2.0), (0.0, 0.0))
@@ -56,55 +63,68 @@ class HeteroscedasticModel(ObservationModel):
         return 0.0
 
     def _terms_at(self, log_std: Array, precision: Array, error: Array, square: Array) -> RowTerms:
-        xp, misfit = (
-            namespace(error),
-            precision * (square + max(self.least_noise**2, _LEAST_SQUARE)),
-        )
+        """Return the terms with a diagonal curvature, from arrays of shape (n,).
+
+        `precision` is ``exp(-2 f1)``, `error` is ``f0 - y`` and `square` is its square. Each may be
+        an expectation.
+        """
+        xp = namespace(error)
+        misfit = precision * (square + max(self.least_noise**2, _LEAST_SQUARE))
         loss = log_std + (misfit + math.log(2 * math.pi)) / 2
         gradient = xp.stack([precision * error, 1 - misfit], axis=1)
         return RowTerms(loss, gradient, xp.stack([precision, 2 * misfit], axis=1))
 
     def _with_cross_term(self, terms: RowTerms, cross: Array) -> RowTerms:
+        """Return the terms with `cross` (n,) off the curvature's diagonal, if `joint`."""
         if not self.joint:
             return terms
-        xp, (first, second) = namespace(cross), namespace(cross).unstack(terms.curvature, axis=1)
+        xp = namespace(cross)
+        first, second = xp.unstack(terms.curvature, axis=1)
         curvature = xp.reshape(xp.stack([first, cross, cross, second], axis=1), (-1, 2, 2))
         return terms._replace(curvature=curvature)
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
-        xp, error, log_std = namespace(outputs), outputs[:, 0] - y, outputs[:, 1]
+        xp = namespace(outputs)
+        error = outputs[:, 0] - y
+        log_std = outputs[:, 1]
         precision = xp.exp(-2 * log_std)
         terms = self._terms_at(log_std, precision, error, error**2)
+        # The Hessian can be indefinite, so the Fisher information replaces it.
         information = xp.stack([precision, xp.full_like(precision, 2.0)], axis=1)
         return self._with_cross_term(terms._replace(curvature=information), xp.zeros_like(error))
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        xp, variance = namespace(mean), as_float(variance)
-        own = xp.linalg.diagonal(variance) if self.joint else variance
-        precision = xp.exp(2 * (own[:, 1] - mean[:, 1]))
-        # Weighting by the precision tilts the mean by its covariance with the log of that.
+        xp = namespace(mean)
+        variance = as_float(variance)
+        diagonal = xp.linalg.diagonal(variance) if self.joint else variance
+        precision = xp.exp(2 * (diagonal[:, 1] - mean[:, 1]))
+        # Weighting by the precision exp(-2 f1) shifts the mean of f0 by -2 Cov(f0, f1).
         error = mean[:, 0] - y - (2 * variance[:, 0, 1] if self.joint else 0.0)
-        terms = self._terms_at(mean[:, 1], precision, error, error**2 + own[:, 0])
+        terms = self._terms_at(mean[:, 1], precision, error, error**2 + diagonal[:, 0])
         return self._with_cross_term(terms, -2 * precision * error)
 
     @property
     def n_crps_knots(self) -> int:
-        return 29
+        return _N_CRPS_KNOTS
 
     def output_moments(self, mean: Array, variance: Array) -> tuple[Array, ...]:
-        """Those of f0, those of f1, and how far f0 moves with one sd of f1."""
-        xp, (center, sd) = namespace(mean), super().output_moments(mean, variance)
+        """Return the mean and standard deviation of f0, the same for f1, and a slope.
+
+        The slope is the change in f0's conditional mean for one standard deviation of f1.
+        """
+        xp = namespace(mean)
+        center, sd = super().output_moments(mean, variance)
         if not self.joint:
             second, covariance = variance[:, 1:], xp.zeros_like(sd)
         else:
             second, covariance = variance[:, 1, 1:], variance[:, 0, 1:]
         log_sd = xp.sqrt(xp.maximum(second, 0.0))
-        drift = covariance / xp.where(log_sd > 0, log_sd, math.inf)
-        return center, sd, mean[:, 1:], log_sd, xp.minimum(xp.maximum(drift, -sd), sd)
+        slope = covariance / xp.where(log_sd > 0, log_sd, math.inf)
+        return center, sd, mean[:, 1:], log_sd, xp.minimum(xp.maximum(slope, -sd), sd)
 
     def draw_outputs(self, z: Array, *moments: Array) -> Array:
-        center, sd, log_noise, log_sd, drift = moments
-        first = center + np.sqrt(sd**2 - drift**2) * z[:, 0] + drift * z[:, 1]
+        center, sd, log_noise, log_sd, slope = moments
+        first = center + np.sqrt(sd**2 - slope**2) * z[:, 0] + slope * z[:, 1]
         return np.stack([first, log_noise + log_sd * z[:, 1]], axis=1)
 
     def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
@@ -114,24 +134,31 @@ class HeteroscedasticModel(ObservationModel):
         return namespace(moments[2]).exp(moments[2] + moments[3] ** 2)
 
     def _mixture(self, y: Array, *moments: Array, density: bool) -> Array:
-        """Over the standardised f1."""
-        xp, (center, sd, log_noise, log_sd, drift) = namespace(y), moments
-        residual, log_spread = y - center, xp.log(sd**2 - drift**2)
+        """Return the log density or the cdf of y, as a mixture of normals over f1's z-score."""
+        xp = namespace(y)
+        center, sd, log_noise, log_sd, slope = moments
+        residual = y - center
+        log_conditional_variance = xp.log(sd**2 - slope**2)
 
         def normals(z: Array) -> tuple[Array, Array, Array]:
-            log_variance = xp.logaddexp(log_spread, 2 * (log_noise + log_sd * z))
-            return -(z**2 + math.log(2 * math.pi)) / 2, residual - drift * z, log_variance
+            log_variance = xp.logaddexp(log_conditional_variance, 2 * (log_noise + log_sd * z))
+            return -(z**2 + math.log(2 * math.pi)) / 2, residual - slope * z, log_variance
 
-        # As for Student's t: the z that explains the residual, or all that the residual can afford.
+        # A large residual moves the integrand's mass to a large z. That z is at most the one at
+        # which the noise equals the residual. It is also at most the standardised residual, as a
+        # larger z would be less likely than the residual is at z = 0.
         log_residual = xp.log(xp.abs(residual))
-        explains = xp.maximum(log_residual - log_noise, 0.0) / xp.maximum(log_sd, 1e-300)
-        affords = xp.exp(log_residual - xp.logaddexp(2 * xp.log(sd), 2 * log_noise) / 2)
-        far = xp.where(log_sd > 0, xp.minimum(xp.minimum(explains, affords), 1e100), 0.0)
-        reach = xp.sqrt(2 * DEPTH + far**2) + log_sd
-        # A normal must not slide by more than its own width from one node to the next.
-        slide = xp.exp(2 * xp.log(xp.abs(drift)) - normals(-reach)[2])
-        step = 0.8 / xp.sqrt(1 + 2 * log_sd * (far + 1) + 12 * log_sd**2 + slide)
-        return normal_mixture(normals, -reach, reach, step, density=density)
+        matching_z = xp.maximum(log_residual - log_noise, 0.0) / xp.maximum(log_sd, 1e-300)
+        standardized = xp.exp(log_residual - xp.logaddexp(2 * xp.log(sd), 2 * log_noise) / 2)
+        far_z = xp.where(log_sd > 0, xp.minimum(xp.minimum(matching_z, standardized), 1e100), 0.0)
+        limit = xp.sqrt(2 * LOG_CUTOFF + far_z**2) + log_sd
+        # The step must resolve the prior of z and the changing variance. A normal's mean must also
+        # move by less than its standard deviation from one node to the next.
+        squared_shift = xp.exp(2 * xp.log(xp.abs(slope)) - normals(-limit)[2])
+        step = _NODE_SPACING / xp.sqrt(
+            1 + 2 * log_sd * (far_z + 1) + 12 * log_sd**2 + squared_shift
+        )
+        return normal_mixture(normals, -limit, limit, step, density=density)
 
     def cdf(self, y: Array, *moments: Array) -> Array:
         return self._mixture(y, *moments, density=False)
@@ -140,15 +167,18 @@ class HeteroscedasticModel(ObservationModel):
         return self._mixture(y, *moments, density=True)
 
     def rough_quantiles(self, levels: Array, *moments: Array) -> Array:
-        xp, (center, sd, log_noise, log_sd, _) = namespace(moments[0]), moments
-        # The noise's size is a product, so its log is a sum.
+        xp = namespace(moments[0])
+        center, sd, log_noise, log_sd, _ = moments
+        # The absolute noise is exp(f1) times a half-normal, so its log is a sum of two terms.
         tail = np.minimum(np.minimum(levels, 1 - levels), 0.499)
         median = math.log(sf.normal_ppf(0.75))
-        own = like(np.log(-sf.normal_ppf(tail)) - median, sd)
-        log_size = median + add_deviations(log_sd * like(-sf.normal_ppf(2 * tail), sd), own)
+        normal_deviation = like(np.log(-sf.normal_ppf(tail)) - median, sd)
+        log_size = median + add_deviations(
+            log_sd * like(-sf.normal_ppf(2 * tail), sd), normal_deviation
+        )
         z = like(sf.normal_ppf(levels), sd)
         return center + xp.sign(z) * xp.hypot(
-            sd * z, xp.exp(xp.minimum(log_noise + log_size, 690.0))
+            sd * z, xp.exp(xp.minimum(log_noise + log_size, _MAX_LOG_NOISE))
         )
 
 

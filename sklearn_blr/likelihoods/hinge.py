@@ -12,8 +12,11 @@ from sklearn_blr.likelihoods.traits import Traits
 _TRAITS = Traits(
     "hinge", "margin", smooth=False, convex=True, normalized=False, needs_sandwich=True
 )
-# At the mean alone, the loss's corner is rounded off over this share of the margin.
-_ROUNDING = 0.3
+# `terms` smooths the loss with a Gaussian of this standard deviation, in margins. More would bias
+# the fit, and less would make the gradient jump at the corner.
+_SMOOTHING_STD = 0.3
+# The curvature is smoothed over a whole margin, so that enough rows have one to guide a step.
+_CURVATURE_STD = 1.0
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,14 @@ class HingeModel(ObservationModel):
         return 0.0
 
     def _terms_at(self, y: Array, mean: Array, std: Array | float) -> RowTerms:
+        """Return the expected terms for Gaussian outputs with this `mean` (n, 1) and `std`."""
         sign = 2 * y - 1
         loss, slope, curvature = expected_ramp(1 - sign * mean[:, 0], std)
         return one_output(loss, -sign * slope, curvature)
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
-        typical = self._terms_at(y, outputs, 1.0).curvature
-        return self._terms_at(y, outputs, _ROUNDING)._replace(curvature=typical)
+        curvature = self._terms_at(y, outputs, _CURVATURE_STD).curvature
+        return self._terms_at(y, outputs, _SMOOTHING_STD)._replace(curvature=curvature)
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._terms_at(y, mean, output_std(variance))

@@ -1,6 +1,6 @@
-"""Learn a likelihood's own hyperparameters, such as a dispersion, by Newton's method.
+"""Learn a likelihood's hyperparameters, such as a dispersion, by Newton's method.
 
-It is shared by every kind of fit, and by the Kalman smoother.
+The posterior is fixed meanwhile. This optimisation does not use the Bayesian learning rule.
 """
 
 from __future__ import annotations
@@ -15,15 +15,24 @@ import numpy as np
 from sklearn_blr.backend import Array
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 
-# All steps are in unconstrained coordinates, which for a positive parameter is its log.
-_DIFFERENCE = 0.01  # The finite differences are then accurate to about 1e-5.
-_MAX_STEP = 2.0  # A step may change a value by a factor of seven, where the quadratic still holds.
-_MAX_STEPS, _MAX_HALVINGS = 30, 6
-_SHORT_STEP = 0.5  # standard errors. After a Newton step so short, next to nothing is left.
-_LEAST_CURVATURE = 1e-6  # It keeps a step finite along a direction in which the cost is flat.
-_BOUND_MARGIN = 1e-9  # A value at a bound comes back from exp and log a little off.
-# The noise's variance may fall to this share of its first value. With less, an exact fit's
-# precision could be singular.
+# Steps are in unconstrained coordinates, which for a positive parameter means its log.
+
+# The step of the finite differences. The gradient is then accurate to about 1e-5.
+_DIFFERENCE = 0.01
+# A step may change a value by a factor of about seven. A quadratic model is unreliable beyond that.
+_MAX_STEP = 2.0
+# So many of the longest steps change a value by 26 orders of magnitude, which crosses its range.
+_MAX_STEPS = 30
+# Trials of one step, each half as long as the last. Each costs a pass over the rows.
+_MAX_HALVINGS = 6
+# A Newton step of fewer standard errors is the last, because it leaves a negligible error.
+_SHORT_STEP = 0.5
+# This floor on the curvature keeps a step finite along a direction in which the cost is flat.
+_LEAST_CURVATURE = 1e-6
+# A coordinate this close to a bound counts as on it, because exp and log round it slightly.
+_BOUND_MARGIN = 1e-9
+# The noise variance may fall to this share of its starting value. With less, the posterior
+# precision of an exact fit could be singular.
 _LEAST_NOISE = 1e-9
 
 
@@ -32,14 +41,14 @@ class Coordinates:
     """A likelihood's learnt hyperparameters as one point of unconstrained coordinates."""
 
     parameters: tuple[Hyperparameter, ...]
-    first: Array | None  # the point before X explained anything
+    first: Array | None  # the starting point, which suits a constant output
 
     @property
     def point(self) -> Array:
         return self.point_of({})
 
     def point_of(self, values: Mapping[str, float]) -> Array:
-        """Return the point of these values. A parameter that they lack keeps its own."""
+        """Return the point of these values. A parameter that they lack keeps its current value."""
         return np.array(
             [p.transform.unconstrain(values.get(p.name, p.value)) for p in self.parameters]
         )
@@ -53,17 +62,19 @@ class Coordinates:
 
     @property
     def _powers(self) -> Array:
+        """The power of the noise variance to which each parameter is proportional, or 0."""
         return np.array([p.noise_power for p in self.parameters])
 
     def bounds(self) -> tuple[Array, Array]:
+        """Return each coordinate's lower and upper bound, including the floor on the noise."""
         low, high = np.transpose(
             [p.transform.unconstrain([p.low, p.high]) for p in self.parameters]
         )
         if self.first is None:
             return low, high
-        quietest = self.first + self._powers * math.log(_LEAST_NOISE)
-        low = np.where(self._powers > 0, np.maximum(low, quietest), low)
-        return low, np.where(self._powers < 0, np.minimum(high, quietest), high)
+        at_least_noise = self.first + self._powers * math.log(_LEAST_NOISE)
+        low = np.where(self._powers > 0, np.maximum(low, at_least_noise), low)
+        return low, np.where(self._powers < 0, np.minimum(high, at_least_noise), high)
 
     def with_noise_times(self, factor: float) -> Array:
         """Return the point at which the noise's variance is multiplied by `factor`."""
@@ -79,44 +90,59 @@ class Coordinates:
 
         A parameter that sets the size of the noise is averaged as a variance.
         """
-        powers, own, other = self._powers, self.point, self.point_of(values)
+        powers = self._powers
+        own, other = self.point, self.point_of(values)
         unit = np.where(powers == 0, 1.0, powers)
         mean = np.log(share * np.exp((own - other) / unit) + 1 - share) * unit
         return other + np.where(powers == 0, share * (own - other), mean)
 
 
 def minimize_cost(costs: Callable[[Array], Array], start: Coordinates) -> tuple[Array, float]:
-    """Return the point of least cost within the bounds, and how many standard errors it is away.
+    """Return the point of least cost within the bounds, and its distance in standard errors.
 
-    `costs` takes several points at once, so that one pass over the rows serves them all.
+    The method is projected Newton with finite differences. `costs` takes several points at once, so
+    that one pass over the rows serves them all.
     """
-    point, (low, high), moved, cost = start.point, start.bounds(), 0.0, None
+    point = start.point
+    low, high = start.bounds()
+    distance = 0.0
+    cost = None
     for _ in range(_MAX_STEPS):
         cost, gradient, hessian = _differences(costs, point, cost)
         if not np.isfinite(hessian).all():
             break
+        # A coordinate stays fixed if it is at a bound, and the gradient points out of the range.
         is_free = np.where(gradient > 0, point > low + _BOUND_MARGIN, point < high - _BOUND_MARGIN)
-        sizes, axes = np.linalg.eigh(hessian * np.outer(is_free, is_free))
-        step = -axes @ (axes.T @ (gradient * is_free) / np.maximum(np.abs(sizes), _LEAST_CURVATURE))
+        eigenvalues, eigenvectors = np.linalg.eigh(hessian * np.outer(is_free, is_free))
+        step = -eigenvectors @ (
+            eigenvectors.T
+            @ (gradient * is_free)
+            / np.maximum(np.abs(eigenvalues), _LEAST_CURVATURE)
+        )
         length = math.sqrt(max(-float(step @ gradient), 0.0))
         step /= max(np.abs(step).max() / _MAX_STEP, 1.0)
         for halvings in range(_MAX_HALVINGS):
             trial = np.clip(point + step / 2**halvings, low, high)
             if length < _SHORT_STEP:
-                return trial, moved + length
+                return trial, distance + length
             if (trial_cost := costs([trial])[0]) < cost:
                 break
         else:
             break
-        point, cost, moved = trial, trial_cost, moved + length
-    return point, moved
+        point, cost = trial, trial_cost
+        distance += length
+    return point, distance
 
 
 def _differences(
     costs: Callable[[Array], Array], point: Array, middle: float | None
 ) -> tuple[float, Array, Array]:
-    """The cost at the `point`, which may be known already, its gradient and its Hessian."""
-    size, pairs = point.size, list(combinations(range(point.size), 2))
+    """Return the cost at `point`, and its gradient and Hessian by finite differences.
+
+    `middle` is the cost at that point, if it is already known.
+    """
+    size = point.size
+    pairs = list(combinations(range(size), 2))
     steps = _DIFFERENCE * np.eye(size)
     shifts = [*steps, *-steps, *(steps[i] + steps[j] for i, j in pairs)]
     values = costs(point + np.array(shifts + [0 * point] * (middle is None)))

@@ -1,4 +1,4 @@
-"""Two classes through the logistic function. For three or more it hands over to softmax."""
+"""The logistic likelihood for two classes. With three or more, it becomes softmax."""
 
 from __future__ import annotations
 
@@ -20,16 +20,20 @@ from sklearn_blr.likelihoods.probabilities import (
 from sklearn_blr.likelihoods.softmax import LOGIT_TRAITS, softmax_model
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
-# Up to these variances, so many Gauss-Hermite nodes are about as accurate as the closed form
-# (1e-7) and several times cheaper on a CPU.
+# Pairs of a variance and a number of Gauss-Hermite nodes. Up to that variance, the nodes are about
+# as accurate as `logistic_normal` (1e-7), and several times cheaper on a CPU.
 _NODES_UP_TO_VARIANCE = ((0.02, 3), (0.15, 5), (0.5, 9))
-_MANY_ROWS = 1000  # With fewer, choosing among them costs more than it saves.
-# Below this variance quadrature is accurate, and the closed forms' differences would cancel.
+# With fewer rows than this, choosing among those rules costs more than it saves.
+_MANY_ROWS = 1000
+# A rule is used if at most this share of the rows exceed its variance. Those are computed twice.
+_MOST_RECOMPUTED = 1 / 8
+# Below this variance the summaries use quadrature. It is accurate there, while the closed forms are
+# differences that would cancel.
 _QUADRATURE_VARIANCE = 2.0
 
 
 def softplus_terms(f: Array) -> tuple[Array, Array, Array]:
-    """softplus(f) and its first two derivatives, each accurate in the tails."""
+    """Return softplus(f) and its first two derivatives, each accurate in the tails."""
     xp = namespace(f)
     softplus = xp.log1p(xp.exp(-xp.abs(f)))
     softplus += xp.maximum(f, 0.0)
@@ -38,10 +42,11 @@ def softplus_terms(f: Array) -> tuple[Array, Array, Array]:
 
 
 def _expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
+    """Return the expectations of `softplus_terms` for normal f. All arrays have the shape (n,)."""
     if device_of(mean).is_host and mean.size >= _MANY_ROWS:
         for limit, n_nodes in _NODES_UP_TO_VARIANCE:
             (wide,) = (variance > limit).nonzero()
-            if 8 * wide.size <= variance.size:
+            if wide.size <= _MOST_RECOMPUTED * variance.size:
                 terms = gauss_hermite(softplus_terms, mean, variance, n_nodes)
                 if wide.size:
                     exact = logistic_normal(mean[wide], variance[wide])
@@ -82,42 +87,46 @@ class LogisticModel(ObservationModel):
 
 @dataclass(frozen=True)
 class LogisticNormal(BinaryNormal):
-    """Two classes. The second one's logit has this mean and variance, each ``(n, 1)``."""
+    """The probabilities of two classes, where the logit of the second is Gaussian."""
 
     def _reflected(self) -> tuple[Array, Array, Array]:
-        """The less likely class's probability as ``exp(shift) * shares @ cdf(z)``.
+        """Return shift, weights and z, which give the probability of the less likely class.
 
-        The normal mixture's error is absolute. E[sigmoid(f)] at mean m is exp(m + v/2) times its
-        value at mean -m - v, which moves a far tail to where the error is relative.
+        That probability is ``exp(shift) * weights @ normal_cdf(z)``, from a mixture of normals that
+        approximates the logistic distribution. The mixture has a small absolute error, which would
+        swamp a far tail. For a variance v, E[sigmoid(f)] at the mean m is ``exp(m + v / 2)`` times
+        its value at the mean ``-m - v``. This identity moves a far tail to where the relative error
+        is small.
         """
         xp = namespace(self.logit)
         mean, variance = -xp.abs(self.logit[:, 0]), self.variance[:, 0]
-        shares, spread = logistic_mixture(variance)
+        weights, stds = logistic_mixture(variance)
         shift = xp.minimum(mean + variance / 2, 0.0)
-        return shift, shares, (mean - 2 * shift) / spread
+        return shift, weights, (mean - 2 * shift) / stds
 
     def _by_class(self, less_likely: Array, more_likely: Array) -> Array:
+        """Arrange the values (n,) of each row's less and more likely class as columns (n, 2)."""
         xp = namespace(less_likely)
         pair = xp.stack([less_likely, more_likely], axis=1)
         return xp.where(self.logit > 0, pair, xp.flip(pair, axis=1))
 
     def mean(self) -> Array:
         xp = namespace(self.logit)
-        shift, shares, z = self._reflected()
-        smaller = xp.minimum(xp.exp(shift) * (shares @ sf.normal_cdf(z)), 0.5)
+        shift, weights, z = self._reflected()
+        smaller = xp.minimum(xp.exp(shift) * (weights @ sf.normal_cdf(z)), 0.5)
         return self._by_class(smaller, 1 - smaller)
 
     def log_mean(self) -> Array:
         xp = namespace(self.logit)
-        shift, shares, z = self._reflected()
-        terms = sf.normal_log_cdf(z) + xp.log(shares)[:, None]
+        shift, weights, z = self._reflected()
+        terms = sf.normal_log_cdf(z) + xp.log(weights)[:, None]
         smaller = xp.minimum(shift + sf.log_sum_exp(terms, axis=0)[0, :], -float(np.log(2)))
         return self._by_class(smaller, xp.log1p(-xp.exp(smaller)))
 
     def std(self) -> Array:
         xp = namespace(self.logit)
         mean, variance = -xp.abs(self.logit[:, 0]), self.variance[:, 0]
-        _, first, slope = logistic_normal(mean, variance)
+        _, probability, slope = logistic_normal(mean, variance)
         center = sf.expit(mean)
 
         def powers(f: Array) -> tuple[Array, Array]:
@@ -125,9 +134,10 @@ class LogisticNormal(BinaryNormal):
             return deviation, deviation**2
 
         bias, square = gauss_hermite(powers, mean, variance, N_BINARY_NODES)
-        closed = first * (1 - first) - slope
-        quadrature = (variance < _QUADRATURE_VARIANCE) | (mean < -3 * variance)
-        std = xp.sqrt(xp.maximum(xp.where(quadrature, square - bias**2, closed), 0.0))
+        closed = probability * (1 - probability) - slope
+        # Far in the tail, the closed form's absolute error would exceed the result.
+        use_quadrature = (variance < _QUADRATURE_VARIANCE) | (mean < -3 * variance)
+        std = xp.sqrt(xp.maximum(xp.where(use_quadrature, square - bias**2, closed), 0.0))
         return xp.stack([std, std], axis=1)
 
     @staticmethod
@@ -144,8 +154,8 @@ class LogisticNormal(BinaryNormal):
         def entropy(f: Array) -> tuple[Array]:
             return (xp.log1p(xp.exp(-xp.abs(f))) + xp.abs(f) * sf.expit(-xp.abs(f)),)
 
-        (by_nodes,) = gauss_hermite(entropy, mean, variance, N_BINARY_NODES)
-        return xp.where((variance < _QUADRATURE_VARIANCE) | (mean < -variance), by_nodes, closed)
+        (quadrature,) = gauss_hermite(entropy, mean, variance, N_BINARY_NODES)
+        return xp.where((variance < _QUADRATURE_VARIANCE) | (mean < -variance), quadrature, closed)
 
 
 class Logistic(Likelihood):

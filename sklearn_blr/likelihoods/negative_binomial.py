@@ -16,13 +16,18 @@ from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import HalfCauchy
 
 _TRAITS = Traits("negative_binomial", "log", support="counts", includes_normalizer=True)
-# At the lower bound counts of any practical size are Poisson, and at the upper nearly all are zero.
-_LEAST_DISPERSION, _MOST_DISPERSION = 1e-12, 1e4
+# The smallest learnt dispersion. Counts of any practical size are then Poisson.
+_LEAST_DISPERSION = 1e-12
+# The largest learnt dispersion. Nearly all counts are then zero.
+_MOST_DISPERSION = 1e4
 
 
 @dataclass(frozen=True)
 class NegativeBinomialModel(CountModel):
-    """The loss is a logistic one, with y successes and 1 / dispersion failures."""
+    """y is negative binomial with the mean exp(f).
+
+    Its loss is that of a logistic regression with y successes and ``1 / dispersion`` failures.
+    """
 
     dispersion: float = 1.0
     slack: ClassVar[float] = QUADRATURE_SLACK
@@ -48,12 +53,14 @@ class NegativeBinomialModel(CountModel):
         )
 
     def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
-        """The normaliser is left out here, so that it is not computed at every node."""
-        logit, total = f + math.log(self.dispersion), y + 1 / self.dispersion
+        """Return the terms without the normaliser, which would be recomputed at every node."""
+        logit = f + math.log(self.dispersion)
+        total = y + 1 / self.dispersion
         softplus, sigmoid, slope = softplus_terms(logit)
         return total * softplus - y * logit, total * sigmoid - y, total * slope
 
     def _normalized(self, y: Array, terms: RowTerms) -> RowTerms:
+        """Return the terms with the normaliser added to the loss."""
         failures = like(1 / self.dispersion, y)
         normalizer = namespace(y).log(y + failures) + betaln(failures, y + 1)
         return terms._replace(loss=terms.loss + normalizer)

@@ -31,6 +31,7 @@ class PoissonModel(CountModel):
         return _TRAITS
 
     def _terms_at(self, y: Array, mean: Array, variance: Array | float) -> RowTerms:
+        """Return the expected terms in closed form, for outputs with these moments, each (n,)."""
         rate = namespace(mean).exp(mean + variance / 2)
         return one_output(rate - y * mean + gammaln(y + 1), rate - y, rate)
 

@@ -1,4 +1,4 @@
-"""What the class probabilities of every classifier share."""
+"""Summaries of a classifier's uncertain class probabilities, as far as all links share them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sklearn_blr.backend import Array, device_of, like, namespace, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.data import Rows
 
-# Gauss-Hermite nodes for the summaries of a binary classifier, which they give to about 1e-9.
+# Gauss-Hermite nodes for a binary classifier's summaries, which are then accurate to about 1e-9.
 N_BINARY_NODES = 32
 
 
@@ -28,15 +28,15 @@ class Probabilities(Protocol):
     def std(self) -> Array: ...
 
     def quantiles(self, levels: Array) -> Array:
-        """``(n, K, levels)``, for levels on the host."""
+        """Return the quantiles (n, K, levels), for a NumPy array of levels."""
 
     def expected_entropy(self) -> Array:
-        """``(n,)``."""
+        """Return the posterior mean of the entropy of each row's class, in nats, of shape (n,)."""
 
 
 @dataclass(frozen=True)
 class BinaryNormal(ABC):
-    """Two classes, where the one output has this mean and variance, each of shape (n, 1)."""
+    """The probabilities of two classes, for a Gaussian output with these moments, each (n, 1)."""
 
     logit: Array
     variance: Array
@@ -47,13 +47,14 @@ class BinaryNormal(ABC):
         """Return the second class's probability at these outputs."""
 
     def quantiles(self, levels: Array) -> Array:
-        xp, logit, variance = namespace(self.logit), self.logit, self.variance
+        xp = namespace(self.logit)
+        logit, variance = self.logit, self.variance
         offset = xp.sqrt(variance) * xp.where(variance > 0, sf.normal_ppf(like(levels, logit)), 0.0)
         return self.inverse_link(xp.stack([offset - logit, offset + logit], axis=1))
 
 
 class SoftmaxOverPoints(ABC):
-    """Summaries of softmax over weighted points."""
+    """Summaries of softmax probabilities, computed as sums over weighted points."""
 
     @abstractmethod
     def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:
@@ -87,10 +88,12 @@ class SoftmaxOverPoints(ABC):
 
     def quantiles(self, levels: Array) -> Array:
         def quantiles(logits: Array, _: Array) -> Array:
-            device, n_points = device_of(logits), logits.shape[2]
+            device = device_of(logits)
+            n_points = logits.shape[2]
             ranks = np.clip(levels * n_points - 0.5, 0, n_points - 1)
             below, above = (device.move(f(ranks).astype(np.int64)) for f in (np.floor, np.ceil))
-            share, ends = like(ranks % 1, logits), like(levels, logits)
+            share = like(ranks % 1, logits)
+            ends = like(levels, logits)  # The levels 0 and 1 have the quantiles 0 and 1.
             ordered = device.xp.sort(sf.softmax(logits, axis=1), axis=2, stable=False)
             low, high = (device.xp.take(ordered, ranks, axis=2) for ranks in (below, above))
             return device.xp.where((ends == 0) | (ends == 1), ends, low + share * (high - low))
@@ -108,12 +111,16 @@ class SoftmaxOverPoints(ABC):
 
 @dataclass(frozen=True)
 class SoftmaxDraws(SoftmaxOverPoints):
-    """Draws of the logits, ``(n, K, draws)``, or of the second class's alone."""
+    """Class probabilities from draws of the logits, of shape (n, K, draws).
+
+    For two classes the shape may be (n, 1, draws), which holds the logit of the second class.
+    """
 
     logits: Array
 
     def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:
-        xp, logits = namespace(self.logits), self.logits
+        xp = namespace(self.logits)
+        logits = self.logits
         if logits.shape[1] == 1:
             logits = xp.concat([xp.zeros_like(logits), logits], axis=1)
         return summary(logits, xp.full_like(logits[0, 0, :], 1 / logits.shape[2]))

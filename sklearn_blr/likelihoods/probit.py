@@ -1,4 +1,4 @@
-"""Two classes through the normal cdf."""
+"""The probit likelihood for two classes, whose inverse link is the normal cdf Phi."""
 
 from __future__ import annotations
 
@@ -22,8 +22,11 @@ from sklearn_blr.likelihoods.probabilities import (
 from sklearn_blr.likelihoods.traits import Traits
 
 _TRAITS = Traits("probit", "probit", convex=True)
-# The rule for the integral in `ProbitNormal.std`, whose integrand is smooth at any variance.
+# Gauss-Legendre nodes and weights for `ProbitNormal.std`. Its integrand is smooth at any variance,
+# so one fixed rule serves all rows.
 _LEGENDRE = np.polynomial.legendre.leggauss(48)
+# The normal density underflows beyond about this many standard deviations.
+_LARGEST_SCORE = 37.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class ProbitModel(ObservationModel):
         return _TRAITS
 
     def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
-        xp, sign = namespace(f), 2 * y - 1
+        xp = namespace(f)
+        sign = 2 * y - 1
         margin = sign * f
         log_cdf = sf.normal_log_cdf(margin)
         hazard = xp.exp(-margin * margin / 2 - log_cdf) / math.sqrt(2 * math.pi)
@@ -55,9 +59,10 @@ class ProbitModel(ObservationModel):
 
 @dataclass(frozen=True)
 class ProbitNormal(BinaryNormal):
-    """Two classes. The second has probability Phi(f); f has this mean and variance, ``(n, 1)``."""
+    """The probabilities of two classes, where the second has Phi(f) for a Gaussian output f."""
 
     def _scores(self) -> Array:
+        """Return the values (n, 2) whose normal cdfs are the mean probabilities of the classes."""
         xp = namespace(self.logit)
         score = self.logit / xp.sqrt(1 + self.variance)
         return xp.concat([-score, score], axis=1)
@@ -69,11 +74,14 @@ class ProbitNormal(BinaryNormal):
         return sf.normal_log_cdf(self._scores())
 
     def std(self) -> Array:
-        """E[Phi(f)^2] is a bivariate normal cdf, and the variance is its rise with the correlation.
+        """Return the standard deviation of each class's probability, of shape (n, 2).
 
-        That is the integral of exp(-score^2 / (1 + sin(angle))) / (2 pi), where nothing cancels.
+        E[Phi(f)^2] is a bivariate normal cdf, and E[Phi(f)]^2 is the same cdf at correlation 0.
+        Their difference is the integral of ``exp(-score^2 / (1 + sin(angle))) / (2 pi)`` up to the
+        arcsine of the correlation. In this form no terms cancel.
         """
-        xp, square = namespace(self.logit), self._scores()[:, :1] ** 2
+        xp = namespace(self.logit)
+        square = self._scores()[:, :1] ** 2
         nodes, weights = (like(part / 2, square) for part in _LEGENDRE)
         end = xp.atan2(self.variance, xp.sqrt(1 + 2 * self.variance))
         logs = xp.log(weights) - square / (1 + xp.sin(end * (nodes + 0.5)))
@@ -85,16 +93,24 @@ class ProbitNormal(BinaryNormal):
         return sf.normal_cdf(outputs)
 
     def expected_entropy(self) -> Array:
-        """The entropy is a normal density times a slow function; nodes follow the product."""
-        xp, mean, total = namespace(self.logit), self.logit[:, 0], 1 + self.variance[:, 0]
+        """Return the expected entropy of each row's class, of shape (n,).
 
-        def slow(f: Array) -> tuple[Array]:
-            size = xp.minimum(xp.abs(f), 37.0)  # The density underflows past this.
+        The entropy is a normal density times a slowly varying function. That density and the
+        density of f multiply to one Gaussian, over which quadrature integrates the function.
+        """
+        xp = namespace(self.logit)
+        mean = self.logit[:, 0]
+        total = 1 + self.variance[:, 0]
+
+        def entropy_over_density(f: Array) -> tuple[Array]:
+            size = xp.minimum(xp.abs(f), _LARGEST_SCORE)
             tail = sf.normal_cdf(-size)
             entropy = -tail * xp.log(tail) - (1 - tail) * xp.log1p(-tail)
             return (entropy / sf.normal_pdf(size),)
 
-        (factor,) = gauss_hermite(slow, mean / total, self.variance[:, 0] / total, N_BINARY_NODES)
+        (factor,) = gauss_hermite(
+            entropy_over_density, mean / total, self.variance[:, 0] / total, N_BINARY_NODES
+        )
         return factor * sf.normal_pdf(mean / xp.sqrt(total)) / xp.sqrt(total)
 
 

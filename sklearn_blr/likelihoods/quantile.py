@@ -31,16 +31,17 @@ _TRAITS = Traits(
     needs_sandwich=True,
     flat_intercept=True,
 )
-# At the mean alone, the loss's corner is rounded off over this share of the residuals' sd.
-_ROUNDING = 0.15
+# `terms` smooths the loss with a Gaussian whose standard deviation is this share of the residuals'.
+# More would bias the quantile, and less would make the gradient jump at the corner.
+_SMOOTHING_STD = 0.15
 
 
 @dataclass(frozen=True)
 class QuantileModel(ObservationModel):
-    """The loss is scaled to calibrate the posterior for normal residuals with the sd `spread`."""
+    """The pinball loss, scaled so that the posterior is calibrated for normal residuals."""
 
     quantile: float = 0.5
-    spread: float = 1.0
+    spread: float = 1.0  # the residuals' standard deviation, under the name that is saved
 
     @property
     def traits(self) -> Traits:
@@ -65,26 +66,26 @@ class QuantileModel(ObservationModel):
 
     @property
     def _density(self) -> float:
-        """Of such residuals at their quantile."""
+        """The density of normal residuals at their quantile, in scaled units."""
         return (
             NormalDist().pdf(NormalDist().inv_cdf(self.quantile)) * self.target_scale / self.spread
         )
 
     @property
     def score_variance(self) -> float:
-        """Both the mean curvature and the variance of the gradient."""
+        """The variance of a row's gradient. The loss's scale makes the mean curvature equal it."""
         return self._density**2 / (self.quantile * (1 - self.quantile))
 
     def _terms_at(self, error: Array, std: Array | float) -> RowTerms:
-        (ramp, below, density), factor = (
-            expected_ramp(error, std),
-            self.score_variance / self._density,
-        )
-        loss, slope = ramp - self.quantile * error, below - self.quantile
+        """Return the expected terms, where f - y is normal with the mean `error` and this `std`."""
+        ramp, below, density = expected_ramp(error, std)
+        factor = self.score_variance / self._density
+        loss = ramp - self.quantile * error
+        slope = below - self.quantile
         return one_output(factor * loss, factor * slope, factor * density)
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
-        terms = self._terms_at(outputs[:, 0] - y, _ROUNDING * self.spread / self.target_scale)
+        terms = self._terms_at(outputs[:, 0] - y, _SMOOTHING_STD * self.spread / self.target_scale)
         return terms._replace(curvature=namespace(outputs).full_like(outputs, self.score_variance))
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:

@@ -1,4 +1,4 @@
-"""Find a likelihood by its name, and build the observation model of a user's parameter."""
+"""Find a likelihood by its name, and build the observation model for a user's `likelihood`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def register_all(namespace: Mapping[str, Any]) -> list[str]:
         name: value for name, value in namespace.items() if isinstance(value, type)
     }
     for likelihood in classes.values():
-        # Pickles record this path, which outlives any move of a file.
+        # Pickles record this public module, so they still load if a class moves to another file.
         likelihood.__module__ = namespace["__name__"]
         if likelihood is not Likelihood:
             BUILT_IN[likelihood._model().traits.name] = likelihood
@@ -35,9 +35,9 @@ def register_all(namespace: Mapping[str, Any]) -> list[str]:
 def built_in(*, for_classes: bool) -> dict[str, type[Likelihood]]:
     """Return the likelihoods of classifiers or of regressors, by name."""
     return {
-        name: kind
-        for name, kind in BUILT_IN.items()
-        if kind._model().traits.is_for_classes == for_classes
+        name: likelihood
+        for name, likelihood in BUILT_IN.items()
+        if likelihood._model().traits.is_for_classes == for_classes
     }
 
 
@@ -75,7 +75,7 @@ def saved_model(name: str, link: str, context: FitContext) -> ObservationModel:
 
 
 def with_learnt_values(likelihood: Likelihood, model: ObservationModel) -> Likelihood:
-    """Return a copy of `likelihood` with the model's values where it had None."""
+    """Return a copy of `likelihood`, with the model's values in place of parameters of None."""
     learnt = {n: v for n, v in model.reported_values.items() if getattr(likelihood, n, 0) is None}
     fitted = clone(likelihood)
     vars(fitted).update(learnt)

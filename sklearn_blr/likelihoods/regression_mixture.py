@@ -1,7 +1,8 @@
-"""EM for a mixture of linear regressions with Student-t noise, on the host.
+"""EM for a mixture of linear regressions with Student-t noise, in NumPy.
 
-Where the rows follow more than one line, a Student-t regression has a mode at each. A single
-Gaussian between them sees no hint of either, so this proposes the starts.
+If the rows follow several lines, the posterior of a Student-t regression has a mode at each. A
+Gaussian that starts between them cannot find them, so this module proposes starts near each. It
+does not use the Bayesian learning rule.
 """
 
 from __future__ import annotations
@@ -14,25 +15,39 @@ import numpy as np
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.special import log_sum_exp
 
-_MAX_LINES = 4  # More would need more random starts than is worth the time.
-_ROWS_PER_WEIGHT = 4  # Each line needs this many rows for each weight, or it fits them by chance.
-_N_STARTS, _N_STEPS = 16, 30  # The result only starts a fit, so it need not converge.
-_LEAST_SHARE = 0.1  # Fewer rows are outliers, which the likelihood is there to ignore.
+# The most regression lines in a mixture. More would need more random starts than is worth the time.
+_MAX_LINES = 4
+# Each line needs this many rows for each weight. With fewer, it could fit them by chance.
+_ROWS_PER_WEIGHT = 4
+# Random starts for each number of lines. More would miss fewer modes, at a proportional cost.
+_N_STARTS = 16
+# Steps of EM. The result only starts a fit, so it need not converge.
+_N_STEPS = 30
+# A line with a smaller share of the rows describes outliers, which the likelihood should ignore.
+_LEAST_SHARE = 0.1
+# The starting noise variance, as a share of y's. It is small, so that the lines divide the rows.
+_INITIAL_VARIANCE = 0.1
+# A ridge penalty, in scaled units, that keeps a line with too few rows solvable.
+_RIDGE = 1e-9
+# Added to the shares and to the variance, so that their logs stay finite.
+_TINY = 1e-12
 
 
 class Modes(NamedTuple):
     """Starts for a linear model's separate modes, and the hyperparameters to fix for all."""
 
     means: Array  # (modes, weights)
-    shares: Array  # of the rows that follow each
+    shares: Array  # (modes,): the share of the rows that each mode explains
     values: dict[str, float]
 
 
 class Lines(NamedTuple):
-    means: Array
-    shares: Array
+    """A fitted mixture of regressions with one noise scale."""
+
+    means: Array  # (lines, weights)
+    shares: Array  # (lines,)
     scale: float
-    score: float  # the log-likelihood, less Schwarz's penalty
+    score: float  # the log-likelihood minus the penalty of the Bayesian information criterion
 
 
 def best_lines(
@@ -42,18 +57,21 @@ def best_lines(
     X, y, weight = _distinct(X, y, weight)
     counts = range(1, min(most, _MAX_LINES, y.size // (_ROWS_PER_WEIGHT * X.shape[1])) + 1)
     rng = np.random.RandomState(0)
-    found = [_lines(X, y, weight, count, df, scale, rng) for count in counts]
-    best = max(found, key=lambda lines: lines.score, default=None)
+    mixtures = [_fit_lines(X, y, weight, count, df, scale, rng) for count in counts]
+    best = max(mixtures, key=lambda lines: lines.score, default=None)
     return None if best is None or best.shares.size < 2 else best
 
 
 def _distinct(X: Array, y: Array, weight: Array) -> tuple[Array, Array, Array]:
-    """Sorted, with copies merged, so that neither order nor repeats change EM's random starts."""
+    """Return the distinct rows in sorted order, each with the total weight of its copies.
+
+    The random starts then depend neither on the order of the rows nor on how copies are given.
+    """
     rows, index = np.unique(np.column_stack([y, X]), axis=0, return_inverse=True)
     return rows[:, 1:], rows[:, 0], np.bincount(index.ravel(), weight)
 
 
-def _lines(
+def _fit_lines(
     X: Array,
     y: Array,
     weight: Array,
@@ -62,26 +80,33 @@ def _lines(
     fixed_scale: float | None,
     rng: np.random.RandomState,
 ) -> Lines:
-    """The best of several runs of EM, side by side: arrays are ``(starts, lines, ...)``."""
-    (n_rows, width), total = X.shape, weight.sum()
+    """Return the best mixture of `count` lines from several runs of EM.
+
+    The runs are vectorised, so the first two axes of the arrays are the start and the line.
+    """
+    n_rows, width = X.shape
+    total = weight.sum()
+    # Each line starts as the least-squares fit of width + 1 random rows.
     irls_weights = 1.0 * (rng.random((_N_STARTS, count, n_rows)).argsort(axis=2) <= width)
     shares = np.full((_N_STARTS, count, 1), 1 / count)
-    variance = np.full((_N_STARTS, 1, 1), 0.1 if fixed_scale is None else fixed_scale**2)
+    variance = np.full(
+        (_N_STARTS, 1, 1), _INITIAL_VARIANCE if fixed_scale is None else fixed_scale**2
+    )
     for _ in range(_N_STEPS):
         weighted = irls_weights[..., None, :] * X.T
-        grams = weighted @ X + 1e-9 * np.eye(width)
+        grams = weighted @ X + _RIDGE * np.eye(width)
         means = np.linalg.solve(grams, (weighted @ y)[..., None])[..., 0]
         squares = (means @ X.T - y) ** 2
-        logs = (
+        log_joint = (
             np.log(shares) - np.log(variance) / 2 - (df + 1) / 2 * np.log1p(squares / variance / df)
         )
-        evidence = log_sum_exp(logs, axis=1)
-        members = weight * np.exp(logs - evidence)
-        irls_weights = members * (df + 1) / (df + squares / variance)
-        shares = (members.sum(axis=2, keepdims=True) + 1e-12) / total
+        log_density = log_sum_exp(log_joint, axis=1)
+        responsibilities = weight * np.exp(log_joint - log_density)
+        irls_weights = responsibilities * (df + 1) / (df + squares / variance)
+        shares = (responsibilities.sum(axis=2, keepdims=True) + _TINY) / total
         if fixed_scale is None:
-            variance = np.sum(irls_weights * squares, axis=(1, 2), keepdims=True) / total + 1e-12
-    scores = evidence[:, 0] @ weight - count * (width + 1) / 2 * math.log(max(total, 2))
+            variance = np.sum(irls_weights * squares, axis=(1, 2), keepdims=True) / total + _TINY
+    scores = log_density[:, 0] @ weight - count * (width + 1) / 2 * math.log(max(total, 2))
     scores = np.where(shares.min(axis=(1, 2)) >= _LEAST_SHARE, scores, -np.inf)
     best = int(np.argmax(scores))
     return Lines(means[best], shares[best, :, 0], math.sqrt(variance[best, 0, 0]), scores[best])

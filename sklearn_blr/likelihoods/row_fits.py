@@ -1,4 +1,4 @@
-"""The mean and variance of each row's output under q, from which a likelihood learns its values."""
+"""The mean and variance of each row's output under q, from which a likelihood is learnt."""
 
 from __future__ import annotations
 
@@ -12,17 +12,26 @@ from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.likelihoods.robust import robust_std, weighted_quantiles
 
+# The bandwidth for a loss's curvature is this times the residuals' standard deviation, divided by
+# the cube root of the number of rows. That rate is Hall and Sheather's. A larger factor gives a
+# steadier but more biased estimate.
+_BANDWIDTH_FACTOR = 1.3
+# This stands in for the residuals' standard deviation if the output is a log or a margin. Those
+# outputs have no residuals, and their losses bend over a distance of about 1.
+_UNITLESS_STD = 0.5
+
 
 class RowFit(NamedTuple):
-    """A block of rows as a candidate sees them. Weights are over the temperature."""
+    """A block of rows, with the mean and the variance of each row's output under q."""
 
-    y: Array
-    weight: Array
-    mean: Array
-    variance: Array
+    y: Array  # (n,)
+    weight: Array  # (n,): the sample weight divided by the temperature
+    mean: Array  # (n, 1)
+    variance: Array  # (n, 1)
 
     @classmethod
     def of(cls, batch: Batch, temperature: float = 1.0, added_variance: float = 0.0) -> RowFit:
+        """Read the moments from the batch's row cache or, if it has none, from its X."""
         moments = batch.X if batch.cache is None else batch.cache
         variance = moments[:, 1:] + added_variance
         return cls(batch.y, batch.weight / temperature, moments[:, :1], variance)
@@ -30,8 +39,9 @@ class RowFit(NamedTuple):
 
 @dataclass(frozen=True)
 class RowFits:
-    """All of them. The `cache` are the mean and the variance of each row's output."""
+    """All rows of a fit with the moments of their outputs, which are read as `RowFit` blocks."""
 
+    # The two moments are the columns of its row cache or, if it has none, of its X.
     cache: Source
     temperature: float
     added_variance: float = 0.0
@@ -56,20 +66,28 @@ class RowFits:
         return lambda batch: function(view(batch))
 
     def sum(self, function: Callable[[RowFit], tuple[Array, ...]]) -> tuple[Array, ...]:
+        """Return the sums over all blocks of what `function` returns."""
         return self.cache.sum(self._of_batches(function), self.block_hint)
 
     def distribution(self, function: Callable[[RowFit], Array]) -> tuple[Array, Array]:
+        """Return NumPy values and weights that describe `function`'s values over the rows."""
         return self.cache.distribution(self._of_batches(function))
 
 
 def residual_std(fits: RowFits) -> float:
-    """Robust to outliers. It counts the outputs' own spread, or an overfit would shrink it."""
-    own = weighted_quantiles(*fits.distribution(lambda fit: fit.variance[:, 0]), [0.5])[0]
-    spread = robust_std(*fits.distribution(lambda fit: fit.y - fit.mean[:, 0]))
-    return math.sqrt(spread**2 + own)
+    """Return a robust estimate of the residuals' standard deviation, in scaled units.
+
+    The outputs' posterior variance is included, because an overfit would otherwise shrink the
+    estimate.
+    """
+    output_variance = weighted_quantiles(*fits.distribution(lambda fit: fit.variance[:, 0]), [0.5])[
+        0
+    ]
+    std = robust_std(*fits.distribution(lambda fit: fit.y - fit.mean[:, 0]))
+    return math.sqrt(std**2 + output_variance)
 
 
 def smoothing_variance(link: str, fits: RowFits) -> float:
-    """Enough to estimate a kink's curvature from many rows: Hall and Sheather's bandwidth."""
-    spread = residual_std(fits) if link == "identity" else 0.5
-    return (1.3 * spread * max(fits.total_weight, 1.0) ** (-1 / 3)) ** 2
+    """Return the variance of a Gaussian kernel that estimates a non-smooth loss's curvature."""
+    std = residual_std(fits) if link == "identity" else _UNITLESS_STD
+    return (_BANDWIDTH_FACTOR * std * max(fits.total_weight, 1.0) ** (-1 / 3)) ** 2

@@ -1,7 +1,8 @@
-"""Three or more classes through softmax. y holds class indices.
+"""The softmax likelihood for K >= 3 classes, where y holds class indices.
 
-The expectation is a sum over fixed points, and the curvature is the exact derivative of that sum.
-Averaging Hessians over the same points gives steps that do not quite descend it, and stalls.
+The expected loss is a sum over fixed quasi-Monte Carlo points. Its curvature comes from the exact
+derivative of that sum in the variance. An average of Hessians over the same points would give steps
+that do not quite descend the sum, and the fit would stall.
 """
 
 from __future__ import annotations
@@ -26,25 +27,41 @@ from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxOverPoin
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
 LOGIT_TRAITS = Traits("logistic", "logit", multiclass=True, convex=True)
-# Predictions always take this many points, which give probabilities to about three digits.
+# The most quadrature points. Predictions always use so many, which give about three digits.
 _MOST_POINTS = 1024
-_LOGITS_PER_PASS = 4e7  # A pass that evaluates this many takes a fraction of a second.
-# Added to every class's share, by the bits of the dtype: subnormal numbers slow a CPU tenfold.
+# The logits that one pass over the rows may evaluate, which takes a fraction of a second.
+_LOGITS_PER_PASS = 4e7
+# The points for each dimension of the integral, if that budget allows. More would gain little.
+_POINTS_PER_DIMENSION = 256
+# Whatever the budget, each class gets this many points, up to `_POINTS_PER_DIMENSION` in all. The
+# points must outnumber the dimensions several times to represent the outputs' covariance.
+_LEAST_POINTS_PER_CLASS = 8
+# The fewest points in all. Fewer would leave the tails of even a few outputs uncovered.
+_LEAST_POINTS = 64
+# Added to each unnormalised probability, because subnormal numbers slow a CPU tenfold. The keys are
+# the bits of the dtype.
 _LEAST_SHARE = {32: 1e-22, 64: 1e-220}
 
 
 @lru_cache(maxsize=16)
 def contrasts(n_classes: int) -> Array:
-    """Orthonormal rows ``(K - 1, K)`` that span all that softmax can see: Helmert's basis."""
+    """Return Helmert's contrasts: orthonormal rows (K - 1, K), each of which sums to zero.
+
+    Softmax ignores a shift that is common to all logits, and these rows span the rest.
+    """
     return helmert(n_classes)
 
 
 def one_hot(y: Array, n_classes: int) -> Array:
+    """Return the indicators (n, K) of the class indices y, in y's dtype."""
     return namespace(y).astype(y[:, None] == like(np.arange(n_classes), y), y.dtype)
 
 
 def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
-    """From logits ``(n, K, points)``, which are overwritten: E[log-sum-exp], and softmax."""
+    """Return E[log-sum-exp] (n,), and the softmax at each point, shaped like the logits.
+
+    The logits have the shape (n, K, points), and are overwritten.
+    """
     xp = namespace(logits)
     top = xp.max(logits, axis=1)
     logits -= top[:, None, :]
@@ -56,24 +73,24 @@ def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def softmax_model(context: FitContext) -> SoftmaxModel:
-    """Return the model that suits q's structure, with as many points as the rows need.
+    """Return the model that suits q's structure, with a power of two as its number of points.
 
-    More rows leave smaller variances, which need fewer points. Each dimension gets 256 if the
-    budget allows, and never fewer than 8 a class, or 64 in all.
+    More rows get fewer points. That bounds the cost, and the smaller variances of a large fit need
+    fewer.
     """
     n_classes, n_points = context.n_classes, context.n_points
     if n_points is None:
         affordable = _LOGITS_PER_PASS / (n_classes * context.total_weight)
-        wanted = max(
-            min(affordable, 256 * (n_classes - 1), _MOST_POINTS), min(8 * n_classes, 256), 64
-        )
+        useful = min(_POINTS_PER_DIMENSION * (n_classes - 1), _MOST_POINTS)
+        needed = max(min(_LEAST_POINTS_PER_CLASS * n_classes, _POINTS_PER_DIMENSION), _LEAST_POINTS)
+        wanted = max(min(affordable, useful), needed)
         n_points = 2 ** int(math.log2(wanted))
     return (JointSoftmax if context.joint else SeparateSoftmax)(n_classes, n_points)
 
 
 @dataclass(frozen=True)
 class SoftmaxModel(ObservationModel):
-    """What the two forms of softmax share. `n_points` integrate each row's expected loss."""
+    """The base of both forms of softmax. Each row's expected loss is a sum over `n_points`."""
 
     n_classes: int
     n_points: int
@@ -98,7 +115,7 @@ class SoftmaxModel(ObservationModel):
 
 @dataclass(frozen=True)
 class JointSoftmax(SoftmaxModel):
-    """Outputs are the K - 1 `contrasts` of the logits, and are correlated under q."""
+    """Softmax whose outputs are the K - 1 `contrasts` of the logits, correlated under q."""
 
     @property
     def n_outputs(self) -> int:
@@ -122,11 +139,11 @@ class JointSoftmax(SoftmaxModel):
         logits = outputs @ basis
         log_probability = logits - log_sum_exp(logits, axis=1)
         probability = xp.exp(log_probability)
-        centre = probability @ basis.T
-        deviations = basis - centre[:, :, None]
+        center = probability @ basis.T
+        deviations = basis - center[:, :, None]
         curvature = (deviations * probability[:, None, :]) @ deviations.mT
         loss = -xp.vecdot(observed, log_probability)
-        return RowTerms(loss, centre - observed @ basis.T, curvature)
+        return RowTerms(loss, center - observed @ basis.T, curvature)
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
@@ -137,20 +154,24 @@ class JointSoftmax(SoftmaxModel):
         except np.linalg.LinAlgError as error:
             raise InvalidCandidate("The covariance is singular to within rounding.") from error
         logits = mean @ basis
-        # Measured from the observed class, a confident row's loss is not a difference.
+        # Logits are taken relative to the observed class's, so that a confident row's small loss is
+        # not a difference of large numbers.
         logits = logits - xp.vecdot(observed, logits)[:, None]
         loadings = basis.T @ factor
-        own = observed[:, None, :] @ loadings
-        affine = xp.concat([logits[..., None], loadings - own], axis=2)
+        observed_loadings = observed[:, None, :] @ loadings
+        affine = xp.concat([logits[..., None], loadings - observed_loadings], axis=2)
         loss, moments = self._integrate(xp.astype(affine, variance.dtype))
         gradient = (moments[..., 0] - observed) @ basis.T
-        # The chain rule from the Cholesky factor back to the covariance.
+        # The chain rule turns the derivative in the Cholesky factor into that in the covariance.
         lower = xp.tril(loadings.mT @ moments[..., 1:])
         inverse = invert_upper(factor.mT)
         return RowTerms(loss, gradient, inverse @ (lower + xp.tril(lower, k=-1).mT) @ inverse.mT)
 
     def _integrate(self, affine: Array) -> tuple[Array, Array]:
-        """E[log-sum-exp] and E[softmax (1, z)'] for the logits ``affine @ (1, z)``."""
+        """Return E[log-sum-exp] and E[softmax (1, z)'] for the logits ``affine @ (1, z)``.
+
+        z is standard normal. `affine` and the second result have the shape (n, K, K).
+        """
         xp = namespace(affine)
         n_rows, n_classes, _ = affine.shape
         points, weights = normal_points(self.n_outputs, self.n_points)
@@ -172,7 +193,7 @@ class JointSoftmax(SoftmaxModel):
 
 @dataclass(frozen=True)
 class SeparateSoftmax(SoftmaxModel):
-    """Outputs are the K logits, and are independent under q."""
+    """Softmax whose outputs are the K logits, independent under q."""
 
     @property
     def n_outputs(self) -> int:
@@ -197,24 +218,30 @@ class SeparateSoftmax(SoftmaxModel):
         logits = mean - xp.vecdot(observed, mean)[:, None]
         loss, probability, slope = self._integrate(xp.astype(logits, std.dtype), std)
         curvature = slope / as_float(std)
-        # Hessian products only steer, so they use softmax's form at this curvature's trace.
-        spread = xp.vecdot(probability, 1 - probability)
+        # Hessian products only choose search directions, so an approximation will do. They use the
+        # Hessian of softmax at the mean probabilities, shrunk to the trace of this curvature.
+        full_trace = xp.vecdot(probability, 1 - probability)
         trace = xp.sum(curvature, axis=1)
-        share = xp.where((trace > 0) & (trace < spread), trace / xp.maximum(spread, 1e-300), 1.0)
+        share = xp.where(
+            (trace > 0) & (trace < full_trace), trace / xp.maximum(full_trace, 1e-300), 1.0
+        )
         return RowTerms(loss, probability - observed, curvature, probability * share[:, None])
 
     def _integrate(self, mean: Array, std: Array) -> list[Array]:
-        """E[log-sum-exp], E[softmax] and E[softmax * z] for the logits ``mean + std * z``."""
+        """Return E[log-sum-exp], E[softmax] and E[softmax * z] for logits ``mean + std * z``.
+
+        z is standard normal. The first result has the shape (n,), and the others (n, K).
+        """
         xp = namespace(mean)
         points, weights = normal_points(self.n_classes, self.n_points)
-        points, narrow_weights = like(points.T.copy(), mean), like(weights, mean)
-        weighted, weights = points * narrow_weights, device_of(mean).move(weights)
+        points, typed_weights = like(points.T.copy(), mean), like(weights, mean)
+        weighted, weights = points * typed_weights, device_of(mean).move(weights)
         pieces = []
         for rows in row_blocks(mean.shape[0], 32 * self.n_classes * self.n_points, device_of(mean)):
             logits = std[rows, :, None] * points
             logits += mean[rows, :, None]
             loss, shares = _expected_softmax(logits, weights)
-            pieces.append((loss, shares @ narrow_weights, xp.vecdot(shares, weighted)))
+            pieces.append((loss, shares @ typed_weights, xp.vecdot(shares, weighted)))
         return [as_float(xp.concat(column)) for column in zip(*pieces, strict=True)]
 
     def product(self, coupling: Array, direction: Array) -> Array:
@@ -225,10 +252,11 @@ class SeparateSoftmax(SoftmaxModel):
 
 @dataclass(frozen=True)
 class SoftmaxNormal(SoftmaxOverPoints):
-    """Three or more classes, averaged over points that are the same for every row.
+    """The probabilities of three or more classes, for Gaussian outputs.
 
-    The outputs have a `variance` of shape ``(n, K)`` if they are the logits, or
-    ``(n, K - 1, K - 1)`` if the logits are ``outputs @ basis``.
+    Every row uses the same quadrature points. Without a `basis`, the outputs are the logits and
+    `variance` has the shape (n, K). Otherwise the logits are ``outputs @ basis``, and `variance`
+    has the shape (n, K - 1, K - 1).
     """
 
     outputs: Array
@@ -236,17 +264,18 @@ class SoftmaxNormal(SoftmaxOverPoints):
     basis: Array | None = None
 
     def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:
-        xp, (n_rows, n_outputs) = namespace(self.outputs), self.outputs.shape
+        xp = namespace(self.outputs)
+        n_rows, n_outputs = self.outputs.shape
         points, weights = normal_points(n_outputs, _MOST_POINTS, cover_tails=cover_tails)
         points, weights = like(points.T, self.outputs), like(weights, self.outputs)
         if self.basis is None:
-            mean, spread = self.outputs, xp.sqrt(self.variance)[..., None]
+            mean, loadings = self.outputs, xp.sqrt(self.variance)[..., None]
         else:
             basis = like(self.basis, self.outputs)
-            mean, spread = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
+            mean, loadings = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
         results = []
         for rows in row_blocks(n_rows, 64 * n_outputs * _MOST_POINTS, device_of(mean)):
-            block = spread[rows, ...]
+            block = loadings[rows, ...]
             logits = block * points if self.basis is None else block @ points
             logits += mean[rows, :, None]
             results.append(summary(logits, weights))

@@ -1,4 +1,4 @@
-"""Noise with heavy tails."""
+"""Student-t noise, whose heavy tails make a regression robust to outliers in y."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.likelihoods.base import (
+    N_CRPS_KNOTS,
     QUADRATURE_SLACK,
     SCALE_RANGE,
     Likelihood,
@@ -19,7 +20,12 @@ from sklearn_blr.likelihoods.base import (
     RowTerms,
     one_output,
 )
-from sklearn_blr.likelihoods.integration import DEPTH, add_deviations, by_nodes, normal_mixture
+from sklearn_blr.likelihoods.integration import (
+    LOG_CUTOFF,
+    add_deviations,
+    normal_mixture,
+    quadrature_terms,
+)
 from sklearn_blr.likelihoods.log_ratio import log_peak
 from sklearn_blr.likelihoods.regression_mixture import Modes, best_lines
 from sklearn_blr.likelihoods.robust import robust_std
@@ -31,10 +37,18 @@ from sklearn_blr.priors.hyperpriors import GammaPrior, HalfCauchyStd
 _TRAITS = Traits(
     "student_t", "identity", includes_normalizer=True, multimodal=True, flat_intercept=True
 )
-# With fewer, a few gross outliers would widen every interval, and y would have no variance.
+# The fewest learnt degrees of freedom. With fewer, a few gross outliers would widen every interval,
+# and at 2 y would have no variance.
 _LEAST_DF = 3.0
-_MOST_DF = 1e3  # The noise is then normal for any number of rows that fits in memory.
-_DF_PRIOR = GammaPrior(shape=2.0, rate=0.1)  # Juarez and Steel (2010)
+# The most learnt degrees of freedom. The noise is then practically normal.
+_MOST_DF = 1e3
+# The prior on the degrees of freedom of Juarez and Steel (2010). Its mean is 20.
+_DF_PRIOR = GammaPrior(shape=2.0, rate=0.1)
+# Below 2 degrees of freedom the tails hold much of the CRPS, so its integral needs more knots.
+_HEAVY_TAIL_CRPS_KNOTS = 33
+# The spacing of the trapezoid rule's nodes, in units of the integrand's width. The error falls
+# exponentially as it shrinks, and the cost grows in proportion.
+_NODE_SPACING = 0.85
 
 
 @dataclass(frozen=True)
@@ -63,7 +77,7 @@ class StudentTModel(ObservationModel):
         if "scale" in self.fixed:
             return super().at_start(fits, y, weight, output)
         assert self.learnt is not None
-        # Outliers can make y's own standard deviation absurd.
+        # Outliers can inflate y's standard deviation without limit, so a robust one is used.
         scale = (robust_std(y - output, weight) or 1.0) * self.target_scale
         return self.moved_to(self.learnt.point_of({"scale": scale}))
 
@@ -78,26 +92,37 @@ class StudentTModel(ObservationModel):
 
     @property
     def width(self) -> float:
+        # The curvature changes sign at sqrt(df) scales, and quadrature must resolve a fraction of
+        # that. The cap on df keeps the width near the scale for nearly normal noise.
         return self.scale / self.target_scale * math.sqrt(min(self.df, 4.0)) / 3
 
     def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
-        """The curvature is the row's IRLS weight, scaled to average Fisher's information."""
-        df, error = self.df, f - y
-        reach = df * (self.scale / self.target_scale) ** 2
-        normalizer = math.lgamma(df / 2) - math.lgamma((df + 1) / 2) + math.log(math.pi * reach) / 2
+        """Return the loss, its derivative, and a positive substitute for its second derivative.
+
+        The substitute is the row's weight in iteratively reweighted least squares (IRLS), scaled so
+        that its mean is the Fisher information.
+        """
+        df = self.df
+        error = f - y
+        df_times_variance = df * (self.scale / self.target_scale) ** 2
+        normalizer = (
+            math.lgamma(df / 2)
+            - math.lgamma((df + 1) / 2)
+            + math.log(math.pi * df_times_variance) / 2
+        )
         square = error * error
-        irls_weight = (df + 1) / (reach + square)
-        loss = (df + 1) / 2 * namespace(error).log1p(square / reach) + normalizer
+        irls_weight = (df + 1) / (df_times_variance + square)
+        loss = (df + 1) / 2 * namespace(error).log1p(square / df_times_variance) + normalizer
         return loss, irls_weight * error, (df + 1) / (df + 3) * irls_weight
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        # Subtracting y first keeps the digits of nodes that are close together.
+        # y is subtracted first, so that nodes which are close together are not rounded to equality.
         at_zero = partial(self.pointwise, 0.0)
-        return one_output(*by_nodes(at_zero, mean - y[:, None], variance, self.width))
+        return one_output(*quadrature_terms(at_zero, mean - y[:, None], variance, self.width))
 
     @property
     def n_crps_knots(self) -> int:
-        return 13 if self.df >= 2 else 33
+        return N_CRPS_KNOTS if self.df >= 2 else _HEAVY_TAIL_CRPS_KNOTS
 
     @property
     def has_crps(self) -> bool:
@@ -112,31 +137,46 @@ class StudentTModel(ObservationModel):
         return namespace(moments[0]).full_like(moments[0], std)
 
     def _mixture(self, y: Array, center: Array, sd: Array, *, density: bool) -> Array:
-        """Over the log of the noise's relative precision, which is gamma with shape df / 2."""
-        xp, shape, residual = namespace(y), self.df / 2, y - center
+        """Return the log density or the cdf of y, as a scale mixture of normals.
+
+        The integral is over t, the log of the noise's relative precision. That precision is
+        gamma-distributed with mean 1 and shape df / 2.
+        """
+        xp = namespace(y)
+        shape = self.df / 2
+        residual = y - center
         peak = float(log_peak(np.float64(shape)))
-        log_noise, log_spread = 2 * math.log(self.scale), 2 * xp.log(sd)
+        log_noise_variance = 2 * math.log(self.scale)
+        log_output_variance = 2 * xp.log(sd)
 
         def normals(t: Array) -> tuple[Array, Array, Array]:
             return (
                 peak + shape * (t - xp.expm1(t)),
                 residual,
-                xp.logaddexp(log_spread, log_noise - t),
+                xp.logaddexp(log_output_variance, log_noise_variance - t),
             )
 
-        def reach(depth: Array) -> Array:
-            return depth / shape + (2 * depth / shape) ** 0.5
+        def tail_length(drop: Array) -> Array:
+            """Return a distance below 0 at which the log density of t has fallen by `drop`."""
+            return drop / shape + (2 * drop / shape) ** 0.5
 
-        # Down to the precision that explains the residual alone, unless that costs more than the
-        # residual does at the usual precision.
-        log_square = 2 * xp.log(xp.abs(residual)) - log_noise - math.log(self.df)
-        explains = xp.logaddexp(log_square, xp.zeros_like(y)) + reach(DEPTH)
-        affords = reach(DEPTH + (residual / xp.hypot(sd, xp.full_like(y, self.scale))) ** 2 / 2)
-        stop = xp.full_like(y, math.log1p(reach(DEPTH)))
-        step = xp.full_like(y, 0.85 / math.sqrt(shape + 3))
-        # Counted from the top, the nodes stay where they are as y moves.
+        # A large residual moves the integrand's mass to low precisions. The range goes down to the
+        # precision at which the noise alone explains the residual. It stops earlier where the gamma
+        # density is already below the residual's density at a relative precision of 1.
+        log_square = 2 * xp.log(xp.abs(residual)) - log_noise_variance - math.log(self.df)
+        to_explain = xp.logaddexp(log_square, xp.zeros_like(y)) + tail_length(LOG_CUTOFF)
+        to_negligible = tail_length(
+            LOG_CUTOFF + (residual / xp.hypot(sd, xp.full_like(y, self.scale))) ** 2 / 2
+        )
+        stop = xp.full_like(y, math.log1p(tail_length(LOG_CUTOFF)))
+        step = xp.full_like(y, _NODE_SPACING / math.sqrt(shape + 3))
+        # The nodes are counted from the highest precision, so that they do not move as y does.
         return normal_mixture(
-            lambda t: normals(-t), -stop, xp.minimum(explains, affords), step, density=density
+            lambda t: normals(-t),
+            -stop,
+            xp.minimum(to_explain, to_negligible),
+            step,
+            density=density,
         )
 
     def cdf(self, y: Array, *moments: Array) -> Array:
@@ -160,7 +200,7 @@ class StudentT(Likelihood):
     df : float, default=None
         The degrees of freedom. `None` learns them, from 3 up.
     scale : float, default=None
-        In the units of y. `None` learns it.
+        The scale of the noise, in the units of y. `None` learns it.
     """
 
     def __init__(self, df: float | None = None, scale: float | None = None) -> None:

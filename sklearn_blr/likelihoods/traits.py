@@ -14,22 +14,23 @@ class Traits:
     name: str  # as users give it, and as it is saved
     link: str  # "identity" or "log" for a regressor; "logit", "probit" or "margin" for a classifier
     _: KW_ONLY
-    support: str = "real"  # of y; also "counts" or "positive"
-    n_outputs: int = 1  # of the model, not counting those of further classes
+    support: str = "real"  # the values of y: "real", "counts" or "positive"
+    n_outputs: int = 1  # the model's outputs for each row; softmax has more than this
     output_names: tuple[str, ...] = ()  # labels for the outputs, if there are several
     user_defined: bool = False  # The loss is the user's own code.
-    multiclass: bool = False  # It also takes three or more classes.
-    conjugate: bool = False  # Its loss is a square, so a Gaussian posterior is exact.
-    smooth: bool = True  # It has a second derivative, as Newton's method needs.
-    convex: bool = False  # It is convex with a bounded gradient, as regret bounds need.
-    normalized: bool = True  # It is a distribution of y, and not just a loss.
+    multiclass: bool = False  # Three or more classes are allowed.
+    conjugate: bool = False  # The loss is a square, so a Gaussian posterior is exact.
+    smooth: bool = True  # The loss has a second derivative, which Newton's method needs.
+    convex: bool = False  # The loss is convex, and suits the regret bounds of the online solvers.
+    normalized: bool = True  # The likelihood is a distribution of y, and not only a loss.
     # The loss's scale is arbitrary, so the posterior's width must come from a sandwich estimate.
     needs_sandwich: bool = False
     # The loss includes a density's normaliser, so a perfect fit does not bring it to zero.
     includes_normalizer: bool = False
     multimodal: bool = False  # A linear model's posterior can have separate modes.
-    flat_intercept: bool = False  # Every y keeps the intercept finite, so it needs no prior.
-    overdispersion_advice: str | None = None  # What to do if y varies more than it allows.
+    flat_intercept: bool = False  # The intercept is finite for any y, so it needs no prior.
+    # If this is set, a fit tests y for overdispersion, and its warning ends with this advice.
+    overdispersion_advice: str | None = None
 
     @property
     def is_for_classes(self) -> bool:
@@ -37,7 +38,7 @@ class Traits:
 
     @property
     def has_unreliable_curvature(self) -> bool:
-        """Whether a row's own curvature can be negative, or vanish beside its gradient."""
+        """Whether a row's curvature can be negative, or tiny compared with its gradient."""
         return not self.smooth or (self.link == "identity" and not self.conjugate)
 
 
@@ -49,8 +50,8 @@ class FitContext:
     total_weight: float
     n_classes: int = 0  # 0 for regression
     joint: bool = False  # Whether q correlates the outputs.
-    n_points: int | None = None  # that integrate a softmax; None is automatic
+    n_points: int | None = None  # quadrature points for softmax; None chooses them
     temperature: float = 1.0
-    # Whether the precision is only known as a Gram matrix, with half the digits of a QR factor.
+    # Whether the precision is formed as a Gram matrix, which keeps half the digits that QR keeps.
     from_gram: bool = False
     has_groups: bool = False  # Whether the prior has variance components.
