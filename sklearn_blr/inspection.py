@@ -1,4 +1,4 @@
-"""Reach a fitted estimator through the pipelines and searches around it."""
+"""Inspect a fitted estimator, even inside pipelines, searches and other wrappers."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ from sklearn_blr.predictive.predict import weight_distribution
 __all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
 
 
-def _layers(model: Any) -> tuple[list[Any], Any]:
-    """The transformers that X passes through, in order, and whatever then takes it."""
+def _split_wrappers(model: Any) -> tuple[list[Any], Any]:
+    """Return the transformers that X passes through, in order, and the estimator after them."""
     if isinstance(model, FrozenEstimator):
-        return _layers(model.estimator)
+        return _split_wrappers(model.estimator)
     if isinstance(model, Pipeline):
         *steps, last = (step for _, step in model.steps)
-        later, final = _layers(last)
+        later, final = _split_wrappers(last)
         # Resamplers, which some pipelines allow, act only during `fit`.
         return [step for step in steps if hasattr(step, "transform")] + later, final
     if isinstance(model, FixedThresholdClassifier | TunedThresholdClassifierCV):
-        # A threshold changes decisions, and leaves the probabilities.
-        return _layers(getattr(model, "estimator_", model.estimator))
+        # A threshold changes only the decisions, so the inner model's probabilities apply.
+        return _split_wrappers(getattr(model, "estimator_", model.estimator))
     if hasattr(model, "best_estimator_"):
-        return _layers(model.best_estimator_)
+        return _split_wrappers(model.best_estimator_)
     if hasattr(model, "refit"):
         check_is_fitted(model)
         raise ValueError("This search kept no best estimator. Fit it with refit=True.")
@@ -44,15 +44,15 @@ def _layers(model: Any) -> tuple[list[Any], Any]:
 
 
 def final_estimator(model: Any) -> Any:
-    """The fitted estimator inside any wrappers. Unlike in `reach`, it may be of any class."""
-    check_is_fitted(final := _layers(model)[1])
+    """Return the fitted estimator inside any wrappers. It may be of any class."""
+    check_is_fitted(final := _split_wrappers(model)[1])
     is_wrapper = isinstance(final, TransformedTargetRegressor)
     return final_estimator(final.regressor_) if is_wrapper else final
 
 
 def _unwrap(model: Any) -> tuple[list[Any], Any]:
-    """As `_layers`, where the last must give a predictive distribution."""
-    transformers, final = _layers(model)
+    """Return the transformers and the final estimator. Raise unless it has a posterior."""
+    transformers, final = _split_wrappers(model)
     if isinstance(final, SupervisedEstimator | BLRKalmanRegressor):
         check_is_fitted(final)
         return transformers, final
@@ -70,7 +70,7 @@ def _unwrap(model: Any) -> tuple[list[Any], Any]:
 
 
 def predict_dist(model: Any, X: Any) -> Any:
-    """The predictive distribution at each row of X.
+    """Return the predictive distribution at each row of X.
 
     `model` is a fitted estimator of this library, or a `Pipeline`, search object or
     `FrozenEstimator` around one, nested in any order.
@@ -80,7 +80,7 @@ def predict_dist(model: Any, X: Any) -> Any:
 
 
 def reach(model: Any, X: Any) -> tuple[SupervisedEstimator, Any]:
-    """The final estimator, and X as it arrives there."""
+    """Return the final estimator, and X after the transformers that precede that estimator."""
     transformers, estimator = _unwrap(model)
     for transformer in transformers:
         X = transformer.transform(X)
@@ -88,15 +88,15 @@ def reach(model: Any, X: Any) -> tuple[SupervisedEstimator, Any]:
 
 
 def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
-    """How each training row of a linear model would fare if left out, without refitting.
+    """Score each training row of a linear model as if it had been left out, without refitting.
 
     `model` is as in `predict_dist`, and the other arguments are those that it was fitted on.
 
     Returns
     -------
     dict of arrays of shape (n,)
-        `log_density` is that of the row under the posterior without it. `influence` is the KL
-        divergence, in nats, from the full posterior to that one.
+        `log_density` is the row's log predictive density under the posterior without that row.
+        `influence` is the KL divergence, in nats, from the full posterior to that posterior.
     """
     estimator, X = reach(model, X)
     _refuse_drift(
@@ -106,14 +106,18 @@ def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict
 
 
 def _refuse_drift(estimator: Any, what: str, instead: str) -> None:
+    """Raise if the estimator's weights change from row to row."""
     if isinstance(estimator, BLRKalmanRegressor):
-        raise TypeError(f"{what} needs fixed weights, and a BLRKalmanRegressor's drift. {instead}")
+        raise TypeError(
+            f"{what} needs fixed weights, but those of a BLRKalmanRegressor drift. {instead}"
+        )
 
 
 class Summary(dict[str, Array]):
     """A table of weights, as a dict of columns. ``pandas.DataFrame(table)`` converts it."""
 
     def _rows(self) -> list[tuple[str, ...]]:
+        """Return the header and then each row, as formatted cells."""
         columns = (
             [name, *(f"{v:.4g}" if name in _NUMERIC_COLUMNS else str(v) for v in values)]
             for name, values in self.items()
@@ -142,16 +146,17 @@ _NUMERIC_COLUMNS = ("mean", "std", "low", "high")
 
 
 def summary(model: Any, coverage: float = 0.95) -> Summary:
-    """Each weight's posterior mean, standard deviation and central credible interval.
+    """Return each weight's posterior mean, standard deviation and central credible interval.
 
-    The columns are `feature`, `mean`, `std`, `low` and `high`, after `class` for three or more
-    classes, or `output` for a heteroscedastic model. Names come from the preceding steps, and the
-    units are those of their output. `model` is as in `predict_dist`, and must be linear.
+    The columns are `feature`, `mean`, `std`, `low` and `high`. A column `class` comes first for
+    three or more classes, and a column `output` for a heteroscedastic model. In a pipeline, the
+    features have the names and the units that the preceding steps give them. `model` is as in
+    `predict_dist`, and must be linear.
 
     Returns
     -------
     dict of arrays
-        It prints as a table, and ``pandas.DataFrame(table)`` converts it.
+        The result prints as a table, and ``pandas.DataFrame(table)`` converts it.
     """
     transformers, estimator = _unwrap(model)
     _refuse_drift(estimator, "summary", "Read its coef_path_ and coef_path_std_.")
@@ -166,7 +171,8 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     if result.scaling.intercept:
         names.append("intercept")
     weights = weight_distribution(result)
-    mean, std, (low, high) = weights.mean(), weights.std(), weights.interval(coverage)
+    mean, std = weights.mean(), weights.std()
+    low, high = weights.interval(coverage)
     n_blocks = mean.size // len(names)
     table = Summary()
     if n_blocks > 1:
@@ -181,13 +187,14 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
 
 
 def _column_names(transformers: list[Any], estimator: Any) -> list[str]:
+    """Return the names of the columns that the estimator receives, or x0, x1, ... if unknown."""
     names = getattr(estimator, "feature_names_in_", None)
     if names is None:
         for transformer in transformers:
-            # A step that was fitted on named columns knows them best.
-            known = getattr(transformer, "feature_names_in_", names)
+            # Prefer the names that this step saw in `fit` to those of the step before it.
+            input_names = getattr(transformer, "feature_names_in_", names)
             try:
-                names = transformer.get_feature_names_out(known)
+                names = transformer.get_feature_names_out(input_names)
             except AttributeError:  # This step, or one inside it, cannot name its output.
                 names = None
     if names is None:

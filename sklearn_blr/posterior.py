@@ -1,4 +1,4 @@
-"""The posterior over the weights, on the host."""
+"""The posterior over the weights as users see it, in NumPy arrays."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ __all__ = ["Posterior"]
 
 
 class Part(Protocol):
-    """One component's weights, in the units that `Posterior` reports."""
+    """The distribution of one mixture component's d weights, in the units that are reported."""
 
     @property
     def mean(self) -> Array: ...
@@ -35,7 +35,7 @@ class Part(Protocol):
     def variance(self) -> Array: ...
 
     def centered_variance(self) -> Array:
-        """Return the variances of the weights less their mean over the classes."""
+        """Return the variances (d,) of the weights after their mean over classes is subtracted."""
 
     def covariance(self) -> Array: ...
 
@@ -44,41 +44,43 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class GaussianPart:
-    """Gaussian weights. The sparse matrix `units` converts each output's from the fit's units."""
+    """A component with Gaussian weights, or Student-t weights if the noise is learnt."""
 
     mean: Array
-    spread: WeightUncertainty
-    units: Array
+    uncertainty: WeightUncertainty
+    units: Array  # a sparse matrix that converts one output's weights from the fit's units
     n_classes: int = 0  # 0 unless each of three or more classes has its own weights
-    # Softmax cannot see a shift that is common to all classes. A fit of the contrasts leaves that
-    # shift out, and it then has this covariance, which is its prior's.
+    # Softmax ignores a shift that is common to all classes, so a fit of the contrasts leaves it
+    # out. This is the covariance of that shift, which equals its prior covariance.
     common_shift: DiagonalCovariance | None = None
 
     @cached_property
-    def _own_variance(self) -> Array:
-        return self.spread.covariance.variances_after(self.units)
+    def _variance_without_shift(self) -> Array:
+        return self.uncertainty.covariance.variances_after(self.units)
 
     def variance(self) -> Array:
         if self.common_shift is None:
-            return self._own_variance
+            return self._variance_without_shift
         shift = self.common_shift.variances_after(self.units)
-        return self._own_variance + np.tile(shift, self.n_classes)
+        return self._variance_without_shift + np.tile(shift, self.n_classes)
 
     def centered_variance(self) -> Array:
         if not (count := self.n_classes) or self.common_shift is not None:
-            return self._own_variance
-        variance = self._own_variance.reshape(count, -1)  # The classes are independent.
+            return self._variance_without_shift
+        variance = self._variance_without_shift.reshape(count, -1)  # The classes are independent.
         return ((1 - 2 / count) * variance + variance.sum(axis=0) / count**2).ravel()
 
     def covariance(self) -> Array:
-        own = self.spread.covariance.dense_after(self.units)
+        covariance = self.uncertainty.covariance.dense_after(self.units)
         if self.common_shift is None:
-            return own
-        return own + np.tile(self.common_shift.dense_after(self.units), (self.n_classes,) * 2)
+            return covariance
+        return covariance + np.tile(
+            self.common_shift.dense_after(self.units), (self.n_classes,) * 2
+        )
 
     def sample(self, n_samples: int, rng: np.random.Generator) -> Array:
-        ratios = noise_variance_ratios(self.spread.noise_dof, n_samples, rng)
-        draws = self.spread.sample(rng, ratios).reshape(-1, self.units.shape[1], n_samples)
+        ratios = noise_variance_ratios(self.uncertainty.noise_dof, n_samples, rng)
+        draws = self.uncertainty.sample(rng, ratios).reshape(-1, self.units.shape[1], n_samples)
         if self.common_shift is not None:
             draws += self.common_shift.sample(rng, n_samples)
         return self.mean + np.concatenate([self.units @ block for block in draws]).T
@@ -98,6 +100,7 @@ class BernoulliPart:
 
     @cached_property
     def _loadings(self) -> Array:
+        """The sparse matrix L for which the covariance is L L'. Each Bernoulli has a column."""
         std = self.weights.std
         entries = (np.sign(self.weights.on) * std, (np.arange(std.size), self.weights.index))
         return self.matrix @ sparse.csr_array(entries)
@@ -117,7 +120,7 @@ class BernoulliPart:
 
 
 def part_of(result: FitResult, member: Member) -> Part:
-    """Return one member's weights, in the units that `Posterior` reports."""
+    """Return the distribution of one component's weights, in the units that `Posterior` reports."""
     component, outputs = member
     q = component.q
     if isinstance(q, BernoulliWeights):
@@ -125,7 +128,7 @@ def part_of(result: FitResult, member: Member) -> Part:
     if not result.model.is_linear:
         units = sparse.eye_array(q.mean.size, format="csr")
         return GaussianPart(q.mean, WeightUncertainty(result.reported_covariance(component)), units)
-    if not isinstance(outputs, LinearOutputs):  # A point estimate predicts as a network does.
+    if not isinstance(outputs, LinearOutputs):  # A point estimate has a network's outputs.
         outputs = LinearOutputs(
             result.scaling, q.mean, q.covariance, component.prior.precisions, None
         )
@@ -133,12 +136,16 @@ def part_of(result: FitResult, member: Member) -> Part:
 
 
 def _linear_part(result: FitResult, component: Component, outputs: LinearOutputs) -> GaussianPart:
-    mean, spread, common_shift = outputs.weights, outputs.uncertainty, None
+    """Return a linear model's weights in the user's units, with contrasts turned into classes."""
+    mean = outputs.weights
+    uncertainty = outputs.uncertainty
+    common_shift = None
     n_classes = result.n_classes if result.n_classes > 2 else 0
     if (basis := component.likelihood.class_basis) is not None:
-        assert isinstance(spread.covariance, DenseCovariance)
-        mean, spread = basis.T @ mean, WeightUncertainty(spread.covariance.mixed_outputs(basis.T))
-        # A shift with a flat prior is held at 0.
+        assert isinstance(uncertainty.covariance, DenseCovariance)
+        mean = basis.T @ mean
+        uncertainty = WeightUncertainty(uncertainty.covariance.mixed_outputs(basis.T))
+        # A shift with a flat prior is fixed at 0.
         prior = np.where(component.prior.precisions > 0, component.prior.precisions, math.inf)
         common_shift = DiagonalCovariance(1 / np.sqrt(prior * n_classes))
     elif n_classes:
@@ -147,12 +154,15 @@ def _linear_part(result: FitResult, component: Component, outputs: LinearOutputs
     mean = mean @ units.T
     if result.scaling.intercept and not result.n_classes:
         mean[:, -1] += outputs.output_centers
-    return GaussianPart(mean.ravel(), spread, units, n_classes, common_shift)
+    return GaussianPart(mean.ravel(), uncertainty, units, n_classes, common_shift)
 
 
 def _bernoulli_part(result: FitResult, q: BernoulliWeights, outputs: Outputs) -> BernoulliPart:
-    offset, n_outputs = np.zeros(q.mean.size), result.model.sizes[-1]
-    if not result.model.is_linear:  # A binary weight's gain counts as part of the network.
+    """Return Bernoulli weights: a network's in scaled units, and a linear model's in the user's."""
+    offset = np.zeros(q.mean.size)
+    n_outputs = result.model.sizes[-1]
+    if not result.model.is_linear:
+        # A binary weight is reported as its sign, without the gain that multiplies it.
         gain = np.where(q.off < 0, q.on, 1.0)
         signs = replace(q, on=q.on / gain, off=q.off / gain)
         return BernoulliPart(signs, sparse.eye_array(q.mean.size), offset)
@@ -162,7 +172,10 @@ def _bernoulli_part(result: FitResult, q: BernoulliWeights, outputs: Outputs) ->
 
 
 def mean_layers(result: FitResult) -> list[Array]:
-    """Return a network's mean weights ``(units, inputs + 1)``, from raw X to y or to the logits."""
+    """Return a network's mean weights, as one array (units, inputs + 1) for each layer.
+
+    The scaling is folded in, so the layers map the user's X to y or to the logits.
+    """
     scales, centers = result.scaling.output_map(result.model.sizes[-1])
     layers = result.model.layers(result.only.q.mean)
     layers[0] = layers[0] @ result.scaling.design.to_user_units().T
@@ -177,12 +190,13 @@ def mean_layers(result: FitResult) -> list[Array]:
 class Posterior:
     """An estimator's `posterior_`: the distribution of all d weights.
 
-    A linear model's are in the user's units, class by class, each with its intercept last. A
-    network's act on scaled data, layer by layer and unit by unit, each with its bias last.
+    A linear model's weights are in the user's units. They are ordered class by class, with each
+    class's intercept last. A network's weights act on scaled data. They are ordered layer by layer
+    and unit by unit, with each unit's bias last.
 
-    A linear softmax model's include the shift that is common to all classes, at its prior. Under
-    "gauss_newton", a network's softmax outputs are K - 1 orthonormal contrasts of the K classes.
-    Under "bayesbinn" the weights are signs, without the gains.
+    A linear softmax model's weights include the shift that is common to all classes, which keeps
+    its prior. Under "gauss_newton", a network's softmax outputs are K - 1 orthonormal contrasts of
+    the K classes. Under "bayesbinn" the weights are signs, without the gains that multiply them.
 
     Attributes
     ----------
@@ -194,10 +208,11 @@ class Posterior:
         self._weights = result.member_weights
         means = np.stack([part.mean for part in self._parts])
         self.mean = self._weights @ means
-        self._gaps = means - self.mean
+        self._deviations = means - self.mean
 
     def _mixed_std(self, variances: Iterable[Array]) -> Array:
-        return np.sqrt(self._weights @ (np.stack(list(variances)) + self._gaps**2))
+        """Return the mixture's standard deviations (d,), given each component's variances."""
+        return np.sqrt(self._weights @ (np.stack(list(variances)) + self._deviations**2))
 
     @cached_property
     def std(self) -> Array:
@@ -205,17 +220,17 @@ class Posterior:
 
     @cached_property
     def centered_std(self) -> Array:
-        """The sds of the weights less their mean over the classes, if there are three or more."""
+        """The standard deviations (d,) of the weights, centred over three or more classes."""
         return self._mixed_std(part.centered_variance() for part in self._parts)
 
     def covariance(self) -> Array:
-        """The dense covariance matrix, of shape (d, d)."""
+        """Return the dense covariance matrix, of shape (d, d)."""
         pairs = zip(self._weights, self._parts, strict=True)
         within = sum(weight * part.covariance() for weight, part in pairs)
-        return within + (self._gaps.T * self._weights) @ self._gaps
+        return within + (self._deviations.T * self._weights) @ self._deviations
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        """Draws of shape (n_samples, d). With a learnt noise they have a Student-t's tails."""
+        """Return draws of shape (n_samples, d). With a learnt noise they have Student-t tails."""
         rng = generator(random_state)
         if len(self._parts) == 1:
             return self._parts[0].sample(n_samples, rng)

@@ -28,12 +28,14 @@ def distribution_of_y(
 ) -> RegressionDistribution:
     """Return the distribution of a new y or, if `epistemic`, of E[y | f].
 
-    The outputs f have this `mean` and `variance`, which already includes the uncertainty of a
-    learnt noise. `noise_dependent` is the part of it that scales with the noise, by default all.
+    The outputs f have this `mean` (n, outputs) and `variance`. The variance already includes the
+    uncertainty of a learnt noise. `noise_dependent` (n,) is the part of it that is proportional to
+    the noise variance, and by default is all of it.
     """
     if likelihood.traits.conjugate:
         mean, variance = mean[:, 0], variance[:, 0]
-        noise, dof = 0.0 if epistemic else likelihood.noise_variance, likelihood.noise_dof
+        noise = 0.0 if epistemic else likelihood.noise_variance
+        dof = likelihood.noise_dof
         if dof is not None and noise_dependent is not None:
             dof = student_dof(dof, variance + noise, noise_dependent + noise)
         elif dof is not None:
@@ -59,7 +61,10 @@ def mean_of_y(likelihood: ObservationModel, mean: Array, variance: Array) -> Arr
 def draws_of_y(
     likelihood: ObservationModel, outputs: Array, rng: np.random.Generator | None
 ) -> Array:
-    """Return a y, or without `rng` its expected value, for outputs ``(n, outputs, draws)``."""
+    """Return one y for each draw of the outputs (n, outputs, draws), as an array (n, draws).
+
+    Without `rng`, the result is the expected value of y at each draw.
+    """
     if rng is not None:
         return like(likelihood.draw(np.asarray(to_host(outputs), dtype=np.float64), rng), outputs)
     first = outputs[:, 0, :]
@@ -67,7 +72,7 @@ def draws_of_y(
 
 
 class _LogNormal(ObservationModel):
-    """y = exp(f), which is the expected value under a log link."""
+    """The noiseless model y = exp(f), which gives the distribution of E[y | f] under a log link."""
 
     @property
     def traits(self) -> Traits:
@@ -101,17 +106,21 @@ class CompoundDistribution(NumericalDistribution):
     def __init__(
         self, likelihood: ObservationModel, mean: Array, variance: Array, dtype: str
     ) -> None:
-        self._likelihood, self._dtype, self._n_outputs = likelihood, dtype, mean.shape[1]
+        self._likelihood = likelihood
+        self._dtype = dtype
+        self._n_outputs = mean.shape[1]
         self._mean = mean_of_y(likelihood, mean, variance)
         self._moments = likelihood.output_moments(mean, variance)
         self._lowest = 0.0 if likelihood.traits.link == "log" else -math.inf
         self._unit = int(likelihood.traits.support == "counts")
-        self._has_crps, self._n_knots = likelihood.has_crps, likelihood.n_crps_knots
+        self._has_crps = likelihood.has_crps
+        self._n_knots = likelihood.n_crps_knots
 
     def __repr__(self) -> str:
         return f"RegressionDistribution({self._likelihood.traits.name}, {len(self)} rows)"
 
     def _epistemic_std(self) -> Array:
+        """Return the standard deviation of E[y | f] in float64, of shape (n,)."""
         xp, (center, sd, *_) = namespace(self._mean), self._moments
         if self._likelihood.traits.link == "log":
             sd = xp.exp(center + sd**2 + 0.5 * xp.log(-xp.expm1(-(sd**2))))
@@ -129,6 +138,7 @@ class CompoundDistribution(NumericalDistribution):
         return self._result(namespace(noise).hypot(self._epistemic_std(), noise))
 
     def _take(self, rows: Array) -> list[Array]:
+        """Return the moments of the outputs at these row indices."""
         return [namespace(rows).take(moment, rows, axis=0) for moment in self._moments]
 
     def _cdf_at(self, y: Array, rows: Array) -> Array:
@@ -153,7 +163,8 @@ class CompoundDistribution(NumericalDistribution):
     @on_own_device
     @np.errstate(all="ignore")
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
-        rng, likelihood = generator(random_state), self._likelihood
+        rng = generator(random_state)
+        likelihood = self._likelihood
         z = rng.standard_normal((len(self), self._n_outputs, checks.count("n_samples", n_samples)))
         outputs = likelihood.draw_outputs(z, *map(to_host, self._moments))
         return self._result(like(likelihood.draw(outputs, rng), self._mean))

@@ -1,6 +1,8 @@
-"""Leave a row out by taking its site from the posterior's natural parameters.
+"""Approximate leave-one-out predictions, from the cavity distribution of each row.
 
-A site involves only its row's outputs, so it is removed in their space, for all rows at once.
+The cavity is the posterior with one row's site subtracted from its natural parameters. A site
+involves only its row's outputs, so the subtraction is done in the space of those outputs, for all
+rows at once.
 """
 
 from __future__ import annotations
@@ -17,18 +19,23 @@ from sklearn_blr.models.linear_outputs import LinearOutputs
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVER_SPECS
 
-# Of the outputs' precision. If a row leaves less, it alone determined them.
+# If less than this share of the outputs' precision remains without a row, then that row alone
+# determined its outputs. The share is 1 minus the leverage, and below this it is mostly rounding.
 _LEAST_REMAINDER = 1e-7
 
 
 def left_out(result: FitResult, rows: Rows) -> list[Array]:
-    """Return each row's outputs without that row: their mean and variance, and its influence.
+    """Return four arrays that describe each row's outputs under the posterior without that row.
 
-    The influence is the KL divergence from the posterior to that without the row. Last comes
-    whether the row alone determined its outputs, in which case the rest is only rounding error.
+    The first two are the outputs' mean (n, outputs) and variance, in the user's units. The third is
+    the row's influence (n,), which is the KL divergence from the full posterior to the one without
+    the row. The fourth (n,) is True if the row alone determined its outputs. The other results are
+    then only rounding error.
     """
-    component, scaling = result.only, result.scaling
-    # A saved model does not know how many points its fit integrated with, so none uses them.
+    component = result.only
+    scaling = result.scaling
+    # A saved model does not record its number of quadrature points. The default is always used, so
+    # that saving does not change the result.
     context = FitContext(scaling, result.total_weight, result.n_classes, result.likelihood.is_joint)
     likelihood = result.likelihood.configured(context).with_values(component.values)
     at_mean = SOLVER_SPECS[result.solver].at_mean
@@ -36,28 +43,40 @@ def left_out(result: FitResult, rows: Rows) -> list[Array]:
     outputs = LinearOutputs(scaling, q.mean, q.covariance, component.prior.precisions, None)
     means, variances = outputs.training_moments(rows.X)
     scale, center = like(outputs.output_scales, means), like(outputs.output_centers, means)
-    squares = scale[:, None] * scale if likelihood.is_joint else scale**2
+    variance_scale = scale[:, None] * scale if likelihood.is_joint else scale**2
 
-    def block(some: slice) -> tuple[Array, ...]:
-        batch = rows.batch(some)
+    def block(indices: slice) -> tuple[Array, ...]:
+        batch = rows.batch(indices)
         y = (batch.y - scaling.target_center) / scaling.target_scale
-        mean = batch.shifted((means[some, ...] - center) / scale)
-        variance = variances[some, ...] / squares
+        mean = batch.shifted((means[indices, ...] - center) / scale)
+        variance = variances[indices, ...] / variance_scale
         terms = (
             likelihood.terms(y, mean) if at_mean else likelihood.expected_terms(y, mean, variance)
         )
         weight = batch.weight * likelihood.noise.value / result.loss_divisor
         remove = _remove_joint if likelihood.is_joint else _remove_separate
         shift, variance, divergence, remainders = remove(variance, terms, weight[:, None])
-        is_lost = rows.device.xp.any(remainders <= _LEAST_REMAINDER, axis=1)
-        return (mean + shift) * scale + center, variance * squares, divergence, is_lost
+        is_undetermined = rows.device.xp.any(remainders <= _LEAST_REMAINDER, axis=1)
+        return (
+            (mean + shift) * scale + center,
+            variance * variance_scale,
+            divergence,
+            is_undetermined,
+        )
 
+    # Quadrature needs about 64 numbers for each entry of a row's variance.
     row_bytes = 512 * math.prod(variances.shape[1:])
     return map_blocks(block, row_blocks(rows.n_rows, row_bytes, rows.device), rows.device)
 
 
 def _remove_separate(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:
-    xp, gradient = namespace(variance), weight * terms.gradient
+    """Remove each row's site from independent outputs with this `variance` (n, outputs).
+
+    The results are the shift of the mean, the new variance, the KL divergence (n,), and the share
+    of each output's precision that remains.
+    """
+    xp = namespace(variance)
+    gradient = weight * terms.gradient
     remainder = xp.maximum(1 - weight * terms.curvature * variance, _LEAST_REMAINDER)
     shift = variance / remainder * gradient
     divergence = xp.sum(remainder - 1 - xp.log(remainder) + shift * gradient, axis=1) / 2
@@ -65,15 +84,24 @@ def _remove_separate(variance: Array, terms: RowTerms, weight: Array) -> tuple[A
 
 
 def _remove_joint(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:
-    xp, gradient, unit = (
-        namespace(variance),
-        weight * terms.gradient,
-        identity(variance.shape[1], variance),
+    """Return what `_remove_separate` does, for covariances of shape (n, outputs, outputs).
+
+    The remaining shares are those along the eigenvectors of the whitened site.
+    """
+    xp = namespace(variance)
+    gradient = weight * terms.gradient
+    unit = identity(variance.shape[1], variance)
+    factor = rounded_cholesky(variance)
+    remainders, eigenvectors = xp.linalg.eigh(
+        unit - factor.mT @ (weight[..., None] * terms.curvature) @ factor
     )
-    root = rounded_cholesky(variance)
-    remainders, axes = xp.linalg.eigh(unit - root.mT @ (weight[..., None] * terms.curvature) @ root)
     remainders = xp.maximum(remainders, _LEAST_REMAINDER)
-    root = root @ axes / xp.sqrt(remainders)[:, None, :]
-    whitened_gradient = (gradient[:, None, :] @ root)[:, 0, :]
+    factor = factor @ eigenvectors / xp.sqrt(remainders)[:, None, :]
+    whitened_gradient = (gradient[:, None, :] @ factor)[:, 0, :]
     divergence = xp.sum(remainders - 1 - xp.log(remainders) + whitened_gradient**2, axis=1) / 2
-    return (root @ whitened_gradient[..., None])[..., 0], root @ root.mT, divergence, remainders
+    return (
+        (factor @ whitened_gradient[..., None])[..., 0],
+        factor @ factor.mT,
+        divergence,
+        remainders,
+    )

@@ -1,13 +1,15 @@
 """Predictions from a `FitResult`.
 
-Each component's outputs go through its likelihood, and the results are mixed by weight. `offset` is
-a known part of each row's output, such as the log of an exposure.
+A *member* is one component of the posterior, with the distribution of the model's outputs under it.
+Each member's outputs go through its likelihood, and the results are mixed by the members' weights.
+An `offset` (n,) is a known part of each row's output, such as the log of an exposure.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -29,12 +31,15 @@ from sklearn_blr.predictive.mixed import (
 from sklearn_blr.predictive.regression import RegressionDistribution, student_dof
 from sklearn_blr.result import FitResult, Member
 
-# A mixture's class probabilities are computed in blocks of at least this many rows, and each of
-# a row's outputs needs about this many numbers of working memory.
-_MIN_BLOCK_ROWS, _VALUES_PER_OUTPUT = 1024, 256
+# A mixture's class probabilities are computed in blocks of at least this many rows. Each block
+# calls every component, so smaller blocks would spend their time on overhead.
+_MIN_BLOCK_ROWS = 1024
+# The working memory that each output of a row needs, in float64 numbers, mostly for quadrature.
+_VALUES_PER_OUTPUT = 256
 
 
 def _averaged(result: FitResult, function: Callable[[Member], Array]) -> Array:
+    """Return the weighted mean of `function` over the members."""
     if not result.is_mixture:
         return function(result.members[0])
     return average(result.member_weights, map(function, result.members))
@@ -59,9 +64,8 @@ def output_moments(result: FitResult, X: Array) -> Sequence[Array]:
 
 def target_mean(result: FitResult, X: Array, offset: Array | None) -> Array:
     """Return a regressor's predictive mean, of shape (n,)."""
-    if (
-        result.traits.link == "identity"
-    ):  # The variance is not needed, which saves most of the work.
+    if result.traits.link == "identity":
+        # The variance is not needed, which saves most of the work.
         return mean_outputs(result, X)[:, 0]
 
     def mean(member: Member) -> Array:
@@ -95,7 +99,8 @@ def target_distribution(
     """Return the distribution of a new y or, if `epistemic`, of its expected value."""
 
     def distribution(member: Member, dtype: str) -> RegressionDistribution:
-        likelihood, (mean, variance) = member.component.likelihood, member.outputs.map_moments(X)
+        likelihood = member.component.likelihood
+        mean, variance = member.outputs.map_moments(X)
         dependent = likelihood.noise_dof and member.outputs.noise_dependent_variance(X)
         return distribution_of_y(
             likelihood,
@@ -116,12 +121,13 @@ def weight_distribution(result: FitResult) -> RegressionDistribution:
     """Return the distribution of each weight of a linear model, centred over any classes."""
 
     def distribution(member: Member) -> RegressionDistribution:
-        part, dof = part_of(result, member), member.component.likelihood.noise_dof
+        part = part_of(result, member)
+        dof = member.component.likelihood.noise_dof
         variance = part.centered_variance()
         if dof is not None:
             assert isinstance(part, GaussianPart)
             dof = student_dof(
-                dof, variance, part.spread.noise_dependent.variances_after(part.units)
+                dof, variance, part.uncertainty.noise_dependent.variances_after(part.units)
             )
         return RegressionDistribution(part.mean, variance, 0.0, dof)
 
@@ -142,8 +148,9 @@ def _sample_members(
         return draw(result.members[0], n_samples)
     chosen = rng.choice(len(result.members), size=n_samples, p=result.member_weights)
     columns = {index: np.flatnonzero(chosen == index) for index in np.unique(chosen)}
-    draws = [draw(result.members[index], own.size) for index, own in columns.items()]
-    device, order = device_of(draws[0]), np.argsort(np.concatenate(list(columns.values())))
+    draws = [draw(result.members[index], positions.size) for index, positions in columns.items()]
+    device = device_of(draws[0])
+    order = np.argsort(np.concatenate(list(columns.values())))
     return device.xp.take(device.xp.concat(draws, axis=-1), device.move(order), axis=-1)
 
 
@@ -167,7 +174,8 @@ def sample_targets(
         if noise_rng is None or not likelihood.traits.conjugate:
             outputs = outputs if offset is None else outputs + offset[:, None, None]
             return draws_of_y(likelihood, outputs, noise_rng)
-        means, noise_std = outputs[:, 0, :], (likelihood.noise_variance * noise_ratios) ** 0.5
+        means = outputs[:, 0, :]
+        noise_std = (likelihood.noise_variance * noise_ratios) ** 0.5
         return means + like(noise_std * noise_rng.standard_normal(means.shape), means)
 
     return _sample_members(result, draw, n_samples, rng)
@@ -187,6 +195,7 @@ def sample_probabilities(
 
 
 def _is_sampled(result: FitResult) -> bool:
+    """Return whether the outputs are represented by draws, and not by a mean and a variance."""
     return isinstance(result.members[0].outputs, SampledOutputs)
 
 
@@ -197,7 +206,7 @@ def mean_output_decides(result: FitResult) -> bool:
 
 
 def class_link(result: FitResult) -> Callable[..., Probabilities]:
-    """Return the function from what `map_logits` gives to the class probabilities."""
+    """Return the function that turns the arrays of `map_logits` into class probabilities."""
     link: Callable[..., Probabilities]
     link = SoftmaxDraws if _is_sampled(result) else result.likelihood.probabilities
     if not result.is_mixture:
@@ -206,9 +215,11 @@ def class_link(result: FitResult) -> Callable[..., Probabilities]:
 
 
 def map_logits(result: FitResult, X: Array, function: Summaries = unchanged) -> list[Array]:
-    """Apply `function` to the arguments of `class_link`, a block of rows at a time.
+    """Apply `function` to the arrays that describe the logits, a block of rows at a time.
 
-    They are the moments of the outputs, or draws of the logits, for one member after another.
+    These arrays are the mean and variance of the outputs, or draws of the logits. For a mixture,
+    the arrays of all members follow one another. They are the arguments that the result of
+    `class_link` takes.
     """
 
     def of_member(member: Member, rows: Array, function: Summaries) -> list[Array]:
@@ -219,16 +230,11 @@ def map_logits(result: FitResult, X: Array, function: Summaries = unchanged) -> 
 
     if not result.is_mixture:
         return of_member(result.members[0], X, function)
-    device, n_outputs = device_of(X), len(result.members) * result.model.sizes[-1]
+    device = device_of(X)
+    n_outputs = len(result.members) * result.model.sizes[-1]
     blocks = row_blocks(X.shape[0], 8 * _VALUES_PER_OUTPUT * n_outputs, device, _MIN_BLOCK_ROWS)
-    pieces = [
-        function(
-            *(
-                part
-                for member in result.members
-                for part in of_member(member, X[rows, :], unchanged)
-            )
-        )
-        for rows in blocks
-    ]
+    pieces = []
+    for rows in blocks:
+        by_member = (of_member(member, X[rows, :], unchanged) for member in result.members)
+        pieces.append(function(*chain.from_iterable(by_member)))
     return [device.xp.concat(column, axis=0) for column in zip(*pieces, strict=True)]
