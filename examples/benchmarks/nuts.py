@@ -120,7 +120,7 @@ def speed(_: Path | None) -> None:
 
 
 def digits(_: Path | None) -> None:
-    """Is the gap to LogisticRegressionCV due to the Gaussian candidate, or to the model?"""
+    """Is the gap to LogisticRegressionCV due to the Gaussian posterior, or to the model?"""
     X, y = load_digits(return_X_y=True)
     X, X_test, y, y_test = train_test_split(X, y, test_size=0.3, random_state=0, stratify=y)
     scaler = StandardScaler().fit(X)
