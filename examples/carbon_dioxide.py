@@ -34,8 +34,8 @@ top.plot(past.index, model.coef_path_[:, 0], label="level")
 top.fill_between(future.index, low, high, color="C1", alpha=0.5, label="90% forecast")
 top.set_ylabel("CO2, ppm")
 top.legend()
-growth, spread = 12 * model.coef_path_[:, 1], 12 * 1.645 * model.coef_path_std_[:, 1]
+growth, half_width = 12 * model.coef_path_[:, 1], 12 * 1.645 * model.coef_path_std_[:, 1]
 bottom.plot(past.index, growth)
-bottom.fill_between(past.index, growth - spread, growth + spread, alpha=0.3)
+bottom.fill_between(past.index, growth - half_width, growth + half_width, alpha=0.3)
 bottom.set_ylabel("growth, ppm a year (90%)")
 figure.savefig("carbon_dioxide.png", dpi=90)

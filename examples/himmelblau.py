@@ -1,4 +1,4 @@
-"""Components settle on the four minima of Himmelblau's function as the temperature falls.
+"""Components converge to the four minima of Himmelblau's function as the temperature falls.
 
 Writes himmelblau.png.
 """

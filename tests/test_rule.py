@@ -89,7 +89,7 @@ def test_von_minimises_the_free_energy(covariance_type):
     assert model.elbo_ == pytest.approx(-best.fun, abs=1e-5)
 
 
-def test_a_diagonal_candidate_has_the_exact_mean_and_conditional_variances():
+def test_a_diagonal_posterior_has_the_exact_mean_and_conditional_variances():
     X, y = make_table("regression", 200, 30, correlation=0.99)
     model = unit_regressor(covariance_type="diag", fit_intercept=False, tol=1e-9).fit(X, y)
     precision = X.T @ X + np.eye(30)
@@ -160,6 +160,6 @@ def test_nothing_learns_without_the_one_update(
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_the_tall_start_does_not_learn_without_it_either(monkeypatch):
+def test_subsample_initialisation_does_not_learn_without_it_either(monkeypatch):
     monkeypatch.setattr(rule, "blend", lambda current, target, rate: current)
     assert not BLRClassifier(max_iter=2).fit(*make_table("binary", 15_000, 30)).coef_.any()

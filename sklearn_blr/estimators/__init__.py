@@ -1,1 +1,1 @@
-"""The scikit-learn estimators: they validate, assemble the parts and publish the result."""
+"""The scikit-learn estimators: they validate input, run a fit and set fitted attributes."""

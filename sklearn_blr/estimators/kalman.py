@@ -171,7 +171,7 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
     def partial_fit(self, X: Any, y: Any) -> Self:
         """Run the filter over the next time steps, with the noises fixed.
 
-        Without an earlier `fit`, each call relearns the noises until 256 rows have been observed.
+        Without an earlier `fit`, each call updates the noises until 256 rows have been observed.
         """
         return self._fit(X, y, is_first=not hasattr(self, "coef_"), is_stream=True)
 

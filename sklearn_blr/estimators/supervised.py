@@ -187,7 +187,9 @@ class SupervisedEstimator(BLREstimator):
                     checked, y, sample_weight, settings, device
                 )
             refuse_tiny_columns(self, scaling.columns)
-            problem = build_problem(rows, online_scaling(scaling, settings, previous), settings)
+            if settings.solver.is_online:
+                scaling = online_scaling(scaling, settings, previous)
+            problem = build_problem(rows, scaling, settings)
             yield PreparedFit(problem, previous, likelihood, result_dtype(checked))
 
     def _read_columns(self, X: Any, settings: Settings, *, reset: bool) -> tuple[Array, Settings]:

@@ -38,7 +38,7 @@ from sklearn_blr.priors.gaussian import GaussianPrior
 from sklearn_blr.result import Component, Diagnostics, FitResult
 from sklearn_blr.solvers.minibatch.epochs import Diverged, State, solve
 from sklearn_blr.solvers.minibatch.options import MinibatchOptions, StepOptions
-from sklearn_blr.solvers.minibatch.tempering import LEAST_SPREAD, hold_out
+from sklearn_blr.solvers.minibatch.tempering import LEAST_VARIANCE_SCALE, hold_out
 from sklearn_blr.solvers.table import Exact, Online
 
 # The value of tol="auto": the root mean square of the averaged gradient, in standard errors. A
@@ -97,7 +97,9 @@ def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
         replace(problem.noise, count=problem.noise.count * row_share),
         problem.temperature,
         problem.constant * row_share,
-        _step_options(problem, n_epochs * steps_per_epoch, LEAST_SPREAD if validation else 1.0),
+        _step_options(
+            problem, n_epochs * steps_per_epoch, LEAST_VARIANCE_SCALE if validation else 1.0
+        ),
         min(batch_size, n_rows),
         n_epochs,
         _TOLERANCE if settings.tol is None else settings.tol,
@@ -176,7 +178,7 @@ def _step_options(problem: Problem, n_steps: int, auto_variance_scale: float) ->
         parameters.curvature_decay = 1 - min(rate, _FASTEST_CURVATURE_RATE)
     variance_scale = getattr(parameters, "spread", 1.0)
     return StepOptions(
-        spread=auto_variance_scale if variance_scale == "auto" else variance_scale,
+        variance_scale=auto_variance_scale if variance_scale == "auto" else variance_scale,
         n_draws=0 if solver.at_mean else parameters.n_samples,
         curvature=solver.curvature,
         transforms=solver.transforms(parameters),
@@ -328,7 +330,7 @@ def _fitted_weights(
         return PointMass(mean), None
     assert isinstance(q, MeanField) and state.energy is not None
     precision = options.effective_rows(state.noise, state.unit) * to_host(as_float(q.precision))
-    covariance = DiagonalCovariance(np.sqrt(state.spread / precision))
+    covariance = DiagonalCovariance(np.sqrt(state.variance_scale / precision))
     prior, data_scale = to_host(state.prior.precisions), state.noise / options.temperature
     curvature = DiagonalMatrix((precision - prior) / data_scale)
     loss_at_mean = max(

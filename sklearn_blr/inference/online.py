@@ -29,13 +29,11 @@ _NEWTON_RADIUS = 30.0  # Newton's step does not depend on the radius, which only
 
 
 def online_scaling(scaling: Scaling, settings: Settings, previous: FitResult | None) -> Scaling:
-    """Return the scaling that the fit should use. Only an online solver changes it.
+    """Return the scaling that an online solver uses, in place of the rows' own `scaling`.
 
     An online solver bounds the norm of the scaled weights, so it keeps the scaling of its
     `previous` result. With standardize=False it neither centres nor scales.
     """
-    if not settings.solver.is_online:
-        return scaling
     if previous is not None and previous.solver == settings.solver.name:
         return previous.scaling
     if settings.standardize:

@@ -10,20 +10,20 @@ from sklearn_blr import BLRClassifier, BLRRegressor, summary
 from tests.tables import LINE_X, LINE_Y
 
 
-def twin_columns(n_rows, gap):
+def similar_columns(n_rows, gap):
     """Two columns that differ by `gap` times the signal."""
     common, signal, noise = np.random.default_rng(0).standard_normal((3, n_rows))
     return np.column_stack([common + gap * signal, common]), signal, noise
 
 
 def test_a_regressor_finds_a_signal_in_the_difference_of_similar_columns():
-    X, signal, noise = twin_columns(200, 1e-3)
+    X, signal, noise = similar_columns(200, 1e-3)
     model = BLRRegressor().fit(X, signal + 0.1 * noise)
     assert_allclose(model.coef_, [1e3, -1e3], rtol=0.03)
 
 
 def test_a_classifier_finds_it_too():
-    X, signal, noise = twin_columns(500, 1e-3)
+    X, signal, noise = similar_columns(500, 1e-3)
     y = stats.norm.cdf(noise) < expit(3 * signal)
     assert_allclose(BLRClassifier().fit(X, y).coef_[0], [3e3, -3e3], rtol=0.25)
 

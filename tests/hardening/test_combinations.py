@@ -40,7 +40,7 @@ INPUTS = {
     "sparse": sparse.csr_array,
     "dask": lambda X: da.from_array(X, chunks=(16, -1)),
 }
-KINKED = ("quantile", "hinge", "own")
+NON_SMOOTH = ("quantile", "hinge", "own")
 
 
 class SquaredHinge(Likelihood):
@@ -84,7 +84,7 @@ class Cell(NamedTuple):
             is_network and (is_online or self.solver in ("von", "newton")),
             is_network and self.prior == "horseshoe",
             takes_few_rows and (self.prior != "gaussian" or self.input == "dask"),
-            self.solver in ("newton", "ons") and self.likelihood in KINKED,
+            self.solver in ("newton", "ons") and self.likelihood in NON_SMOOTH,
             is_online and self.likelihood not in has_regret_bound,
             not is_network and (self.solver, self.likelihood) == ("bayesbinn", "heteroscedastic"),
         )

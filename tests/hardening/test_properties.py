@@ -33,8 +33,8 @@ from tests.tables import LIKELIHOODS, LOG_LINKS, TASKS, estimator_for, make_tabl
 
 EFFORT = int(os.environ.get("SKLEARN_BLR_EXAMPLES", 1))
 N_FEATURES = 3
-# A fit stops when no whitened coordinate would move by `tol` sds, and what it learns in rounds by
-# ten times that. A prediction adds up about six coordinates in quadrature, and there are two fits.
+# A fit stops when no whitened coordinate would move by `tol` sds, and its outer loop at ten times
+# that. A prediction adds up about six coordinates in quadrature, and there are two fits.
 SLACK = 10 * 2.5 * 2
 # For two runs that take the same steps, or that have a closed form: only rounding parts them.
 ROUNDING = 1e-6
@@ -77,7 +77,7 @@ def chain(likelihood, **parameters):
 
 
 def drift(task, **parameters):
-    """Two fits, each within its `tol` of 0.01 in about six coordinates, and no rounds."""
+    """Two fits, each within its `tol` of 0.01 in about six coordinates, and no outer loop."""
     likelihood = "gaussian" if task == "regression" else task
     return Case(BLRKalmanRegressor(likelihood, **parameters), task, SLACK / 10 * 0.01)
 
@@ -351,7 +351,7 @@ def test_a_stream_is_a_fit_once_its_rows_have_grown_by_half(names, data, table, 
     name = data.draw(names)
     X, y = table.rows(name)
     stream = clone(CASES[name].estimator)
-    # The first few rows need not settle, nor outnumber the features.
+    # The first few rows need not converge, nor outnumber the features.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         in_batches(stream, X, y, cuts, stop=-1)
     stream.partial_fit(X[cuts[-1] :], y[cuts[-1] :])

@@ -129,6 +129,7 @@ def test_a_gaussian_kalman_model_needs_no_step_of_the_rule(monkeypatch):
     disable_the_rule(monkeypatch)
     assert np.array_equal(fitted("kalman").coef_path_, expected)
 
+
 def test_the_online_newton_step_is_the_closed_form_of_the_rule():
     """The solver takes no step of the rule. Taking one for each row gives the same Gaussian."""
     q, online = Gaussian.unit(np.zeros(2), Dense()), OnlineNewton(np.zeros(2), np.eye(2), 1e6)

@@ -56,7 +56,7 @@ def test_an_index_is_as_good_as_a_name(column, convert):
     )
 
 
-@pytest.mark.filterwarnings("ignore:y is overdispersed")  # A real effect is held at zero.
+@pytest.mark.filterwarnings("ignore:y is overdispersed")  # A real effect is fixed at zero.
 def test_it_is_no_feature():
     model = poisson(prior_precision=[1e12, 0]).fit(X, Y)
     assert model.n_features_in_ == 3

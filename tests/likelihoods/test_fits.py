@@ -246,7 +246,7 @@ def test_a_poisson_prediction_averages_over_the_posterior():
     assert_allclose(mean_and_std(model, X), [rate.mean(), np.sqrt(rate.mean() + rate.var())])
 
 
-def test_rounds_settle_after_a_leap_that_overshot():
+def test_outer_iterations_converge_after_an_extrapolation_that_overshot():
     """One far row makes the quantile loss's scale crawl, and then turn sharply."""
     X, y = make_table("quantile", 40, 3, seed=4)
     X = np.where(abs(X) < 0.4, 0, X)

@@ -89,7 +89,7 @@ def test_the_terms_at_a_point(name):
 
 
 @each_variance
-def test_a_user_s_kinked_loss_gets_derivatives_from_its_values_alone(variance):
+def test_a_user_s_non_smooth_loss_gets_derivatives_from_its_values_alone(variance):
     terms = CustomModel(Pinball(0.8)).expected_terms(REALS, MEAN, np.full((4, 1), variance))
     error = stats.norm(MEAN[:, 0], std := np.sqrt(variance))
     assert_allclose(terms.loss, by_quadrature(pinball, REALS, variance), atol=0.003 * std)

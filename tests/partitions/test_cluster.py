@@ -44,7 +44,7 @@ def check_awkward_partitions():
     assert model.score(lazy_X, lazy_y) == pytest.approx(np.mean(model.predict(X) == y))
 
 
-def check_notes_that_stay_on_the_workers():
+def check_row_caches_that_stay_on_the_workers():
     fit_both(BLRRegressor("gamma"), *make_table("gamma"), lengths=(50, 0, 70))
     X, y = make_table("regression", n_features=1)
     fit_both(BLRRegressor(hidden_layer_sizes=1, random_state=0), X, y + np.tanh(2 * X[:, 0]))
@@ -103,7 +103,7 @@ def check_a_lost_worker(client, marker):
 
 def test_on_two_processes(client, tmp_path):
     check_awkward_partitions()
-    check_notes_that_stay_on_the_workers()
+    check_row_caches_that_stay_on_the_workers()
     check_row_order()
     check_nan()
     check_that_no_rows_come_to_the_client()

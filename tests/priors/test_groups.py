@@ -111,7 +111,7 @@ def test_groups_that_do_not_match_the_columns(groups, message):
 
 
 @pytest.mark.parametrize(("task", "seed"), [("binary", 3), ("poisson", 9), ("student_t", 10)])
-def test_a_useless_group_settles(task, seed):
+def test_a_useless_group_converges(task, seed):
     X, y = make_table(task, 80, 3, seed)
     useless = np.random.default_rng(seed + 1000).standard_normal((80, 4))
     prior = priors.Gaussian(groups=["signal"] * 3 + ["noise"] * 4)

@@ -125,7 +125,7 @@ def test_refused_combinations(parameters, message):
         BLRRegressor(**parameters).fit(*make_table("regression"))
 
 
-def test_the_horseshoe_settles_with_twenty_features_for_each_row():
+def test_the_horseshoe_converges_with_twenty_features_for_each_row():
     rng = np.random.default_rng(0)
     X, weights = rng.standard_normal((50, 1000)), np.r_[3.0, -2, 2, np.zeros(997)]
     model = BLRRegressor(prior="horseshoe").fit(X, X @ weights + rng.standard_normal(50))

@@ -1,4 +1,4 @@
-"""With far more features than rows, a fit works in the span of the rows and stays exact."""
+"""With far more features than rows, a fit works in the row space and stays exact."""
 
 import tracemalloc
 
@@ -16,7 +16,7 @@ N_ROWS, N_FEATURES = 30, 260
 UNEVEN = np.linspace(0.5, 20, N_FEATURES)
 
 
-def is_narrowed(model):
+def is_in_row_space(model):
     return isinstance(model._result.only.q, RowSpaceGaussian)
 
 
@@ -30,7 +30,7 @@ def test_the_closed_form(precisions, fit_intercept):
     X[2] = X[1]
     model = unit_regressor(prior_precision=precisions, fit_intercept=fit_intercept)
     posterior = model.fit(X[:N_ROWS], y[:N_ROWS], weight).posterior_
-    assert is_narrowed(model)
+    assert is_in_row_space(model)
     assert model.covariance_type_ == "full"
 
     design = np.c_[X, np.ones(len(X))] if fit_intercept else X
@@ -75,7 +75,7 @@ def test_the_ordinary_path_gives_the_same(monkeypatch, task, parameters, toleran
     expected = estimator_for(task, **parameters).fit(X[:N_ROWS], y[:N_ROWS])
     monkeypatch.setattr(plan, "_ROW_SPACE_WEIGHTS", 0)
     model = estimator_for(task, **parameters).fit(X[:N_ROWS], y[:N_ROWS])
-    assert is_narrowed(model) and not is_narrowed(expected)
+    assert is_in_row_space(model) and not is_in_row_space(expected)
     assert posterior_gap(model, expected) < tolerance
     assert_allclose(mean_and_std(model, X), mean_and_std(expected, X), atol=tolerance)
     assert model.prior_precision_ == pytest.approx(expected.prior_precision_, rel=tolerance)

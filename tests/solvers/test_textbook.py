@@ -26,7 +26,7 @@ FIRST = 0.5 + DECAY  # the first precision, over the rows
 
 @pytest.fixture
 def record(monkeypatch):
-    """Fit, and return the minibatches, the random numbers and the candidate after every step."""
+    """Fit, and return the minibatches, the random numbers and q after every step."""
     seen = SimpleNamespace(batches=[], draws=[], path=[])
 
     def spy(owner, name, log, convert=lambda value: value):

@@ -1,4 +1,4 @@
-"""Streams whose past is a poor guide: few rows, a diagonal site, a constant or a wild stretch."""
+"""Streams whose past is a poor guide: few rows, a diagonal site, a constant or extreme rows."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ def test_newton_s_method_goes_on_from_a_fit():
     ("task", "model"),
     [("regression", BLRRegressor("quantile")), ("binary", BLRClassifier("hinge"))],
 )
-def test_a_kinked_loss_goes_on_from_fewer_rows_than_features(task, model):
+def test_a_non_smooth_loss_goes_on_from_fewer_rows_than_features(task, model):
     X, y = make_table(task, 50, 30)
     model = streamed(clone(model).fit(X[:20], y[:20]), X[20:], y[20:], 10)
     assert posterior_gap(model, clone(model).fit(X, y)) < 3

@@ -48,7 +48,7 @@ def test_a_network_learns_a_bend_from_single_rows(task):
     ],
     ids=str,
 )
-def test_neither_a_pickle_nor_a_look_changes_the_course(task, parameters):
+def test_neither_pickling_nor_reading_attributes_changes_a_stream(task, parameters):
     X, y = make_table(task, 330, 2)
     quiet, disturbed = (estimator_for(task, **parameters) for _ in range(2))
     for start, stop in [(0, 100), (100, 102), (102, 300), (300, 303), (303, 330)]:

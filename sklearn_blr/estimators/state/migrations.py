@@ -21,21 +21,22 @@ def _from_format_1(state: Plain) -> Plain:
     record["n_outputs"] = record["mean"].size // record["prior_precisions"].size
     record["prior_strengths"] = {"layer_1": record.pop("prior_strength")}
     if record["noise_dof"] is not None:
-        record |= _before_widening(record)
+        record |= _without_inflation(record)
     return state | {"fit": fit | {"record": record}}
 
 
-def _before_widening(record: Plain) -> Plain:
-    """Format 1's noise and root already count the noise's uncertainty. Later, predictors add it.
+def _without_inflation(record: Plain) -> Plain:
+    """Remove the Student-t variance inflation, which format 1 saved and later formats do not.
 
-    They multiply a column's variance by ``1 + data share * (widening - 1)``, where the share
-    depends on that variance. So the `ratio` that undoes it solves a quadratic.
+    Prediction multiplies a column's variance by ``1 + data share * (inflation - 1)``, where the
+    share depends on that variance. So the `ratio` that undoes it solves a quadratic.
     """
     root, prior = record["root"], record["prior_precisions"]
-    widening = 1 + 2 / (record["noise_dof"] - 2)
+    inflation = 1 + 2 / (record["noise_dof"] - 2)
     prior_shares = np.minimum(prior * root**2 if root.ndim == 1 else prior @ root[0] ** 2, 1)
-    ratio = 2 / (widening + np.sqrt((widening - 2) ** 2 + 4 * (1 - prior_shares) * (widening - 1)))
-    return {"root": root * np.sqrt(ratio), "noise_precision": record["noise_precision"] * widening}
+    discriminant = (inflation - 2) ** 2 + 4 * (1 - prior_shares) * (inflation - 1)
+    ratio = 2 / (inflation + np.sqrt(discriminant))
+    return {"root": root * np.sqrt(ratio), "noise_precision": record["noise_precision"] * inflation}
 
 
 def _from_format_2(state: Plain) -> Plain:

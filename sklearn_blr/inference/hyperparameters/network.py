@@ -73,9 +73,13 @@ def after_epoch(
     noise = options.noise.best(loss * options.rows.total_weight / options.temperature)
     # The noise and the scale factor of q's variance move half of the way, on a log scale, because a
     # few rows measure them only roughly.
-    variance_scale = math.sqrt(state.spread * validation.spread(model.likelihood.log_misfit(loss)))
+    variance_scale = math.sqrt(
+        state.variance_scale * validation.variance_scale(model.likelihood.log_misfit(loss))
+    )
     prior = validation.prior(state.prior, variance_scale)
-    return replace(state, noise=math.sqrt(state.noise * noise), spread=variance_scale, prior=prior)
+    return replace(
+        state, noise=math.sqrt(state.noise * noise), variance_scale=variance_scale, prior=prior
+    )
 
 
 def _with_learnt_likelihood(

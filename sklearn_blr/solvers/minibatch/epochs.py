@@ -60,7 +60,7 @@ class State:
     prior: GaussianPrior
     noise: float  # the noise's precision
     memories: tuple[Any, ...]  # one for each update transform
-    spread: float  # the factor on q's variance, as the solvers' parameter of that name
+    variance_scale: float  # the factor on q's variance, which is the solvers' `spread`
     n_epochs: int = 0
     energy: float | None = None  # a moving average of the epochs' loss, divided by the temperature
     value: float = math.inf  # the free energy, as estimated from the last epoch
@@ -89,7 +89,7 @@ def solve(
     unit = options.unit_of(options.model, q.mean)
     memories = (None,) * len(options.method.transforms)
     state, progress, curve = run(
-        State(q, options.model, unit, prior, noise, memories, options.method.spread),
+        State(q, options.model, unit, prior, noise, memories, options.method.variance_scale),
         lambda state: _epoch(options, state, rng, update_hyperparameters),
         lambda state: Progress(state.value, state.change, state.change <= options.tolerance),
         options.n_epochs,
@@ -137,7 +137,7 @@ def _epoch(
         # With these weights, a sum over the minibatch estimates the mean over all rows.
         factor = rows.n_rows / (minibatch.n_rows * total_weight * state.unit)
         batch = batch._replace(weight=factor * batch.weight)
-        draws = [q.draw(draw_rng, n_rows / state.spread) for _ in range(method.n_draws)]
+        draws = [q.draw(draw_rng, n_rows / state.variance_scale) for _ in range(method.n_draws)]
         draws = draws or [Draw(q.mean)]
         mean_loss, statistics, target = _target(
             options, state.model, q, done + 1, batch, draws, *prior
@@ -224,7 +224,7 @@ def _end_epoch(
     q, prior = state.q, state.prior
     n_rows = options.effective_rows(state.noise, state.unit)
     variance, entropy = (
-        q.dispersion(n_rows / state.spread) if options.method.n_draws else (0.0, 0.0)
+        q.dispersion(n_rows / state.variance_scale) if options.method.n_draws else (0.0, 0.0)
     )
     squares = as_float(q.mean) ** 2 + variance
     value = (

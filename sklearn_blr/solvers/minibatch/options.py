@@ -31,7 +31,7 @@ class StepOptions:
     transforms: tuple[UpdateTransform, ...]
     schedule: str
     rate: float
-    spread: float  # the factor on q's variance, or its initial value if it is learnt
+    variance_scale: float  # the factor on q's variance, or its initial value if it is learnt
 
 
 @dataclass(frozen=True)

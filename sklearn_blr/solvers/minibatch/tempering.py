@@ -23,7 +23,7 @@ from sklearn_blr.models.network.model import NetworkModel
 from sklearn_blr.priors.gaussian import GaussianPrior
 
 # The smallest variance factor. It keeps some uncertainty even where the network fits exactly.
-LEAST_SPREAD = 0.02
+LEAST_VARIANCE_SCALE = 0.02
 # The share of the rows that is held out. More would measure the loss better, but train on less.
 _VALIDATION_SHARE = 0.15
 _MAX_VALIDATION_ROWS = 2048  # These give the mean loss to a few percent, which is enough.
@@ -57,16 +57,16 @@ class Validation:
         """Return the mean loss of the validation rows at these weights."""
         return model.loss(weights, self.held_out) / self.held_out.total_weight
 
-    def spread(self, misfit: float) -> float:
+    def variance_scale(self, misfit: float) -> float:
         """Return the variance factor for this `log_misfit` of the validation rows."""
-        return max(math.exp(2 * min(misfit - self.constant_misfit, 0.0)), LEAST_SPREAD)
+        return max(math.exp(2 * min(misfit - self.constant_misfit, 0.0)), LEAST_VARIANCE_SCALE)
 
-    def prior(self, prior: GaussianPrior, spread: float) -> GaussianPrior:
+    def prior(self, prior: GaussianPrior, variance_scale: float) -> GaussianPrior:
         """Return the prior for this variance factor.
 
         The learnt groups' precision scale goes from 1 at a factor of 0 to `untempered_scale` at 1.
         """
-        return prior.with_values(dict.fromkeys(prior.values, self.untempered_scale**spread))
+        return prior.with_values(dict.fromkeys(prior.values, self.untempered_scale**variance_scale))
 
 
 def hold_out(
