@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ from sklearn_blr.latent.covariances import COVARIANCE_TYPES, Covariances, Covari
 from sklearn_blr.loop import Progress, Report
 from sklearn_blr.solvers.progress import progress_bar
 
+Q = TypeVar("Q")
 S = TypeVar("S")
 
 # The number of updates for max_iter="auto". EM converges only linearly, so when components overlap
@@ -108,17 +109,18 @@ def explain_collapse() -> Iterator[None]:
 
 def best_of_runs(
     estimator: Any,
-    run_em: Callable[[Report], tuple[S, Progress, list[float]]],
-    n_runs: int,
+    run_em: Callable[[Q, Report], tuple[S, Progress, list[float]]],
+    starts: Sequence[Callable[[], Q]],
     *,
     verbose: bool,
 ) -> S:
-    """Call `run_em` `n_runs` times, and return the final state with the lowest objective.
+    """Call `run_em` from each start, and return the final state with the lowest objective.
 
-    The estimator's `loss_curve_`, `n_iter_` and `converged_` are set from that run.
+    Each of the `starts` is a function that draws a first q. The estimator's `loss_curve_`,
+    `n_iter_` and `converged_` are set from the best run.
     """
     with explain_collapse(), progress_bar(verbose, "Fitting", "step", None) as report:
-        runs = (run_em(report) for _ in range(n_runs))
+        runs = (run_em(start(), report) for start in starts)
         state, progress, curve = min(runs, key=lambda run: run[1].value)
         if not np.isfinite(progress.value):
             raise InvalidCandidate

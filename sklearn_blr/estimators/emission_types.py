@@ -10,7 +10,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from sklearn.utils.validation import validate_data
@@ -30,8 +31,10 @@ from sklearn_blr.latent.covariances import CovarianceType
 from sklearn_blr.latent.emissions import Emissions
 from sklearn_blr.latent.gaussians import GaussianComponents, default_prior
 from sklearn_blr.latent.markov import MarkovPosterior
-from sklearn_blr.latent.markov_start import categorical_start, gaussian_start, poisson_start
+from sklearn_blr.latent.markov_start import categorical_start, gaussian_starts, poisson_start
 from sklearn_blr.latent.spacing import Spacing, VarianceGuard
+
+Start: TypeAlias = Callable[[], MarkovPosterior]  # Each call draws a new first q.
 
 # The most distinct symbols. Counting them costs rows x symbols, and a column with more is likely to
 # hold real numbers.
@@ -70,8 +73,8 @@ class EmissionType(ABC):
         """Return the prior of the emissions, for variational Bayes."""
 
     @abstractmethod
-    def start(self, data: TrainingData, options: Options) -> MarkovPosterior:
-        """Return a new random start."""
+    def starts(self, data: TrainingData, options: Options) -> list[Start]:
+        """Return a function for each kind of start that is tried."""
 
     def set_attributes(self, emissions: Any) -> None:
         """Set the model's attributes that describe the emissions."""
@@ -105,10 +108,10 @@ class _Gaussian(EmissionType):
     def prior(self, data: TrainingData) -> Any:
         return default_prior(data.rows, data.spacing)
 
-    def start(self, data: TrainingData, options: Options) -> MarkovPosterior:
+    def starts(self, data: TrainingData, options: Options) -> list[Start]:
         refuse_tiny_columns(self.model, data.columns)
         n_states, seed = options.n_components, options.seed
-        return gaussian_start(
+        return gaussian_starts(
             data.rows, data.spacing, n_states, seed, self.covariance_type, data.guard
         )
 
@@ -158,10 +161,10 @@ class _Poisson(EmissionType):
     def prior(self, data: TrainingData) -> Any:
         return default_rate_prior(data.columns.mean, data.rows.n_rows)
 
-    def start(self, data: TrainingData, options: Options) -> MarkovPosterior:
+    def starts(self, data: TrainingData, options: Options) -> list[Start]:
         refuse_tiny_columns(self.model, data.columns)
         n_states, seed = options.n_components, options.seed
-        return poisson_start(data.rows, data.spacing, n_states, seed, data.columns.mean)
+        return [partial(poisson_start, data.rows, data.spacing, n_states, seed, data.columns.mean)]
 
     def from_attributes(self, n_states: int, guard: VarianceGuard | None = None) -> PoissonRates:
         rates = self._checked_means(n_states)
@@ -221,9 +224,11 @@ class _Categorical(EmissionType):
     def prior(self, data: TrainingData) -> Any:
         return SYMBOL_PRIOR
 
-    def start(self, data: TrainingData, options: Options) -> MarkovPosterior:
+    def starts(self, data: TrainingData, options: Options) -> list[Start]:
         n_symbols = self.model.symbols_.size
-        return categorical_start(data.rows, n_symbols, options.n_components, options.seed)
+        return [
+            partial(categorical_start, data.rows, n_symbols, options.n_components, options.seed)
+        ]
 
     def from_attributes(
         self, n_states: int, guard: VarianceGuard | None = None

@@ -65,7 +65,8 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
     learning_rate : "auto" or float, default="auto"
         At most 1. "auto" is 1 on all rows, and ``(step + 10) ** -0.7`` on minibatches.
     n_init : int, default=1
-        The number of starts from k-means. The one with the highest `lower_bound_` is kept.
+        The number of starts from k-means. The one with the highest `lower_bound_` is kept. With
+        discrete columns, each start may be tried with two scalings of the columns.
     max_iter : "auto" or int, default="auto"
         The most steps, or with minibatches the most epochs. "auto" is 500.
     tol : "auto" or float, default="auto"
@@ -175,15 +176,15 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
             rows, columns = self._read_source(X, sample_weight, steps, reset=not is_warm)
             options.check_n_rows(rows.n_rows)
             options.check_covariance_size(self.n_features_in_)
-            start = self._start_function(options, rows, columns, is_warm=is_warm)
+            starts = self._starts(options, rows, columns, is_warm=is_warm)
             if (steps.batch_size or math.inf) >= rows.n_rows:
                 steps = steps._replace(batch_size=None)
             # Only minibatches advance the seed, so that full-batch restarts match scikit-learn's.
             rng = np.random.default_rng(options.seed.randint(2**31) if steps.batch_size else 0)
             best = best_of_runs(
                 self,
-                lambda report: run_em(start(), rows, steps, rng, report),
-                n_runs=1 if is_warm else options.n_init,
+                lambda q, report: run_em(q, rows, steps, rng, report),
+                starts,
                 verbose=options.verbose,
             )
             self._set_attributes(best.q, best.lower_bound, options)
@@ -239,10 +240,10 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
         refuse_tiny_columns(self, columns)
         return rows, columns
 
-    def _start_function(
+    def _starts(
         self, options: Options, rows: Source, columns: ColumnStatistics, *, is_warm: bool
-    ) -> Callable[[], MixturePosterior]:
-        """Return a function that gives the first q of each run.
+    ) -> list[Callable[[], MixturePosterior]]:
+        """Return a function for each run, which gives that run's first q.
 
         A warm start keeps the last fit's statistics, with the current `reg_covar` and priors.
         """
@@ -251,7 +252,7 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
         spacing = column_spacing(sample, columns, options.n_components)
         regularization = read_regularization(self, options, rows, spacing)
         if is_warm:
-            return lambda: regularization.applied_to(self._posterior.components)
+            return [lambda: regularization.applied_to(self._posterior.components)]
         initializer = MixtureInitializer(
             rows=rows,
             sample=sample,
@@ -262,7 +263,7 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
             regularization=regularization,
             seed=options.seed,
         )
-        return initializer.start
+        return initializer.starts() * options.n_init
 
     def _refuse_new_structure(self, options: Options, caller: str) -> None:
         """Raise an error if the parameters describe another model than the fitted one."""

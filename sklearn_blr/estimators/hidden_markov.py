@@ -25,8 +25,9 @@ from sklearn_blr.estimators.validation.inputs import result_dtype
 from sklearn_blr.latent.chain import Chain, forward, forward_backward, viterbi
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.covariances import COVARIANCE_TYPES
-from sklearn_blr.latent.markov import MarkovPosterior, Sequences, run_em, with_priors
+from sklearn_blr.latent.markov import MarkovPosterior, Sequences, State, run_em, with_priors
 from sklearn_blr.latent.spacing import VarianceGuard, column_spacing, variance_guard
+from sklearn_blr.loop import Progress, Report
 
 # The value of tol="auto", in nats for each row. Baum-Welch often crosses long plateaus, on which a
 # looser tolerance would stop it.
@@ -53,7 +54,8 @@ class BLRHiddenMarkovModel(DensityMixin, BLREstimator):
         The Baum-Welch algorithm, or variational Bayes. With "vb" the attributes are posterior
         means, except that `covariances_` is the inverse of the precision's posterior mean.
     n_init : int, default=1
-        The number of random starts. The one with the highest `lower_bound_` is kept.
+        The number of random starts. The one with the highest `lower_bound_` is kept. With Gaussian
+        emissions and discrete columns, each start is tried with two scalings of the columns.
     max_iter : "auto" or int, default="auto"
         The most steps from each start. "auto" is 500.
     tol : "auto" or float, default="auto"
@@ -168,20 +170,16 @@ class BLRHiddenMarkovModel(DensityMixin, BLREstimator):
         data = TrainingData(sequences.rows, columns, spacing, guard)
         prior = emission_type.prior(data) if options.is_bayesian else None
 
-        def start() -> MarkovPosterior:
-            q = self._from_attributes(guard) if is_warm else emission_type.start(data, options)
-            if prior is None:
-                return q
-            return with_priors(q, sequences, 1 / options.n_components, prior)
+        def run_from(q: MarkovPosterior, report: Report) -> tuple[State, Progress, list[float]]:
+            if prior is not None:
+                q = with_priors(q, sequences, 1 / options.n_components, prior)
+            return run_em(q, sequences, options.max_updates, options.tolerance, report)
 
-        best = best_of_runs(
-            self,
-            lambda report: run_em(
-                start(), sequences, options.max_updates, options.tolerance, report
-            ),
-            n_runs=1 if is_warm else options.n_init,
-            verbose=options.verbose,
-        )
+        if is_warm:
+            starts = [lambda: self._from_attributes(guard)]
+        else:
+            starts = emission_type.starts(data, options) * options.n_init
+        best = best_of_runs(self, run_from, starts, verbose=options.verbose)
         self.startprob_ = best.q.start.mean
         self.transmat_ = best.q.transition.mean
         self.lower_bound_ = best.lower_bound

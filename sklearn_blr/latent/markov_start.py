@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -24,27 +25,42 @@ from sklearn_blr.latent.spacing import Spacing, VarianceGuard, sample_stride
 _AUTOCORRELATION_RANGE = (0.1, 0.5)
 # A variance below this share of a column's squared width is the rounding error of a constant.
 _LEAST_RELATIVE_VARIANCE = 1e-20
+# The factor by which the second start stretches a standardised discrete column. Doubling is enough
+# for k-means to separate a few evenly spaced values before it splits a normal column.
+_DISCRETE_STRETCH = 2.0
 # Symbols are taken to alternate if they repeat less often than by chance, by this many standard
 # deviations. It is the usual threshold of a significance test.
 _ALTERNATION_THRESHOLD = 2
 
 
-def gaussian_start(
+def gaussian_starts(
     rows: Rows,
     spacing: Spacing,
     n_states: int,
     seed: np.random.RandomState,
     covariance_type: CovarianceType,
     guard: VarianceGuard,
-) -> MarkovPosterior:
-    """Return a start in which each state has the mean and covariance of a k-means cluster."""
+) -> list[Callable[[], MarkovPosterior]]:
+    """Return functions that draw a start in which each state is fitted to a k-means cluster.
+
+    A discrete column may be noise, or it may define the states. k-means cannot tell which, but the
+    objective can. So if there are such columns, a second function favours them.
+    """
 
     def placeholder(centers: Array) -> Emissions:
         return GaussianComponents.placeholder(centers, spacing, covariance_type, guard.floor)
 
-    q = _from_kmeans(rows, spacing, n_states, seed, placeholder)
-    components = cast(GaussianComponents, q.emissions)
-    return replace(q, emissions=replace(components, least_variances=guard.least_variances))
+    def start(scale: Array) -> MarkovPosterior:
+        q = _from_kmeans(rows, spacing, n_states, seed, scale, placeholder)
+        components = cast(GaussianComponents, q.emissions)
+        return replace(q, emissions=replace(components, least_variances=guard.least_variances))
+
+    variance, autocorrelation = _variance_and_autocorrelation(rows, spacing)
+    scales = [_persistence_scale(variance, autocorrelation, spacing)]
+    is_discrete = spacing.resolution > 0
+    if n_states > 1 and is_discrete.size > 1 and is_discrete.any():
+        scales.append(np.sqrt(variance) / np.where(is_discrete, _DISCRETE_STRETCH, 1.0))
+    return [partial(start, scale) for scale in scales]
 
 
 def poisson_start(
@@ -54,7 +70,8 @@ def poisson_start(
 
     EM could never raise a rate of zero, so each state is also given one average row.
     """
-    q = _from_kmeans(rows, spacing, n_states, seed, PoissonRates.from_rates)
+    scale = _persistence_scale(*_variance_and_autocorrelation(rows, spacing), spacing)
+    q = _from_kmeans(rows, spacing, n_states, seed, scale, PoissonRates.from_rates)
     clusters = cast(PoissonRates, q.emissions)
     # The bound keeps an outlier from making the average row extreme.
     average = np.minimum(column_means, spacing.median + spacing.outlier_distance)
@@ -86,14 +103,14 @@ def _from_kmeans(
     spacing: Spacing,
     n_states: int,
     seed: np.random.RandomState,
+    scale: Array,
     placeholder: Callable[[Array], Emissions],
 ) -> MarkovPosterior:
     """Return the counts that result if each row's state is its nearest k-means centre.
 
-    `placeholder` builds emissions at given centres. One is added to each transition's count,
-    because EM could never raise a probability of zero.
+    k-means divides each column by its `scale`. `placeholder` builds emissions at given centres.
+    One is added to each transition's count, because EM could never raise a probability of zero.
     """
-    scale = _kmeans_scale(rows, spacing)
     centers = cluster_centers(subsample(rows, n_states), n_states, seed, scale, spacing)
     one_hot = nearest_center(centers, scale, rows.device)
     bytes_per_row = 4 * 8 * centers.size  # four temporary arrays of float64
@@ -105,24 +122,28 @@ def _from_kmeans(
     return MarkovPosterior(Dirichlet(np.ones(n_states)), transitions, emissions.with_natural(site))
 
 
-def _kmeans_scale(rows: Rows, spacing: Spacing) -> Array:
+def _persistence_scale(variance: Array, autocorrelation: Array, spacing: Spacing) -> Array:
     """Return what each column is divided by for k-means.
 
     If the columns were only standardised, k-means would split the rows on an irrelevant binary
     column. A column that follows the states is correlated from one row to the next, so each
     standardised column is weighted by that autocorrelation.
     """
+    weight = np.clip(autocorrelation, *_AUTOCORRELATION_RANGE)
+    return np.sqrt((variance + spacing.least_variances) / weight)
+
+
+def _variance_and_autocorrelation(rows: Rows, spacing: Spacing) -> tuple[Array, Array]:
+    """Return each column's variance and absolute lag-one autocorrelation, without outliers."""
+    squared_width = spacing.width**2
     last = rows.n_rows - 1
     if not last:
-        return spacing.width
+        return squared_width, np.zeros_like(squared_width)
     stride = sample_stride(rows.n_rows)
     pairs = np.stack([to_host(rows.X[:last:stride, :]), to_host(rows.X[1::stride, :])])
     pairs = spacing.without_outliers(as_float(pairs)) - spacing.median
     pairs -= pairs.mean(axis=(0, 1))
     variance = np.mean(pairs**2, axis=(0, 1))
-    squared_width = spacing.width**2
     varies = variance > _LEAST_RELATIVE_VARIANCE * squared_width
     variance = np.where(varies, variance, squared_width)
-    autocorrelation = np.abs(np.mean(pairs[0] * pairs[1], axis=0)) / variance
-    weight = np.clip(autocorrelation, *_AUTOCORRELATION_RANGE)
-    return np.sqrt((variance + spacing.least_variances) / weight)
+    return variance, np.abs(np.mean(pairs[0] * pairs[1], axis=0)) / variance

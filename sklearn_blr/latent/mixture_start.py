@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -53,13 +55,29 @@ class MixtureInitializer:
     regularization: Regularization
     seed: np.random.RandomState
 
-    def start(self) -> MixturePosterior:
-        """Return a new start: the statistics of k-means' clusters, or the given values."""
+    def starts(self) -> list[Callable[[], MixturePosterior]]:
+        """Return a function that draws a start, for each scaling of the columns that is tried.
+
+        A discrete column may be noise, or it may define the clusters. k-means cannot tell which,
+        but the objective can. So k-means runs both with such columns shrunk and in the units of X.
+        """
+        shrunk = _shrinking_scale(self.spacing)
+        needs_clusters = self.n_components > 1 and any(value is None for value in self.given)
+        scales = [shrunk]
+        if needs_clusters and np.any(shrunk > 1):
+            scales.append(np.ones_like(shrunk))
+        return [partial(self._start, scale) for scale in scales]
+
+    def _start(self, scale: Array) -> MixturePosterior:
+        """Return a new start: the statistics of k-means' clusters, or the given values.
+
+        k-means divides each column by its `scale`, of shape (n_features,).
+        """
         if all(value is None for value in self.given):
-            return self.regularization.applied_to(self._from_kmeans())
+            return self.regularization.applied_to(self._from_kmeans(scale))
         weights, means, covariances = self.given
         if weights is None or means is None or covariances is None:
-            clusters = self._from_kmeans()
+            clusters = self._from_kmeans(scale)
             weights = clusters.counts + TINY_COUNT if weights is None else weights
             means = clusters.means if means is None else means
             covariances = clusters.covariances if covariances is None else covariances
@@ -73,9 +91,8 @@ class MixtureInitializer:
             components = components.with_natural(site)
         return self.regularization.applied_to(components)
 
-    def _from_kmeans(self) -> GaussianComponents:
+    def _from_kmeans(self, scale: Array) -> GaussianComponents:
         """Return the statistics of the rows that are nearest to each centre or given mean."""
-        scale = _kmeans_scale(self.spacing)
         centers = self.given.means
         if centers is None:
             centers = cluster_centers(
@@ -90,8 +107,8 @@ class MixtureInitializer:
         return replace(placeholder.with_natural(site), least_variances=least)
 
 
-def _kmeans_scale(spacing: Spacing) -> Array:
-    """Return what each column is divided by for k-means. This is usually 1, as in scikit-learn.
+def _shrinking_scale(spacing: Spacing) -> Array:
+    """Return the divisors that shrink the discrete columns for k-means. Other columns have 1.
 
     A discrete column is shrunk until one of its steps is at most half the interquartile range of
     the widest continuous column. Otherwise k-means would split the rows on an irrelevant binary

@@ -8,6 +8,7 @@ import pytest
 from hmmlearn.hmm import GaussianHMM
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
+from scipy.signal import lfilter
 from sklearn.metrics import adjusted_rand_score
 
 from sklearn_blr import BLRGaussianMixture, BLRHiddenMarkovModel
@@ -35,6 +36,33 @@ def test_components_do_not_follow_a_discrete_column_of_noise(cls, distance, nois
     X = beside_noise(distance, noise)
     model = cls(2, random_state=0, **settings).fit(X)
     assert adjusted_rand_score(STATES, model.predict(X)) > 0.9
+
+
+@pytest.mark.parametrize("solver", ["em", "vb"])
+@pytest.mark.parametrize(("gap", "n_levels"), [(1000, 2), (10, 2), (10, 3)])
+@pytest.mark.parametrize("cls", [BLRHiddenMarkovModel, BLRGaussianMixture])
+def test_components_follow_a_discrete_column_that_defines_them(cls, gap, n_levels, solver):
+    rng = np.random.default_rng(0)
+    levels = rng.integers(n_levels, size=1000)
+    X = np.column_stack([gap * levels, rng.standard_normal(1000)])
+    model = cls(n_levels, solver=solver, tol=1e-3, random_state=0).fit(X)
+    assert adjusted_rand_score(levels, model.predict(X)) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_clusters_that_several_binary_columns_agree_on(seed):
+    rng = np.random.default_rng(0)
+    votes = STATES[:, None] ^ (rng.random((600, 6)) < 0.02)
+    X = np.column_stack([votes, rng.standard_normal(600)])
+    assert adjusted_rand_score(STATES, BLRGaussianMixture(2, random_state=seed).fit_predict(X)) == 1
+
+
+def test_states_that_do_not_persist_are_found_beside_a_column_that_does():
+    rng = np.random.default_rng(0)
+    states = rng.integers(2, size=600)
+    X = np.column_stack([states, lfilter([1], [1, -0.3], rng.standard_normal(600))])
+    model = BLRHiddenMarkovModel(tol=1e-3, random_state=0).fit(X)
+    assert adjusted_rand_score(states, model.predict(X)) == 1
 
 
 def test_the_states_beside_a_coin_are_those_that_hmmlearn_finds_without_it():
