@@ -23,10 +23,11 @@ def generator(random_state: Seed) -> np.random.Generator:
     """Return the generator that a `random_state` parameter stands for.
 
     As in scikit-learn, None draws from NumPy's global state, which `numpy.random.seed` sets. That
-    state only advances if something is drawn, so a deterministic fit leaves it alone.
+    state only supplies a seed. The global bit generator has no seed sequence once it is seeded, and
+    both `Generator.spawn` and SciPy's quasi-random engines need one.
     """
     if random_state is None:
-        return np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
+        random_state = int(_global_generator().integers(2**63))
     if isinstance(random_state, np.random.RandomState):
         random_state = int(random_state.randint(2**31 - 1))
     try:
@@ -36,6 +37,21 @@ def generator(random_state: Seed) -> np.random.Generator:
             "random_state must be None, a non-negative integer, a RandomState or a Generator; "
             f"got {random_state!r}."
         ) from error
+
+
+def generator_if_needed(random_state: Seed) -> np.random.Generator:
+    """Return a generator for a fit that may draw nothing.
+
+    With None, NumPy's global state advances only when numbers are drawn, so a deterministic fit
+    leaves it alone. The result may be unable to spawn. Code that spawns must take its generator
+    from `generator`.
+    """
+    return _global_generator() if random_state is None else generator(random_state)
+
+
+def _global_generator() -> np.random.Generator:
+    """Return a generator that shares NumPy's global state."""
+    return np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
 def generator_for(rng: np.random.Generator, reference: Array) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn_blr import priors
 from sklearn_blr.backend import Array, checks
 from sklearn_blr.backend.checks import as_numpy
-from sklearn_blr.backend.random import generator
+from sklearn_blr.backend.random import generator, generator_if_needed
 from sklearn_blr.estimators.validation.exposure import feature_names
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods import Likelihood
@@ -67,7 +67,7 @@ def read_settings(estimator: Any, likelihood: Likelihood, *, for_classes: bool) 
         tol=checks.tolerance(estimator.tol),
         fit_intercept=bool(estimator.fit_intercept),
         standardize=bool(estimator.standardize),
-        rng=generator(estimator.random_state),
+        rng=generator_if_needed(estimator.random_state),
         verbose=checks.verbosity(estimator.verbose),
         half_life=None
         if half_life is None
