@@ -21,6 +21,7 @@ from sklearn_blr.backend.blocks import one_thread
 from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.data.shuffles import (
     check_fixed_order,
+    check_order_beside_memory,
     check_same_index_order,
     check_same_shuffles,
     check_same_splits,
@@ -45,16 +46,31 @@ def _is_frame(x: Any) -> bool:
     return is_dask(x) and hasattr(type(x), "map_partitions") and x.ndim > 0
 
 
-def _refuse_without_rows(name: str, x: Any) -> None:
-    """Raise if `x` is a Dask object that has no partitions of rows, such as a lazy scalar.
+def _has_rows(collection: Any) -> bool:
+    """Return whether a Dask object has partitions of rows, which a lazy scalar has not.
 
     The attributes are looked up on the type, because a `Delayed` claims to have every attribute.
     """
-    if is_dask(x) and not (_is_frame(x) or (hasattr(type(x), "chunks") and x.ndim)):
+    return _is_frame(collection) or (hasattr(type(collection), "chunks") and collection.ndim > 0)
+
+
+def _refuse_without_rows(name: str, x: Any) -> None:
+    """Raise if `x` is a Dask object that has no partitions of rows."""
+    if is_dask(x) and not _has_rows(x):
         raise ValueError(
             f"{name} is a Dask {type(x).__name__} without partitions of rows. Compute it, or make "
             "it a Dask array or data frame, for example with from_delayed."
         )
+
+
+def column_in_memory(name: str, column: Any) -> Array:
+    """Return a column, such as y, as a NumPy array that can be paired with rows in memory.
+
+    A Dask column is computed if the order of its rows is fixed, and is otherwise refused.
+    """
+    if is_dask(column) and _has_rows(column):
+        check_order_beside_memory(name, _shuffles_of(column, _row_partitions(column)))
+    return as_numpy(name, column)
 
 
 def stand_in(X: Any) -> Any:

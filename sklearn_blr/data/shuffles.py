@@ -83,6 +83,16 @@ def check_same_shuffles(name: str, of_column: frozenset[str], of_X: frozenset[st
         )
 
 
+def check_order_beside_memory(name: str, of_column: frozenset[str]) -> None:
+    """Refuse a shuffled column, such as y, that would be paired with rows in memory."""
+    if of_column:
+        raise ValueError(
+            f"The rows of X and {name} may not match. X is in memory, and {name} {_CAUSE}. Call "
+            f"frame = frame.compute() or frame = frame.persist(), and take both X and {name} from "
+            "the result."
+        )
+
+
 def check_same_splits(name: str, of_column: Mapping[Any, Any], of_X: Mapping[Any, Any]) -> None:
     """Refuse two graphs that hold the same `random_split`, each with its own random numbers."""
     if not (seeds := _split_seeds(of_column)):

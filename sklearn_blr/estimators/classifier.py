@@ -13,9 +13,8 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, as_float, checks, device_of, namespace, to_host
-from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.data.dask import is_dask
+from sklearn_blr.data.dask import column_in_memory, is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import can_stream
@@ -366,7 +365,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
             return LazyRows(self, X).means(lambda e, X, y: [e.predict(X) == y], y, sample_weight)[0]
         predicted = to_host(self.predict(X))
         weight = check_weights(sample_weight, len(predicted))
-        return accuracy_score(as_numpy("y", y), predicted, sample_weight=weight)
+        return accuracy_score(column_in_memory("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, traits = super().__sklearn_tags__(), self._traits

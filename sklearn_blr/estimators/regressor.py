@@ -11,9 +11,8 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from sklearn_blr.backend import Array, as_float, checks, to_host
-from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.data.dask import is_dask
+from sklearn_blr.data.dask import column_in_memory, is_dask
 from sklearn_blr.estimators.base import only_if, requested_quantiles
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
 from sklearn_blr.estimators.streaming import can_stream
@@ -265,7 +264,7 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
             return _lazy_r2(LazyRows(self, X), y, sample_weight)
         predicted = to_host(self.predict(X))
         weight = check_weights(sample_weight, len(predicted))
-        return r2_score(as_numpy("y", y), predicted, sample_weight=weight)
+        return r2_score(column_in_memory("y", y), predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, traits = super().__sklearn_tags__(), self._traits

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sklearn_blr.backend import Array, to_host
-from sklearn_blr.backend.checks import as_numpy
+from sklearn_blr.data.dask import column_in_memory
 
 
 def check_levels(q: Any, name: str = "q") -> Array:
@@ -31,7 +31,7 @@ def central_levels(coverage: float) -> Array:
 
 def one_per_row(y: Any, n_rows: int) -> Array:
     """Return `y` as a host array (n_rows,), given a scalar or one value for each row."""
-    values = as_numpy("y", y)
+    values = column_in_memory("y", y)
     if values.shape not in ((), (n_rows,), (n_rows, 1)):
         raise ValueError(
             f"y must be a scalar or hold one value for each of the {n_rows} rows; "

@@ -7,7 +7,13 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from sklearn_blr import BLRClassifier, BLRGaussianMixture, BLRRegressor
+from sklearn_blr import (
+    BLRClassifier,
+    BLRExpertAggregator,
+    BLRGaussianMixture,
+    BLRKalmanRegressor,
+    BLRRegressor,
+)
 from sklearn_blr.metrics import interval_coverage, log_density_scorer, neg_crps_scorer
 from tests.partitions.pieces import assert_same_posterior
 
@@ -203,3 +209,36 @@ def test_predictions_keep_the_partitions_of_files(model, folder):
     predicted = model.predict(frame[["x"]])
     assert predicted.npartitions == frame.npartitions
     assert_allclose(predicted.compute(), TABLE["y"], atol=1e-6)
+
+
+@pytest.mark.parametrize("step", SHUFFLES)
+def test_a_shuffled_y_is_refused_beside_x_in_memory(step):
+    frame = SHUFFLES[step](dd.from_pandas(TABLE, 6))
+    X = frame[["x"]].compute()
+    for y in (frame["y"], frame["y"].values):
+        with pytest.raises(ValueError, match=MISMATCH):
+            slope(X, y)
+    frame = frame.persist()
+    assert slope(frame[["x"]].compute(), frame["y"]) == pytest.approx(2)
+
+
+def test_every_method_refuses_a_shuffled_column_beside_x_in_memory(model):
+    frame = dd.from_pandas(TABLE, 6).shuffle("key")
+    X, y, labels, weight = TABLE[["x"]], frame["y"], frame["label"], frame["weight"]
+    classifier = BLRClassifier().fit(X, TABLE["label"])
+    for call in (
+        lambda: BLRRegressor().partial_fit(X, y),
+        lambda: BLRRegressor().fit(X, TABLE["y"], weight),
+        lambda: BLRKalmanRegressor().fit(X, y),
+        lambda: BLRExpertAggregator().fit(X, y),
+        lambda: BLRGaussianMixture().fit(X, sample_weight=weight),
+        lambda: model.score(X, y),
+        lambda: model.predict_dist(X).logpdf(y),
+        lambda: interval_coverage(y, model.predict_dist(X)),
+        lambda: neg_crps_scorer(model, X, y),
+        lambda: classifier.score(X, labels),
+        lambda: classifier.predict_dist(X).logpdf(labels),
+    ):
+        with pytest.raises(ValueError, match=MISMATCH):
+            call()
+    assert model.score(X, dd.from_pandas(TABLE, 6)["y"]) == pytest.approx(1)

@@ -26,9 +26,8 @@ from sklearn_blr.backend import (
 )
 from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.data.columns import ColumnStatistics
-from sklearn_blr.data.dask import is_dask
+from sklearn_blr.data.dask import column_in_memory, is_dask
 from sklearn_blr.estimators.validation.exposure import feature_names
 from sklearn_blr.estimators.validation.frames import check_column_types
 from sklearn_blr.likelihoods.traits import Traits
@@ -137,7 +136,7 @@ def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
             f"{type(estimator).__name__} requires y to be passed, but the target y is None."
         )
     # Left to scikit-learn, nullable integers and booleans would become floats.
-    y = y if sparse.issparse(y) else as_numpy("y", y)
+    y = y if sparse.issparse(y) else column_in_memory("y", y)
     if not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "biufU"):
         y = column_or_1d(y, warn=True)
     if y.shape[0] != n_rows:
@@ -201,7 +200,7 @@ def check_weights(sample_weight: Any, n_rows: int, *, may_be_zero: bool = False)
     if sample_weight is None:
         return None
     weight = np.full(n_rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
-    weight = as_numpy("sample_weight", weight)
+    weight = column_in_memory("sample_weight", weight)
     if weight.dtype.kind in "mM":
         raise ValueError(
             f"sample_weight has dtype {weight.dtype}. A weight counts copies of a row: convert "
