@@ -145,8 +145,8 @@ def as_numpy(name: str, values: Any) -> Array:
     """
     refuse_masked(name, values)
     array = np.asarray(to_host(values))
-    if array.dtype.kind == "U" and isinstance(values, list | tuple):
+    if array.dtype.kind in "US" and isinstance(values, list | tuple):
         objects = np.array(values, dtype=object)
-        if not all(isinstance(value, str) for value in objects.flat):
+        if not all(isinstance(value, str | bytes) for value in objects.flat):
             return objects
     return array

@@ -205,8 +205,11 @@ class _Categorical(EmissionType):
 
     def _distinct_symbols(self, X: Any, *, reset: bool) -> tuple[Array, Array]:
         """Validate X, and return its sorted distinct symbols and each row's index among them."""
-        if np.ma.is_masked(X):
+        is_list = isinstance(X, list | tuple)
+        if np.ma.is_masked(X) or (is_list and any(map(np.ma.is_masked, X))):
             raise ValueError(_MISSING_SYMBOL)
+        if is_list:  # scikit-learn would turn a NaN among text into the symbol "nan".
+            X = checks.as_numpy("X", X)
         X = validate_data(self.model, to_host(X), reset=reset, dtype=None, ensure_all_finite=False)
         if X.shape[1] != 1:
             raise ValueError(

@@ -218,3 +218,14 @@ def test_masked_symbols_are_refused():
 def test_dask_is_refused_and_not_loaded(likelihood):
     with pytest.raises(TypeError, match="does not take a Dask collection"):
         BLRHiddenMarkovModel(likelihood=likelihood).fit(da.ones((10, 1)))
+
+
+@pytest.mark.parametrize("symbols", [["a", "b"], [b"a", b"b"]])
+@pytest.mark.parametrize("missing", [[np.nan], [None], [3], np.ma.array(["a"], mask=True)])
+def test_a_missing_symbol_in_a_list_is_refused(missing, symbols):
+    rows = [[symbol] for symbol in symbols] * 20
+    model = BLRHiddenMarkovModel(likelihood="categorical", random_state=0).fit(rows)
+    assert model.symbols_.tolist() == symbols
+    for method in (model.fit, model.predict):
+        with pytest.raises(ValueError, match="none may be missing"):
+            method([*rows, missing])
