@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend.checks import real_target
 from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, distribution_of
@@ -118,7 +119,7 @@ def _is_covered(coverage: float, dist: Any, y: Any) -> Array:
     """Return whether each y lies in its central interval, as a boolean array of shape (n,)."""
     _require_regression(dist, "interval_coverage", "Pass predict_dist(regressor, X).")
     low, high = map(to_host, dist.interval(coverage))
-    values = one_per_row(y, len(dist)).astype(np.float64)
+    values = real_target(one_per_row(y, len(dist)))
     if np.isnan(values).any():
         raise ValueError("y contains NaN. Drop those rows.")
     return (low <= values) & (values <= high)

@@ -6,6 +6,7 @@ for it. An `otherwise` argument names the other accepted values in the message.
 
 from __future__ import annotations
 
+import datetime
 import math
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
@@ -18,6 +19,8 @@ from sklearn_blr.backend.arrays import Array, to_host
 
 # How far from 1 probabilities may sum. This admits values that were rounded to float32.
 _SUM_TOLERANCE = 1e-6
+# The types of dates, times and durations. Those of pandas are subclasses of Python's.
+TEMPORAL_TYPES = (np.datetime64, np.timedelta64, datetime.date, datetime.time, datetime.timedelta)
 
 
 def is_auto(value: object) -> bool:
@@ -135,6 +138,37 @@ def refuse_masked(name: str, values: Any) -> None:
             f"{name} has masked entries, the first in row {row}. Drop those rows, or replace the "
             f"entries, for example with {name}.filled(value)."
         )
+
+
+def refuse_dates(name: str, values: Array) -> None:
+    """Raise if a NumPy array holds dates or durations. A cast would count them in some unit."""
+    types = set(map(type, values.flat)) if values.dtype.hasobject else {values.dtype.type}
+    if any(issubclass(each, TEMPORAL_TYPES) for each in types):
+        raise ValueError(f"{name} has dtype {values.dtype}. Convert dates and times to numbers.")
+
+
+def real_target(y: Array) -> Array:
+    """Return a NumPy array of a regression's targets as float64. NaN and infinity are kept."""
+    refuse_dates("y", y)
+    if y.dtype.kind == "c":
+        raise ValueError("Complex data not supported: y must hold real numbers.")
+    try:
+        return y.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"y must hold numbers and no missing values; for labels use BLRClassifier. ({error})"
+        ) from error
+
+
+def distinct_labels(y: Array) -> Array:
+    """Return the sorted distinct labels in a NumPy array. Raise if they cannot be sorted."""
+    try:
+        return np.unique(y)
+    except TypeError as error:
+        raise ValueError(
+            "y has missing labels, or mixes text with numbers. Drop those rows, or give every "
+            "label the same type."
+        ) from error
 
 
 def as_numpy(name: str, values: Any) -> Array:

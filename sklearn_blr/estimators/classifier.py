@@ -365,7 +365,10 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
             return LazyRows(self, X).means(lambda e, X, y: [e.predict(X) == y], y, sample_weight)[0]
         predicted = to_host(self.predict(X))
         weight = check_weights(sample_weight, len(predicted))
-        return accuracy_score(column_in_memory("y", y), predicted, sample_weight=weight)
+        y = column_in_memory("y", y)
+        if y.dtype.hasobject:  # Only an array of objects can mix text with missing values.
+            checks.distinct_labels(y)
+        return accuracy_score(y, predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, traits = super().__sklearn_tags__(), self._traits

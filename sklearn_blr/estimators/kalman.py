@@ -233,8 +233,9 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
     def _read_target(self, y: Any, n_rows: int) -> Array:
         """Return y as a NumPy array of float64, with NaN where it is missing."""
         if isinstance(y, np.ma.MaskedArray):  # A plain conversion would drop the mask.
-            y = np.ma.filled(y.astype(np.float64), np.nan)
+            y = np.ma.filled(checks.real_target(y), np.nan)
         y = check_target(self, y, n_rows)
+        checks.refuse_dates("y", y)
         is_missing = np.array([_is_missing(v) for v in y]) if y.dtype.hasobject else y != y
         y = check_real_target(np.where(is_missing, 1, y) if is_missing.any() else y)
         return np.where(is_missing, np.nan, y)

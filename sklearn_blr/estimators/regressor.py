@@ -264,7 +264,8 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
             return _lazy_r2(LazyRows(self, X), y, sample_weight)
         predicted = to_host(self.predict(X))
         weight = check_weights(sample_weight, len(predicted))
-        return r2_score(column_in_memory("y", y), predicted, sample_weight=weight)
+        y = check_real_target(column_in_memory("y", y))
+        return r2_score(y, predicted, sample_weight=weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, traits = super().__sklearn_tags__(), self._traits

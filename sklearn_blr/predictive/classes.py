@@ -10,6 +10,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, Device, as_float, device_of, namespace
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
+from sklearn_blr.backend.checks import distinct_labels
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
@@ -103,6 +104,8 @@ class ClassDistribution:
         `y` is one label, or one label for each row.
         """
         labels = one_per_row(y, len(self))
+        if labels.dtype.hasobject:  # Only an array of objects can mix text with missing values.
+            distinct_labels(labels)
         matches = labels[:, None] == self.classes
         known = matches.any(axis=1)
         if not known.all():

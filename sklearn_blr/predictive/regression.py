@@ -9,6 +9,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, Device, as_float, checks, device_of, like, namespace, to_host
 from sklearn_blr.backend import special as sf
+from sklearn_blr.backend.checks import real_target
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
@@ -99,7 +100,7 @@ class RegressionDistribution:
 
     def _values(self, y: Any, *, finite: bool = False) -> Array:
         """Check `y`, and return one value for each row on the distribution's device."""
-        values = one_per_row(y, len(self)).astype(np.float64)
+        values = real_target(one_per_row(y, len(self)))
         if np.isnan(values).any():
             raise ValueError("y contains NaN. Drop those rows.")
         if finite and np.isinf(values).any():

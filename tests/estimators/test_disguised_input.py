@@ -9,7 +9,13 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
-from sklearn_blr import BLRClassifier, BLRGaussianMixture, BLRRegressor, leave_one_out
+from sklearn_blr import (
+    BLRClassifier,
+    BLRGaussianMixture,
+    BLRKalmanRegressor,
+    BLRRegressor,
+    leave_one_out,
+)
 from sklearn_blr.metrics import interval_coverage, log_density_scorer
 from tests.tables import make_table, streamed
 
@@ -73,6 +79,45 @@ def test_digits_in_an_array_of_objects_are_text():
         BLRRegressor().fit(np.array([SHOPS, DIGITS], dtype=object).T, TARGET)
 
 
+@pytest.mark.parametrize("dates", [DAYS, pd.to_datetime(DAYS), pd.to_timedelta(SHOPS, "s")])
+def test_dates_in_a_list_of_rows_are_refused(dates):
+    with pytest.raises(ValueError, match=r"Column 1 of X is not numeric.*Convert dates"):
+        BLRRegressor().fit([[1.0, date] for date in dates], TARGET)
+
+
+@pytest.mark.parametrize("value", [pd.NA, pd.Period("2020")])
+def test_other_objects_in_a_list_of_rows_are_refused(value):
+    with pytest.raises(TypeError, match="Column 1 of X is not numeric"):
+        BLRRegressor().fit([[1.0, value]] * 6, TARGET)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        DAYS,
+        pl.Series(DAYS),
+        pl.Series(SHOPS).cast(pl.Duration),
+        pd.to_datetime([*DAYS[1:], None]),
+        pd.to_datetime(DAYS, utc=True),
+    ],
+)
+def test_dates_are_no_target_anywhere(y):
+    X = TARGET[:, None]
+    model = BLRRegressor().fit(X, SHOPS)
+    dist = model.predict_dist(X)
+    for call in (
+        lambda: model.fit(X, y),
+        lambda: model.score(X, y),
+        lambda: dist.logpdf(y),
+        lambda: dist.cdf(y),
+        lambda: dist.crps(y),
+        lambda: interval_coverage(y, dist),
+        lambda: BLRKalmanRegressor().fit(X, y),
+    ):
+        with pytest.raises(ValueError, match="Convert dates and times to numbers"):
+            call()
+
+
 def test_durations_are_no_sample_weights():
     with pytest.raises(ValueError, match="sample_weight has dtype timedelta"):
         BLRRegressor().fit(TARGET[:, None], TARGET, pd.to_timedelta(SHOPS, "s"))
@@ -113,6 +158,11 @@ def test_a_missing_label_in_a_list_is_no_class(missing):
         BLRClassifier().fit(X, labels)
     with pytest.raises(ValueError, match="missing labels"):
         BLRClassifier().partial_fit(X[:2], labels[:2], classes=labels)
+    model = BLRClassifier().fit(X[:4], labels[:4])
+    with pytest.raises(ValueError, match="missing labels"):
+        model.score(X, labels)
+    with pytest.raises(ValueError, match="missing labels"):
+        model.predict_dist(X).logpdf(labels)
 
 
 def test_too_many_classes_are_refused_before_x_is_read():

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from numbers import Complex, Number, Real
+from types import NoneType
 from typing import Any, NoReturn
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend.checks import refuse_masked
+from sklearn_blr.backend.checks import TEMPORAL_TYPES, refuse_masked
 
 _ENCODE = "Encode it, for example with a OneHotEncoder in a ColumnTransformer, or drop it."
 _CONVERT = "Convert dates and times to numbers, such as days since a fixed date."
@@ -44,7 +45,7 @@ def _check_frame(frame: nw.DataFrame[Any]) -> None:
 
 
 def _check_array(X: Any) -> None:
-    """Raise for masked entries, dates or durations, and for text in an array of objects."""
+    """Raise for masked entries, dates or durations, and for objects that are not numbers."""
     refuse_masked("X", X)
     for row in X if isinstance(X, list | tuple) else ():
         refuse_masked("X", row)
@@ -54,10 +55,18 @@ def _check_array(X: Any) -> None:
     # scikit-learn refuses an array of text, but parses text that it finds among objects.
     for index, column in enumerate(array.T if array.dtype.hasobject and array.ndim == 2 else ()):
         for value_type in set(map(type, column)):
-            if issubclass(value_type, np.datetime64 | np.timedelta64):
+            if issubclass(value_type, TEMPORAL_TYPES):
                 _refuse(index, value_type.__name__, _CONVERT)
             if issubclass(value_type, str | bytes):
                 _refuse(index, value_type.__name__, _ENCODE)
+            # None becomes NaN, which is refused later. The type and the wording of this error are
+            # those that scikit-learn's estimator checks require.
+            if value_type is not NoneType and not hasattr(value_type, "__float__"):
+                raise TypeError(
+                    f"Column {index} of X is not numeric: it holds {value_type.__name__} values, "
+                    "and float()'s argument must be a string or a real number. Convert the column "
+                    "to numbers, or drop it."
+                )
 
 
 def _first_other_type(values: Iterable[Any]) -> type | None:

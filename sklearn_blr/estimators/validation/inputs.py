@@ -26,6 +26,7 @@ from sklearn_blr.backend import (
 )
 from sklearn_blr.backend.arrays import is_cupy_sparse
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.checks import real_target
 from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.data.dask import column_in_memory, is_dask
 from sklearn_blr.estimators.validation.exposure import feature_names
@@ -148,14 +149,7 @@ def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
 
 def check_real_target(y: Array) -> Array:
     """Return a regression target as float64. Raise unless its values are finite numbers."""
-    if y.dtype.kind in "mM":
-        raise ValueError(f"y has dtype {y.dtype}. Convert dates and times to numbers.")
-    try:
-        y = y.astype(np.float64, copy=False)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"y must hold numbers and no missing values; for labels use BLRClassifier. ({error})"
-        ) from error
+    y = real_target(y)
     if not np.abs(y).max() <= _LARGEST_VALUE:
         assert_all_finite(y, input_name="y")
         raise ValueError(f"y contains a value too large to square ({np.abs(y).max():.3g}).")

@@ -12,7 +12,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from sklearn_blr.backend import Array
-from sklearn_blr.backend.checks import as_numpy
+from sklearn_blr.backend.checks import as_numpy, distinct_labels
 from sklearn_blr.inference.plan import MANY_CLASSES
 
 
@@ -41,13 +41,7 @@ def check_labels(y: Array) -> Array:
         assert_all_finite(y, input_name="y")
     if y.dtype.kind in "mM" and np.isnat(y).any():
         raise ValueError("y has missing labels (NaT). Drop those rows.")
-    try:
-        classes = np.unique(y)
-    except TypeError as error:
-        raise ValueError(
-            "y has missing labels, or mixes text with numbers. Drop those rows, or give every "
-            "label the same type."
-        ) from error
+    classes = distinct_labels(y)
     # Checking the classes is quicker than checking y, and gives the same type of target. Each
     # class goes in twice, because scikit-learn warns of a regression target if most values are
     # distinct. Where that warning is due, y itself is checked. With more than MANY_CLASSES
