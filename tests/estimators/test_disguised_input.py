@@ -172,6 +172,19 @@ def test_too_many_classes_are_refused_before_x_is_read():
         BLRClassifier().fit(np.full((3000, 2), np.nan), np.arange(3000))
 
 
+def test_an_identifier_is_refused_as_a_first_batch_s_labels():
+    with pytest.raises(ValueError, match=r"3,000 classes in 3,000 rows.*give them as `classes`"):
+        BLRClassifier().partial_fit(np.zeros((3000, 2)), np.arange(3000))
+
+
+def test_classes_are_counted_first_and_without_their_repeats():
+    X, y = make_table("binary")
+    model = BLRClassifier().partial_fit(X, y, classes=np.tile([0, 1], 10_000))
+    assert model.classes_.tolist() == [0, 1]
+    with pytest.raises(ValueError, match="limited to 10,000 classes"):
+        BLRClassifier().partial_fit(X, y, classes=np.arange(20_000) + 0.5)
+
+
 @pytest.mark.parametrize("likelihood", ["gaussian", "student_t", "heteroscedastic"])
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_float32_rows_do_not_round_a_large_target(likelihood, is_stream):

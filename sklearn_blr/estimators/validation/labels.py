@@ -13,7 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.checks import as_numpy, distinct_labels
-from sklearn_blr.inference.plan import MANY_CLASSES
+from sklearn_blr.inference.plan import MANY_CLASSES, MAX_CLASSES, _check_classes
 
 
 def known_labels(y: Array, classes: Array) -> Array:
@@ -66,7 +66,12 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
             "sees. Give a dict, such as compute_class_weight makes from a sample."
         )
     given = None if classes is None else as_numpy("classes", classes).ravel()
-    known = check_labels(y if given is None else given) if is_first else classifier.classes_
+    if given is not None and given.size > MAX_CLASSES:  # Counting is quicker than the checks below.
+        _check_classes(len(set(given.tolist())), None)
+    if is_first:
+        known = _classes_of_first_batch(y) if given is None else check_labels(given)
+    else:
+        known = classifier.classes_
     if len(known) < 2:
         raise ValueError(
             f"There is only one class, {known.tolist()}. Give every label as `classes` in the "
@@ -78,6 +83,17 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
             f"{known.tolist()}. Call fit, or start from a clone."
         )
     return known
+
+
+def _classes_of_first_batch(y: Array) -> Array:
+    """Return the sorted classes of y. Raise, as `fit` does, if y looks like an identifier."""
+    classes = check_labels(y)
+    _check_classes(len(classes), None)  # Giving `classes` would not lift this limit.
+    try:
+        _check_classes(len(classes), len(y))
+    except ValueError as error:
+        raise ValueError(f"{error} To keep these classes, give them as `classes`.") from None
+    return classes
 
 
 def weights_of_classes(class_weight: Any, classes: Array, totals: Array) -> Array:
