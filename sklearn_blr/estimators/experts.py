@@ -35,7 +35,8 @@ class BLRExpertAggregator(RegressorMixin, BLREstimator):
     learning_rate : "auto" or float, default="auto"
         The weights are the softmax of minus this times the experts' total losses. "auto" is
         AdaHedge's rate, which needs neither the number of rows nor the range of the losses. It is
-        modified to withstand a very poor expert and one outlying row. For "log_loss", "auto" is 1.
+        modified to withstand a very poor expert, outliers in y, and one outlying forecast from
+        each expert. For "log_loss", "auto" is 1.
     device : None, "cpu", "cuda", "cuda:N" or "auto", default=None
 
     Attributes
@@ -58,8 +59,10 @@ class BLRExpertAggregator(RegressorMixin, BLREstimator):
     """
 
     __module__ = "sklearn_blr"
-    # Each expert's largest loss, and the sum of its other losses. Older saved models lack this.
+    # These hold `largest` with `rest`, and `first_losses`, of `CumulativeLosses`. Older saved
+    # models lack them.
     _loss_parts: tuple[Array, Array] | None = None
+    _first_losses: Array | None = None
 
     def __init__(
         self,
@@ -93,20 +96,22 @@ class BLRExpertAggregator(RegressorMixin, BLREstimator):
             y = device.move(check_real_target(check_target(self, y, X.shape[0])))
             if loss == "log_loss":
                 _check_probabilities(X=X, y=y)
-            zeros = np.zeros(X.shape[1])
-            if is_first:
-                earlier = CumulativeLosses(zeros, zeros)
-            else:
-                largest, rest = self._loss_parts or (zeros, self.expert_losses_)
-                earlier = CumulativeLosses(largest, rest, *self._totals)
+            earlier = CumulativeLosses.empty(X.shape[1]) if is_first else self._earlier_losses()
             losses = add_rows(earlier, X.T, y, loss, rate)
             self._loss: str = loss
             self._totals: tuple[float, float, int] = (losses.own_loss, losses.gap, losses.n_rows)
             self._loss_parts = (losses.largest, losses.rest)
+            self._first_losses = losses.first_losses
             self.expert_losses_: Array = losses.expert_losses
             self.weights_ = losses.weights(rate)
             self.regret_ = losses.own_loss - float(losses.expert_losses.min())
         return self
+
+    def _earlier_losses(self) -> CumulativeLosses:
+        """Rebuild the summary of the rows so far from the saved attributes."""
+        totals = self.expert_losses_
+        largest, rest = self._loss_parts or (np.zeros_like(totals), totals)
+        return CumulativeLosses(totals, largest, rest, *self._totals, self._first_losses)
 
     def predict(self, X: Any) -> Array:
         """Return the weighted average of each row's forecasts."""

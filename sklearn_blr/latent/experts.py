@@ -7,6 +7,10 @@ weights before every row come from one cumulative sum. Arrays have the experts o
 The adaptive rate is AdaHedge's (de Rooij, van Erven, Grunwald and Koolen, 2014): log(K) divided by
 the cumulative mixability gap. A row's gap is the experts' weighted mean loss minus the mix loss,
 ``-log(sum(weights * exp(-rate * losses))) / rate``.
+
+With the adaptive rate, outliers are handled in two ways. An outlying y gives every expert a huge
+loss, so that row's losses are scaled down together. An outlying forecast gives one expert a huge
+loss, so each expert's largest loss is capped.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array, like, namespace, read_back
+from sklearn_blr.backend import Array, like, namespace, read_back, to_host
 from sklearn_blr.backend.scan import scan
 from sklearn_blr.backend.special import log_sum_exp
 
@@ -40,6 +44,15 @@ _ROWS_BEFORE_CAP = 10
 # The assumed range of the losses, as a multiple of the best expert's mean loss. A squared normal
 # error exceeds ten times its mean about once in 600 rows.
 _RANGE_OVER_MEAN = 10.0
+# The bound on a row's smallest loss, as a multiple of the median expert's mean loss. A squared
+# normal error exceeds it about once in 100,000 rows. Bounded rows count towards that mean, which
+# stays finite while they are fewer than one in 20.
+_BOUND_OVER_MEAN = 20.0
+# The number of first rows that are bounded together, once all of them have arrived. They have no
+# earlier rows to be compared with. Their upper quartile withstands seven outliers.
+_N_FIRST_ROWS = 32
+# The relative change at which the rows' factors have converged. It is just above their rounding.
+_FACTOR_TOLERANCE = 1e-13
 
 
 def _log_loss(forecast: Array, y: Array, complement: Array = None) -> Array:
@@ -61,19 +74,24 @@ LOSSES: dict[str, Callable[[Array, Array], Array]] = {
 class CumulativeLosses(NamedTuple):
     """The summary of all rows so far, on the host.
 
-    Each expert's total is kept in two parts. If the largest loss were subtracted from a total
-    instead, one huge loss would round the others away.
+    The adaptive rate uses totals in which outlying rows are scaled down. Each such total is kept
+    in two parts. If the largest loss were subtracted from a total instead, one huge loss would
+    round the others away.
     """
 
-    largest: Array  # (K,), each expert's largest loss
-    rest: Array  # (K,), the sum of each expert's other losses
+    expert_losses: Array  # (K,), each expert's plain total loss
+    largest: Array  # (K,), each expert's largest scaled loss
+    rest: Array  # (K,), the sum of each expert's other scaled losses
     own_loss: float = 0.0  # the total loss of the combined forecasts
     gap: float = 0.0  # the cumulative mixability gap
     n_rows: int = 0
+    first_losses: Array | None = None  # (K, n_rows), while the first rows are still to be bounded
 
-    @property
-    def expert_losses(self) -> Array:
-        return self.largest + self.rest
+    @classmethod
+    def empty(cls, n_experts: int) -> CumulativeLosses:
+        """Return the summary of no rows."""
+        zeros = np.zeros(n_experts)
+        return cls(zeros, zeros, zeros, first_losses=np.zeros((n_experts, 0)))
 
     def weights(self, rate: float | None) -> Array:
         """Return the weights for the next row, with shape (K,). A `rate` of None is adaptive."""
@@ -95,6 +113,8 @@ def add_rows(
     start = 0
     while start < y.shape[0]:
         size = min(max(earlier.n_rows, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS, y.shape[0] - start)
+        if earlier.n_rows < _N_FIRST_ROWS:  # A block must end where the first rows do.
+            size = min(size, _N_FIRST_ROWS - earlier.n_rows)
         rows = slice(start, start + size)
         earlier = _add_block(earlier, forecasts[:, rows], y[rows], loss, rate)
         start += size
@@ -104,25 +124,102 @@ def add_rows(
 def _add_block(
     earlier: CumulativeLosses, forecasts: Array, y: Array, loss: str, rate: float | None
 ) -> CumulativeLosses:
-    """Do the work of `add_rows` for one block, with one transfer of results to the host."""
-    n_rows = y.shape[0]
+    """Do the work of `add_rows` for one block, and transfer its results to the host together."""
+    xp = namespace(y)
+    # Flattening puts each expert's forecasts side by side in memory, which speeds up reductions.
+    forecasts = xp.reshape(xp.reshape(forecasts, (-1,)), forecasts.shape)
     losses = LOSSES[loss](forecasts, y)
-    largest, rest = _running_parts(earlier, losses)
     if rate is None:
-        counts = like(earlier.n_rows + np.arange(n_rows + 1), losses)
+        counts = like(earlier.n_rows + np.arange(y.shape[0] + 1), losses)
+        largest, rest = _running_parts(earlier, _bounded_losses(earlier, losses, counts))
         weights, gap = _adahedge(_capped_totals(largest, rest, counts), counts, earlier.gap)
+        largest, rest = largest[:, -1], rest[:, -1]
     else:
-        weights = _weights((largest + rest)[:, :-1], rate)
-        gap = like(earlier.gap, losses)
-    own_loss = namespace(y).sum(_combined_losses(weights, forecasts, y, loss))
-    largest, rest, own_loss, gap = read_back((largest[:, -1], rest[:, -1], own_loss, gap))
-    return CumulativeLosses(
+        totals = xp.cumulative_sum(losses, axis=1, include_initial=True)[:, :-1]
+        weights = _weights(totals + like(earlier.expert_losses, losses)[:, None], rate)
+    sums = (xp.sum(losses, axis=1), xp.sum(_combined_losses(weights, forecasts, y, loss)))
+    if rate is None:
+        (added, own_loss), (largest, rest, gap) = read_back((sums, (largest, rest, gap)))
+    else:
+        added, own_loss = read_back(sums)
+        largest, rest, gap = earlier.largest, earlier.rest + added, earlier.gap
+    later = CumulativeLosses(
+        expert_losses=earlier.expert_losses + added,
         largest=largest.copy(),
         rest=rest.copy(),
         own_loss=earlier.own_loss + float(own_loss),
         gap=float(gap),
-        n_rows=earlier.n_rows + n_rows,
+        n_rows=earlier.n_rows + y.shape[0],
     )
+    if rate is not None or earlier.first_losses is None:
+        return later
+    return _with_first_losses(later, np.hstack([earlier.first_losses, to_host(losses)]))
+
+
+def _with_first_losses(summary: CumulativeLosses, losses: Array) -> CumulativeLosses:
+    """Keep the `losses` (K, rows) of all rows so far, or bound them if there are enough.
+
+    The upper quartile of an expert's losses stands in for their mean, which outliers would inflate.
+    """
+    n_rows = losses.shape[1]
+    if n_rows < _N_FIRST_ROWS:
+        return summary._replace(first_losses=losses)
+    bound = _BOUND_OVER_MEAN * _median_expert(np.sort(losses)[:, 3 * n_rows // 4, None])
+    factors = _row_factors(losses.min(axis=0), bound)
+    if np.all(factors == 1):
+        return summary
+    # The outliers have also inflated the gap, so run through the rows again.
+    largest, rest = _running_parts(CumulativeLosses.empty(len(losses)), losses * factors)
+    counts = np.arange(n_rows + 1.0)
+    _, gap = _adahedge(_capped_totals(largest, rest, counts), counts, 0.0)
+    return summary._replace(largest=largest[:, -1].copy(), rest=rest[:, -1].copy(), gap=float(gap))
+
+
+def _bounded_losses(earlier: CumulativeLosses, losses: Array, counts: Array) -> Array:
+    """Return the losses (K, rows), with each row scaled so that its smallest is within a bound.
+
+    Scaling keeps the ratios between the experts' losses. They are close to 1 for an outlying y, so
+    that row hardly moves the weights. An expert who foresaw an extreme y keeps the advantage.
+
+    A row's bound depends on the scaled losses of the earlier rows, so the factors are found by
+    fixed-point iteration. Each iteration makes at least one more factor exact.
+    """
+    if earlier.n_rows < _N_FIRST_ROWS:
+        return losses
+    xp = namespace(losses)
+    smallest = xp.min(losses, axis=0)
+    multiples = _BOUND_OVER_MEAN / counts[:-1]
+    # Totals only grow, so those before the block give bounds that are too low, if anything.
+    first_totals = earlier.rest + np.minimum(earlier.largest, earlier.rest)
+    bounds = multiples * float(_median_expert(first_totals[:, None])[0])
+    if bool(xp.all(smallest <= bounds)):
+        return losses
+    factors = _row_factors(smallest, bounds)
+    for _ in range(losses.shape[1]):
+        totals = _capped_totals(*_running_parts(earlier, losses * factors), counts)
+        previous = factors
+        factors = _row_factors(smallest, multiples * _median_expert(totals[:, :-1]))
+        if bool(xp.all(xp.abs(factors - previous) <= _FACTOR_TOLERANCE * factors)):
+            break
+    return losses * factors
+
+
+def _median_expert(values: Array) -> Array:
+    """Return the upper median of `values` (K, rows) over the experts, with shape (rows,).
+
+    Neither one perfect expert nor a minority of absurd ones can set it.
+    """
+    return namespace(values).sort(values, axis=0)[values.shape[0] // 2, :]
+
+
+def _row_factors(smallest: Array, bounds: Array) -> Array:
+    """Return the factors that bring each row's `smallest` loss within its bound.
+
+    A bound of 0 means that the experts have made no errors to compare with, so it is ignored.
+    """
+    xp = namespace(smallest)
+    exceeds = (smallest > bounds) & (bounds > 0)
+    return xp.where(exceeds, bounds / xp.where(exceeds, smallest, 1.0), 1.0)
 
 
 def _running_parts(earlier: CumulativeLosses, losses: Array) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """Online learners, against their textbook versions and their regret bounds."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -86,6 +88,41 @@ def test_one_outlier_does_not_choose_the_expert(where, value, row):
     for model in (BLRExpertAggregator().fit(X, y), stream):
         assert_allclose(model.weights_, [1, 0, 0], atol=1e-6)
         assert_allclose(model.expert_losses_, np.sum((X - y[:, None]) ** 2, axis=0))
+
+
+@pytest.mark.parametrize("rows", [[50, 140], range(5), range(100, 115), range(3, 400, 20)])
+@pytest.mark.parametrize("value", [50, 9999, -1e30])
+def test_several_outliers_in_y_do_not_choose_the_expert(value, rows):
+    X, y = three_experts()
+    y[rows] = value
+    model = BLRExpertAggregator().fit(X, y)
+    assert_allclose(model.weights_, [1, 0, 0], atol=1e-3)
+    assert_allclose(model.expert_losses_, np.sum((X - y[:, None]) ** 2, axis=0))
+
+
+@pytest.mark.parametrize("size", [1, 7, 90])
+def test_outliers_are_bounded_alike_in_any_batches(size):
+    (X, y), stream = forecasts(200), BLRExpertAggregator()
+    y[[0, 3, 31, 32, 60, 61, 150]] = [9, -99, 5, 7, 9999, 3, 4]
+    for start in range(0, 200, size):
+        stream.partial_fit(X[start : start + size], y[start : start + size])
+        stream = pickle.loads(pickle.dumps(stream)) if start < 40 else stream
+    whole = BLRExpertAggregator().fit(X, y)
+    assert_allclose(stream.weights_, whole.weights_, rtol=1e-8)
+    assert stream.regret_ == pytest.approx(whole.regret_)
+
+
+@pytest.mark.parametrize("first_unit", [0, 1e-3])
+def test_a_lasting_rise_in_the_losses_is_no_outlier(first_unit):
+    X, y = three_experts()
+    X[:200], y[:200] = first_unit * X[:200, ::-1], first_unit * y[:200]
+    assert_allclose(BLRExpertAggregator().fit(X, y).weights_, [1, 0, 0], atol=1e-3)
+
+
+def test_an_expert_who_foresees_the_spikes_wins():
+    X, y = three_experts()
+    y[40::40], X[40::40, 1] = 1000, 900
+    assert_allclose(BLRExpertAggregator().fit(X, y).weights_, [0, 1, 0], atol=1e-3)
 
 
 def test_an_expert_that_fails_twice_loses_its_weight():

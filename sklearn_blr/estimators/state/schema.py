@@ -520,6 +520,7 @@ EXPERT_AGGREGATOR = Attributes(
             Positional(largest=VECTOR, rest=VECTOR),
             required_from=None,
         ),
+        Key("_first_losses", "_first_losses", Nullable(MATRIX), required_from=None),
         Key("expert_losses_", "expert_losses_", VECTOR),
         Key("weights_", "weights_", NOT_NEGATIVE_VECTOR),
         Key("regret_", "regret_", REPORTED),
