@@ -51,7 +51,8 @@ result = BLRMixtureOptimizer(temperature=10, random_state=0).minimize(
 MixtureDisplay.from_result(result, himmelblau, vectorized=True, ax=panels[2])
 panels[2].set_title("MixtureDisplay")
 
-# These counts vary more than Poisson's, whose intervals are therefore too narrow.
+# These counts vary more than Poisson's, whose intervals are therefore too narrow. The Poisson fit
+# warns of that, and the plot shows it.
 X = rng.normal(size=(1000, 3))
 counts = rng.poisson(np.exp(1.5 + X @ [0.5, -0.3, 0]) * rng.gamma(2, 0.5, 1000))
 X_train, X_test, y_train, y_test = train_test_split(X, counts, test_size=0.5, random_state=0)

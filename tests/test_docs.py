@@ -101,7 +101,8 @@ def test_the_clusters_of_wines(monkeypatch, tmp_path):
 
 
 def test_the_pictures_of_the_displays(monkeypatch, tmp_path):
-    coverages = picture("plots", monkeypatch, tmp_path)["coverages"]
+    with pytest.warns(UserWarning, match="overdispersed.*'poisson'"):  # The example shows why.
+        coverages = picture("plots", monkeypatch, tmp_path)["coverages"]
     errors = {name: abs(c.observed[0] - c.predicted[0]).max() for name, c in coverages.items()}
     assert errors["negative_binomial"] < 0.05 < errors["poisson"]
     assert (tmp_path / "band.png").stat().st_size > 10_000
