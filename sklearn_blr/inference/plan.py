@@ -52,7 +52,7 @@ def plan(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Se
     `n_classes` is 0 for regression. Raise `ValueError` if the settings cannot work together.
     """
     settings = replace(settings, n_classes=n_classes)
-    _check_classes(n_classes, None if settings.is_stream else n_rows)
+    check_class_count(n_classes, None if settings.is_stream else n_rows)
     if settings.is_partitioned:
         _check_partitioned(settings, n_features)
     if settings.solver.is_online:
@@ -106,7 +106,7 @@ def _covariance_type(settings: Settings, n_rows: int, n_features: int) -> str:
     return given
 
 
-def _check_classes(n_classes: int, n_rows: int | None) -> None:
+def check_class_count(n_classes: int, n_rows: int | None) -> None:
     """Refuse too many classes. `n_rows` is None for a stream, whose length is unknown."""
     way_out = "Merge rare classes or, if y is a quantity, use BLRRegressor."
     if n_classes > MAX_CLASSES:

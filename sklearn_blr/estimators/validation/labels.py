@@ -13,7 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.checks import as_numpy, distinct_labels
-from sklearn_blr.inference.plan import MANY_CLASSES, MAX_CLASSES, _check_classes
+from sklearn_blr.inference.plan import MANY_CLASSES, MAX_CLASSES, check_class_count
 
 
 def known_labels(y: Array, classes: Array) -> Array:
@@ -67,7 +67,7 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
         )
     given = None if classes is None else as_numpy("classes", classes).ravel()
     if given is not None and given.size > MAX_CLASSES:  # Counting is quicker than the checks below.
-        _check_classes(len(set(given.tolist())), None)
+        check_class_count(len(set(given.tolist())), None)
     if is_first:
         known = _classes_of_first_batch(y) if given is None else check_labels(given)
     else:
@@ -88,9 +88,9 @@ def stream_classes(classifier: Any, y: Array, classes: Any, *, is_first: bool) -
 def _classes_of_first_batch(y: Array) -> Array:
     """Return the sorted classes of y. Raise, as `fit` does, if y looks like an identifier."""
     classes = check_labels(y)
-    _check_classes(len(classes), None)  # Giving `classes` would not lift this limit.
+    check_class_count(len(classes), None)  # Giving `classes` would not lift this limit.
     try:
-        _check_classes(len(classes), len(y))
+        check_class_count(len(classes), len(y))
     except ValueError as error:
         raise ValueError(f"{error} To keep these classes, give them as `classes`.") from None
     return classes
