@@ -28,7 +28,7 @@ from sklearn_blr import (
     priors,
     summary,
 )
-from tests.hardening.test_combinations import CELLS
+from tests.estimators.test_combinations import CELLS
 from tests.latent import models as latent
 from tests.tables import LIKELIHOODS, TASKS, Pinball, estimator_for, make_table, streamed
 

@@ -9,7 +9,14 @@ from sklearn.metrics import accuracy_score, r2_score
 
 from sklearn_blr import BLRRegressor, predict_dist
 from sklearn_blr.metrics import interval_coverage, log_density_scorer, neg_crps_scorer
-from tests.partitions.pieces import AWKWARD, Watched, cut, cut_frame, frame_of, of_unknown_length
+from tests.estimators.dask.pieces import (
+    AWKWARD,
+    Watched,
+    cut,
+    cut_frame,
+    frame_of,
+    of_unknown_length,
+)
 from tests.tables import estimator_for, make_table
 
 LENGTHS = (0, 119, 1)

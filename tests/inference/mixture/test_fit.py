@@ -76,7 +76,7 @@ def test_a_skewed_posterior_against_quadrature(learn_weights, temperature):
     ("name", "load"), [("breast_cancer", load_breast_cancer), ("iris", load_iris)]
 )
 def test_standard_deviations_come_closer_to_nuts(name, load):
-    reference = json.loads((Path(__file__).parents[1] / "data" / "nuts.json").read_text())
+    reference = json.loads((Path(__file__).parents[2] / "data" / "nuts.json").read_text())
     X, y = load(return_X_y=True)
     single = BLRClassifier(prior_precision=1).fit(scale(X), y)
 

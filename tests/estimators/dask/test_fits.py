@@ -13,7 +13,7 @@ from sklearn.base import clone
 
 from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor, priors
 from sklearn_blr.estimators.dask import read_partitions
-from tests.partitions.pieces import (
+from tests.estimators.dask.pieces import (
     AWKWARD,
     Watched,
     assert_same_posterior,

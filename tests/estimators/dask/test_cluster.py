@@ -13,8 +13,14 @@ from distributed import Client, LocalCluster, wait
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sklearn_blr import BLRClassifier, BLRRegressor
-from tests.partitions import test_row_order as order
-from tests.partitions.pieces import AWKWARD, assert_same_posterior, cut, fit_both, of_unknown_length
+from tests.estimators.dask import test_row_order as order
+from tests.estimators.dask.pieces import (
+    AWKWARD,
+    assert_same_posterior,
+    cut,
+    fit_both,
+    of_unknown_length,
+)
 from tests.tables import make_table
 
 

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr import rule
-from tests.mixture.landscapes import BOX, GaussianModes, Recorder, matches, optimizer
+from tests.search.landscapes import BOX, GaussianModes, Recorder, matches, optimizer
 
 
 def divergence(mixture, logpdf):

@@ -10,7 +10,7 @@ from scipy import optimize
 from scipy.stats import special_ortho_group
 
 from sklearn_blr import rule
-from tests.mixture.landscapes import (
+from tests.search.landscapes import (
     BOX,
     MINIMA,
     Recorder,

@@ -19,7 +19,7 @@ from numpy.testing import assert_equal
 from sklearn_blr import BLRRegressor, load, persistence, save
 from tests.tables import make_table
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 HEADER = "sklearn_blr.json.npy"
 KINDS = [
     *(f"format_2/{name}" for name in ("regression", "softmax_block", "bayesbinn")),

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from sklearn_blr import BLRClassifier, BLRGaussianMixture, BLRRegressor
 from sklearn_blr.backend import resolve_device
-from tests.partitions.pieces import AWKWARD, cut, frame_of
+from tests.estimators.dask.pieces import AWKWARD, cut, frame_of
 from tests.tables import make_table
 
 

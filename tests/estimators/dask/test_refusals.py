@@ -9,7 +9,7 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor, leave_one_out
-from tests.partitions.pieces import Watched, cut, cut_frame, frame_of, of_unknown_length
+from tests.estimators.dask.pieces import Watched, cut, cut_frame, frame_of, of_unknown_length
 from tests.tables import MINIBATCH_SOLVERS, estimator_for, make_table
 
 

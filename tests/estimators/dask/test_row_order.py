@@ -15,7 +15,7 @@ from sklearn_blr import (
     BLRRegressor,
 )
 from sklearn_blr.metrics import interval_coverage, log_density_scorer, neg_crps_scorer
-from tests.partitions.pieces import assert_same_posterior
+from tests.estimators.dask.pieces import assert_same_posterior
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"x": RNG.standard_normal(600), "key": RNG.integers(0, 9, 600)})

@@ -17,7 +17,7 @@ from sklearn_blr.estimators.state.saved_types import Key, Record
 from tests.latent.models import MODELS, fitted
 from tests.tables import make_table
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[2] / "data"
 FILES = sorted(DATA.glob(f"*format_{schema.FORMAT}/*.npz"))
 RECORDS = {name: value for name, value in vars(schema).items() if isinstance(value, Record)}
 
