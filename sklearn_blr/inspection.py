@@ -12,13 +12,15 @@ from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClas
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, checks
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.leave_one_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.exposure import feature_names
+from sklearn_blr.predictive.arguments import central_levels
 from sklearn_blr.predictive.predict import weight_distribution
+from sklearn_blr.result import FitResult
 
 __all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
 
@@ -142,10 +144,10 @@ class Summary(dict[str, Array]):
         return f"<table><thead>{line(head, 'th')}</thead><tbody>{cells}</tbody></table>"
 
 
-_NUMERIC_COLUMNS = ("mean", "std", "low", "high")
+_NUMERIC_COLUMNS = ("mean", "std", "low", "high", "median")
 
 
-def summary(model: Any, coverage: float = 0.95) -> Summary:
+def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summary:
     """Return each weight's posterior mean, standard deviation and central credible interval.
 
     The columns are `feature`, `mean`, `std`, `low` and `high`. A column `class` comes first for
@@ -153,11 +155,16 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     features have the names and the units that the preceding steps give them. `model` is as in
     `predict_dist`, and must be linear.
 
+    With ``of="hyperparameters"`` the table has a row for each value that the fit learnt, and also
+    the column `median`. The row "weights" is the sd of the weights' shared prior, a group's label
+    is that group's sd, and a name such as "scale" is a parameter of the likelihood.
+
     Returns
     -------
     dict of arrays
         The result prints as a table, and ``pandas.DataFrame(table)`` converts it.
     """
+    checks.one_of(("weights", "hyperparameters"), "of", of)
     transformers, estimator = _unwrap(model)
     _refuse_drift(estimator, "summary", "Read its coef_path_ and coef_path_std_.")
     result = estimator._result
@@ -166,6 +173,8 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
             "summary describes a linear model, and this one has hidden_layer_sizes. Use "
             "sklearn.inspection for the effects of its features, or posterior_ for its weights."
         )
+    if of == "hyperparameters":
+        return _hyperparameter_summary(result, coverage)
     estimator._warn_without_posterior()
     names = feature_names(estimator, _column_names(transformers, estimator))
     if result.scaling.intercept:
@@ -184,6 +193,23 @@ def summary(model: Any, coverage: float = 0.95) -> Summary:
     features = np.array(names * n_blocks, dtype=object)
     table.update(feature=features, mean=mean, std=std, low=low, high=high)
     return table
+
+
+def _hyperparameter_summary(result: FitResult, coverage: float) -> Summary:
+    levels = np.append(central_levels(coverage), 0.5)
+    if (marginals := result.marginals) is None:
+        raise ValueError(
+            "This model has no posterior over its hyperparameters. That needs a converged fit of a "
+            "BLRRegressor or BLRClassifier with solver='auto', prior='gaussian', a full covariance "
+            "and a likelihood that is a distribution. A model from an earlier release must be "
+            "fitted again. For single values, read prior_precision_ and likelihood_."
+        )
+    features = np.empty(len(marginals), dtype=object)  # A label may itself be a tuple.
+    for row, marginal in enumerate(marginals):
+        features[row] = marginal.name
+    mean, std = np.reshape([marginal.mean_and_std() for marginal in marginals], (-1, 2)).T
+    low, high, median = np.reshape([each.quantiles(levels) for each in marginals], (-1, 3)).T
+    return Summary(feature=features, mean=mean, std=std, low=low, high=high, median=median)
 
 
 def _column_names(transformers: list[Any], estimator: Any) -> list[str]:

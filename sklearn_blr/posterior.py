@@ -13,7 +13,7 @@ from scipy import sparse
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.families.covariance import DenseCovariance, DiagonalCovariance
+from sklearn_blr.families.covariance import DenseCovariance, DiagonalCovariance, EmpiricalCovariance
 from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.models.linear_outputs import (
     LinearOutputs,
@@ -44,7 +44,7 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class GaussianPart:
-    """A component with Gaussian weights, or Student-t weights if the noise is learnt."""
+    """A component with Gaussian weights, Student-t weights if the noise is learnt, or draws."""
 
     mean: Array
     uncertainty: WeightUncertainty
@@ -77,6 +77,13 @@ class GaussianPart:
         return covariance + np.tile(
             self.common_shift.dense_after(self.units), (self.n_classes,) * 2
         )
+
+    def centered_draws(self) -> Array:
+        """Return all draws, (d, draws), of a component that consists of draws."""
+        covariance = self.uncertainty.covariance
+        assert isinstance(covariance, EmpiricalCovariance)
+        by_output = covariance.deviations.reshape(-1, self.units.shape[1], covariance.n_draws)
+        return self.mean[:, None] + np.concatenate([self.units @ block for block in by_output])
 
     def sample(self, n_samples: int, rng: np.random.Generator) -> Array:
         ratios = noise_variance_ratios(self.uncertainty.noise_dof, n_samples, rng)
@@ -177,7 +184,7 @@ def mean_layers(result: FitResult) -> list[Array]:
     The scaling is folded in, so the layers map the user's X to y or to the logits.
     """
     scales, centers = result.scaling.output_map(result.model.sizes[-1])
-    layers = result.model.layers(result.only.q.mean)
+    layers = result.model.layers(result.mode.q.mean)
     layers[0] = layers[0] @ result.scaling.design.to_user_units().T
     layers[-1] = scales[:, None] * layers[-1]
     if result.model.biases:

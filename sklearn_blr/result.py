@@ -18,13 +18,14 @@ from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import DenseCovariance, StoredCovariance, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.families.fitted import BernoulliWeights, FittedWeights, PointMass
+from sklearn_blr.families.fitted import BernoulliWeights, Draws, FittedWeights, PointMass
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import Traits
-from sklearn_blr.models.linear_outputs import LinearOutputs
+from sklearn_blr.models.linear_outputs import DrawnOutputs, LinearOutputs
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.models.network.outputs import LinearizedOutputs, SampledOutputs
 from sklearn_blr.models.outputs import Outputs
+from sklearn_blr.priors.marginal import Marginal
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,14 @@ class Component:
         assert isinstance(self.q, Gaussian)
         return self.q
 
+    def varied(self, q: FittedWeights, precisions: Array) -> Component:
+        """Return a component of the same linear model, with another q and prior `precisions`.
+
+        The `precisions` are those of all outputs, which share them.
+        """
+        prior = replace(self.prior, precisions=precisions[: self.prior.precisions.size])
+        return replace(self, q=q, prior=prior, data_site=None)
+
     def with_diagnostics(self, **changes: Any) -> Component:
         """Return the component with these fields of its `Diagnostics` replaced."""
         return replace(self, diagnostics=replace(self.diagnostics, **changes))
@@ -96,21 +105,27 @@ class FitResult:
     covariance_type: str | None  # None if the solver learns no covariance
     temperature: float
     design_effect: float  # the factor by which class weights overstate the rows' information
+    # If the components integrate over hyperparameters: the fit at the most probable values.
+    plug_in: Component | None = None
+    # The posterior of each learnt hyperparameter, or None if the fit does not estimate them.
+    marginals: tuple[Marginal, ...] | None = None
 
     @property
     def likelihood(self) -> ObservationModel:
-        """The first component's likelihood. The others differ only in their hyperparameters."""
-        return self.components[0].likelihood
+        """The likelihood of the `mode`. Those of the components differ only in their values."""
+        return self.mode.likelihood
 
     @property
     def traits(self) -> Traits:
         return self.likelihood.traits
 
     @property
-    def only(self) -> Component:
-        """The single component of a result that is not a mixture."""
-        (component,) = self.components
-        return component
+    def mode(self) -> Component:
+        """The fit at the most probable hyperparameters, from which a later fit continues.
+
+        Of a mixture over several modes of the weights, this is the first.
+        """
+        return self.plug_in or self.components[0]
 
     @property
     def is_mixture(self) -> bool:
@@ -119,7 +134,7 @@ class FitResult:
     @property
     def has_posterior(self) -> bool:
         """Whether the weights are uncertain. A mixture of point estimates counts as uncertain."""
-        return self.is_mixture or not isinstance(self.only.q, PointMass)
+        return self.is_mixture or not isinstance(self.mode.q, PointMass)
 
     @property
     def loss_divisor(self) -> float:
@@ -129,7 +144,23 @@ class FitResult:
     def with_only(self, component: Component) -> FitResult:
         """Return the same model with this one component."""
         return replace(
-            self, components=(component,), weights=np.ones(1), diagnostics=component.diagnostics
+            self,
+            components=(component,),
+            weights=np.ones(1),
+            diagnostics=component.diagnostics,
+            plug_in=None,
+            marginals=None,
+        )
+
+    def integrated(
+        self,
+        components: tuple[Component, ...],
+        weights: Array,
+        marginals: tuple[Marginal, ...] | None,
+    ) -> FitResult:
+        """Return the same fit, with a posterior that integrates over its hyperparameters."""
+        return replace(
+            self, components=components, weights=weights, plug_in=self.mode, marginals=marginals
         )
 
     def reported_covariance(self, component: Component) -> StoredCovariance:
@@ -148,9 +179,15 @@ class FitResult:
         q, model, scaling = component.q, self.model, self.scaling
         if isinstance(q, PointMass | BernoulliWeights):
             return SampledOutputs(scaling, model, q)
+        if isinstance(q, Draws):
+            return DrawnOutputs(scaling, q, component.prior.precisions)
         covariance = self.reported_covariance(component)
         if model.is_linear:
             prior, dof = component.prior.precisions, component.likelihood.noise_dof
+            if self.plug_in is not None:
+                # Within such a component the prior's variance is proportional to the noise's, so
+                # the whole covariance shares the noise's uncertainty.
+                prior = np.zeros_like(prior)
             return LinearOutputs(scaling, q.mean, covariance, prior, dof)
         if isinstance(covariance, DenseCovariance):
             return LinearizedOutputs(scaling, model, q.mean, covariance, component.tangent)
@@ -166,6 +203,33 @@ class FitResult:
     def member_weights(self) -> Array:
         """The mixture weights of the `members`."""
         return self.weights[self.weights > 0]
+
+    @cached_property
+    def mean_model(self) -> Outputs | None:
+        """A linear mixture's `Outputs` at its mean weights, which give its mean outputs at once."""
+        if not (self.is_mixture and self.model.is_linear):
+            return None
+        mean = sum(
+            weight * c.q.mean for weight, c in zip(self.weights, self.components, strict=True)
+        )
+        return LinearOutputs(self.scaling, mean, PointMass(mean).covariance, 0.0, None)
+
+    @cached_property
+    def stacked_outputs(self) -> Outputs | None:
+        """The members of a binary classifier's mixture, as the outputs of one linear model.
+
+        One call then serves them all. This is None unless all have dense Gaussians.
+        """
+        components = [member.component for member in self.members]
+        is_binary = self.n_classes == 2 and self.model.is_linear and self.is_mixture
+        if not is_binary or not all(isinstance(each.q, Gaussian) for each in components):
+            return None
+        covariances = list(map(self.reported_covariance, components))
+        blocks = [each for each in covariances if isinstance(each, DenseCovariance)]
+        if len(blocks) < len(covariances):
+            return None
+        mean = np.concatenate([each.q.mean for each in components])
+        return LinearOutputs(self.scaling, mean, DenseCovariance.stacked(blocks), 0.0, None)
 
     @cached_property
     def suits_float32(self) -> bool:

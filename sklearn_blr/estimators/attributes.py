@@ -15,10 +15,10 @@ from sklearn_blr.result import FitResult
 
 
 def fitted_attributes(result: FitResult, likelihood: Likelihood, dtype: str) -> dict[str, Any]:
-    """Return all the attributes of a fit with one component. `dtype` is that of X."""
+    """Return all the attributes of an estimator's own fit. `dtype` is that of X."""
     diagnostics = result.diagnostics
     attributes: dict[str, Any] = posterior_attributes(result, dtype) | {
-        "prior_precision_": _as_reported(result.only.prior.reported),
+        "prior_precision_": _as_reported(result.mode.prior.reported),
         "likelihood_": likelihood,
         "solver_": result.solver,
         "covariance_type_": result.covariance_type,

@@ -6,14 +6,15 @@ from typing import Any
 
 from sklearn_blr.backend import Array, as_float, device_of
 from sklearn_blr.backend.caller import warn_caller
+from sklearn_blr.data import Rows
 from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.inputs import check_target, check_weights, result_dtype
+from sklearn_blr.families.fitted import Draws
 from sklearn_blr.likelihoods.gaussian import variance_inflation
 from sklearn_blr.predictive import ClassDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
-from sklearn_blr.predictive.leave_one_out import left_out
-from sklearn_blr.predictive.predict import class_link
-from sklearn_blr.result import FitResult
+from sklearn_blr.predictive.leave_one_out import left_out, left_out_by_draws, reweighted
+from sklearn_blr.result import Component, FitResult
 
 
 def left_out_scores(
@@ -35,28 +36,52 @@ def left_out_scores(
                 "how far a half_life has faded each row. For new rows, use "
                 "predict_dist(X).logpdf(y)."
             )
-        *moments, influence, is_lost = left_out(result, rows)
-        if n_lost := int(rows.device.xp.count_nonzero(is_lost)):
-            warn_caller(
-                f"{n_lost} rows alone determine their own predictions, to within rounding, so "
-                "their scores are not to be trusted. The prior is flat, or the fit exact: refit "
-                "without such a row to score it.",
-                RuntimeWarning,
-            )
-        if result.n_classes:
-            classes = ClassDistribution(class_link(result), moments, estimator.classes_)
-            log_density = classes.logpdf(y)
+        if isinstance(result.components[0].q, Draws):
+            log_density, influence = left_out_by_draws(result, rows)
         else:
-            variance = variance_inflation(result.likelihood.noise_dof) * moments[1]
-            log_density = distribution_of_y(result.likelihood, moments[0], variance).logpdf(rows.y)
+            log_density, influence = _gaussian_scores(estimator, rows, y)
         scores = {"log_density": log_density, "influence": influence}
         return {name: as_float(values, result_dtype(X)) for name, values in scores.items()}
+
+
+def _gaussian_scores(estimator: SupervisedEstimator, rows: Rows, y: Array) -> tuple[Array, Array]:
+    """Return the log densities and the influences under one Gaussian, or a mixture of them."""
+    result, xp = estimator._result, rows.device.xp
+
+    def scores(component: Component) -> tuple[Array, Array, Array]:
+        mean, variance, influence, is_undetermined = left_out(result, component, rows)
+        likelihood = component.likelihood
+        if result.n_classes:
+            link = likelihood.probabilities
+            log_density = ClassDistribution(link, (mean, variance), estimator.classes_).logpdf(y)
+        else:
+            variance = variance_inflation(likelihood.noise_dof) * variance
+            log_density = distribution_of_y(likelihood, mean, variance).logpdf(rows.y)
+        return log_density, influence, is_undetermined
+
+    *at_mode, is_undetermined = scores(result.mode)
+    if count := int(xp.count_nonzero(is_undetermined)):
+        warn_caller(
+            f"{count} rows alone determine their own predictions, to within rounding, so their "
+            "scores are not to be trusted. The prior is flat, or the fit exact: refit without such "
+            "a row to score it.",
+            RuntimeWarning,
+        )
+    if result.plug_in is None:
+        return at_mode[0], at_mode[1]
+    by_component = zip(*map(scores, result.components), strict=True)
+    *own, fails = (xp.stack(columns, axis=1) for columns in by_component)
+    # A merged component can be wider than a row's site allows. The mode stands in for it there.
+    pairs = zip(at_mode, own, strict=True)
+    log_densities, influences = (xp.where(fails, mode[:, None], each) for mode, each in pairs)
+    exponents = rows.batch(slice(None)).weight / result.loss_divisor
+    return reweighted(result.weights, log_densities, influences, exponents)
 
 
 def _check_model(result: FitResult) -> None:
     """Refuse a model whose rows cannot be left out without refitting."""
     instead = "Use cross_val_score"
-    if not result.model.is_linear or result.is_mixture:
+    if not result.model.is_linear or (result.is_mixture and result.plug_in is None):
         raise ValueError(
             "leave_one_out is for one linear model, not a mixture or one with hidden_layer_sizes. "
             f"{instead}."
@@ -66,7 +91,7 @@ def _check_model(result: FitResult) -> None:
             f"The {result.traits.name} loss is no likelihood, so it cannot give the log density "
             f"that leave_one_out reports. {instead}."
         )
-    if not result.only.q.covariance.keeps_correlations:
+    if not result.mode.q.covariance.keeps_correlations:
         raise ValueError(
             "leave_one_out needs the correlations between weights, to tell how they would move. "
             f"{instead}, or covariance_type='full' with solver='auto'."

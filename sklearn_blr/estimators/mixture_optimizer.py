@@ -180,7 +180,7 @@ class BLRMixtureOptimizer(MixturePredictions):
         """Set the attributes of a mixture, given a fitted estimator for each component."""
         model = copy(estimators[0])
         if len(estimators) > 1:
-            components = tuple(each._result.only for each in estimators)
+            components = tuple(each._result.mode for each in estimators)
             mixture = replace(model._result, components=components, weights=weights)
             vars(model).update(posterior_attributes(mixture, model._dtype))
         kept = {name: value for name, value in vars(self).items() if name not in FROM_COMPONENTS}

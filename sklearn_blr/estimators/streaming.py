@@ -11,6 +11,7 @@ import numpy as np
 from sklearn_blr.backend import Device
 from sklearn_blr.data import Rows
 from sklearn_blr.estimators.attributes import fitted_attributes
+from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.plan import (
@@ -54,7 +55,7 @@ def stream_to_continue(
     if stream is not None:
         earlier = stream.structure
     elif estimator._is_fitted:
-        result = estimator._result
+        result = estimator._result.with_only(estimator._result.mode)
         earlier = structure_of_result(result, estimator.likelihood_)
     settings = plan_stream(settings, earlier, rows.n_rows, rows.X.shape[1], settings.n_classes)
     structure = structure_of_settings(settings, likelihood)
@@ -79,6 +80,6 @@ class DeferredAttributes:
     def values(self) -> dict[str, Any]:
         """Return the attributes by name."""
         with np.errstate(all="ignore"), self.device.active():
-            result = self.stream.posterior(self.settings, self.device)
+            result = integrate(self.stream.posterior(self.settings, self.device), self.settings)
         likelihood = with_learnt_values(self.likelihood, result.likelihood)
         return fitted_attributes(result, likelihood, self.dtype)

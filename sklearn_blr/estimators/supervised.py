@@ -38,6 +38,7 @@ from sklearn_blr.estimators.validation.parameters import (
     read_settings,
 )
 from sklearn_blr.inference.fit import fit
+from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.online import online_scaling
 from sklearn_blr.inference.plan import plan
 from sklearn_blr.inference.problem import Problem, build_problem
@@ -162,7 +163,9 @@ class SupervisedEstimator(BLREstimator):
             A weight counts as that many copies of the row.
         """
         with state.all_or_nothing(self), self._preparing(X, y, sample_weight) as prepared:
-            self._set_new_result(fit(prepared.problem, prepared.start), prepared)
+            problem = prepared.problem
+            result = fit(problem, prepared.start)
+            self._set_new_result(integrate(result, problem.settings, problem), prepared)
         return self
 
     @contextmanager

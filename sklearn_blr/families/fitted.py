@@ -10,7 +10,11 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.families import Gaussian
-from sklearn_blr.families.covariance import DiagonalCovariance, RowSpaceCovariance
+from sklearn_blr.families.covariance import (
+    DiagonalCovariance,
+    EmpiricalCovariance,
+    RowSpaceCovariance,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,24 @@ class RowSpaceGaussian:
     mean: Array
     covariance: RowSpaceCovariance
     inner_mean: Array  # in the coordinates of that space
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Equally weighted draws of the weights, of shape (draws, d).
+
+    They are ordered so that their first quarter gives nearly the same averages as all of them.
+    """
+
+    values: Array
+
+    @cached_property
+    def mean(self) -> Array:
+        return self.values.mean(axis=0)
+
+    @cached_property
+    def covariance(self) -> EmpiricalCovariance:
+        return EmpiricalCovariance.of((self.values - self.mean).T)
 
 
 @dataclass(frozen=True)
@@ -65,4 +87,4 @@ class BernoulliWeights:
         return np.where((uniform < self.probability)[:, self.index], self.on, self.off)
 
 
-FittedWeights: TypeAlias = Gaussian | RowSpaceGaussian | PointMass | BernoulliWeights
+FittedWeights: TypeAlias = Gaussian | RowSpaceGaussian | Draws | PointMass | BernoulliWeights

@@ -72,7 +72,7 @@ def _warn_if_unreliable(problem: Problem, result: FitResult, unit: str) -> None:
             RuntimeWarning,
         )
     if problem.traits.overdispersion_advice:
-        warn_of_overdispersion(problem, result.only)
+        warn_of_overdispersion(problem, result.mode)
 
 
 def _convergence_advice(problem: Problem) -> str:

@@ -102,5 +102,5 @@ def _first_state(problem: Problem, start: FitResult | None) -> State:
 
 def _has_same_rows(problem: Problem, start: FitResult, model: NetworkModel, weights: Array) -> bool:
     """Return whether the rows give the `start`'s weights the same loss as its own rows did."""
-    site, loss = start.only.data_site, model.loss(weights, problem.rows)
+    site, loss = start.mode.data_site, model.loss(weights, problem.rows)
     return site is not None and math.isclose(loss, site.loss, rel_tol=1e-6)

@@ -109,9 +109,9 @@ class _Hierarchy:
             np.full(n_shrunk, global_precision), np.zeros((n_outputs, n_shrunk)), global_precision
         )
         noise = first_scales(problem, start).noise
-        if start is None or start.only.prior.precisions.size != problem.prior.width:
+        if start is None or start.mode.prior.precisions.size != problem.prior.width:
             return _State(sites, noise / (FIRST_NOISE_SHARE if problem.noise.is_learnt else 1))
-        earlier = start.only.prior
+        earlier = start.mode.prior
         precisions = earlier.precisions[self.shrunk_indices] * self.unit**2
         sites = replace(sites, precisions=np.where(precisions > 0, precisions, global_precision))
         if earlier.mean is not None and start.model.sizes[-1] == n_outputs:

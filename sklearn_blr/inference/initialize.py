@@ -58,7 +58,7 @@ def first_scales(problem: Problem, start: FitResult | None) -> Scales:
     """Return the prior's scale and the noise's precision that a fit starts at."""
     prior, noise = problem.prior.scale.value, problem.noise.value
     if start is not None and problem.prior.scale.is_learnt:
-        prior = start.only.prior.scales[SHARED_SCALE]
+        prior = start.mode.prior.scales[SHARED_SCALE]
     if start is not None and problem.noise.is_learnt and start.traits.conjugate:
         noise = start.likelihood.noise.value
     return Scales(prior, noise)

@@ -66,7 +66,7 @@ def _fit_in_row_space(problem: Problem, start: FitResult | None) -> Component:
     """
     space = row_space_of(problem)
     inner = projected(problem, space)
-    return mapped_back(_direct_driver(inner)(inner, None), problem, space)
+    return mapped_back(_direct_driver(inner)(inner, None), problem.prior, space)
 
 
 def fit_fixed(problem: Problem, values: Mapping[str, Array], start: FitResult | None) -> Component:

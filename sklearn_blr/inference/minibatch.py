@@ -224,8 +224,8 @@ def _first_q(
         keep = 1 - parameters.dropout_rate * droppable
         mean = mean if start is None else mean / like(keep[units], mean)
         return SpikeAndSlab(mean, precision, device.move(units), like(keep, mean))
-    if start and start.only.data_site and has_same_covariance(start, Diagonal(), weights.size):
-        curvature = start.only.data_site.curvature.without_negatives().diagonal()
+    if start and start.mode.data_site and has_same_covariance(start, Diagonal(), weights.size):
+        curvature = start.mode.data_site.curvature.without_negatives().diagonal()
         curvature = curvature / (start.total_weight * loss_unit)
         precision = as_float(prior_precision, dtype) + like(curvature, mean)
     return MeanField(mean, precision)

@@ -32,7 +32,7 @@ def network_start(problem: Problem, start: FitResult | None) -> NetworkStart:
     likelihood, prior = problem.likelihood, network_prior(problem)
     noise = first_scales(problem, start).noise
     if start is not None:
-        prior = prior.with_values(start.only.prior.scales)
+        prior = prior.with_values(start.mode.prior.scales)
     elif not problem.model.is_linear:
         noise /= FIRST_NOISE_SHARE if problem.noise.is_learnt else 1.0
         if likelihood.learnt is not None:

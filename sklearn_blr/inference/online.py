@@ -72,7 +72,7 @@ def fit_online(problem: Problem, start: FitResult | None) -> FitResult:
     settings, weight = problem.settings, problem.total_weight
     site, earlier_weight = None, 0.0
     if start is not None and start.solver == settings.solver.name:
-        site, earlier_weight = start.only.data_site, start.total_weight
+        site, earlier_weight = start.mode.data_site, start.total_weight
     q, curve = _first_q(problem, site), []
     for _ in range(1 if settings.is_stream else settings.max_iter or 1):
         q, total_loss = sweep(

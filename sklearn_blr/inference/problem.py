@@ -172,24 +172,29 @@ class Problem:
         )
 
 
+def feature_prior(scaling: Scaling, settings: Settings) -> FeaturePrior:
+    """Return a linear model's prior in the scaled coordinates, before anything is learnt."""
+    return FeaturePrior.of(
+        scaling,
+        settings.prior_precision,
+        settings.groups,
+        standardize=settings.standardize,
+        flat_intercept=settings.traits.flat_intercept,
+        flat_unshrunk=settings.traits.flat_intercept and settings.traits.link == "identity",
+    )
+
+
 def build_problem(
     rows: Source, scaling: Scaling, settings: Settings, past: AccumulatedSite | None = None
 ) -> Problem:
     """Scale the target, and express the likelihood and the prior in the scaled coordinates."""
-    total_weight, traits = rows.total_weight + (past.weight if past else 0.0), settings.traits
+    total_weight = rows.total_weight + (past.weight if past else 0.0)
     if not 1 / _LARGEST_COUNT < total_weight / settings.temperature < _LARGEST_COUNT:
         raise ValueError(
             f"sample_weight sums to {rows.total_weight:g} at temperature={settings.temperature:g}. "
             "A weight counts copies of a row: rescale it, or bring the temperature nearer 1."
         )
-    prior = FeaturePrior.of(
-        scaling,
-        settings.prior_precision,
-        settings.groups,
-        standardize=settings.standardize,
-        flat_intercept=traits.flat_intercept,
-        flat_unshrunk=traits.flat_intercept and traits.link == "identity",
-    )
+    prior = feature_prior(scaling, settings)
     rows, likelihood = scaled_target(rows, scaling), settings.likelihood_for(scaling, total_weight)
     first_output = likelihood.initial_output(rows) if scaling.intercept else 0.0
     likelihood = likelihood.initialized(rows, first_output, settings.temperature)

@@ -20,6 +20,7 @@ from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import DenseCovariance, RowSpace, RowSpaceCovariance
 from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.problem import Problem
+from sklearn_blr.priors.features import FeaturePrior
 from sklearn_blr.result import Component
 
 
@@ -78,9 +79,9 @@ def projected(problem: Problem, space: RowSpace) -> Problem:
     return replace(problem, rows=rows, scaling=_inner_scaling(problem.scaling, space), prior=prior)
 
 
-def mapped_back(inner: Component, problem: Problem, space: RowSpace) -> Component:
-    """Return the component over all weights of the `problem`. Its site stays in the row space."""
-    q, prior = inner.gaussian, problem.prior
+def mapped_back(inner: Component, prior: FeaturePrior, space: RowSpace) -> Component:
+    """Return the component over all weights of the `prior`. Its site stays in the row space."""
+    q = inner.gaussian
     scale = float(inner.prior.precisions[0])
     assert isinstance(q.covariance, DenseCovariance)
     mean = to_host(space.to_weights(device_of(space.loadings).move(q.mean[:, None]))[:, 0])

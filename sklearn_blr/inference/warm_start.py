@@ -46,7 +46,7 @@ def carried_weights(network: Network, weights: Array, old: Scaling, new: Scaling
 
 def warm_mean(start: FitResult, problem: Problem) -> Array:
     """Return the weights that give the `start`'s outputs in the coordinates of the problem."""
-    component = start.only
+    component = start.mode
     mean = component.q.mean if component.tangent is None else component.tangent
     layers = carried_weights(start.model, mean, start.scaling, problem.scaling)
     # One fit may have an output for each class, and the other one for each contrast of classes.
@@ -75,7 +75,7 @@ def with_unused_units_reset(network: Network, weights: Array, fresh: Array, size
 
 def has_same_covariance(start: FitResult, structure: Structure, n_weights: int) -> bool:
     """Return whether the `start` is a Gaussian whose covariance has this structure and size."""
-    q = start.only.q
+    q = start.mode.q
     return (
         isinstance(q, Gaussian) and q.mean.size == n_weights and q.covariance.structure == structure
     )
@@ -83,7 +83,7 @@ def has_same_covariance(start: FitResult, structure: Structure, n_weights: int) 
 
 def warm_covariance(start: FitResult, problem: Problem) -> Covariance:
     """Return the `start`'s covariance in the coordinates of a problem with as many weights."""
-    return start.only.gaussian.covariance.rescaled(rescaling(start.scaling, problem.scaling))
+    return start.mode.gaussian.covariance.rescaled(rescaling(start.scaling, problem.scaling))
 
 
 def warm_gaussian(start: FitResult, problem: Problem, q: Gaussian) -> tuple[Gaussian, bool]:

@@ -8,7 +8,7 @@ the predictive distribution.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
@@ -27,6 +27,8 @@ from sklearn_blr.likelihoods.robust import target_quantile
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
+from sklearn_blr.priors.hyperpriors import PrecisionPrior
+from sklearn_blr.priors.marginal import Marginal
 
 # The `slack`, in nats, of a loss that is integrated by Gauss-Hermite quadrature. The number of
 # nodes changes with the variance, so the sum can jump slightly from one step to the next.
@@ -87,6 +89,8 @@ class ObservationModel:
     fixed: frozenset[str] = field(default=frozenset(), repr=False)
     # The learnt hyperparameters at the start of the fit, as a point of `Coordinates`.
     first_point: Array = field(default=None, repr=False)
+    # The posterior sd of the log of each learnt hyperparameter, by Laplace's approximation.
+    log_stds: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
 
     # By how many nats a sum of expected losses may disagree with its derivatives, because of
     # quadrature. A line search accepts a rise of this size.
@@ -176,6 +180,30 @@ class ObservationModel:
         costly work may be done in float32. The terms are always float64.
         """
         return one_output(*quadrature_terms(partial(self.pointwise, y), mean, variance, self.width))
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        """Return the loss of each of n rows for each of C Markov chains, (C, n), on the host.
+
+        `outputs` has shape (outputs, C, n), and may be overwritten. `values` holds the learnt
+        hyperparameters, each of shape (C, 1). A subclass may override this and `chain_slopes`.
+        """
+        return np.stack([terms.loss for terms in self._terms_by_chain(y, outputs, values)])
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        """Return the derivatives of `chain_losses` in the `outputs`, in the shape of those."""
+        gradients = [terms.gradient.T for terms in self._terms_by_chain(y, outputs, values)]
+        return np.stack(gradients, axis=1)
+
+    def _terms_by_chain(
+        self, y: Array, outputs: Array, values: Mapping[str, Array]
+    ) -> Iterator[RowTerms]:
+        if not values:  # One call then serves all chains.
+            flat = self.terms(np.tile(y, outputs.shape[1]), outputs.reshape(len(outputs), -1).T)
+            yield from map(RowTerms, *(t.reshape(-1, y.size, *t.shape[1:]) for t in flat[:3]))
+            return
+        for chain in range(outputs.shape[1]):
+            own = {name: float(column[chain, 0]) for name, column in values.items()}
+            yield self.with_values(own).terms(y, outputs[:, chain].T)
 
     def product(self, coupling: Array, direction: Array) -> Array:
         """Multiply each row's curvature matrix by a direction, of shape (n, outputs)."""
@@ -323,8 +351,22 @@ class ObservationModel:
 
             return np.add(fits.sum(block), list(map(learnt.hyperprior_loss, values)))
 
-        point, distance = minimize_cost(costs, learnt)
-        return self.moved_to(point), distance
+        point, distance, errors = minimize_cost(costs, learnt)
+        stds = {p.name: float(error) for p, error in zip(learnt.parameters, errors, strict=True)}
+        return replace(self.moved_to(point), log_stds=stds), distance
+
+    def marginals(self) -> tuple[Marginal, ...]:
+        """Return the posterior of each learnt value, as a normal in its log, cut at its bounds."""
+        return tuple(
+            Marginal.log_normal(p.name, p.value, self.log_stds[p.name], p.low, p.high)
+            for p in self.hyperparameters
+            if p.name in self.log_stds
+        )
+
+    @property
+    def noise_hyperprior(self) -> PrecisionPrior | None:
+        """The prior of a learnt `noise`, under which the posterior integrates over it."""
+        return None
 
     def updated_to(self, value: float, fits: RowFits) -> tuple[Self, float]:
         """Return what `updated` does, for a model with one scale, whose formula gave this `value`.

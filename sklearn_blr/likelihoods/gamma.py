@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from scipy import special
 
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
@@ -67,6 +69,17 @@ class GammaModel(ObservationModel):
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         return self._terms_at(y, outputs[:, 0], 0.0)
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        shape, log_y = values.get("shape", self.shape), np.log(y)
+        exact = shape - shape * np.log(shape) + special.gammaln(shape)
+        stirling = np.log(2 * np.pi / shape) / 2 + 1 / (12 * shape)
+        log_ratios = log_y - outputs[0]
+        misfit = shape * (np.expm1(log_ratios) - log_ratios)
+        return misfit + log_y + np.where(shape > _STIRLING_SHAPE, stirling, exact)
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        return -values.get("shape", self.shape) * np.expm1(np.log(y) - outputs)
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._terms_at(y, mean[:, 0], as_float(variance[:, 0]))

@@ -7,12 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
+from scipy.special import chdtri, ndtr
+
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
-from sklearn_blr.priors.hyperpriors import GammaVariance
+from sklearn_blr.priors.hyperpriors import GammaVariance, PrecisionPrior
+from sklearn_blr.priors.marginal import NORMAL_SCORES, Marginal
 
 _TRAITS = Traits("gaussian", "identity", conjugate=True, convex=True, flat_intercept=True)
 # The next three floors on the noise's standard deviation keep the precision of an exact fit finite.
@@ -113,6 +117,22 @@ class GaussianModel(ObservationModel):
     @property
     def noise_dof(self) -> float | None:
         return self.dof
+
+    @property
+    def noise_hyperprior(self) -> PrecisionPrior | None:
+        """The same with groups as without. Only the mode's value follows REML there."""
+        hyperprior = self.precision.hyperprior
+        return (
+            replace(hyperprior, shape=_PRIOR_SHAPE)
+            if isinstance(hyperprior, GammaVariance)
+            else None
+        )
+
+    def marginals(self) -> tuple[Marginal, ...]:
+        if self.dof is None:
+            return ()
+        ratios = chdtri(self.dof, ndtr(NORMAL_SCORES)) / self.dof  # of the precision to its mean
+        return (Marginal("scale", math.log(self.reported_values["scale"]) - np.log(ratios) / 2),)
 
     def with_noise(self, precision: float, dof: float | None) -> Self:
         dof = max(dof, _LEAST_DOF) if dof is not None and self.precision.is_learnt else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -92,6 +93,15 @@ class HeteroscedasticModel(ObservationModel):
         # The Hessian can be indefinite, so the Fisher information replaces it.
         information = xp.stack([precision, xp.full_like(precision, 2.0)], axis=1)
         return self._with_cross_term(terms._replace(curvature=information), xp.zeros_like(error))
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        squares = (outputs[0] - y) ** 2 + max(self.least_noise**2, _LEAST_SQUARE)
+        return outputs[1] + (squares * np.exp(-2 * outputs[1]) + math.log(2 * math.pi)) / 2
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        errors, precisions = outputs[0] - y, np.exp(-2 * outputs[1])
+        squares = errors**2 + max(self.least_noise**2, _LEAST_SQUARE)
+        return np.stack([precisions * errors, 1 - precisions * squares])
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -76,6 +77,13 @@ class Coordinates:
         low = np.where(self._powers > 0, np.maximum(low, at_least_noise), low)
         return low, np.where(self._powers < 0, np.minimum(high, at_least_noise), high)
 
+    @property
+    def has_noise_at_bound(self) -> bool:
+        """Whether a parameter that sets the noise's size is at a bound, as in an exact fit."""
+        low, high = self.bounds()
+        is_at_bound = np.minimum(self.point - low, high - self.point) < _DIFFERENCE
+        return bool(np.any(is_at_bound & (self._powers != 0)))
+
     def with_noise_times(self, factor: float) -> Array:
         """Return the point at which the noise's variance is multiplied by `factor`."""
         return self.point + self._powers * math.log(factor)
@@ -97,8 +105,16 @@ class Coordinates:
         return other + np.where(powers == 0, share * (own - other), mean)
 
 
-def minimize_cost(costs: Callable[[Array], Array], start: Coordinates) -> tuple[Array, float]:
-    """Return the point of least cost within the bounds, and its distance in standard errors.
+class Minimum(NamedTuple):
+    """What `minimize_cost` finds."""
+
+    point: Array
+    distance: float  # from the start, in standard errors
+    standard_errors: Array  # of the point's coordinates
+
+
+def minimize_cost(costs: Callable[[Array], Array], start: Coordinates) -> Minimum:
+    """Return the point of least cost within the bounds.
 
     The method is projected Newton with finite differences. `costs` takes several points at once, so
     that one pass over the rows serves them all.
@@ -124,14 +140,20 @@ def minimize_cost(costs: Callable[[Array], Array], start: Coordinates) -> tuple[
         for halvings in range(_MAX_HALVINGS):
             trial = np.clip(point + step / 2**halvings, low, high)
             if length < _SHORT_STEP:
-                return trial, distance + length
+                return Minimum(trial, distance + length, _standard_errors(hessian))
             if (trial_cost := costs([trial])[0]) < cost:
                 break
         else:
             break
         point, cost = trial, trial_cost
         distance += length
-    return point, distance
+    return Minimum(point, distance, _standard_errors(hessian))
+
+
+def _standard_errors(hessian: Array) -> Array:
+    """Return each coordinate's standard error, which is at most about 1 where the cost is flat."""
+    eigenvalues, eigenvectors = np.linalg.eigh(np.nan_to_num(hessian, posinf=0.0, neginf=0.0))
+    return np.sqrt(eigenvectors**2 @ (1 / np.maximum(eigenvalues, 1.0)))
 
 
 def _differences(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +78,13 @@ class LogisticModel(ObservationModel):
         variance = as_float(variance[:, 0])
         loss, slope, curvature = _expected_softplus_terms(sign * mean[:, 0], variance)
         return one_output(loss, sign * slope, curvature)
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        margins = (1 - 2 * y) * outputs[0]
+        return np.maximum(margins, 0.0) + np.log1p(np.exp(-np.abs(margins)))
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        return 1 / (1 + np.exp(-outputs)) - y
 
     def baseline_misfit(self, rows: Rows, output: float) -> float:
         return self.log_misfit(class_entropy(rows))

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
+
+import numpy as np
+from scipy import special
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.special import betaln
@@ -67,6 +71,18 @@ class NegativeBinomialModel(CountModel):
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         return self._normalized(y, super().terms(y, outputs))
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        dispersion = np.reshape(values.get("dispersion", self.dispersion), (-1, 1))
+        logits, failures = outputs[0] + np.log(dispersion), 1 / dispersion
+        counts, positions = np.unique(y, return_inverse=True)  # Few counts are distinct.
+        normalizers = np.log(counts + failures) + special.betaln(failures, counts + 1)
+        softplus = np.maximum(logits, 0.0) + np.log1p(np.exp(-np.abs(logits)))
+        return (y + failures) * softplus - y * logits + normalizers[:, positions]
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        failures = 1 / values.get("dispersion", self.dispersion)
+        return (y + failures) / (1 + failures * np.exp(-outputs)) - y
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._normalized(y, super().expected_terms(y, mean, variance))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
+
+import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.special import gammaln
@@ -37,6 +40,12 @@ class PoissonModel(CountModel):
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         return self._terms_at(y, outputs[:, 0], 0.0)
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        return np.exp(outputs[0]) - y * outputs[0] + gammaln(y + 1)
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        return np.exp(outputs) - y
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         return self._terms_at(y, mean[:, 0], as_float(variance[:, 0]))

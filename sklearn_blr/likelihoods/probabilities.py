@@ -16,6 +16,7 @@ from sklearn_blr.data import Rows
 
 # Gauss-Hermite nodes for a binary classifier's summaries, which are then accurate to about 1e-9.
 N_BINARY_NODES = 32
+_LARGEST_LOGIT = 700.0  # Its exponential is still finite.
 
 
 class Probabilities(Protocol):
@@ -117,6 +118,16 @@ class SoftmaxDraws(SoftmaxOverPoints):
     """
 
     logits: Array
+
+    def mean(self) -> Array:
+        if self.logits.shape[1] > 1:
+            return super().mean()
+        # This is several times faster. Each class has its own sum, so a tiny one keeps its digits.
+        xp = namespace(self.logits)
+        odds = xp.exp(xp.minimum(self.logits, _LARGEST_LOGIT))
+        first = 1 / (1 + odds)
+        totals = xp.concat([xp.sum(first, axis=2), xp.vecdot(odds, first)], axis=1)
+        return totals / xp.sum(totals, axis=1, keepdims=True)
 
     def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:
         xp = namespace(self.logits)

@@ -8,7 +8,7 @@ that do not quite descend the sum, and the fit would stall.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -131,6 +131,20 @@ class JointSoftmax(SoftmaxModel):
 
     def to_logits(self, outputs: Array) -> Array:
         return like(self.class_basis.T, outputs) @ outputs
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        logits = np.tensordot(self.class_basis.T, outputs, axes=1)
+        logits -= logits.max(axis=0)
+        observed = np.take_along_axis(logits, y.astype(np.intp)[None, None], axis=0)[0]
+        return np.log(np.exp(logits, out=logits).sum(axis=0)) - observed
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        shares = np.tensordot(self.class_basis.T, outputs, axes=1)
+        shares -= shares.max(axis=0)
+        np.exp(shares, out=shares)
+        shares /= shares.sum(axis=0)
+        shares -= one_hot(y, self.n_classes).T[:, None, :]
+        return np.tensordot(self.class_basis, shares, axes=1)
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)

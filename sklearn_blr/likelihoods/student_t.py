@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
+from scipy import special
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
@@ -114,6 +116,23 @@ class StudentTModel(ObservationModel):
         irls_weight = (df + 1) / (df_times_variance + square)
         loss = (df + 1) / 2 * namespace(error).log1p(square / df_times_variance) + normalizer
         return loss, irls_weight * error, (df + 1) / (df + 3) * irls_weight
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        df, reach = self._df_and_reach(values)
+        normalizer = (
+            special.gammaln(df / 2) - special.gammaln((df + 1) / 2) + np.log(np.pi * reach) / 2
+        )
+        return (df + 1) / 2 * np.log1p((outputs[0] - y) ** 2 / reach) + normalizer
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        df, reach = self._df_and_reach(values)
+        errors = outputs - y
+        return (df + 1) * errors / (reach + errors * errors)
+
+    def _df_and_reach(self, values: Mapping[str, Array]) -> tuple[Array, Array]:
+        """Return the degrees of freedom, and their product with the squared scale."""
+        df, scale = values.get("df", self.df), values.get("scale", self.scale)
+        return df, df * (scale / self.target_scale) ** 2
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         # y is subtracted first, so that nodes which are close together are not rounded to equality.

@@ -12,6 +12,7 @@ import numpy as np
 from sklearn_blr.backend import HOST, Array, device_of, like, namespace
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families.covariance import RowVariance, StoredCovariance
+from sklearn_blr.families.fitted import Draws
 from sklearn_blr.likelihoods.gaussian import variance_inflation
 from sklearn_blr.models.outputs import Outputs, Summaries, finite, map_rows, unchanged
 
@@ -143,3 +144,31 @@ class LinearOutputs(Outputs):
         weights = (self.weights[..., None] + shifts).mT.reshape(-1, self.design.width)
         outputs = self._outputs(X, weights, self.output_centers.repeat(n_samples))
         return namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))
+
+
+class DrawnOutputs(LinearOutputs):
+    """The `Outputs` of a linear model whose posterior is a set of draws."""
+
+    def __init__(self, scaling: Scaling, q: Draws, prior_precisions: Array) -> None:
+        super().__init__(scaling, q.mean, q.covariance, prior_precisions, None)
+        # Predictions use a quarter of the draws, moved to the mean of all.
+        self.n_draws = -(-len(q.values) // 4)
+        draws = q.values[: self.n_draws]
+        draws = (draws - draws.mean(axis=0) + q.mean).reshape(self.n_draws, *self.weights.shape)
+        by_output = (draws * self.output_scales[:, None]).swapaxes(0, 1)
+        self._draws = by_output.reshape(-1, self.design.width)
+
+    def map_draws(self, X: Array, function: Summaries) -> list[Array]:
+        """Apply `function` to the outputs ``(rows, outputs, draws)``, a block of rows at a time."""
+        device = device_of(X)
+        design, draws = self.design.to(device), device.move(self._draws)
+        centers = device.move(self.output_centers[:, None])
+
+        def block(rows: Array) -> Iterable[Array]:
+            outputs = device.xp.reshape(
+                design.outputs(rows, draws), (rows.shape[0], -1, self.n_draws)
+            )
+            finite(outputs[:, :, 0])  # A row that is not finite shows in every draw.
+            return function(outputs + centers if self.output_centers.any() else outputs)
+
+        return map_rows(X, design.width + 4 * draws.shape[0], block)

@@ -9,30 +9,35 @@ from __future__ import annotations
 
 import math
 
-from sklearn_blr.backend import Array, like, namespace
+import numpy as np
+
+from sklearn_blr.backend import HOST, Array, like, namespace, to_host
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.linalg import identity, rounded_cholesky
+from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.data import Rows
+from sklearn_blr.families.fitted import Draws
 from sklearn_blr.likelihoods.base import RowTerms
 from sklearn_blr.likelihoods.traits import FitContext
 from sklearn_blr.models.linear_outputs import LinearOutputs
-from sklearn_blr.result import FitResult
+from sklearn_blr.result import Component, FitResult
 from sklearn_blr.solvers.table import SOLVER_SPECS
 
 # If less than this share of the outputs' precision remains without a row, then that row alone
 # determined its outputs. The share is 1 minus the leverage, and below this it is mostly rounding.
 _LEAST_REMAINDER = 1e-7
+# A density of zero counts as this in a component's weight, which would otherwise be infinite.
+_LEAST_LOG_DENSITY = -1e100
 
 
-def left_out(result: FitResult, rows: Rows) -> list[Array]:
-    """Return four arrays that describe each row's outputs under the posterior without that row.
+def left_out(result: FitResult, component: Component, rows: Rows) -> list[Array]:
+    """Return four arrays that describe each row's outputs under a Gaussian without that row.
 
     The first two are the outputs' mean (n, outputs) and variance, in the user's units. The third is
     the row's influence (n,), which is the KL divergence from the full posterior to the one without
     the row. The fourth (n,) is True if the row alone determined its outputs. The other results are
     then only rounding error.
     """
-    component = result.only
     scaling = result.scaling
     # A saved model does not record its number of quadrature points. The default is always used, so
     # that saving does not change the result.
@@ -67,6 +72,57 @@ def left_out(result: FitResult, rows: Rows) -> list[Array]:
     # Quadrature needs about 64 numbers for each entry of a row's variance.
     row_bytes = 512 * math.prod(variances.shape[1:])
     return map_blocks(block, row_blocks(rows.n_rows, row_bytes, rows.device), rows.device)
+
+
+def reweighted(
+    weights: Array, log_densities: Array, influences: Array, exponents: Array
+) -> tuple[Array, Array]:
+    """Return each row's left-out log density and influence under a mixture, each of shape (n,).
+
+    The arguments are the M components' `weights` on the host, their own results of shape (n, M),
+    and the power (n,) to which each row's likelihood was raised. Leaving a row out also changes the
+    weights: each is divided by what the row contributed to that component's evidence.
+    """
+    xp, log_weights = namespace(log_densities), like(np.log(weights), log_densities)
+    changes = -exponents[:, None] * xp.maximum(log_densities, _LEAST_LOG_DENSITY)
+    changes -= log_sum_exp(log_weights + changes, axis=1)
+    log_density = log_sum_exp(log_weights + changes + log_densities, axis=1)[:, 0]
+    return log_density, xp.maximum((influences - changes) @ xp.exp(log_weights), 0.0)
+
+
+def left_out_by_draws(result: FitResult, rows: Rows) -> tuple[Array, Array]:
+    """Act as `reweighted` for a posterior of draws, by truncated importance sampling.
+
+    Each draw's weight is cut at the root of their number times the mean (Ionides, 2008), because a
+    single draw could otherwise decide an influential row's score.
+    """
+    scaling, device = result.scaling, rows.device
+    rows = rows.mapped(to_host)
+    n_draws = sum(len(each.q.values) for each in result.components if isinstance(each.q, Draws))
+
+    def block(indices: slice) -> tuple[Array, Array]:
+        batch = rows.batch(indices)
+        y = (batch.y - scaling.target_center) / scaling.target_scale
+        losses = []
+        for component in result.components:
+            assert isinstance(component.q, Draws)
+            draws = component.q.values
+            outputs = scaling.design.outputs(batch.X, draws.reshape(-1, scaling.design.width))
+            outputs = batch.shifted(outputs).reshape(y.size, len(draws), -1).T
+            losses.append(component.likelihood.chain_losses(y, outputs, {}))
+        logs = -np.concatenate(losses).T - result.likelihood.constant(1.0)
+        changes = -(batch.weight / result.loss_divisor)[:, None] * np.maximum(
+            logs, _LEAST_LOG_DENSITY
+        )
+        changes -= log_sum_exp(changes, axis=1)
+        influence = -changes.mean(axis=1) - math.log(n_draws)
+        changes = np.minimum(changes, -math.log(n_draws) / 2)
+        log_density = log_sum_exp(changes + logs, axis=1) - log_sum_exp(changes, axis=1)
+        return log_density[:, 0], np.maximum(influence, 0.0)
+
+    row_bytes = 64 * n_draws * result.model.sizes[-1]
+    log_density, influence = map_blocks(block, row_blocks(rows.n_rows, row_bytes, HOST), HOST)
+    return device.move(log_density), device.move(influence)
 
 
 def _remove_separate(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:

@@ -105,7 +105,7 @@ class MixedRegressionDistribution(NumericalDistribution):
         return self._result(draws)
 
 
-@dataclass(frozen=True)
+@dataclass
 class MixedProbabilities:
     """A weighted mixture of posteriors over class probabilities. See `Probabilities`."""
 
@@ -171,3 +171,24 @@ class MixedProbabilities:
             device_levels,
             xp.take_along_axis(ordered, ranks, axis=2),
         )
+
+
+class StackedProbabilities(MixedProbabilities):
+    """A mixture of binary classifiers whose outputs' `means` and `variances` are columns of arrays.
+
+    The mean probability then takes one call of the `link` for all components.
+    """
+
+    def __init__(
+        self, link: Callable[..., Probabilities], weights: Array, means: Array, variances: Array
+    ) -> None:
+        columns = (slice(k, k + 1) for k in range(len(weights)))
+        super().__init__([link(means[:, k], variances[:, k]) for k in columns], weights)
+        xp = namespace(means)
+        self._together = link(xp.reshape(means, (-1, 1)), xp.reshape(variances, (-1, 1)))
+
+    def mean(self) -> Array:
+        means = self._together.mean()
+        xp = namespace(means)
+        by_component = xp.reshape(means, (-1, len(self.weights), 2))
+        return xp.minimum(like(self.weights, means) @ by_component, 1.0)

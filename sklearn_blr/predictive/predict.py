@@ -7,17 +7,20 @@ An `offset` (n,) is a known part of each row's output, such as the log of an exp
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from sklearn_blr.backend import Array, device_of, like, namespace
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.special import expit, softmax
+from sklearn_blr.families.fitted import Draws
+from sklearn_blr.families.pieces import piece_moments, piece_weights
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxDraws
-from sklearn_blr.models.linear_outputs import noise_variance_ratios
+from sklearn_blr.models.linear_outputs import DrawnOutputs, noise_variance_ratios
 from sklearn_blr.models.network.outputs import SampledOutputs
 from sklearn_blr.models.outputs import Summaries, unchanged
 from sklearn_blr.posterior import GaussianPart, part_of
@@ -25,6 +28,7 @@ from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_
 from sklearn_blr.predictive.mixed import (
     MixedProbabilities,
     MixedRegressionDistribution,
+    StackedProbabilities,
     average,
     mixed_moments,
 )
@@ -51,6 +55,8 @@ def _shifted(outputs: Array, offset: Array | None) -> Array:
 
 def mean_outputs(result: FitResult, X: Array) -> Array:
     """Return the posterior mean of the outputs, of shape (n, outputs)."""
+    if result.mean_model is not None:
+        return result.mean_model.mean(X)
     return _averaged(result, lambda member: member.outputs.mean(X))
 
 
@@ -62,17 +68,39 @@ def output_moments(result: FitResult, X: Array) -> Sequence[Array]:
     return mixed_moments(result.member_weights, *zip(*moments, strict=True))
 
 
+class _Piece(NamedTuple):
+    """One Gaussian of the mixture that describes each row's outputs."""
+
+    weight: float
+    member: Member
+    mean: Array
+    variance: Array
+
+
+def _gaussian_pieces(result: FitResult, X: Array, offset: Array | None) -> Iterator[_Piece]:
+    """Yield one piece for each member, or several for a member that consists of draws."""
+    for weight, member in zip(result.member_weights.tolist(), result.members, strict=True):
+        outputs = member.outputs
+        if not isinstance(outputs, DrawnOutputs):
+            mean, variance = outputs.map_moments(X)
+            yield _Piece(weight, member, _shifted(mean, offset), variance)
+            continue
+        moments = partial(piece_moments, keep_exp_mean=result.traits.link == "log")
+        means, variances = outputs.map_draws(X, moments)
+        for k, share in enumerate(piece_weights(outputs.n_draws).tolist()):
+            yield _Piece(weight * share, member, _shifted(means[..., k], offset), variances[..., k])
+
+
 def target_mean(result: FitResult, X: Array, offset: Array | None) -> Array:
     """Return a regressor's predictive mean, of shape (n,)."""
     if result.traits.link == "identity":
         # The variance is not needed, which saves most of the work.
         return mean_outputs(result, X)[:, 0]
 
-    def mean(member: Member) -> Array:
-        outputs, variance = member.outputs.map_moments(X)
-        return mean_of_y(member.component.likelihood, _shifted(outputs, offset), variance)
-
-    return _averaged(result, mean)
+    return sum(
+        piece.weight * mean_of_y(piece.member.component.likelihood, piece.mean, piece.variance)
+        for piece in _gaussian_pieces(result, X, offset)
+    )
 
 
 def target_moments(
@@ -98,43 +126,47 @@ def target_distribution(
 ) -> RegressionDistribution:
     """Return the distribution of a new y or, if `epistemic`, of its expected value."""
 
-    def distribution(member: Member, dtype: str) -> RegressionDistribution:
-        likelihood = member.component.likelihood
-        mean, variance = member.outputs.map_moments(X)
-        dependent = likelihood.noise_dof and member.outputs.noise_dependent_variance(X)
+    def distribution(piece: _Piece, dtype: str) -> RegressionDistribution:
+        likelihood = piece.member.component.likelihood
+        dependent = likelihood.noise_dof and piece.member.outputs.noise_dependent_variance(X)
         return distribution_of_y(
             likelihood,
-            _shifted(mean, offset),
-            variance,
+            piece.mean,
+            piece.variance,
             dtype,
             epistemic=epistemic,
             noise_dependent=dependent,
         )
 
-    if not result.is_mixture:
-        return distribution(result.members[0], dtype)
-    parts = [distribution(member, "float64") for member in result.members]
-    return MixedRegressionDistribution(parts, result.member_weights, dtype)
+    pieces = list(_gaussian_pieces(result, X, offset))
+    if len(pieces) == 1:
+        return distribution(pieces[0], dtype)
+    parts = [distribution(piece, "float64") for piece in pieces]
+    return MixedRegressionDistribution(parts, np.array([piece.weight for piece in pieces]), dtype)
 
 
 def weight_distribution(result: FitResult) -> RegressionDistribution:
     """Return the distribution of each weight of a linear model, centred over any classes."""
-
-    def distribution(member: Member) -> RegressionDistribution:
+    parts, weights = [], []
+    for weight, member in zip(result.member_weights, result.members, strict=True):
         part = part_of(result, member)
+        if isinstance(member.component.q, Draws):
+            assert isinstance(part, GaussianPart)
+            draws = part.centered_draws()
+            means, variances = (moment[:, 0].T for moment in piece_moments(draws[:, None, :]))
+            pairs = zip(means, variances, strict=True)
+            parts += [RegressionDistribution(mean, variance, 0.0, None) for mean, variance in pairs]
+            weights += list(weight * piece_weights(draws.shape[1]))
+            continue
         dof = member.component.likelihood.noise_dof
         variance = part.centered_variance()
         if dof is not None:
             assert isinstance(part, GaussianPart)
-            dof = student_dof(
-                dof, variance, part.uncertainty.noise_dependent.variances_after(part.units)
-            )
-        return RegressionDistribution(part.mean, variance, 0.0, dof)
-
-    parts = list(map(distribution, result.members))
-    return (
-        MixedRegressionDistribution(parts, result.member_weights) if result.is_mixture else parts[0]
-    )
+            dependent = part.uncertainty.noise_dependent.variances_after(part.units)
+            dof = student_dof(dof, variance, dependent)
+        parts.append(RegressionDistribution(part.mean, variance, 0.0, dof))
+        weights.append(weight)
+    return MixedRegressionDistribution(parts, np.array(weights)) if len(parts) > 1 else parts[0]
 
 
 def _sample_members(
@@ -196,7 +228,7 @@ def sample_probabilities(
 
 def _is_sampled(result: FitResult) -> bool:
     """Return whether the outputs are represented by draws, and not by a mean and a variance."""
-    return isinstance(result.members[0].outputs, SampledOutputs)
+    return isinstance(result.members[0].outputs, SampledOutputs | DrawnOutputs)
 
 
 def mean_output_decides(result: FitResult) -> bool:
@@ -211,6 +243,8 @@ def class_link(result: FitResult) -> Callable[..., Probabilities]:
     link = SoftmaxDraws if _is_sampled(result) else result.likelihood.probabilities
     if not result.is_mixture:
         return link
+    if result.stacked_outputs is not None:
+        return partial(StackedProbabilities, link, result.member_weights)
     return partial(MixedProbabilities.from_logits, link, result.member_weights)
 
 
@@ -218,18 +252,20 @@ def map_logits(result: FitResult, X: Array, function: Summaries = unchanged) -> 
     """Apply `function` to the arrays that describe the logits, a block of rows at a time.
 
     These arrays are the mean and variance of the outputs, or draws of the logits. For a mixture,
-    the arrays of all members follow one another. They are the arguments that the result of
-    `class_link` takes.
+    the arrays of all members follow one another, or are their `stacked_outputs`. They are the
+    arguments that the result of `class_link` takes.
     """
 
     def of_member(member: Member, rows: Array, function: Summaries) -> list[Array]:
-        if not isinstance(member.outputs, SampledOutputs):
+        if not isinstance(member.outputs, SampledOutputs | DrawnOutputs):
             return member.outputs.map_moments(rows, function)
         to_logits = result.likelihood.to_logits
         return member.outputs.map_draws(rows, lambda outputs: function(to_logits(outputs)))
 
     if not result.is_mixture:
         return of_member(result.members[0], X, function)
+    if result.stacked_outputs is not None:
+        return result.stacked_outputs.map_moments(X, function)
     device = device_of(X)
     n_outputs = len(result.members) * result.model.sizes[-1]
     blocks = row_blocks(X.shape[0], 8 * _VALUES_PER_OUTPUT * n_outputs, device, _MIN_BLOCK_ROWS)

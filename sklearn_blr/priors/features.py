@@ -13,7 +13,7 @@ from sklearn_blr.backend import Array
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.priors.gaussian import GaussianPrior, PriorTerm
 from sklearn_blr.priors.hyperparameters import Precision
-from sklearn_blr.priors.hyperpriors import HalfCauchy
+from sklearn_blr.priors.hyperpriors import HalfStudent
 
 # The precision of an intercept or an unshrunk weight that acts on a logit or a log, for a scaled
 # column. An sd of 10 hardly changes a finite estimate. It keeps the estimate finite where the rows
@@ -86,8 +86,7 @@ class FeaturePrior:
             fixed[-1] = WEAK_PRECISION
         if not (is_flat or flat_unshrunk):
             fixed[:n_features] = WEAK_PRECISION * (shrunk[:n_features] == 0)
-        # The half-Cauchy is vague, but its tail keeps the weights of separable classes finite.
-        hyperprior = HalfCauchy() if given is None and shrunk.any() else None
+        hyperprior = HalfStudent() if given is None and shrunk.any() else None
         flat_normalizer = -float(np.sum(np.log(units[fixed + shrunk == 0])))
         return cls(fixed, shrunk, Precision(SHARED_SCALE, 1.0, hyperprior), unit, flat_normalizer)
 

@@ -44,7 +44,7 @@ class Hyperparameter:
 
     def hyperprior_loss(self, value: float) -> float:
         """Return minus the log density of the hyperprior at `value`, or 0 if there is none."""
-        return 0.0 if self.hyperprior is None else self.hyperprior.loss(value)
+        return 0.0 if self.hyperprior is None else float(self.hyperprior.loss(value))
 
     def at(self, value: float) -> Self:
         """Return the hyperparameter at a new value. A learnt one is still learnt."""

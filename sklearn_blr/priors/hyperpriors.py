@@ -6,11 +6,15 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
+from sklearn_blr.backend import Array
+
 
 class Hyperprior(Protocol):
     """A prior over one positive value."""
 
-    def loss(self, value: float) -> float:
+    def loss(self, value: Array) -> Array:
         """Return minus the log density of ``log(value)``, up to a constant."""
 
 
@@ -34,26 +38,41 @@ def _positive_root(a: float, b: float, c: float) -> float:
 class LogUniform:
     """The improper prior that gives every order of magnitude the same probability."""
 
-    def loss(self, value: float) -> float:
-        return 0.0
+    def loss(self, value: Array) -> Array:
+        return 0.0 * value
+
+
+@dataclass(frozen=True)
+class HalfStudent:
+    """A prior for a precision whose sd is half-Student-t, with 4 degrees of freedom and scale 1.
+
+    That distribution is flat near zero, and its tail allows large weights. A half-Cauchy's tail
+    would be too heavy: the weights of separable classes would have no posterior mean.
+    """
+
+    def loss(self, value: Array) -> Array:
+        return 2.5 * np.log1p(0.25 / value) + 0.5 * np.log(value)
+
+    def slope(self, value: Array) -> Array:
+        """Return the derivative of `loss` in ``log(value)``."""
+        return 0.5 - 2.5 / (4 * value + 1)
+
+    def curvature(self, value: float) -> float:
+        return 10 * value / (4 * value + 1) / (4 * value + 1)
+
+    def best(self, energy: float, count: float) -> float:
+        return _positive_root(4 * energy, 2 * (count - 1) - energy, (count + 4) / 2)
 
 
 @dataclass(frozen=True)
 class HalfCauchy:
-    """A prior for a precision whose standard deviation is half-Cauchy with scale 1.
+    """A prior for a variance whose square root is half-Cauchy with scale 1.
 
-    That distribution is flat near zero and has a heavy tail. By symmetry, the same density serves
-    for a variance.
+    By symmetry, the same density serves for a precision.
     """
 
-    def loss(self, value: float) -> float:
-        return math.log1p(value) - 0.5 * math.log(value)
-
-    def curvature(self, value: float) -> float:
-        return value / (1 + value) / (1 + value)
-
-    def best(self, energy: float, count: float) -> float:
-        return _positive_root(energy, (count - 1) / 2 - energy, (count + 1) / 2)
+    def loss(self, value: Array) -> Array:
+        return np.log1p(value) - 0.5 * np.log(value)
 
 
 @dataclass(frozen=True)
@@ -62,7 +81,7 @@ class HalfCauchyStd:
 
     scale: float
 
-    def loss(self, value: float) -> float:
+    def loss(self, value: Array) -> Array:
         return HalfCauchy().loss((value / self.scale) ** 2)
 
 
@@ -73,8 +92,8 @@ class GammaPrior:
     shape: float
     rate: float
 
-    def loss(self, value: float) -> float:
-        return self.rate * value - self.shape * math.log(value)
+    def loss(self, value: Array) -> Array:
+        return self.rate * value - self.shape * np.log(value)
 
     def curvature(self, value: float) -> float:
         return self.rate * value
@@ -94,8 +113,8 @@ class GammaVariance:
     scale: float
     floor: float
 
-    def loss(self, value: float) -> float:
-        return self.curvature(value) + self.shape * math.log(value)
+    def loss(self, value: Array) -> Array:
+        return self.curvature(value) + self.shape * np.log(value)
 
     def curvature(self, value: float) -> float:
         return self.floor * value + 1 / (self.scale * value)

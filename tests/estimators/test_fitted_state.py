@@ -122,7 +122,7 @@ def test_a_learnt_prior_can_be_given_back(task, parameters, standardize):
         given.set_params(prior="gaussian")
     given = pickle.loads(pickle.dumps(given.fit(X, y)))
     assert_equal(given.prior_precision_, learnt.prior_precision_)
-    assert_allclose(*(model._result.only.prior.precisions for model in (given, learnt)))
+    assert_allclose(*(model._result.mode.prior.precisions for model in (given, learnt)))
     if not given.hidden_layer_sizes:
         assert posterior_gap(given, learnt) < 0.05
 

@@ -17,7 +17,7 @@ UNEVEN = np.linspace(0.5, 20, N_FEATURES)
 
 
 def is_in_row_space(model):
-    return isinstance(model._result.only.q, RowSpaceGaussian)
+    return isinstance(model._result.mode.q, RowSpaceGaussian)
 
 
 @pytest.mark.parametrize("fit_intercept", [True, False])

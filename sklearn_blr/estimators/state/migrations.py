@@ -52,15 +52,18 @@ def _from_format_2(state: Plain) -> Plain:
 def _from_format_3(state: Plain) -> Plain:
     """Format 3 keeps neither the temperature nor the class weights of the fit itself.
 
-    The parameters stand in for them. It has no sandwich covariance, so predictions stay the same.
+    The parameters stand in for them. It has no sandwich covariance, and does not integrate
+    over hyperparameters, so predictions stay the same.
     """
     attributes, fit, stream = state["attributes"], state["fit"], state["stream"]
     unweighted = {"design_effect": 1.0, "score_variance": None}
+    plug_in: Plain = {"likelihood_stds": {}, "marginals": None, "integrated": None}
 
     def record(old: Plain) -> Plain:
         temperature = attributes["temperature"]
         is_valid = isinstance(temperature, Real) and 0 < float(temperature) < math.inf
-        return _with_scale(old) | unweighted | {"temperature": temperature if is_valid else 1.0}
+        added = unweighted | plug_in | {"temperature": temperature if is_valid else 1.0}
+        return _with_scale(old) | added
 
     if "classes_" in attributes:
         attributes = attributes | {"_class_weight": attributes["class_weight"]}

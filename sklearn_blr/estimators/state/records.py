@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,13 @@ from sklearn_blr.families.covariance import (
     RowSpaceCovariance,
     SymmetricMatrix,
 )
-from sklearn_blr.families.fitted import BernoulliWeights, FittedWeights, PointMass, RowSpaceGaussian
+from sklearn_blr.families.fitted import (
+    BernoulliWeights,
+    Draws,
+    FittedWeights,
+    PointMass,
+    RowSpaceGaussian,
+)
 from sklearn_blr.latent.kalman.fit import KalmanResult
 from sklearn_blr.likelihoods.registry import saved_model
 from sklearn_blr.likelihoods.traits import FitContext
@@ -111,10 +117,61 @@ def _weights_from_saved(record: dict[str, Any]) -> FittedWeights:
     return RowSpaceGaussian(mean, in_row_space, row_space["mean"])
 
 
+def _integrated_to_saved(result: FitResult) -> tuple[dict[str, Any], ...] | None:
+    """Return what sets each component apart from the mode, if the two differ."""
+    if result.plug_in is None:
+        return None
+    records = []
+    for weight, component in zip(result.weights, result.components, strict=True):
+        q, values = component.q, component.likelihood.values
+        record = {
+            "weight": float(weight),
+            "prior_precisions": component.prior.precisions,
+            "noise_precision": values.pop("noise_precision", 1.0),
+            "noise_dof": component.likelihood.noise_dof,
+            "likelihood_values": values,
+            "draws": q.values if isinstance(q, Draws) else None,
+            "gaussian": None,
+        }
+        if not isinstance(q, Draws):
+            saved = _weights_to_saved(component)
+            inner = saved["row_space"] and {
+                key: saved["row_space"][key] for key in ("mean", "prior")
+            }
+            record["gaussian"] = {"mean": q.mean, "root": saved["root"], "inner": inner}
+        records.append(record)
+    return tuple(records)
+
+
+def _component_from_saved(mode: Component, record: dict[str, Any]) -> Component:
+    """Reverse `_integrated_to_saved` for one component. A row space is the mode's."""
+    q: FittedWeights
+    require((record["draws"] is None) != (record["gaussian"] is None))
+    if (gaussian := record["gaussian"]) is None:
+        q = Draws(record["draws"])
+    else:
+        row_space = gaussian["inner"]
+        if row_space is not None:
+            require(isinstance(mode.q, RowSpaceGaussian))
+            assert isinstance(mode.q, RowSpaceGaussian)
+            row_space = row_space | {"space": mode.q.covariance.space}
+        q = _weights_from_saved(gaussian | {"family": "gaussian", "row_space": row_space})
+    require(
+        record["likelihood_values"].keys() == mode.likelihood.values.keys() - {"noise_precision"}
+    )
+    require(record["prior_precisions"].shape == mode.prior.precisions.shape)
+    likelihood = mode.likelihood.with_values(record["likelihood_values"])
+    likelihood = likelihood.with_noise(record["noise_precision"], record["noise_dof"])
+    component = replace(mode.varied(q, record["prior_precisions"]), likelihood=likelihood)
+    # A dense component of a fit in the row space has any sandwich estimate in its covariance.
+    is_like_mode = isinstance(q, RowSpaceGaussian) == isinstance(mode.q, RowSpaceGaussian)
+    return component if is_like_mode else replace(component, score_variance=None)
+
+
 def fit_to_saved(result: FitResult) -> dict[str, Any]:
-    """Return a result with one component as one flat record."""
-    component, model = result.only, result.model
-    prior, diagnostics = component.prior, component.diagnostics
+    """Return an estimator's own result as one flat record, most of which describes its mode."""
+    component, model = result.mode, result.model
+    prior, diagnostics = component.prior, result.diagnostics
     return {
         **_shared_to_saved(result),
         **_weights_to_saved(component),
@@ -137,6 +194,9 @@ def fit_to_saved(result: FitResult) -> dict[str, Any]:
         "temperature": result.temperature,
         "design_effect": result.design_effect,
         "score_variance": component.score_variance,
+        "likelihood_stds": dict(component.likelihood.log_stds),
+        "marginals": result.marginals,
+        "integrated": _integrated_to_saved(result),
     }
 
 
@@ -149,14 +209,14 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
 
     component = Component(
         _weights_from_saved(record),
-        record["likelihood"],
+        replace(record["likelihood"], log_stds=record["likelihood_stds"]),
         PriorValues(*values("prior_precisions", "prior_scales", "prior_precision", "prior_mean")),
         record["data_site"],
         Diagnostics(*values("elbo", "loss_curve", "converged", "n_rejected")),
         *values("score_variance", "tangent"),
     )
     sizes = (scaling.columns.mean.size, *record["hidden_layer_sizes"], record["n_outputs"])
-    return FitResult(
+    result = FitResult(
         Network(sizes, record["activation"], scaling.intercept),
         scaling,
         (component,),
@@ -166,3 +226,9 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
             "total_weight", "n_classes", "solver", "covariance_type", "temperature", "design_effect"
         ),
     )
+    if (integrated := record["integrated"]) is None:
+        return replace(result, marginals=record["marginals"])
+    components = tuple(_component_from_saved(component, each) for each in integrated)
+    weights = np.array([each["weight"] for each in integrated], dtype=float)
+    require(abs(weights.sum() - 1) < 1e-9)
+    return result.integrated(components, weights, record["marginals"])

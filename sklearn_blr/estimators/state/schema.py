@@ -49,6 +49,7 @@ from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.filtering import FilterState
+from sklearn_blr.priors.marginal import Marginal
 
 FORMAT = 4
 
@@ -166,6 +167,8 @@ ROW_SPACE_FIT = Record(
     Key("prior_precisions", "prior", NOT_NEGATIVE_VECTOR),
 )
 _LIKELIHOOD_PARAMETERS = DictOf(TEXT, POSITIVE)
+# A Student-t has a variance only above 2 degrees of freedom.
+_NOISE_DOF = Nullable(Numbers((0,), least=math.nextafter(2, 3)))
 _UNITS_AND_LIKELIHOOD = (
     Key("scaling", "scaling", SCALING),
     Key("total_weight", "total_weight", POSITIVE),
@@ -174,8 +177,30 @@ _UNITS_AND_LIKELIHOOD = (
     Key("link", "link", TEXT),
     Key("likelihood_parameters", "likelihood_values", _LIKELIHOOD_PARAMETERS),
     Key("noise_precision", "noise_precision", POSITIVE),
-    # A Student-t has a variance only above 2 degrees of freedom.
-    Key("noise_dof", "noise_dof", Nullable(Numbers((0,), least=math.nextafter(2, 3)))),
+    Key("noise_dof", "noise_dof", _NOISE_DOF),
+)
+MARGINAL = Record(
+    Marginal, Key("name", "name", LABEL), Key("log_quantiles", "log_quantiles", VECTOR)
+)
+_INNER_GAUSSIAN = Record(
+    dict, Key("mean", "mean", VECTOR), Key("prior_precisions", "prior", NOT_NEGATIVE_VECTOR)
+)
+_GAUSSIAN = Record(
+    dict,
+    Key("mean", "mean", VECTOR),
+    Key("root", "root", Numbers((3,))),
+    Key("in_row_space", "inner", Nullable(_INNER_GAUSSIAN)),
+)
+# One component of a posterior that integrates over hyperparameters: a Gaussian, or else draws.
+_INTEGRATED_COMPONENT = Record(
+    dict,
+    Key("weight", "weight", POSITIVE),
+    Key("gaussian", "gaussian", Nullable(_GAUSSIAN)),
+    Key("draws", "draws", Nullable(MATRIX)),
+    Key("prior_precisions", "prior_precisions", NOT_NEGATIVE_VECTOR),
+    Key("likelihood_parameters", "likelihood_values", _LIKELIHOOD_PARAMETERS),
+    Key("noise_precision", "noise_precision", POSITIVE),
+    Key("noise_dof", "noise_dof", _NOISE_DOF),
 )
 _PRIOR_PRECISION = Either(dict, DictOf(Nullable(LABEL), REPORTED_ARRAY), REPORTED_ARRAY)
 _FIT_FIELDS = Record(
@@ -204,6 +229,9 @@ _FIT_FIELDS = Record(
     Key("temperature", "temperature", POSITIVE),
     Key("design_effect", "design_effect", POSITIVE),
     Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
+    Key("likelihood_stds", "likelihood_stds", DictOf(TEXT, POSITIVE)),
+    Key("marginals", "marginals", Nullable(SequenceOf(tuple, MARGINAL))),
+    Key("integrated", "integrated", Nullable(SequenceOf(tuple, _INTEGRATED_COMPONENT))),
 )
 FIT_RECORD = Converted(_FIT_FIELDS, fit_to_saved, fit_from_saved)
 _KALMAN_FIELDS = Record(

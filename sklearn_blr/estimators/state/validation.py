@@ -8,12 +8,13 @@ from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.estimators.state.records import fit_to_saved
 from sklearn_blr.estimators.state.saved_types import csr_matrix, require
 from sklearn_blr.estimators.state.schema import COLUMN_STATISTICS
-from sklearn_blr.families.covariance import RowSpace, SymmetricMatrix
+from sklearn_blr.families.covariance import DenseCovariance, RowSpace, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.families.fitted import BernoulliWeights, RowSpaceGaussian
+from sklearn_blr.families.fitted import BernoulliWeights, Draws, RowSpaceGaussian
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.models.network.activations import ACTIVATIONS
-from sklearn_blr.result import FitResult
+from sklearn_blr.priors.marginal import NORMAL_SCORES
+from sklearn_blr.result import Component, FitResult
 
 
 def _check_vectors(size: int, *vectors: Any) -> None:
@@ -54,7 +55,7 @@ def _check_row_space(space: RowSpace, width: int) -> None:
 
 def check_shapes(result: FitResult, estimator: Any) -> None:
     """Require that a result's arrays fit each other and the estimator's attributes."""
-    model, component = result.model, result.only
+    model, component = result.model, result.mode
     _check_scaling(result.scaling, estimator._n_features)
     require(
         model.sizes[-1] == result.likelihood.n_outputs
@@ -75,6 +76,24 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
     _check_alike(root, component.score_variance)
     if component.data_site is not None:
         _check_site(size, component.data_site)
+    _check_vectors(NORMAL_SCORES.size, *(each.log_quantiles for each in result.marginals or ()))
+    if result.plug_in is not None:
+        require(model.is_linear)
+        for each in result.components:
+            _check_integrated(each, model.n_weights, size)
+
+
+def _check_integrated(component: Component, n_weights: int, inner_size: int) -> None:
+    q = component.q
+    _check_vectors(n_weights, q.mean)
+    if isinstance(q, RowSpaceGaussian):
+        _check_vectors(inner_size, q.inner_mean)
+        require(q.covariance.inner.root.shape == (1, inner_size, inner_size))
+    elif isinstance(q, Draws):
+        require(len(q.values) > 0)
+    else:
+        assert isinstance(q.covariance, DenseCovariance)
+        require(q.covariance.root.shape == (1, n_weights, n_weights))
 
 
 def check_stream(stream: Stream, estimator: Any) -> None:

@@ -11,6 +11,7 @@ from sklearn_blr.families.covariance.base import (
 )
 from sklearn_blr.families.covariance.dense import Dense, DenseCovariance, DenseMatrix
 from sklearn_blr.families.covariance.diagonal import Diagonal, DiagonalCovariance, DiagonalMatrix
+from sklearn_blr.families.covariance.empirical import EmpiricalCovariance
 from sklearn_blr.families.covariance.row_space import RowSpace, RowSpaceCovariance
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Diagonal",
     "DiagonalCovariance",
     "DiagonalMatrix",
+    "EmpiricalCovariance",
     "RowForms",
     "RowSpace",
     "RowSpaceCovariance",

@@ -218,5 +218,8 @@ class Covariance(StoredCovariance, Protocol):
     def between(self, matrix: SymmetricMatrix) -> Self:
         """Return ``self @ matrix @ self``. Raise `InvalidCandidate` if that is no covariance."""
 
+    def unwhitened(self, matrix: SymmetricMatrix) -> Self:
+        """Return the covariance of weights whose whitened shifts have the covariance `matrix`."""
+
     def compact(self) -> Self:
         """Return the same covariance without cached factors, as a fitted model stores it."""

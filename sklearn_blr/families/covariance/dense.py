@@ -166,6 +166,11 @@ class DenseCovariance:
         """Return the covariance with this square root on the host, triangular or not."""
         return cls(root, is_upper=not np.tril(root, k=-1).any())
 
+    @classmethod
+    def stacked(cls, covariances: Iterable[DenseCovariance]) -> Self:
+        """Return the covariance of independent sets of weights of equal size, on the host."""
+        return cls(np.concatenate([each.root for each in covariances]))
+
     @cached_property
     def structure(self) -> Dense:
         return Dense(self.root.shape[0])
@@ -289,6 +294,9 @@ class DenseCovariance:
     def sandwich(self, prior_precisions: Array, score_variance: SymmetricMatrix) -> Self:
         prior = self.structure.embed(np.resize(prior_precisions, self._variances.shape))
         return self.between(prior + DenseMatrix(score_variance.entries))
+
+    def unwhitened(self, matrix: SymmetricMatrix) -> Self:
+        return self.from_root(self.root @ DenseMatrix(matrix.entries).lower_factor())
 
     def compact(self) -> Self:
         return self.from_root(self.root)

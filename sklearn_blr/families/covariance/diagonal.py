@@ -168,6 +168,9 @@ class DiagonalCovariance:
         prior = np.resize(prior_precisions, self.stds.shape)
         return self.between(DiagonalMatrix(prior + score_variance.without_negatives().entries))
 
+    def unwhitened(self, matrix: SymmetricMatrix) -> Self:
+        return type(self)(self.stds * matrix.diagonal() ** 0.5)
+
     def compact(self) -> Self:
         return type(self)(self.stds)
 

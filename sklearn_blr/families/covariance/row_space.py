@@ -202,7 +202,8 @@ class RowSpaceCovariance:
         return replace(self, inner=self.inner.scaled(output_scales), outside_factor=factor)
 
     def prior_shares(self, prior_precisions: Array) -> Array:
-        return self.inner.prior_shares(self.inner_prior(prior_precisions))
+        inner = self.inner_prior(prior_precisions)
+        return self.inner.prior_shares(inner * prior_precisions.any())
 
     def scale_directions(self, std_factors: Array) -> Self:
         return replace(self, inner=self.inner.scale_directions(std_factors))

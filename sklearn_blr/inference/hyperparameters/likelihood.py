@@ -61,6 +61,8 @@ def updated_likelihood(
     assert best.learnt is not None
     share = problem.rows.total_weight / problem.total_weight
     best = best.moved_to(best.learnt.averaged(problem.past.likelihood_values, share))
+    stds = {name: std * math.sqrt(share) for name, std in best.log_stds.items()}
+    best = replace(best, log_stds=stds)
     gap = float(np.abs(likelihood.step_to(best)).max())
     return best, ERRORS_PER_LOG * gap * (gap > _STREAM_TOLERANCE)
 
@@ -96,7 +98,9 @@ def learn_likelihood(
         converged = run.converged and is_exact and change <= outer_tolerance
         if converged or not run.loss_curve or len(curve) >= options.max_updates:
             change = max(change, run.change)
-            return objective, replace(
+            assert isinstance(objective.model, LinearModel)
+            model = replace(objective.model, likelihood=replace(likelihood, log_stds=best.log_stds))
+            return replace(objective, model=model), replace(
                 run, loss_curve=curve, converged=converged, change=change, n_rejected=n_rejected
             )
         likelihood = likelihood.moved_towards(best, extrapolation.factor(likelihood.step_to(best)))

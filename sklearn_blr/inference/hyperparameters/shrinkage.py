@@ -17,7 +17,7 @@ from sklearn_blr.backend import HOST, Array
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.special import softmax
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
-from sklearn_blr.priors.hyperpriors import GammaPrior
+from sklearn_blr.priors.hyperpriors import GammaPrior, HalfStudent
 
 # The shape of a nearly flat gamma hyperprior, and its rate in units of the noise variance. It keeps
 # the precision of a useless feature finite. Scikit-learn's `ARDRegression` has the same default.
@@ -78,8 +78,8 @@ def _effective_counts(old: PriorSites, variance: Array) -> Array:
 class GroupUpdate:
     """MacKay's update of one precision for each group of features.
 
-    With `has_hyperprior`, each group's standard deviation is half-Cauchy. Otherwise its hyperprior
-    is nearly flat, and the fixed point is the REML estimate.
+    With `has_hyperprior`, each group's standard deviation is half-Student-t. Otherwise its
+    hyperprior is nearly flat, and the fixed point is the REML estimate.
     """
 
     index: Array  # each feature's group
@@ -91,10 +91,11 @@ class GroupUpdate:
         counts = np.bincount(self.index, _effective_counts(old, variance))
         energies = np.bincount(self.index, np.sum(mean**2, axis=0) / 2)
         if self.has_hyperprior:
-            # Take one fixed-point step towards the optimum under the half-Cauchy. Jumping to that
+            # Take one fixed-point step towards the optimum under the hyperprior. Jumping to that
             # optimum would oscillate for ever in a group with less than one effective parameter.
             denominator = 1 + 2 * energies[self.index] * old.precisions
-            best = old.precisions * (counts[self.index] + 2 / (1 + old.precisions)) / denominator
+            prior_count = 1 - 2 * HalfStudent().slope(old.precisions)
+            best = old.precisions * (counts[self.index] + prior_count) / denominator
         else:
             vague = GammaPrior(_VAGUE_GAMMA, _VAGUE_GAMMA / noise)
             best = np.array(list(map(vague.best, energies + 1e-100, counts)))[self.index]

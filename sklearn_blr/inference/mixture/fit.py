@@ -100,12 +100,12 @@ def _fit_linear(problem: Problem, count: int | None, learn_weights: bool | None)
         return replace(
             result, components=result.components * n_copies, weights=np.full(n_copies, 1 / n_copies)
         )
-    if modes_and_shares := separate_modes(problem, result.only, count or _N_LINEAR):
+    if modes_and_shares := separate_modes(problem, result.mode, count or _N_LINEAR):
         return _mixture_of_modes(problem, *modes_and_shares, count, learn_weights)
     with progress_bar(settings.verbose, "Mixing", "step", settings.max_iter) as report:
         problem = replace(problem.resumed_from(result), report=report)
         result = _refined(
-            problem, result.only, count or _N_LINEAR, learn_weights=learn_weights is not False
+            problem, result.mode, count or _N_LINEAR, learn_weights=learn_weights is not False
         )
     if not (diagnostics := result.diagnostics).converged:
         warn_caller(
@@ -127,7 +127,8 @@ def _refined(problem: Problem, single: Component, count: int, *, learn_weights: 
         projected(problem, space), in_row_space(single), count, learn_weights=learn_weights
     )
     components = tuple(
-        replace(mapped_back(each, problem, space), prior=single.prior) for each in inner.components
+        replace(mapped_back(each, problem.prior, space), prior=single.prior)
+        for each in inner.components
     )
     return replace(inner, model=problem.model, scaling=problem.scaling, components=components)
 
@@ -167,7 +168,7 @@ def _fit_networks(problem: Problem, count: int | None, *, learn_weights: bool) -
             "estimator__solver='gauss_newton', or leave learn_weights at 'auto'."
         )
     count = count or (_N_WEIGHTED_NETWORKS if learn_weights else _N_NETWORKS)
-    components = [fit(problem).only for _ in range(count)]
+    components = [fit(problem).mode for _ in range(count)]
     result = _mixed(problem, components, np.full(count, 1 / count), None)
     if not learn_weights:
         return result

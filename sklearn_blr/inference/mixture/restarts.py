@@ -56,7 +56,7 @@ def separate_modes(
     for index in np.argsort(-proposal.shares):
         mode = fit(
             fixed, problem.result(replace(template, q=PointMass(proposal.means[index])))
-        ).only
+        ).mode
         distances = [_distance(mode, known) for known in modes]
         if min(distances, default=math.inf) > _SAME_MODE:
             modes.append(mode)

@@ -29,7 +29,7 @@ def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitRes
     `is_last` says that these rows are about to be discarded. Only then are the hyperparameters
     updated, because the same rows would otherwise count more than once.
     """
-    earlier = start.only
+    earlier = start.mode
     noise = problem.noise.value
     if problem.noise.is_learnt:
         noise = earlier.likelihood.noise.value
@@ -39,7 +39,7 @@ def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitRes
         "noise_precision": noise,
     }
     plain = replace(problem, settings=replace(problem.settings, prior="gaussian", groups=None))
-    component = fit(plain.fixed_at(values), start).only.with_diagnostics(elbo=None)
+    component = fit(plain.fixed_at(values), start).mode.with_diagnostics(elbo=None)
     likelihood = problem.likelihood.with_values(component.likelihood.values)
     component = replace(
         component,

@@ -52,13 +52,13 @@ class FilterState:
     @classmethod
     def of(cls, result: FitResult) -> Self:
         """Return the posterior of a refit."""
-        component = result.only
+        component = result.mode
         return cls(component.q.mean, component.gaussian.precision, component.score_variance)
 
     def applied_to(self, result: FitResult) -> FitResult:
         """Return the last refit's `result`, with this posterior in place of its own."""
         component = replace(
-            result.only.with_diagnostics(elbo=None),
+            result.mode.with_diagnostics(elbo=None),
             q=Gaussian(self.mean, self.precision.factorize().compact()),
             data_site=None,
             tangent=_linearization_point(result),
@@ -127,7 +127,7 @@ def filtered(
         batch = rows.batch(slice(start, start + batch_size))
         kept, weight = forgetting(batch, settings)
         if kept < 1:
-            filter_state = filter_state.faded(kept, result.only.prior)
+            filter_state = filter_state.faded(kept, result.mode.prior)
         data_scale = result.likelihood.noise.value / result.loss_divisor
         batch = batch._replace(
             y=(batch.y - scaling.target_center) / scaling.target_scale,
@@ -139,7 +139,7 @@ def filtered(
 
 def _linearization_point(result: FitResult) -> Array | None:
     """Return the weights at which a network with a full covariance stays linearised."""
-    q = result.only.q
+    q = result.mode.q
     return q.mean if not result.model.is_linear and q.covariance.keeps_correlations else None
 
 

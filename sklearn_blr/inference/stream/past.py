@@ -19,7 +19,7 @@ from sklearn_blr.result import FitResult
 
 def accumulated_site(result: FitResult, settings: Settings) -> AccumulatedSite:
     """Return the site that replaces all rows of a fit from now on."""
-    component = result.only
+    component = result.mode
     q, site, scores = component.q, component.data_site, component.score_variance
     assert site is not None
     if isinstance(q, RowSpaceGaussian):  # New rows need not lie in the old rows' space.

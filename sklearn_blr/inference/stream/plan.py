@@ -39,7 +39,7 @@ def structure_of_result(result: FitResult, likelihood: Likelihood) -> dict[str, 
     A fit in the row space leaves the covariance type undecided, because its stream must cover all
     the weights.
     """
-    is_in_row_space = isinstance(result.only.q, RowSpaceGaussian)
+    is_in_row_space = isinstance(result.mode.q, RowSpaceGaussian)
     return {
         "likelihood": result.traits.name,
         "solver": result.solver,

@@ -125,7 +125,7 @@ class Stream:
         result = self.result
         if (
             result is None
-            or isinstance(result.only.q, RowSpaceGaussian)
+            or isinstance(result.mode.q, RowSpaceGaussian)
             or (self.weight_since_refit and not self.filter_state)
         ):
             return False
@@ -188,8 +188,8 @@ def _has_other_values(result: FitResult, settings: Settings) -> bool:
     if not all(math.isclose(used[name], v) for name, v in settings.likelihood.given_values.items()):
         return True
     if prior is not None and not (
-        isinstance(result.only.prior.reported, dict)
-        or np.array_equal(prior, result.only.prior.reported)
+        isinstance(result.mode.prior.reported, dict)
+        or np.array_equal(prior, result.mode.prior.reported)
     ):
         return True
     return result.temperature != settings.temperature

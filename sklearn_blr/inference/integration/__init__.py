@@ -1,0 +1,13 @@
+"""Integrate a linear model's posterior over its hyperparameters, and correct its skew.
+
+A fit ends at the *mode*: one Gaussian, at the most probable hyperparameters. `integrate` replaces
+it by a mixture, in the cheapest of three ways that is accurate enough:
+
+- `fixed_site` varies the prior while the data's site stays as it is. It reads no rows.
+- `refit` runs the rule again at each of several values of one prior scale.
+- `chains` samples the weights and all hyperparameters by Markov chain Monte Carlo.
+"""
+
+from sklearn_blr.inference.integration.method import integrate
+
+__all__ = ["integrate"]

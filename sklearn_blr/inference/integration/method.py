@@ -1,0 +1,196 @@
+"""Choose how to integrate a fit's posterior over its hyperparameters, and do it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from numpy.linalg import LinAlgError
+from sklearn.exceptions import ConvergenceWarning
+
+from sklearn_blr.backend.caller import warn_caller
+from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.families.covariance import Dense, DenseMatrix
+from sklearn_blr.families.fitted import RowSpaceGaussian
+from sklearn_blr.inference.integration.fixed_site import FixedSite
+from sklearn_blr.inference.integration.nodes import Nodes
+from sklearn_blr.inference.integration.refit import N_NODES, refitted_nodes
+from sklearn_blr.inference.integration.sampled import sampled_posterior
+from sklearn_blr.inference.integration.scales import PriorScales
+from sklearn_blr.inference.integration.target import Target
+from sklearn_blr.inference.problem import Problem, feature_prior
+from sklearn_blr.inference.row_space import in_row_space, mapped_back, projected
+from sklearn_blr.inference.settings import Settings
+from sklearn_blr.result import Component, FitResult
+
+# The mode stays if integration moves no interval's end by this many sds: 1% of a 90% interval.
+_NEGLIGIBLE_MOVEMENT = 0.033
+# A fixed site gets about a third of the movement wrong. Past this movement, that error matters.
+_ROUGH_MOVEMENT = 0.1
+# Past this skewness of any weight, Gaussians misplace its median by more than 0.06 sds.
+_LARGE_SKEWNESS = 0.35
+# Several outputs also skew each other, which matters with fewer rows than this for each weight.
+_FEW_ROWS_PER_WEIGHT = 15
+# A likelihood's value whose log has a larger sd than this is too uncertain to be held fixed.
+_UNCERTAIN_VALUE = 0.1
+# Chains take up to a few seconds within these limits, on rows x outputs and on weights.
+_MAX_SAMPLED_OUTPUTS = 3000
+_MAX_SAMPLED_WEIGHTS = 128
+# Refitting takes up to about a second within this many multiplications in a pass.
+_MAX_REFIT_WORK = 5e8
+# Several scales need a dense covariance at each of many points, which is too slow past this size.
+_MAX_GROUPED_WEIGHTS = 1024
+
+
+def integrate(result: FitResult, settings: Settings, problem: Problem | None = None) -> FitResult:
+    """Return the `result` of a fit, with its posterior integrated over the hyperparameters.
+
+    Without the `problem`, as for a stream, no row is read. A model that this does not apply to is
+    returned as it is.
+    """
+    if not _applies(result, settings):
+        return result
+    scales = PriorScales.of(result, settings)
+    if len(scales) > 1 and result.model.n_weights > _MAX_GROUPED_WEIGHTS:
+        return result
+    if problem is not None and not _may_read_rows(problem):
+        problem = None
+    if not isinstance(result.mode.q, RowSpaceGaussian):
+        return _integrate(result, settings, scales, problem, may_sample=True)
+    if len(scales) > 1:  # The row space changes with the ratios of the scales.
+        found = _integrate(_densified(result), settings, scales, None, may_sample=False)
+    else:
+        found = _integrate_in_row_space(result, settings, scales, problem)
+    if found.plug_in is None:
+        return replace(result, marginals=found.marginals)
+    return result.integrated(found.components, found.weights, found.marginals)
+
+
+def _applies(result: FitResult, settings: Settings) -> bool:
+    return (
+        settings.solver_is_auto
+        and result.model.is_linear
+        and result.diagnostics.converged
+        and settings.prior == "gaussian"
+        and settings.structure(result.model.sizes[-1]) == Dense(1)
+        and not result.traits.needs_sandwich  # A loss that is no likelihood has no evidence.
+    )
+
+
+def _may_read_rows(problem: Problem) -> bool:
+    """Return whether the rows are at hand, and define a posterior that a fixed site could miss.
+
+    With class weights the width comes from a sandwich estimate, so sampling would get it wrong.
+    """
+    is_exact = problem.traits.conjugate
+    return not (is_exact or problem.settings.is_partitioned or problem.class_weights is not None)
+
+
+def _integrate(
+    result: FitResult,
+    settings: Settings,
+    scales: PriorScales,
+    problem: Problem | None,
+    *,
+    may_sample: bool,
+) -> FitResult:
+    """Integrate with a fixed site, then by a costlier method if that is needed and affordable."""
+    mode = result.mode
+    likelihood = settings.likelihood_for(result.scaling, result.total_weight)
+    site = FixedSite(mode, scales, likelihood, result.loss_divisor)
+    marginals = site.marginals_if_slight()
+    nodes = site.nodes() if marginals is None else None
+    rough = _with_nodes(result, nodes) if nodes else replace(result, marginals=marginals)
+    if not site.learns_noise:
+        rough = replace(rough, marginals=(*(rough.marginals or ()), *mode.likelihood.marginals()))
+    if problem is None:
+        return rough
+    needs_more = nodes is not None and nodes.movement > _ROUGH_MOVEMENT
+    may_sample = may_sample and _can_sample(problem, mode)
+    target = Target.of(problem, mode.likelihood, scales) if may_sample else None
+    if target is None or not _is_far_from_gaussian(target, mode, result.total_weight):
+        if nodes is not None and needs_more and _can_refit(problem, scales, mode):
+            with suppress(InvalidCandidate):
+                return _with_nodes(result, refitted_nodes(problem, nodes))
+        if target is None or not needs_more:
+            return rough
+    return _sampled(target, rough)
+
+
+def _with_nodes(result: FitResult, nodes: Nodes) -> FitResult:
+    if nodes.movement < _NEGLIGIBLE_MOVEMENT and len(nodes.clusters) == 1:
+        return replace(result, marginals=nodes.marginals)
+    return result.integrated(*nodes.merged(), nodes.marginals)
+
+
+def _can_refit(problem: Problem, scales: PriorScales, mode: Component) -> bool:
+    is_simple = len(scales) == 1 and mode.likelihood.n_outputs == 1 and not mode.likelihood.learnt
+    return is_simple and N_NODES * problem.rows.n_rows * mode.q.mean.size**2 <= _MAX_REFIT_WORK
+
+
+def _can_sample(problem: Problem, mode: Component) -> bool:
+    """Return whether the problem is small, and is no exact fit with its noise at a bound."""
+    learnt = mode.likelihood.learnt
+    return (
+        problem.rows.n_rows * mode.likelihood.n_outputs <= _MAX_SAMPLED_OUTPUTS
+        and mode.q.mean.size <= _MAX_SAMPLED_WEIGHTS
+        and not (learnt and learnt.has_noise_at_bound)
+    )
+
+
+def _is_far_from_gaussian(target: Target, mode: Component, total_weight: float) -> bool:
+    """Return whether no mixture over the prior's scales alone would describe the posterior."""
+    likelihood = mode.likelihood
+    if max(likelihood.log_stds.values(), default=0.0) > _UNCERTAIN_VALUE:
+        return True
+    if likelihood.n_outputs > 1 and total_weight < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size:
+        return True
+    return target.skewness(mode.gaussian) > _LARGE_SKEWNESS
+
+
+def _sampled(target: Target, rough: FitResult) -> FitResult:
+    """Return the posterior from chains. If they fail, warn, and keep the `rough` Gaussians."""
+    with suppress(InvalidCandidate, LinAlgError):
+        result, converged = sampled_posterior(target, rough)
+        if converged:
+            return result
+    warn_caller(
+        "The posterior is far from Gaussian, and the Markov chains that would correct it did not "
+        "converge, so its intervals may be too narrow. Use more rows or fewer columns, or give a "
+        "larger prior_precision.",
+        ConvergenceWarning,
+    )
+    return replace(rough, diagnostics=replace(rough.diagnostics, converged=False))
+
+
+def _densified(result: FitResult) -> FitResult:
+    """Return a result that was fitted in the row space, with a dense covariance instead."""
+    mode = result.mode
+    identity = np.eye(mode.q.mean.size)
+    covariance = DenseMatrix(result.reported_covariance(mode).dense_after(identity)[None])
+    q = Gaussian(mode.q.mean, Dense().unit(mode.q.mean).unwhitened(covariance))
+    return result.with_only(replace(mode, q=q, score_variance=None))
+
+
+def _integrate_in_row_space(
+    result: FitResult, settings: Settings, scales: PriorScales, problem: Problem | None
+) -> FitResult:
+    """Integrate over at most one scale, which leaves the row space as it is."""
+    mode = result.mode
+    assert isinstance(mode.q, RowSpaceGaussian)
+    space, inner = mode.q.covariance.space, in_row_space(mode)
+    is_shrunk = np.arange(inner.q.mean.size) < space.rank
+    inner_scales = replace(
+        scales,
+        values=inner.prior.precisions[: len(scales)],
+        patterns=np.tile(is_shrunk.astype(float), (len(scales), 1)),
+        fixed=np.where(is_shrunk & bool(len(scales)), 0.0, inner.prior.precisions),
+    )
+    inner_problem = problem and projected(problem, space)
+    found = _integrate(
+        result.with_only(inner), settings, inner_scales, inner_problem, may_sample=False
+    )
+    prior = feature_prior(result.scaling, settings)
+    components = tuple(mapped_back(each, prior, space) for each in found.components)
+    return replace(found, components=components)

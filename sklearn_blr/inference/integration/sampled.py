@@ -1,0 +1,93 @@
+"""Start Markov chains from a mixture of Gaussians, and turn their draws into a posterior."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.families.fitted import Draws
+from sklearn_blr.inference.integration.chains import N_CHAINS, State, sample
+from sklearn_blr.inference.integration.nodes import partition
+from sklearn_blr.inference.integration.target import Target
+from sklearn_blr.inference.integration.thinning import balanced_half, quantile_features
+from sklearn_blr.priors.marginal import Marginal
+from sklearn_blr.result import Component, FitResult
+
+# The seed is fixed, so that a fit repeats whatever its `random_state`.
+_SEED = 0
+# A chain must start with a loss at most this many nats above the mode's, and as many again for
+# every ten weights. One that started far up a steep wall would reject every move.
+_START_NATS = 20.0
+_MAX_HALVINGS = 20
+# The draws are split by the likelihood's values into this many components, each with one value.
+_N_COMPONENTS = 3
+_N_PROBES = 32  # made-up rows, whose predictions thinning preserves
+
+
+def _start(target: Target, result: FitResult, rng: np.random.Generator) -> State:
+    """Return a draw from the `result`'s Gaussians for each chain."""
+    mode, scales = result.mode, target.scales
+    chosen = np.searchsorted(np.cumsum(result.weights), (np.arange(N_CHAINS) + 0.5) / N_CHAINS)
+    weights, log_scales = [], []
+    for index, count in zip(*np.unique(chosen, return_counts=True), strict=True):
+        q, precisions = result.components[index].gaussian, result.components[index].prior.precisions
+        weights.append(q.mean + q.covariance.sample(rng, count).T)
+        values = precisions[scales.patterns.argmax(axis=1)] / scales.patterns.max(axis=1)
+        log_scales.append(np.tile(np.log(values), (count, 1)))
+    points = mode_point = np.zeros((N_CHAINS, 0))
+    if (learnt := mode.likelihood.learnt) is not None:
+        mode_point = np.tile(learnt.point, (N_CHAINS, 1))
+        stds = [mode.likelihood.log_stds.get(each.name, 1.0) for each in learnt.parameters]
+        steps = stds * rng.standard_normal(mode_point.shape)
+        points = np.clip(mode_point + steps, *learnt.bounds())
+    start = np.concatenate(weights)
+    limit = target.loss(mode.q.mean[None], mode_point[:1]) + _START_NATS * (1 + start.shape[1] / 10)
+    for _ in range(_MAX_HALVINGS):
+        if not (is_far := target.loss(start, mode_point) > limit).any():
+            break
+        start[is_far] = (start[is_far] + mode.q.mean) / 2
+    return State(start, np.concatenate(log_scales), points)
+
+
+def _features(target: Target, draws: State, rng: np.random.Generator) -> Array:
+    """Return what thinning must preserve: each weight, and predictions at rows like the table's."""
+    design, width = target.design, target.design.shape[1]
+    moments = (design.T * target.row_weights) @ design / target.row_weights.sum()
+    root = np.linalg.cholesky(moments + 1e-6 * np.diag(1 + np.diag(moments)))
+    probes = root @ rng.standard_normal((width, _N_PROBES // target.likelihood.n_outputs + 1))
+    outputs = (draws.weights.reshape(-1, width) @ probes).reshape(len(draws.weights), -1)
+    features = [quantile_features(np.hstack([draws.weights, draws.points, outputs]))]
+    if target.likelihood.traits.is_for_classes:
+        features.append(2 * np.tanh(outputs / 2))  # It is linear in a probability.
+    return np.hstack(features)
+
+
+def _component(mode: Component, target: Target, draws: State) -> Component:
+    precisions = target.scales.precisions(1 / np.exp(-draws.log_scales).mean(axis=0))
+    component = mode.varied(Draws(draws.weights), precisions)
+    if not draws.points.size:
+        return component
+    return replace(component, likelihood=mode.likelihood.moved_to(draws.points.mean(axis=0)))
+
+
+def sampled_posterior(target: Target, result: FitResult) -> tuple[FitResult, bool]:
+    """Return the `result` with draws in place of Gaussians, and whether the chains converged."""
+    rng, scales = np.random.default_rng(_SEED), target.scales
+    draws, converged = sample(target, _start(target, result, rng), rng)
+    equal = np.ones(len(draws.weights))
+    marginals = [scales.marginal(g, draws.log_scales[:, g], equal) for g in range(len(scales))]
+    for name, values in target.values(draws.points).items():
+        marginals.append(Marginal.of_points(name, np.log(values), equal))
+    kept = balanced_half(_features(target, draws, rng))
+    points = draws.points[kept]
+    clusters = partition(
+        points / (points.std(axis=0) + 1e-300), np.full(kept.size, 1 / kept.size), _N_COMPONENTS
+    )
+    components = tuple(
+        _component(result.mode, target, State(*(part[kept[cluster]] for part in draws)))
+        for cluster in clusters
+    )
+    weights = np.array([cluster.size for cluster in clusters]) / kept.size
+    return result.integrated(components, weights, tuple(marginals)), converged

@@ -1,0 +1,115 @@
+"""The exact posterior of a small linear model, evaluated for many chains at once on the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend.sparse import dense
+from sklearn_blr.families import Gaussian
+from sklearn_blr.inference.integration.scales import PriorScales
+from sklearn_blr.inference.problem import Problem
+from sklearn_blr.likelihoods.base import ObservationModel
+
+# The step of the difference that gives the loss's third derivative, in each row's own sds.
+_DIFFERENCE = 0.5
+
+
+@dataclass(frozen=True)
+class Target:
+    """The rows and the model. Below, C chains each have d `weights` and a `point` of P values.
+
+    A point holds the likelihood's learnt hyperparameters, in unconstrained coordinates.
+    """
+
+    design: Array  # (n, width)
+    y: Array
+    row_weights: Array  # divided by the temperature
+    offset: Array
+    likelihood: ObservationModel
+    scales: PriorScales
+
+    @classmethod
+    def of(cls, problem: Problem, likelihood: ObservationModel, scales: PriorScales) -> Self:
+        rows = problem.rows_in_memory.mapped(to_host)
+        batch = rows.batch(slice(None))
+        kept = batch.weight > 0
+        design = dense(problem.scaling.design.rows(batch.X))[kept]
+        offset = np.zeros(len(design)) if batch.offset is None else batch.offset[kept]
+        row_weights = batch.weight[kept] / problem.temperature
+        return cls(design, batch.y[kept], row_weights, offset, likelihood, scales)
+
+    def outputs(self, weights: Array) -> Array:
+        """Return the rows' outputs, of shape (outputs, C, n)."""
+        by_output = weights.reshape(len(weights), -1, self.design.shape[1]).swapaxes(0, 1)
+        outputs = by_output @ self.design.T
+        if self.offset.any():
+            outputs += self.offset
+        return outputs
+
+    def values(self, points: Array) -> dict[str, Array]:
+        """Return the likelihood's learnt values by name, each of shape (C, 1)."""
+        learnt = self.likelihood.learnt
+        pairs = zip(learnt.parameters if learnt else (), points.T, strict=True)
+        return {p.name: p.transform.constrain(column)[:, None] for p, column in pairs}
+
+    def loss(self, weights: Array, points: Array) -> Array:
+        """Return each chain's loss, summed over the rows. It is infinite where it overflows."""
+        losses = self.likelihood.chain_losses(self.y, self.outputs(weights), self.values(points))
+        total = losses @ self.row_weights
+        return np.where(np.isfinite(total), total, np.inf)
+
+    def gradient(self, weights: Array, points: Array) -> Array:
+        """Return the gradient of `loss` in the weights, of shape (C, d)."""
+        slopes = self.likelihood.chain_slopes(self.y, self.outputs(weights), self.values(points))
+        gradient = slopes @ (self.row_weights[:, None] * self.design)
+        return gradient.swapaxes(0, 1).reshape(weights.shape)
+
+    def point_prior_loss(self, points: Array) -> Array:
+        """Return minus the log hyperprior of each point, which is infinite outside the bounds."""
+        learnt = self.likelihood.learnt
+        assert learnt is not None
+        values, (low, high) = self.values(points), learnt.bounds()
+        loss = sum(p.hyperprior.loss(values[p.name]) for p in learnt.parameters if p.hyperprior)
+        return np.where(((low <= points) & (points <= high)).all(axis=1), np.ravel(loss), np.inf)
+
+    def mean_curvature(self, weights: Array, point: Array) -> Array:
+        """Return the loss's curvature, (d, d), averaged over some chains at one `point`."""
+        likelihood = self.likelihood.moved_to(point) if point.size else self.likelihood
+        outputs = self.outputs(weights)
+        n_outputs, n_chains, n_rows = outputs.shape
+        terms = likelihood.terms(np.tile(self.y, n_chains), outputs.reshape(n_outputs, -1).T)
+        curvatures = terms.curvature.reshape(n_chains, n_rows, n_outputs, n_outputs).mean(axis=0)
+        weighted = (curvatures.T * self.row_weights)[:, :, None, :] * self.design.T
+        return (weighted @ self.design).swapaxes(1, 2).reshape(weights.shape[1], -1)
+
+    def skewness(self, q: Gaussian) -> float:
+        """Estimate the largest skewness of any weight, from the loss's third derivative under q.
+
+        With several outputs, the derivatives that mix them are left out.
+        """
+        n_rows, width = self.design.shape
+        covariance = q.covariance.dense()
+        n_outputs = len(covariance) // width
+        # The covariance of each row's outputs with the weights, of shape (outputs, n, d).
+        loadings = self.design @ covariance.reshape(n_outputs, width, -1)
+        by_output = loadings.reshape(n_outputs, n_rows, n_outputs, width)
+        variance = np.einsum("knlj,nj->nkl", by_output, self.design)
+        mean = self.outputs(q.mean[None])[:, 0].T
+        stds = np.sqrt(np.maximum(np.linalg.diagonal(variance), 1e-30))
+        variance = variance if self.likelihood.is_joint else variance[:, 0]
+        skewness = np.zeros(len(covariance))
+        for k, unit in enumerate(np.eye(n_outputs)):
+            step = _DIFFERENCE * stds[:, [k]] * unit
+            above, below = (
+                self.likelihood.expected_terms(self.y, mean + sign * step, variance).curvature
+                for sign in (1, -1)
+            )
+            rise = (above - below).reshape(n_rows, n_outputs, n_outputs)[:, k, k]
+            standardized = loadings[k] / np.sqrt(q.variance)
+            cubes = standardized * standardized * standardized
+            skewness += (self.row_weights * rise / (2 * step[:, k])) @ cubes
+        return float(np.abs(skewness).max())
