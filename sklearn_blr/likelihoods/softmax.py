@@ -135,7 +135,7 @@ class JointSoftmax(SoftmaxModel):
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
         logits = np.tensordot(self.class_basis.T, outputs, axes=1)
         logits -= logits.max(axis=0)
-        observed = np.take_along_axis(logits, y.astype(np.intp)[None, None], axis=0)[0]
+        observed = np.einsum("kcn,nk->cn", logits, one_hot(y, self.n_classes))
         return np.log(np.exp(logits, out=logits).sum(axis=0)) - observed
 
     def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from sklearn_blr.backend import HOST, Array, device_of, like, namespace
+from sklearn_blr.backend.sparse import dense
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families.covariance import RowVariance, StoredCovariance
 from sklearn_blr.families.fitted import Draws
@@ -151,24 +152,29 @@ class DrawnOutputs(LinearOutputs):
 
     def __init__(self, scaling: Scaling, q: Draws, prior_precisions: Array) -> None:
         super().__init__(scaling, q.mean, q.covariance, prior_precisions, None)
-        # Predictions use a quarter of the draws, moved to the mean of all.
-        self.n_draws = -(-len(q.values) // 4)
-        draws = q.values[: self.n_draws]
-        draws = (draws - draws.mean(axis=0) + q.mean).reshape(self.n_draws, *self.weights.shape)
-        by_output = (draws * self.output_scales[:, None]).swapaxes(0, 1)
-        self._draws = by_output.reshape(-1, self.design.width)
+        # The draws of `weights`, of shape (outputs, width, draws).
+        self.all_draws = (
+            q.values.T.reshape(*self.weights.shape, -1) * self.output_scales[:, None, None]
+        )
+        # Their first quarter, moved to the mean of all. It is enough for most predictions.
+        leading = self.all_draws[..., : -(-len(q.values) // 4)]
+        self.leading_draws = leading - leading.mean(axis=2, keepdims=True) + self.weights[..., None]
+
+    def map_design_rows(self, X: Array, function: Summaries) -> list[Array]:
+        """Apply `function` to the dense rows of the design matrix, a block at a time."""
+        design = self.design.to(device_of(X))
+        return map_rows(
+            X, 4 * design.width, lambda rows: function(finite(dense(design.rows(rows))))
+        )
 
     def map_draws(self, X: Array, function: Summaries) -> list[Array]:
-        """Apply `function` to the outputs ``(rows, outputs, draws)``, a block of rows at a time."""
+        """Apply `function` to the outputs ``(rows, outputs, draws)`` at the `leading_draws`."""
         device = device_of(X)
-        design, draws = self.design.to(device), device.move(self._draws)
+        design, draws = self.design.to(device), device.move(self.leading_draws)
         centers = device.move(self.output_centers[:, None])
 
         def block(rows: Array) -> Iterable[Array]:
-            outputs = device.xp.reshape(
-                design.outputs(rows, draws), (rows.shape[0], -1, self.n_draws)
-            )
-            finite(outputs[:, :, 0])  # A row that is not finite shows in every draw.
-            return function(outputs + centers if self.output_centers.any() else outputs)
+            outputs = finite(dense(design.rows(rows)) @ draws)
+            return function(device.xp.permute_dims(outputs, (1, 0, 2)) + centers)
 
-        return map_rows(X, design.width + 4 * draws.shape[0], block)
+        return map_rows(X, design.width + 4 * self.leading_draws[:, 0].size, block)

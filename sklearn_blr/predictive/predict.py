@@ -25,6 +25,7 @@ from sklearn_blr.models.network.outputs import SampledOutputs
 from sklearn_blr.models.outputs import Summaries, unchanged
 from sklearn_blr.posterior import GaussianPart, part_of
 from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y
+from sklearn_blr.predictive.drawn import DrawnProbabilities
 from sklearn_blr.predictive.mixed import (
     MixedProbabilities,
     MixedRegressionDistribution,
@@ -87,7 +88,7 @@ def _gaussian_pieces(result: FitResult, X: Array, offset: Array | None) -> Itera
             continue
         moments = partial(piece_moments, keep_exp_mean=result.traits.link == "log")
         means, variances = outputs.map_draws(X, moments)
-        for k, share in enumerate(piece_weights(outputs.n_draws).tolist()):
+        for k, share in enumerate(piece_weights(outputs.leading_draws.shape[2]).tolist()):
             yield _Piece(weight * share, member, _shifted(means[..., k], offset), variances[..., k])
 
 
@@ -239,6 +240,8 @@ def mean_output_decides(result: FitResult) -> bool:
 
 def class_link(result: FitResult) -> Callable[..., Probabilities]:
     """Return the function that turns the arrays of `map_logits` into class probabilities."""
+    if isinstance(outputs := result.members[0].outputs, DrawnOutputs):
+        return partial(DrawnProbabilities, outputs, result.likelihood)
     link: Callable[..., Probabilities]
     link = SoftmaxDraws if _is_sampled(result) else result.likelihood.probabilities
     if not result.is_mixture:
@@ -251,13 +254,15 @@ def class_link(result: FitResult) -> Callable[..., Probabilities]:
 def map_logits(result: FitResult, X: Array, function: Summaries = unchanged) -> list[Array]:
     """Apply `function` to the arrays that describe the logits, a block of rows at a time.
 
-    These arrays are the mean and variance of the outputs, or draws of the logits. For a mixture,
-    the arrays of all members follow one another, or are their `stacked_outputs`. They are the
-    arguments that the result of `class_link` takes.
+    These arrays are the mean and variance of the outputs, a network's draws of the logits, or the
+    rows themselves for a linear model's draws. For a mixture, the arrays of all members follow one
+    another, or are their `stacked_outputs`. The result of `class_link` takes them as arguments.
     """
 
     def of_member(member: Member, rows: Array, function: Summaries) -> list[Array]:
-        if not isinstance(member.outputs, SampledOutputs | DrawnOutputs):
+        if isinstance(member.outputs, DrawnOutputs):
+            return member.outputs.map_design_rows(rows, function)
+        if not isinstance(member.outputs, SampledOutputs):
             return member.outputs.map_moments(rows, function)
         to_logits = result.likelihood.to_logits
         return member.outputs.map_draws(rows, lambda outputs: function(to_logits(outputs)))

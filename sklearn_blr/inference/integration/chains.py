@@ -42,8 +42,8 @@ _MAX_LEAPFROG_STEPS = 8
 _TARGET_ACCEPTANCE = 0.8
 # The sd of the log of a stretch is drawn between these two, so that some suit any posterior.
 _LEAST_STRETCH = 0.15
-_MOST_STRETCH = 1.5
-_STRETCHES_PER_SWEEP = 2
+_MOST_STRETCH = 2.0
+_STRETCHES_PER_SWEEP = 4  # With more scales, they take turns.
 _WALKS_PER_SWEEP = 2
 _WALK_SCALE = 2.4  # over the root of the dimension (Gelman, Roberts and Gilks, 1996)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,6 +17,8 @@ from sklearn_blr.likelihoods.base import ObservationModel
 
 # The step of the difference that gives the loss's third derivative, in each row's own sds.
 _DIFFERENCE = 0.5
+# The outputs that are evaluated at once. Arrays of this size stay in a core's cache.
+_BLOCK_OUTPUTS = 16_000
 
 
 @dataclass(frozen=True)
@@ -56,16 +59,29 @@ class Target:
         pairs = zip(learnt.parameters if learnt else (), points.T, strict=True)
         return {p.name: p.transform.constrain(column)[:, None] for p, column in pairs}
 
+    def _by_blocks(
+        self,
+        function: Callable[[Array, Array, dict[str, Array]], Array],
+        weights: Array,
+        points: Array,
+    ) -> Iterator[Array]:
+        """Yield `function` of y, the outputs and the values, for a few chains at a time."""
+        size = max(_BLOCK_OUTPUTS // (self.y.size * self.likelihood.n_outputs), 1)
+        for first in range(0, len(weights), size):
+            some = slice(first, first + size)
+            yield function(self.y, self.outputs(weights[some]), self.values(points[some]))
+
     def loss(self, weights: Array, points: Array) -> Array:
         """Return each chain's loss, summed over the rows. It is infinite where it overflows."""
-        losses = self.likelihood.chain_losses(self.y, self.outputs(weights), self.values(points))
-        total = losses @ self.row_weights
+        blocks = self._by_blocks(self.likelihood.chain_losses, weights, points)
+        total = np.concatenate([losses @ self.row_weights for losses in blocks])
         return np.where(np.isfinite(total), total, np.inf)
 
     def gradient(self, weights: Array, points: Array) -> Array:
         """Return the gradient of `loss` in the weights, of shape (C, d)."""
-        slopes = self.likelihood.chain_slopes(self.y, self.outputs(weights), self.values(points))
-        gradient = slopes @ (self.row_weights[:, None] * self.design)
+        weighted = self.row_weights[:, None] * self.design
+        blocks = self._by_blocks(self.likelihood.chain_slopes, weights, points)
+        gradient = np.concatenate([slopes @ weighted for slopes in blocks], axis=1)
         return gradient.swapaxes(0, 1).reshape(weights.shape)
 
     def point_prior_loss(self, points: Array) -> Array:
