@@ -1,0 +1,141 @@
+"""Default fits beside sums over fine grids, and beside the coverage that they claim."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.special import expit, logsumexp, softmax
+from sklearn.preprocessing import scale
+
+from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out, priors, summary
+
+
+def quantiles(values, weights, levels=(0.05, 0.5, 0.95)):
+    order = np.argsort(values.ravel())
+    masses = weights.ravel()[order]
+    return np.interp(levels, np.cumsum(masses) - masses / 2, values.ravel()[order])
+
+
+def gaussian_grid(X, y):
+    """The prior's sd and the noise's on a grid, with the log of their joint density with y.
+
+    The flat intercept is integrated out by projecting onto contrasts of the rows.
+    """
+    sds, noises = np.meshgrid(np.geomspace(1e-4, 30, 300), np.geomspace(1e-5, 6, 400))
+    contrasts = np.linalg.svd(np.ones((1, len(y))))[2][1:]
+    values, axes = np.linalg.eigh(contrasts @ X @ X.T @ contrasts.T)
+    variances = sds[..., None] ** 2 * values.clip(0) + noises[..., None] ** 2
+    log_density = stats.norm.logpdf(y @ contrasts.T @ axes, 0, np.sqrt(variances)).sum(axis=2)
+    log_density += stats.t.logpdf(sds, 4) + np.log(sds) - np.log(len(y)) / 2
+    log_density += stats.gamma.logpdf(noises**2, 0.25, scale=8) + 2 * np.log(noises)
+    return sds, noises, log_density
+
+
+@pytest.mark.parametrize(("n_rows", "n_features"), [(15, 4), (30, 12), (25, 300)])
+def test_a_gaussian_model_is_exact(n_rows, n_features):
+    rng = np.random.default_rng(0)
+    X = scale(rng.standard_normal((n_rows, n_features)))
+    y = scale(X[:, 0] + 1.5 * rng.standard_normal(n_rows))
+    sds, noises, log_density = gaussian_grid(X, y)
+    weights = softmax(log_density)
+    u, singular, vt = np.linalg.svd(X, full_matrices=False)
+    totals = singular**2 * sds[..., None] ** 2 + noises[..., None] ** 2
+    means = (singular * sds[..., None] ** 2 / totals * (u.T @ y)) @ vt[:, 0]
+    stds = np.sqrt(sds**2 - (singular**2 * sds[..., None] ** 4 / totals) @ vt[:, 0] ** 2)
+    mean = np.sum(weights * means)
+
+    model = BLRRegressor().fit(X, y)
+    std = np.sqrt(np.sum(weights * (stds**2 + (means - mean) ** 2)))
+    assert_allclose([model.coef_[0], model.coef_std_[0]], [mean, std], atol=0.01 * std)
+    table = summary(model, coverage=0.9)
+    levels = [
+        np.sum(weights * stats.norm.cdf(table[end][0], means, stds)) for end in ("low", "high")
+    ]
+    assert_allclose(levels, [0.05, 0.95], atol=0.006)
+    learnt = summary(model, coverage=0.9, of="hyperparameters")
+    assert list(learnt["feature"]) == ["weights", "scale"]
+    for row, grid in enumerate((sds, noises)):
+        assert_allclose(learnt["mean"][row], np.sum(weights * grid), rtol=0.02)
+        assert_allclose(
+            [learnt["median"][row], learnt["high"][row]], quantiles(grid, weights)[1:], rtol=0.04
+        )
+
+
+def test_hyperparameters_are_in_the_units_of_y_and_of_the_columns():
+    rng = np.random.default_rng(0)
+    X = scale(rng.standard_normal((30, 3)))
+    y = X[:, 0] + rng.standard_normal(30)
+    plain = summary(BLRRegressor().fit(X, y), of="hyperparameters")["median"]
+    larger = summary(BLRRegressor().fit(10 * X, 100 * y), of="hyperparameters")["median"]
+    raw = summary(BLRRegressor(standardize=False).fit(10 * X, 100 * y), of="hyperparameters")
+    assert_allclose(larger, 100 * plain)
+    assert_allclose(raw["median"], [10, 100] * plain)
+
+
+def test_leaving_rows_out_counts_what_they_say_about_the_hyperparameters():
+    rng = np.random.default_rng(1)
+    X = scale(rng.standard_normal((14, 4)))
+    y = scale(X[:, 0] + rng.standard_normal(14))
+    evidence = logsumexp(gaussian_grid(X, y)[2])
+    others = [logsumexp(gaussian_grid(np.delete(X, i, 0), np.delete(y, i))[2]) for i in range(6)]
+    scores = leave_one_out(BLRRegressor().fit(X, y), X, y)["log_density"][:6]
+    assert_allclose(scores, evidence - np.array(others), atol=0.05)
+
+
+def two_weight_grid(x):
+    slopes, intercepts = np.meshgrid(np.linspace(-12, 30, 420), np.linspace(-45, 15, 500))
+    log_prior = stats.norm.logpdf(slopes, 0, 4) + stats.norm.logpdf(intercepts, 0, 10)
+    return slopes, intercepts, log_prior, intercepts[..., None] + slopes[..., None] * x
+
+
+@pytest.mark.parametrize("n_events", [0, 1])
+def test_counts_that_are_nearly_all_zero(n_events):
+    x, y = scale(np.linspace(-1, 1, 20)), n_events * np.eye(20)[15]
+    _, intercepts, log_prior, outputs = two_weight_grid(x)
+    weights = softmax(log_prior + (y * outputs - np.exp(outputs)).sum(axis=2))
+    model = BLRRegressor("poisson", prior_precision=1 / 16).fit(x[:, None], y)
+    table, (low, _, high) = summary(model, coverage=0.9), quantiles(intercepts, weights)
+    assert_allclose([table["low"][1], table["high"][1]], [low, high], atol=0.05 * (high - low))
+    rates = np.tensordot(weights, np.exp(outputs))
+    assert_allclose(model.predict(x[:, None]).sum(), rates.sum(), rtol=0.15)
+    zero = np.tensordot(weights, np.exp(-np.exp(outputs)))
+    assert_allclose(model.predict_dist(x[:, None]).cdf(0), zero, atol=0.015)
+
+
+def test_separable_classes_under_a_given_prior():
+    x = scale(np.linspace(-1, 1, 16))
+    y = x > 0.2
+    slopes, _, log_prior, outputs = two_weight_grid(x)
+    likelihoods = expit(np.where(y, outputs, -outputs))
+    weights = softmax(log_prior + np.log(likelihoods).sum(axis=2))
+    model = BLRClassifier(prior_precision=1 / 16).fit(x[:, None], y)
+    table, (low, _, high) = summary(model, coverage=0.9), quantiles(slopes, weights)
+    assert_allclose([table["low"][0], table["high"][0]], [low, high], atol=0.04 * (high - low))
+    assert_allclose(
+        model.predict_proba(x[:, None])[:, 1], np.tensordot(weights, expit(outputs)), atol=0.01
+    )
+    draws = model.posterior_.sample(4000, random_state=0)[:, 0]
+    assert_allclose(np.quantile(draws, [0.05, 0.95]), [low, high], atol=0.05 * (high - low))
+    left_out = -np.log(np.tensordot(weights, 1 / likelihoods))
+    assert_allclose(leave_one_out(model, x[:, None], y)["log_density"], left_out, atol=0.1)
+
+
+def test_a_group_of_weak_features_covers():
+    rng, covered = np.random.default_rng(0), []
+    model = BLRRegressor(prior=priors.Gaussian(groups=["weak"] * 4))
+    for _ in range(100):
+        X, truth = rng.standard_normal((40, 4)), 0.15 * rng.standard_normal(4)
+        table = summary(model.fit(X, X @ truth + rng.standard_normal(40)), coverage=0.9)
+        covered += list((table["low"][:4] < truth) & (truth < table["high"][:4]))
+    assert 0.86 < np.mean(covered) < 0.96
+
+
+def test_a_treatment_of_few_sites_covers():
+    rng, covered = np.random.default_rng(0), []
+    sites = np.repeat(np.eye(6), 20, axis=0)
+    X = np.c_[sites[:, :3].sum(axis=1), sites]
+    model = BLRRegressor(prior=priors.Gaussian(groups=[None] + ["site"] * 6))
+    for _ in range(200):
+        table = summary(model.fit(X, sites @ rng.standard_normal(6) + rng.standard_normal(120)))
+        covered.append(table["low"][0] < 0 < table["high"][0])
+    assert np.mean(covered) >= 0.92
