@@ -62,11 +62,11 @@ def plan_stream(
     settings = replace(settings, is_stream=True)
     if not last:  # Plan for a full buffer, however few the first rows are.
         return plan(settings, max(n_rows, NETWORK_BUFFER_ROWS), n_features, n_classes)
-    if settings.solver_is_auto:
+    if is_auto := settings.solver_is_auto:  # `plan` must not choose again.
         settings = replace(with_solver(settings, last["solver"]), solver_is_auto=False)
     if settings.covariance_type is None and not settings.solver.is_online:
         settings = replace(settings, covariance_type=last["covariance_type"])
-    return plan(settings, n_rows, n_features, n_classes)
+    return replace(plan(settings, n_rows, n_features, n_classes), solver_is_auto=is_auto)
 
 
 def refuse_change(last: dict[str, Any], new: dict[str, Any]) -> None:
