@@ -25,12 +25,13 @@ from typing import Any
 import numpy as np
 from common import run_parts, table
 from scipy.optimize import linprog
-from scipy.special import ndtri
 
-from sklearn_blr import BLRClassifier, BLRRegressor, summary
+from sklearn_blr import BLRClassifier, BLRRegressor
 from sklearn_blr.likelihoods import Gamma, Gaussian, NegativeBinomial, Quantile, StudentT
+from sklearn_blr.predictive.predict import weight_distribution
 
-N_TABLES, N_FEATURES, N_NEW_ROWS = 250, 4, 20
+# With this many tables, an intercept's 90% coverage has a standard error of 1 point.
+N_TABLES, N_FEATURES, N_NEW_ROWS = 900, 4, 20
 FEW, SMALL, MODERATE = 8, 20, 200
 INTERCEPT_SD = 10.0
 DF, QUANTILE, DISPERSION, SHAPE = 4.0, 0.8, 0.5, 2.0
@@ -134,7 +135,7 @@ def draw_table(case: Case, rng: np.random.Generator) -> tuple[Any, Any, Any]:
     X = (X - X[:n].mean(axis=0)) / X[:n].std(axis=0)
     while True:
         weights = rng.standard_normal((case.n_outputs, N_FEATURES + 1))
-        weights[:, :-1] *= case.prior_sd or abs(rng.standard_cauchy())
+        weights[:, :-1] *= case.prior_sd or abs(rng.standard_t(4))
         weights[:, -1] *= INTERCEPT_SD
         y = observe(case, X @ weights[:, :-1].T + weights[:, -1], rng)
         if np.unique(y[:n]).size >= case.n_classes and case.keep(X[:n], y[:n]):
@@ -144,15 +145,11 @@ def draw_table(case: Case, rng: np.random.Generator) -> tuple[Any, Any, Any]:
 
 def rank_bins(model: Any, weights: Any) -> Any:
     """The bin of each true weight, among those of equal mass in its marginal posterior."""
-    rows, levels = summary(model), np.arange(1, N_BINS) / N_BINS
-    edges = rows["mean"] + rows["std"] * ndtri(levels)[:, None]
-    if isinstance(model.likelihood, Gaussian) and model.likelihood.scale is None:
-        # The marginals are Student-t's, which only `summary`'s intervals show.
-        tables = [summary(model, 2 * level - 1) for level in levels[levels > 0.5]]
-        edges = [rows["mean"], *(ends[side] for ends in tables for side in ("low", "high"))]
-    if not np.isfinite(edges).all():
-        raise FloatingPointError("An interval is not finite.")
-    return np.sum(edges < weights.ravel(), axis=0).reshape(weights.shape)
+    distribution = weight_distribution(model._result)  # `summary` reports its quantiles.
+    ranks = distribution.cdf(weights.ravel())
+    if not np.isfinite(ranks).all():
+        raise FloatingPointError("A rank is not finite.")
+    return np.minimum(N_BINS * ranks, N_BINS - 1).astype(int).reshape(weights.shape)
 
 
 def predictive_coverage(case: Case, model: Any, X: Any, y: Any, rng: np.random.Generator) -> float:
@@ -272,6 +269,9 @@ def limits(_: Path | None) -> None:
             varied("gamma", "shape", likelihood=Gamma()),
             varied("logistic", "prior", prior_sd=None),
             varied("logistic", "prior", prior_sd=None, n_rows=MODERATE),
+            varied("probit", "prior", prior_sd=None),
+            varied("logistic, 3 classes", "prior", prior_sd=None),
+            varied("poisson", "prior", prior_sd=None),
         ],
         "Features correlated at 0.9.": [
             varied("gaussian", "diag", settings=diagonal, **similar),

@@ -40,11 +40,11 @@ def main() -> int:
     parser.add_argument("--page", type=Path, default=PAGE)
     arguments = parser.parse_args()
     names = _START.findall(arguments.page.read_text(encoding="utf-8"))
-    if unknown := set(arguments.mode) - {*names, *(name.split()[0] for name in names)}:
+    if unknown := set(arguments.only) - {*names, *(name.split()[0] for name in names)}:
         parser.error(f"the page has no block for {sorted(unknown)}; it has {names}")
     failed = []
     for name in names:
-        if arguments.mode and not {name, name.split()[0]} & set(arguments.mode):
+        if arguments.only and not {name, name.split()[0]} & set(arguments.only):
             continue
         print(name, flush=True)
         try:
@@ -54,7 +54,7 @@ def main() -> int:
             continue
         if NO_DATA not in tables:
             page = arguments.page.read_text(encoding="utf-8")
-            page = page if arguments.mode else replaced(page, "machine", machine)
+            page = page if arguments.only else replaced(page, "machine", machine)
             label = f"`{name}`" if machine.strip() in page else f"`{name}`, on {machine.strip()}"
             page = replaced(page, name, f"{label}\n\n{tables.strip()}")
             arguments.page.write_text(page, encoding="utf-8")
