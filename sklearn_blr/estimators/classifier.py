@@ -301,7 +301,11 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     @lazy_on_dask
     def predict_log_proba(self, X: Any) -> Array:
         """Return the log of `predict_proba`, which is finite even where that rounds to zero."""
-        return self._summarize(X, lambda p: p.log_mean())[0]
+        logs = self._summarize(X, lambda p: p.log_mean())[0]
+        with device_of(logs).active():
+            # A probability that rounds to 1, as it can in float32, must have a log of 0.
+            xp = namespace(logs)
+            return xp.where(logs > -xp.finfo(logs.dtype).eps / 4, xp.zeros_like(logs), logs)
 
     @lazy_on_dask
     def decision_function(self, X: Any) -> Array:

@@ -163,9 +163,13 @@ class DrawnOutputs(LinearOutputs):
     def map_design_rows(self, X: Array, function: Summaries) -> list[Array]:
         """Apply `function` to the dense rows of the design matrix, a block at a time."""
         design = self.design.to(device_of(X))
-        return map_rows(
-            X, 4 * design.width, lambda rows: function(finite(dense(design.rows(rows))))
-        )
+
+        def block(rows: Array) -> Iterable[Array]:
+            scaled = dense(design.rows(rows))
+            finite(scaled * scaled)  # Refuse the rows whose variance a Gaussian would refuse.
+            return function(scaled)
+
+        return map_rows(X, 4 * design.width, block)
 
     def map_draws(self, X: Array, function: Summaries) -> list[Array]:
         """Apply `function` to the outputs ``(rows, outputs, draws)`` at the `leading_draws`."""

@@ -45,11 +45,18 @@ class MixedRegressionDistribution(NumericalDistribution):
     """A weighted mixture of the predictive distributions of a real target.
 
     The `parts` must be in float64 and have the same likelihood. The `weights` must be positive.
+    `overlap` says that the parts describe one smooth peak, so that fewer knots can integrate it.
     """
 
     def __init__(
-        self, parts: Sequence[RegressionDistribution], weights: Array, dtype: str = "float64"
+        self,
+        parts: Sequence[RegressionDistribution],
+        weights: Array,
+        dtype: str = "float64",
+        *,
+        overlap: bool = False,
     ) -> None:
+        self._knot_stride = math.ceil(len(parts) / 2) if overlap else 1
         self._parts = parts
         self._weights = np.divide(weights, np.sum(weights))
         self._dtype = dtype

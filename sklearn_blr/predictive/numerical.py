@@ -45,6 +45,9 @@ class NumericalDistribution(RegressionDistribution):
     Subclasses supply `_cdf_at` and `_rough_quantiles`.
     """
 
+    # The CRPS integral breaks at one in this many of the components' sorted quantiles.
+    _knot_stride = 1
+
     def _by_blocks(self, function: Callable[..., Array], *columns: Array) -> Array:
         """Apply `function` to blocks of the equally long `columns`, and join the results."""
 
@@ -195,6 +198,9 @@ class NumericalDistribution(RegressionDistribution):
         levels = sf.normal_cdf(np.linspace(-_MAX_KNOT_SCORE, _MAX_KNOT_SCORE, self._n_knots))
         knots = xp.clip(self._rough_quantiles(levels, rows), -_LARGEST, _LARGEST)
         knots = xp.reshape(knots, (y.shape[0], knots.shape[1] * knots.shape[2]))
+        if self._knot_stride > 1:
+            knots = xp.sort(knots, axis=1)
+            knots = xp.concat([knots[:, : -1 : self._knot_stride], knots[:, -1:]], axis=1)
         if self._unit:
             last = xp.max(knots, axis=1, keepdims=True) + 2
             knots = xp.floor(xp.concat([knots, last], axis=1))

@@ -143,7 +143,8 @@ def target_distribution(
     if len(pieces) == 1:
         return distribution(pieces[0], dtype)
     parts = [distribution(piece, "float64") for piece in pieces]
-    return MixedRegressionDistribution(parts, np.array([piece.weight for piece in pieces]), dtype)
+    weights = np.array([piece.weight for piece in pieces])
+    return MixedRegressionDistribution(parts, weights, dtype, overlap=result.plug_in is not None)
 
 
 def weight_distribution(result: FitResult) -> RegressionDistribution:

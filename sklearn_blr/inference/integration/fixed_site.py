@@ -30,6 +30,7 @@ from sklearn_blr.result import Component
 # A coarse grid of log factors first finds where a scale's posterior lies. Below its lower end the
 # precision of a direction that the rows do not see would be lost to rounding.
 _COARSE_GRID = np.arange(-18.0, 24.5, 0.75)
+_ROUNDING = 1e-11  # The rows do not see a direction if their share of its precision is below this.
 _DEPTH = 10.0  # nats below the peak, at which the posterior counts as zero
 _N_FINE = 96  # nodes of the grid that then covers it
 # The grid of the noise's log precision, in standard deviations around its most probable value.
@@ -238,7 +239,9 @@ class FixedSite:
         """Return nodes on a grid of one scale. One eigendecomposition serves them all."""
         matrix, offsets = self._whitened_prior(0)
         shares, rotation = np.linalg.eigh(matrix @ matrix.T)
-        shares, means = np.clip(shares, 0, 1), offsets @ rotation
+        is_unseen = shares > 1 - _ROUNDING
+        shares = np.where(is_unseen, 1.0, np.maximum(shares, 0.0))
+        means = np.where(is_unseen, 0.0, offsets @ rotation)
         profile = self._profile(0, np.zeros(1), shares, means)
         rises = np.expm1(profile.log_factors)
         gains = rises / (1 + rises * shares)  # of Woodbury's identity, in each direction

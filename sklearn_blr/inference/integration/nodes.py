@@ -121,10 +121,12 @@ class Nodes:
         if self.noise_precisions is not None:
             # Match a gamma distribution to the means of the noise's precision and variance. The
             # component's predictions multiply q's covariance by their product again.
-            precision = float(shares @ self.noise_precisions)
-            inflation = max(precision * float(shares @ self._noise_factors), 1 + 1e-9)
-            dof = 2 * inflation / (inflation - 1)
-            likelihood = likelihood.with_noise(precision * likelihood.noise.value, dof)
+            variance = float(shares @ self._noise_factors)
+            excess = max(float(shares @ self.noise_precisions) * variance - 1, 1e-9)
+            # The likelihood has a floor on the degrees of freedom. The mean variance is kept.
+            dof = likelihood.with_noise(1.0, 2 + 2 / excess).noise_dof
+            inflation = variance_inflation(dof)
+            likelihood = likelihood.with_noise(likelihood.noise.value * inflation / variance, dof)
             covariance = covariance / inflation
         q = self.mode.gaussian
         mean = q.mean + q.covariance.unwhiten_shifts(shift)
