@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -15,11 +15,9 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.backend.random import generator
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.covariances import COVARIANCE_TYPES, Covariances, CovarianceType
+from sklearn_blr.latent.separation import Q, S, separated_run
 from sklearn_blr.loop import Progress, Report
 from sklearn_blr.solvers.progress import progress_bar
-
-Q = TypeVar("Q")
-S = TypeVar("S")
 
 # The number of updates for max_iter="auto". EM converges only linearly, so when components overlap
 # it needs more than scikit-learn's default of 100.
@@ -116,14 +114,24 @@ def best_of_runs(
 ) -> S:
     """Call `run_em` from each start, and return the final state with the lowest objective.
 
-    Each of the `starts` is a function that draws a first q. The estimator's `loss_curve_`,
-    `n_iter_` and `converged_` are set from the best run.
+    Each of the `starts` is a function that draws a first q. If a discrete column separates the
+    components, a further run without its bound on the variances may replace the best one. The
+    estimator's `loss_curve_`, `n_iter_` and `converged_` are set from the run that is kept.
     """
     with explain_collapse(), progress_bar(verbose, "Fitting", "step", None) as report:
-        runs = (run_em(start(), report) for start in starts)
-        state, progress, curve = min(runs, key=lambda run: run[1].value)
+        first_q = starts[0]()
+        state, progress, curve = run_em(first_q, report)
+        for start in starts[1:]:
+            first_q = start()
+            run = run_em(first_q, report)
+            if run[1].value < progress.value:
+                state, progress, curve = run
         if not np.isfinite(progress.value):
             raise InvalidCandidate
+        # Under the bounds a rare value can lose its component, so the last start is tried again
+        # too. It is the one that favours discrete columns.
+        if separated := separated_run(state, (state.q, first_q), lambda q: run_em(q, report)):
+            state, progress, curve = separated
     estimator.loss_curve_ = curve
     estimator.n_iter_ = len(curve)
     estimator.converged_ = bool(progress.converged)

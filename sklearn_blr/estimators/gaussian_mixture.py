@@ -73,7 +73,8 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
         The change in `lower_bound_` at which to stop. "auto" is 1e-4, or 1e-3 with minibatches.
     reg_covar : "auto" or float, default="auto"
         Added to every variance. "auto" adds a tiny amount in each column's own units, and keeps
-        the variance of a discrete column above a bound set by the gap between its values.
+        the variance of a discrete column above a bound set by the gap between its values. The
+        bound is lifted if that column separates the components.
     weights_init, means_init, precisions_init : array or None, default=None
         As in `sklearn.mixture.GaussianMixture`.
     weight_concentration_prior, mean_precision_prior, degrees_of_freedom_prior : float or None

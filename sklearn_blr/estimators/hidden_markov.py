@@ -62,7 +62,8 @@ class BLRHiddenMarkovModel(DensityMixin, BLREstimator):
         Stop when a step changes the objective by less than this per row. "auto" is 1e-6.
     reg_covar : "auto" or float, default="auto"
         Added to every variance. "auto" adds a tiny amount in each column's own units, and keeps
-        the variance of a discrete column above a bound set by the gap between its values.
+        the variance of a discrete column above a bound set by the gap between its values. The
+        bound is lifted if that column separates the states.
     warm_start : bool, default=False
         Whether `fit` starts from the current attributes.
     random_state : int, RandomState, Generator or None, default=None

@@ -18,6 +18,7 @@ from sklearn_blr.data import Batch, Rows
 from sklearn_blr.latent.chain import Chain, StatePosterior, follow_choices, forward_backward
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.emissions import Emissions, block_hint, data_site
+from sklearn_blr.latent.gaussians import GaussianComponents
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.rule import Natural
 
@@ -36,6 +37,13 @@ class MarkovPosterior:
     start: Dirichlet  # (K,)
     transition: Dirichlet  # (K, K), from the row's state to the column's
     emissions: Emissions
+
+    @property
+    def gaussians(self) -> GaussianComponents | None:
+        return self.emissions if isinstance(self.emissions, GaussianComponents) else None
+
+    def with_gaussians(self, gaussians: GaussianComponents) -> MarkovPosterior:
+        return replace(self, emissions=gaussians)
 
     def chain(self, data: Sequences) -> Chain:
         """Return the expected log probabilities that define the chain of states of these rows."""
@@ -70,6 +78,10 @@ class State(NamedTuple):
     states: StatePosterior  # Only its `probabilities` stay on the device.
     lower_bound: float  # the total log-likelihood, or the evidence lower bound
     change: float = math.inf  # in `lower_bound` over the last step, for each row
+
+    @property
+    def total_lower_bound(self) -> float:
+        return self.lower_bound
 
 
 def _e_step(q: MarkovPosterior, data: Sequences) -> State:

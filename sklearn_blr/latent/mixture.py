@@ -46,6 +46,13 @@ class MixturePosterior:
         """Return the posterior of the weights, which shares the components' counts."""
         return Dirichlet(self.components.counts, self.weight_prior)
 
+    @property
+    def gaussians(self) -> GaussianComponents:
+        return self.components
+
+    def with_gaussians(self, gaussians: GaussianComponents) -> MixturePosterior:
+        return replace(self, components=gaussians)
+
     def evaluator(self, device: Device) -> GaussianEvaluator:
         """Return the evaluator of each component's expected log weight plus log density."""
         return self.components.evaluator(device, self.weights.expected_logs)
@@ -107,6 +114,10 @@ class State(NamedTuple):
     lower_bound: float  # the log-likelihood or the evidence lower bound, for each unit of weight
     change: float  # in `lower_bound` over the last update, divided by the rate of a full-batch step
     n_minibatches: int
+
+    @property
+    def total_lower_bound(self) -> float:
+        return self.lower_bound * float(self.site.parts[0].sum())
 
 
 def run_em(

@@ -49,6 +49,75 @@ def test_components_follow_a_discrete_column_that_defines_them(cls, gap, n_level
     assert adjusted_rand_score(levels, model.predict(X)) == 1
 
 
+def assert_means_of_groups(model, X, groups, atol=1e-6):
+    labels = model.predict(X)
+    assert adjusted_rand_score(groups, labels) == 1
+    expected = [X[labels == label, 0].mean() for label in range(model.n_components)]
+    assert_allclose(model.means_[:, 0], expected, atol=atol)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "diag", "tied"])
+@pytest.mark.parametrize(("share", "distance"), [(0.5, 0), (0.5, 2), (0.1, 0), (0.02, 0)])
+@pytest.mark.parametrize("cls", [BLRHiddenMarkovModel, BLRGaussianMixture])
+def test_the_bound_does_not_bias_means_that_a_column_separates(
+    cls, share, distance, covariance_type
+):
+    rng = np.random.default_rng(0)
+    groups = rng.random(600) < share
+    X = np.column_stack([1000 * groups, distance * groups + rng.standard_normal(600)])
+    model = cls(2, covariance_type=covariance_type, tol=1e-4, random_state=0).fit(X)
+    assert_means_of_groups(model, X, groups)
+
+
+def test_separated_means_beside_many_columns_of_noise():
+    X = np.column_stack([1000 * STATES, np.random.default_rng(0).standard_normal((600, 10))])
+    assert_means_of_groups(BLRGaussianMixture(2, random_state=0).fit(X), X, STATES)
+
+
+@pytest.mark.parametrize("cls", [BLRHiddenMarkovModel, BLRGaussianMixture])
+def test_separated_means_under_vb_are_the_conjugate_posterior_means(cls):
+    X = np.column_stack([1000 * STATES, np.random.default_rng(0).standard_normal(600)])
+    model = cls(2, solver="vb", random_state=0).fit(X)
+    # The prior adds one row at the mean of all rows.
+    assert_allclose(np.sort(model.means_[:, 0]), np.array([500, 300_500]) / 301, atol=1e-3)
+
+
+def test_separated_means_beside_a_component_that_has_both_values():
+    rng = np.random.default_rng(0)
+    groups = rng.integers(3, size=600)
+    flag = np.where(groups == 2, rng.integers(2, size=600), groups)
+    X = np.column_stack([1000 * flag, 10 * (groups == 2) + rng.standard_normal(600)])
+    assert_means_of_groups(BLRGaussianMixture(3, random_state=0).fit(X), X, groups, atol=0.01)
+
+
+def test_a_column_that_only_mostly_agrees_with_the_clusters_keeps_its_bound():
+    rng = np.random.default_rng(0)
+    flag = STATES ^ (rng.random(600) < 0.05)
+    X = np.column_stack([flag, 4 * STATES + rng.standard_normal(600)])
+    means = np.sort(BLRGaussianMixture(2, random_state=0).fit(X).means_[:, 0])
+    assert_allclose(means, [flag[STATES == 0].mean(), flag[STATES == 1].mean()], atol=0.015)
+
+
+def test_separated_means_survive_saving_streaming_and_a_warm_start():
+    X = np.column_stack([1000 * STATES, np.random.default_rng(0).standard_normal(600)])
+    model = pickle.loads(pickle.dumps(BLRGaussianMixture(2, random_state=0).fit(X)))
+    assert_means_of_groups(model.partial_fit(X), X, STATES)
+    assert_means_of_groups(model.set_params(warm_start=True).fit(X), X, STATES)
+
+
+def test_separated_means_on_dask():
+    X = np.column_stack([1000 * STATES, np.random.default_rng(0).standard_normal(600)])
+    model = BLRGaussianMixture(2, random_state=0).fit(da.from_array(X, chunks=(300, 2)))
+    assert_means_of_groups(model, X, STATES)
+
+
+def test_persistent_states_in_a_binary_column_beside_an_autocorrelated_one():
+    rng = np.random.default_rng(0)
+    states = np.cumsum(rng.random(600) < 0.1) % 2
+    X = np.column_stack([states, lfilter([1], [1, -0.9], rng.standard_normal(600))])
+    assert_means_of_groups(BLRHiddenMarkovModel(tol=1e-4, random_state=0).fit(X), X, states)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_clusters_that_several_binary_columns_agree_on(seed):
     rng = np.random.default_rng(0)

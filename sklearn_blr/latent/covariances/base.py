@@ -109,6 +109,11 @@ class Covariances(ABC):
             variances += RELATIVE_ROUNDING * cls._diagonal_view(moments) + mean_error**2
         return cls(entries)
 
+    @property
+    def variances(self) -> Array:
+        """Return the diagonals, with shape (K, d)."""
+        return self._diagonal_view(self.entries)
+
     def scatters(self, counts: Array) -> Array:
         """Return the entries of each matrix times its component's count."""
         return self._per_component(counts) * self.entries
