@@ -46,7 +46,7 @@ def test_a_frame_ends_in_a_named_table():
         [("n", StandardScaler(), ["age"]), ("c", OneHotEncoder(), ["town"])]
     )
     pipeline = make_pipeline(
-        make_pipeline(prepare, StandardScaler()), StandardScaler(), BLRClassifier()
+        make_pipeline(prepare, StandardScaler()), StandardScaler(), BLRClassifier(solver="von")
     )
     model = search(pipeline, {"blrclassifier__learning_rate": [0.5, 1.0]})
     result = summary(model.fit(frame, np.array(["a", "b", "c"])[y]), coverage=0.8)

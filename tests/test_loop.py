@@ -23,8 +23,8 @@ def test_every_rate_descends_to_the_same_posterior(task, covariance_type, rate):
 
 def test_a_step_that_would_raise_the_objective_is_shortened_and_counted():
     X, y = load_iris(return_X_y=True)
-    plain = BLRClassifier(learning_rate=1.0).fit(X, y)
-    fast = BLRClassifier().fit(X, y)
+    plain = BLRClassifier(learning_rate=1.0, solver="von").fit(X, y)
+    fast = BLRClassifier(solver="von").fit(X, y)
     assert plain.n_rejected_steps_ > 0
     assert np.diff(plain.loss_curve_).max() < 1e-8
     assert posterior_gap(fast, plain) < 0.01

@@ -137,7 +137,7 @@ def test_learnt_precisions_maximise_the_evidence_times_their_hyperpriors(shape):
         precision, noise = np.exp(logs)
         covariance = Z @ Z.T / precision + noise * np.eye(len(t))
         prior_sd = precision**-0.5
-        hyperpriors = stats.halfcauchy.logpdf(prior_sd) + stats.gamma(0.25, scale=8).logpdf(noise)
+        hyperpriors = stats.t(4).logpdf(prior_sd) + stats.gamma(0.25, scale=8).logpdf(noise)
         hyperpriors += np.log(prior_sd * noise)  # on a log scale
         return -stats.multivariate_normal(cov=covariance).logpdf(t) - hyperpriors
 

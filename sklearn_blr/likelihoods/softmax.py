@@ -132,19 +132,24 @@ class JointSoftmax(SoftmaxModel):
     def to_logits(self, outputs: Array) -> Array:
         return like(self.class_basis.T, outputs) @ outputs
 
+    def _chain_logits(self, outputs: Array) -> Array:
+        """Return the logits (K, C, n) less each row's largest, in the dtype of the `outputs`."""
+        flat = self.class_basis.T.astype(outputs.dtype) @ outputs.reshape(len(outputs), -1)
+        flat -= flat.max(axis=0)
+        return flat.reshape(-1, *outputs.shape[1:])
+
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        logits = np.tensordot(self.class_basis.T, outputs, axes=1)
-        logits -= logits.max(axis=0)
-        observed = np.einsum("kcn,nk->cn", logits, one_hot(y, self.n_classes))
+        logits = self._chain_logits(outputs)
+        observed = np.einsum("kcn,kn->cn", logits, one_hot(y, self.n_classes).T.copy())
         return np.log(np.exp(logits, out=logits).sum(axis=0)) - observed
 
     def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        shares = np.tensordot(self.class_basis.T, outputs, axes=1)
-        shares -= shares.max(axis=0)
+        shares = self._chain_logits(outputs)
         np.exp(shares, out=shares)
-        shares /= shares.sum(axis=0)
-        shares -= one_hot(y, self.n_classes).T[:, None, :]
-        return np.tensordot(self.class_basis, shares, axes=1)
+        shares *= 1 / shares.sum(axis=0)
+        shares -= one_hot(y, self.n_classes).T.copy()[:, None, :]
+        slopes = self.class_basis.astype(shares.dtype) @ shares.reshape(len(shares), -1)
+        return slopes.reshape(outputs.shape)
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)

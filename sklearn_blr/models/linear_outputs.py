@@ -156,9 +156,11 @@ class DrawnOutputs(LinearOutputs):
         self.all_draws = (
             q.values.T.reshape(*self.weights.shape, -1) * self.output_scales[:, None, None]
         )
-        # Their first quarter, moved to the mean of all. It is enough for most predictions.
+        # Their first quarter, which is enough for most predictions.
         leading = self.all_draws[..., : -(-len(q.values) // 4)]
-        self.leading_draws = leading - leading.mean(axis=2, keepdims=True) + self.weights[..., None]
+        if scaling.target is not None:  # Under an identity link, `predict` gives the mean of all.
+            leading = leading - leading.mean(axis=2, keepdims=True) + self.weights[..., None]
+        self.leading_draws = leading
 
     def map_design_rows(self, X: Array, function: Summaries) -> list[Array]:
         """Apply `function` to the dense rows of the design matrix, a block at a time."""

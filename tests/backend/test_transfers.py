@@ -244,6 +244,6 @@ def test_rows_without_room_go_by_blocks(
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 def test_rows_with_room_are_sent_once(uploads, container):
     X, y = make_table("binary", 200, 6)
-    model_for("binary", device="cuda").fit(container(X), y)
+    model_for("binary", device="cuda", solver="von").fit(container(X), y)
     reals = [upload.size for upload in uploads if upload.dtype.kind == "f"]
     assert [size for size in reals if size > len(y)] == [X.size]

@@ -30,16 +30,19 @@ def test_units_and_offsets_change_nothing(task, covariance_type, unit, offset):
 def test_a_constant_column_changes_nothing(task, value):
     X, y = make_table(task)
     wider = np.column_stack([X, np.full(len(y), value)])
-    expected = mean_and_std(estimator_for(task).fit(X, y), X)
-    assert_allclose(mean_and_std(estimator_for(task).fit(wider, y), wider), expected, atol=1e-4)
+    # The default's Markov chains take other draws with another column.
+    for solver, tolerance in [("von", 1e-4), ("auto", 0.02 if task == "softmax" else 1e-4)]:
+        model = estimator_for(task, solver=solver)
+        expected = mean_and_std(model.fit(X, y), X)
+        assert_allclose(mean_and_std(model.fit(wider, y), wider), expected, atol=tolerance)
 
 
 @each_task
 @each_covariance
 def test_duplicated_columns_share_their_weight(task, covariance_type):
     X, y = make_table(task)
-    single = estimator_for(task, prior_precision=1).fit(X, y)
-    double = estimator_for(task, prior_precision=2, covariance_type=covariance_type)
+    single = estimator_for(task, prior_precision=1, solver="von").fit(X, y)
+    double = estimator_for(task, prior_precision=2, covariance_type=covariance_type, solver="von")
     coef = double.fit(np.hstack([X, X]), y).coef_
     assert_allclose(coef[..., :4], coef[..., 4:], atol=1e-6)
     assert_allclose(

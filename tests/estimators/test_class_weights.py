@@ -75,7 +75,7 @@ def test_equal_class_weights_change_nothing(parameters, weight):
 @pytest.mark.parametrize("covariance_type", ["full", "block", "diag"])
 def test_equal_weights_of_three_classes_change_nothing(covariance_type):
     X, y = make_table("softmax")
-    model = BLRClassifier(covariance_type=covariance_type)
+    model = BLRClassifier(covariance_type=covariance_type, solver="von")
     expected = mean_and_std(model.fit(X, y), X)
     model.set_params(class_weight=dict.fromkeys(range(3), 9.0))
     assert_allclose(mean_and_std(model.fit(X, y), X), expected, atol=2e-3)
@@ -83,8 +83,8 @@ def test_equal_weights_of_three_classes_change_nothing(covariance_type):
 
 def test_equal_class_weights_change_nothing_on_a_wide_table():
     X, y = make_table("binary", 40, 300)
-    model = BLRClassifier(class_weight={0: 9.0, 1: 9.0}).fit(X, y)
-    assert posterior_gap(model, BLRClassifier().fit(X, y)) < 1e-3
+    model = BLRClassifier(class_weight={0: 9.0, 1: 9.0}, solver="von").fit(X, y)
+    assert posterior_gap(model, BLRClassifier(solver="von").fit(X, y)) < 1e-3
     assert np.isfinite(model.partial_fit(X[:2], y[:2]).coef_std_).all()
 
 
@@ -116,7 +116,7 @@ def test_class_weights_do_not_speed_up_forgetting():
 
 def test_a_mixture_has_the_stds_of_its_estimator():
     X, y = rare_class(2)
-    single = BLRClassifier(class_weight="balanced").fit(X, y)
+    single = BLRClassifier(class_weight="balanced", solver="von").fit(X, y)
     assert_allclose(BLRMixtureOptimizer(single).fit(X, y).coef_std_, single.coef_std_)
 
 

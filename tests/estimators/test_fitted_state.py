@@ -109,7 +109,7 @@ def test_max_iter_bounds_n_iter(task, prior, max_iter):
         {"hidden_layer_sizes": (3, 2), "solver": "ivon", "max_iter": 20},
         {"hidden_layer_sizes": 3, "prior": "ard"},
         {"hidden_layer_sizes": 3, "prior": priors.Gaussian(["a", "a", "b", None])},
-        {"prior": priors.Gaussian(["a", "a", "b", None])},
+        {"prior": priors.Gaussian(["a", "a", "b", None]), "solver": "von"},
     ],
 )
 @pytest.mark.parametrize("task", ["regression", "binary"])

@@ -24,7 +24,7 @@ KINDS = {
     "sampled": {"hidden_layer_sizes": 3, "solver": "ivon", "max_iter": 100},
 }
 pytestmark = pytest.mark.filterwarnings("ignore:The fit did not converge in .* epochs")
-N_DRAWS, LEVELS = 20_000, [0.05, 0.5, 0.9]
+N_DRAWS, LEVELS = 40_000, [0.05, 0.5, 0.9]
 
 
 @cache

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 
 from sklearn_blr import BLRClassifier, BLRRegressor
 from tests.tables import TASKS, estimator_for, make_table, mean_and_std, posterior_gap
@@ -58,8 +59,8 @@ def test_standardising_uses_the_range_of_two_valued_columns_and_the_sd_of_others
 def test_a_learnt_precision_can_be_given_back(task, standardize):
     X, y = make_table(task)
     X = X * [1, 20, 5, 0.5]
-    learnt = estimator_for(task, standardize=standardize).fit(X, y)
-    fixed = estimator_for(task, standardize=standardize, prior_precision=learnt.prior_precision_)
+    learnt = estimator_for(task, standardize=standardize, solver="von").fit(X, y)
+    fixed = clone(learnt).set_params(prior_precision=learnt.prior_precision_)
     assert posterior_gap(fixed.fit(X, y), learnt) < 1e-3
     assert fixed.elbo_ == pytest.approx(learnt.elbo_, abs=1e-3)
 

@@ -189,7 +189,7 @@ def fitted(name, table):
     return fit(name, *table.rows(name))
 
 
-def filter_state(model, X):
+def means_and_stds(model, X):
     """What the model expects at each row, and the posterior standard deviation of that."""
     if isinstance(model, BLRExpertAggregator):
         return model.predict(X), np.full(X.shape[0], model.predict(X).std())
@@ -224,7 +224,9 @@ def test_the_order_of_rows_does_not_matter(names, data, table):
     name = data.draw(names)
     (X, y), order = table.rows(name), table.rng().permutation(table.n_rows)
     shuffled = fit(name, X[order], y[order])
-    assert_agree(filter_state(shuffled, X), filter_state(fitted(name, table), X), CASES[name].gap)
+    assert_agree(
+        means_and_stds(shuffled, X), means_and_stds(fitted(name, table), X), CASES[name].gap
+    )
 
 
 @examples(5)
@@ -236,7 +238,7 @@ def test_the_order_of_sequences_does_not_matter(name, table, cut):
         refits[0].fit(X, lengths=[cut, rest])
         refits[1].fit(np.roll(X, rest, axis=0), lengths=[rest, cut])
     assert_allclose(refits[0].transmat_, refits[1].transmat_, atol=ROUNDING)
-    assert_agree(filter_state(refits[0], X), filter_state(refits[1], X), ROUNDING)
+    assert_agree(means_and_stds(refits[0], X), means_and_stds(refits[1], X), ROUNDING)
 
 
 @examples(5)
@@ -254,8 +256,8 @@ def test_the_units_of_x_do_not_matter(names, data, table, scales, origin):
     X, y = table.rows(name)
     converted = (X + origin) * scales
     ours, theirs = (
-        filter_state(fit(name, converted, y), converted),
-        filter_state(fitted(name, table), X),
+        means_and_stds(fit(name, converted, y), converted),
+        means_and_stds(fitted(name, table), X),
     )
     assert_agree(ours, theirs, CASES[name].gap)
 
@@ -274,9 +276,9 @@ def test_the_units_of_x_do_not_matter(names, data, table, scales, origin):
 def test_the_units_of_y_do_not_matter(names, data, table, scale, origin):
     name = data.draw(names)
     (X, y), origin = table.rows(name), 0 if CASES[name].task in LOG_LINKS else origin
-    mean, std = filter_state(fit(name, X, (y + origin) * scale), X)
+    mean, std = means_and_stds(fit(name, X, (y + origin) * scale), X)
     ours = mean / scale - origin, std / scale
-    assert_agree(ours, filter_state(fitted(name, table), X), CASES[name].gap)
+    assert_agree(ours, means_and_stds(fitted(name, table), X), CASES[name].gap)
 
 
 @examples(3)
@@ -285,8 +287,8 @@ def test_the_scales_of_drifting_columns_do_not_matter(table, scales):
     """Their origin does: it decides how much of a slope's drift the level shares."""
     name = "drift-gaussian"
     X, y = table.rows(name)
-    ours = filter_state(fit(name, X * scales, y), X * scales)
-    assert_agree(ours, filter_state(fitted(name, table), X), CASES[name].gap)
+    ours = means_and_stds(fit(name, X * scales, y), X * scales)
+    assert_agree(ours, means_and_stds(fitted(name, table), X), CASES[name].gap)
 
 
 @examples(6)
@@ -305,7 +307,7 @@ def test_a_weight_is_that_many_copies_of_its_row(names, data, table, fewest):
     (X, y), counts = table.rows(name), table.rng().integers(fewest, 4, table.n_rows)
     weighted = fit(name, X, y, sample_weight=counts)
     repeated = fit(name, X.repeat(counts, axis=0), y.repeat(counts))
-    assert_agree(filter_state(weighted, X), filter_state(repeated, X), CASES[name].gap)
+    assert_agree(means_and_stds(weighted, X), means_and_stds(repeated, X), CASES[name].gap)
 
 
 @pytest.mark.parametrize(("table", "fewest"), [(Table(40, 834), 0), (Table(57, 312), 1)])
@@ -314,7 +316,7 @@ def test_copies_do_not_change_the_lines_that_a_mixture_finds(table, fewest):
     (X, y), counts = table.rows(name), table.rng().integers(fewest, 4, table.n_rows)
     weighted = fit(name, X, y, sample_weight=counts)
     repeated = fit(name, X.repeat(counts, axis=0), y.repeat(counts))
-    assert_agree(filter_state(weighted, X), filter_state(repeated, X), CASES[name].gap)
+    assert_agree(means_and_stds(weighted, X), means_and_stds(repeated, X), CASES[name].gap)
 
 
 @among(LINEAR, SHRUNK, NETWORKS, SAMPLED, MIXTURES)
@@ -323,9 +325,9 @@ def test_copies_do_not_change_the_lines_that_a_mixture_finds(table, fewest):
 def test_sparse_is_dense(names, data, table, container):
     name = data.draw(names)
     (X, y), dense = table.rows(name), fitted(name, table)
-    assert_agree(filter_state(dense, container(X)), filter_state(dense, X), ROUNDING)
+    assert_agree(means_and_stds(dense, container(X)), means_and_stds(dense, X), ROUNDING)
     assert_agree(
-        filter_state(fit(name, container(X), y), X), filter_state(dense, X), CASES[name].gap
+        means_and_stds(fit(name, container(X), y), X), means_and_stds(dense, X), CASES[name].gap
     )
 
 
@@ -350,12 +352,14 @@ def test_a_stream_is_a_fit_once_its_rows_have_grown_by_half(names, data, table, 
     """That is when it fits the rows that it keeps again. In between it only filters."""
     name = data.draw(names)
     X, y = table.rows(name)
-    stream = clone(CASES[name].estimator)
+    # A named solver, because only `fit` can correct a skewed posterior.
+    stream = clone(CASES[name].estimator).set_params(solver="von")
+    whole = clone(stream).fit(X, y)
     # The first few rows need not converge, nor outnumber the features.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         in_batches(stream, X, y, cuts, stop=-1)
     stream.partial_fit(X[cuts[-1] :], y[cuts[-1] :])
-    assert_agree(filter_state(stream, X), filter_state(fitted(name, table), X), CASES[name].gap)
+    assert_agree(means_and_stds(stream, X), means_and_stds(whole, X), CASES[name].gap)
 
 
 @among(["regression"], ["regression-groups", "regression-ard", "regression-horseshoe"], EXPERTS)
@@ -366,7 +370,7 @@ def test_an_exact_stream_is_a_fit_however_it_is_cut(names, data, seed, cuts):
     name, table = data.draw(names), Table(700, seed)
     X, y = table.rows(name)
     stream = in_batches(clone(CASES[name].estimator), X, y, cuts)
-    assert_agree(filter_state(stream, X), filter_state(fitted(name, table), X), CASES[name].gap)
+    assert_agree(means_and_stds(stream, X), means_and_stds(fitted(name, table), X), CASES[name].gap)
 
 
 @examples(6)
@@ -384,7 +388,9 @@ def test_an_online_solver_ignores_how_rows_are_cut(solver, task, table, cuts):
 def test_a_filter_ignores_how_steps_are_cut(table, cuts):
     (X, y), start = Table(40, table.seed + 1).rows("regression"), fitted("drift-gaussian", table)
     whole, stream = copy.deepcopy(start).partial_fit(X, y), copy.deepcopy(start)
-    assert_agree(filter_state(in_batches(stream, X, y, cuts), X), filter_state(whole, X), ROUNDING)
+    assert_agree(
+        means_and_stds(in_batches(stream, X, y, cuts), X), means_and_stds(whole, X), ROUNDING
+    )
 
 
 # The laws of predictions need no new fit, so their tables are few.
@@ -427,11 +433,13 @@ def test_a_saved_model_predicts_and_goes_on_the_same(names, tmp_path_factory, da
     save(model, path)
     loaded, unpickled = load(path), pickle.loads(pickle.dumps(model))
     for restored in (loaded, unpickled):
-        assert_array_equal(filter_state(restored, X), filter_state(model, X))
+        assert_array_equal(means_and_stds(restored, X), means_and_stds(model, X))
     if hasattr(model, "partial_fit") and name not in NETWORKS | SAMPLED:
         original = fit(name, X, y).partial_fit(X[:5], y[:5])
         assert_agree(
-            filter_state(loaded.partial_fit(X[:5], y[:5]), X), filter_state(original, X), ROUNDING
+            means_and_stds(loaded.partial_fit(X[:5], y[:5]), X),
+            means_and_stds(original, X),
+            ROUNDING,
         )
 
 

@@ -76,7 +76,7 @@ def test_solver_objects():
     X, y = make_table("softmax")
     named = BLRClassifier(solver="newton").fit(X, y)
     assert np.array_equal(clone(named).set_params(solver=Newton()).fit(X, y).coef_, named.coef_)
-    default, finer = (BLRClassifier(solver=s).fit(X, y) for s in ("auto", VON(n_points=4096)))
+    default, finer = (BLRClassifier(solver=s).fit(X, y) for s in ("von", VON(n_points=4096)))
     assert (named.solver_, default.solver_, finer.solver_) == ("newton", "von", "von")
     assert 0 < np.abs(default.coef_ - finer.coef_).max() < 1e-3
 

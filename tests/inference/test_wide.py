@@ -61,7 +61,7 @@ def test_the_elbo_is_the_log_evidence():
     ("task", "parameters", "tolerance"),
     [
         ("regression", {}, 1e-5),
-        ("binary", {"tol": 1e-5}, 1e-3),
+        ("binary", {"tol": 1e-5, "solver": "von"}, 1e-3),
         ("binary", {"solver": "newton"}, 1e-3),
         ("poisson", {"tol": 1e-5}, 1e-3),
         ("regression", {"prior": "horseshoe"}, 0.01),

@@ -180,7 +180,7 @@ def test_hinge_finds_the_support_vector_machine_s_direction():
 
 def test_probit_probabilities_have_a_closed_form():
     X, y = make_table("probit", 40)
-    model = BLRClassifier("probit").fit(X, y)
+    model = BLRClassifier("probit", solver="von").fit(X, y)
     design, posterior = with_ones(X), model.posterior_
     variance = np.sum(design @ posterior.covariance() * design, axis=1)
     expected = stats.norm.cdf(design @ posterior.mean / np.sqrt(1 + variance))
@@ -214,12 +214,14 @@ def test_hinge_offers_no_probabilities():
 
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
-def test_no_answer_depends_on_units(name):
+@pytest.mark.parametrize(("solver", "tolerance"), [("von", 1e-3), ("auto", 0.02)])
+def test_no_answer_depends_on_units(name, solver, tolerance):
+    """A column's sign changes the draws of the default's Markov chains."""
     X, y = make_table(name)
     factor = 1e5 if name in (*IDENTITY_LINKS, "gamma") else 1
     shift = 7e5 if name in IDENTITY_LINKS else 0
     other_X = (X + 3) * [1e-6, 1, 1e6, -10]
-    model, other = estimator_for(name).fit(X, y), estimator_for(name)
+    model, other = estimator_for(name, solver=solver).fit(X, y), estimator_for(name, solver=solver)
     other.fit(other_X, factor * y + shift)
     if name == "hinge":
         assert_allclose(other.decision_function(other_X), model.decision_function(X), atol=1e-3)
@@ -228,7 +230,7 @@ def test_no_answer_depends_on_units(name):
     predict = "predict_proba" if name == "probit" else "predict"
     mean, std = getattr(other, predict)(other_X, **keywords)
     expected = getattr(model, predict)(X, **keywords)
-    assert_allclose([(mean - shift) / factor, std / factor], expected, rtol=1e-3, atol=1e-3)
+    assert_allclose([(mean - shift) / factor, std / factor], expected, tolerance, tolerance)
 
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
@@ -240,7 +242,7 @@ def test_a_weight_counts_as_copies_of_the_row(name):
 
 def test_a_poisson_prediction_averages_over_the_posterior():
     X, y = make_table("poisson", 20)
-    model, design = BLRRegressor("poisson").fit(X, y), with_ones(X)
+    model, design = BLRRegressor("poisson", solver="von").fit(X, y), with_ones(X)
     variance = np.sum(design @ model.posterior_.covariance() * design, axis=1)
     rate = stats.lognorm(np.sqrt(variance), scale=np.exp(design @ model.posterior_.mean))
     assert_allclose(mean_and_std(model, X), [rate.mean(), np.sqrt(rate.mean() + rate.var())])

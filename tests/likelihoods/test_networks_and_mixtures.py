@@ -55,7 +55,7 @@ def test_ivon_follows_a_bend(name):
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_a_mixture_around_one_mode_predicts_as_one_gaussian_does(name):
     X, y = make_table(name, 100, 2)
-    single = estimator_for(name).fit(X, y)
+    single = estimator_for(name, solver="von").fit(X, y)
     mixture = BLRMixtureOptimizer(estimator_for(name), n_components=2, random_state=0).fit(X, y)
     method = {"hinge": "decision_function", "probit": "predict_proba"}.get(name, "predict")
     ours, expected = (getattr(model, method)(X) for model in (mixture, single))

@@ -69,7 +69,7 @@ def test_mixed_probits_have_exact_quantiles_on_any_device():
 def test_every_summary_matches_draws_of_the_weights(task, covariance_type):
     X, y = make_table(task, 50)
     X = 3 * X + 10
-    model = BLRClassifier(covariance_type=covariance_type).fit(X, y)
+    model = BLRClassifier(covariance_type=covariance_type, solver="von").fit(X, y)
     X, y = X[:6], y[:6]
     weights = model.posterior_.sample(100_000, random_state=0).reshape(100_000, -1, 5)
     logits = np.einsum("nd,skd->nks", np.column_stack([X, np.ones(6)]), weights)

@@ -48,13 +48,13 @@ def test_the_gaussian_is_exact(n_features, weight, parameters):
     [
         ("binary", {}),
         ("binary", {"solver": "newton"}),
-        ("softmax", {}),
+        ("softmax", {"solver": "von"}),
         ("probit", {}),
         ("poisson", {"exposure_col": 2}),
         ("negative_binomial", {"likelihood": NegativeBinomial(0.3)}),
         ("gamma", {"likelihood": Gamma(4)}),
         ("student_t", {"likelihood": StudentT(4, 0.5)}),
-        ("heteroscedastic", {}),
+        ("heteroscedastic", {"solver": "von"}),
     ],
     ids=str,
 )

@@ -34,7 +34,7 @@ def grouped(groups, **parameters):
 @pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
 def test_variance_components_are_mixedlm_s(convert):
     table, X, y = crossed_factors()
-    model = grouped(LABELS, standardize=False).fit(convert(X), y)
+    model = grouped(LABELS, standardize=False, solver="von").fit(convert(X), y)
     components = {name: f"0 + C({name})" for name in ("shop", "week")}
     peer = smf.mixedlm("y ~ x", table.assign(y=y), groups=np.zeros(200), vc_formula=components)
     peer = peer.fit(reml=True)
@@ -78,9 +78,10 @@ def test_features_without_a_label_are_not_shrunk():
 def test_a_group_of_noise_is_shrunk_and_its_precision_reproduces_the_fit(task):
     X, y = make_table(task, 200, 3, seed=1)
     X, labels = np.c_[X, np.random.default_rng(5).normal(size=(200, 8))], [*"aaa", *"b" * 8]
-    model = estimator_for(task, prior=priors.Gaussian(labels)).fit(X, y)
+    model = estimator_for(task, prior=priors.Gaussian(labels), solver="von").fit(X, y)
     assert model.prior_precision_["b"] > 10 * model.prior_precision_["a"]
-    fixed = estimator_for(task, prior_precision=[model.prior_precision_[name] for name in labels])
+    precisions = [model.prior_precision_[name] for name in labels]
+    fixed = estimator_for(task, prior_precision=precisions, solver="von")
     assert posterior_gap(fixed.fit(X, y), model) < 0.05
 
 

@@ -61,7 +61,14 @@ def _promising_factor(objective: Objective, run: Run, tolerance: float) -> float
     precisions = scale * objective.prior.scaled_base
     if float(xp.max(precisions * q.variance)) < _HIDDEN_SHARE:
         return None
-    prior_shares, means = q.covariance.spectrum(xp.sqrt(precisions), q.mean)
+    # The data's share of such a direction can be below the error of q's precision. So the
+    # precision is rebuilt as exactly the prior's plus the site's.
+    target = objective.update(q, run.evaluation.data_term.site, run.scales).target
+    try:
+        covariance = target.parts[1].factorize()
+    except InvalidCandidate:
+        covariance = q.covariance
+    prior_shares, means = covariance.spectrum(xp.sqrt(precisions), q.mean)
     prior_shares = np.clip(prior_shares, 0, 1)
     # Subtract the solver's own error, which would look like a signal where the rows say nothing.
     means = np.maximum(np.abs(means) - tolerance * np.sqrt(prior_shares), 0)

@@ -37,7 +37,9 @@ _MAX_ROUNDS = 4  # of warming up and sampling
 _N_PRECONDITIONERS = 6
 # Hamiltonian Monte Carlo, in units of the posterior's standard deviations.
 _FIRST_STEP = 0.5
-_PATH_LENGTH = 1.4  # A Gaussian's next draw is independent at a length of pi / 2.
+# A Gaussian's next draw is independent at a length of pi / 2. A slightly longer path makes
+# successive draws negatively correlated, which improves their averages.
+_PATH_LENGTH = 1.8
 _MAX_LEAPFROG_STEPS = 8
 _TARGET_ACCEPTANCE = 0.8
 # The sd of the log of a stretch is drawn between these two, so that some suit any posterior.

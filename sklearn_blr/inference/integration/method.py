@@ -30,13 +30,16 @@ _NEGLIGIBLE_MOVEMENT = 0.033
 _ROUGH_MOVEMENT = 0.1
 # Past this skewness of any weight, Gaussians misplace its median by more than 0.06 sds.
 _LARGE_SKEWNESS = 0.35
-# Several outputs also skew each other, which matters with fewer rows than this for each weight.
+# With fewer rows than this for each weight, the posterior can be far from Gaussian although no
+# single weight is skewed. That is so for several outputs, and if the rows' outputs have more than
+# this variance, in squared widths of the loss, as for classes that a wide table separates.
 _FEW_ROWS_PER_WEIGHT = 15
+_LARGE_VARIANCE = 1.2
 # A likelihood's value whose log has a larger sd than this is too uncertain to be held fixed.
 _UNCERTAIN_VALUE = 0.1
 # Chains take up to a few seconds within these limits, on rows x outputs and on weights.
 _MAX_SAMPLED_OUTPUTS = 3000
-_MAX_SAMPLED_WEIGHTS = 128
+_MAX_SAMPLED_WEIGHTS = 257  # That covers every wide table that is not fitted in its row space.
 # Refitting takes up to about a second within this many multiplications in a pass.
 _MAX_REFIT_WORK = 5e8
 # Several scales need a dense covariance at each of many points, which is too slow past this size.
@@ -52,14 +55,17 @@ def integrate(result: FitResult, settings: Settings, problem: Problem | None = N
     if not _applies(result, settings):
         return result
     scales = PriorScales.of(result, settings)
+    # A stream's filter keeps its prior until the next refit, even if `set_params` has changed it.
+    if not scales.describes(result.mode.prior.precisions):
+        return result
     if len(scales) > 1 and result.model.n_weights > _MAX_GROUPED_WEIGHTS:
         return result
     if problem is not None and not _may_read_rows(problem):
         problem = None
     if not isinstance(result.mode.q, RowSpaceGaussian):
-        return _integrate(result, settings, scales, problem, may_sample=True)
+        return _integrate(result, settings, scales, problem)
     if len(scales) > 1:  # The row space changes with the ratios of the scales.
-        found = _integrate(_densified(result), settings, scales, None, may_sample=False)
+        found = _integrate(_densified(result), settings, scales, None)
     else:
         found = _integrate_in_row_space(result, settings, scales, problem)
     if found.plug_in is None:
@@ -93,9 +99,12 @@ def _integrate(
     scales: PriorScales,
     problem: Problem | None,
     *,
-    may_sample: bool,
+    keeps_draws: bool = True,
 ) -> FitResult:
-    """Integrate with a fixed site, then by a costlier method if that is needed and affordable."""
+    """Integrate with a fixed site, then by a costlier method if that is needed and affordable.
+
+    Without `keeps_draws`, the draws of Markov chains are summarised by Gaussians.
+    """
     mode = result.mode
     likelihood = settings.likelihood_for(result.scaling, result.total_weight)
     site = FixedSite(mode, scales, likelihood, result.loss_divisor)
@@ -107,15 +116,14 @@ def _integrate(
     if problem is None:
         return rough
     needs_more = nodes is not None and nodes.movement > _ROUGH_MOVEMENT
-    may_sample = may_sample and _can_sample(problem, mode)
-    target = Target.of(problem, mode.likelihood, scales) if may_sample else None
+    target = Target.of(problem, mode.likelihood, scales) if _can_sample(problem, mode) else None
     if target is None or not _is_far_from_gaussian(target, mode, result.total_weight):
         if nodes is not None and needs_more and _can_refit(problem, scales, mode):
             with suppress(InvalidCandidate):
                 return _with_nodes(result, refitted_nodes(problem, nodes))
         if target is None or not needs_more:
             return rough
-    return _sampled(target, rough)
+    return _sampled(target, rough, keeps_draws=keeps_draws)
 
 
 def _with_nodes(result: FitResult, nodes: Nodes) -> FitResult:
@@ -144,15 +152,17 @@ def _is_far_from_gaussian(target: Target, mode: Component, total_weight: float) 
     likelihood = mode.likelihood
     if max(likelihood.log_stds.values(), default=0.0) > _UNCERTAIN_VALUE:
         return True
-    if likelihood.n_outputs > 1 and total_weight < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size:
+    if total_weight < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size and (
+        likelihood.n_outputs > 1 or target.relative_variance(mode.gaussian) > _LARGE_VARIANCE
+    ):
         return True
     return target.skewness(mode.gaussian) > _LARGE_SKEWNESS
 
 
-def _sampled(target: Target, rough: FitResult) -> FitResult:
+def _sampled(target: Target, rough: FitResult, *, keeps_draws: bool) -> FitResult:
     """Return the posterior from chains. If they fail, warn, and keep the `rough` Gaussians."""
     with suppress(InvalidCandidate, LinAlgError):
-        result, converged = sampled_posterior(target, rough)
+        result, converged = sampled_posterior(target, rough, keeps_draws=keeps_draws)
         if converged:
             return result
     warn_caller(
@@ -189,7 +199,7 @@ def _integrate_in_row_space(
     )
     inner_problem = problem and projected(problem, space)
     found = _integrate(
-        result.with_only(inner), settings, inner_scales, inner_problem, may_sample=False
+        result.with_only(inner), settings, inner_scales, inner_problem, keeps_draws=False
     )
     prior = feature_prior(result.scaling, settings)
     components = tuple(mapped_back(each, prior, space) for each in found.components)

@@ -119,10 +119,11 @@ class Nodes:
         covariance = self.combine(shares * self._noise_factors) + (gaps.T * shares[cluster]) @ gaps
         likelihood = self.mode.likelihood
         if self.noise_precisions is not None:
-            # Match a gamma distribution to the means of the noise's precision and variance. The
-            # component's predictions multiply q's covariance by their product again.
+            # The degrees of freedom describe the noise at one node, where all variances are
+            # proportional to it. Between nodes, the noise can vanish while the weights keep their
+            # variance. Predictions multiply q's covariance by the inflation again.
             variance = float(shares @ self._noise_factors)
-            excess = max(float(shares @ self.noise_precisions) * variance - 1, 1e-9)
+            excess = max(float(shares @ (self.noise_precisions * self._noise_factors)) - 1, 1e-9)
             # The likelihood has a floor on the degrees of freedom. The mean variance is kept.
             dof = likelihood.with_noise(1.0, 2 + 2 / excess).noise_dof
             inflation = variance_inflation(dof)

@@ -7,7 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.families.fitted import Draws
+from sklearn_blr.backend.special import expit, softmax
+from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import DenseCovariance
+from sklearn_blr.families.fitted import Draws, FittedWeights
 from sklearn_blr.inference.integration.chains import N_CHAINS, State, sample
 from sklearn_blr.inference.integration.nodes import partition
 from sklearn_blr.inference.integration.target import Target
@@ -23,7 +26,10 @@ _START_NATS = 20.0
 _MAX_HALVINGS = 20
 # The draws are split by the likelihood's values into this many components, each with one value.
 _N_COMPONENTS = 3
-_N_PROBES = 32  # made-up rows, whose predictions thinning preserves
+# Gaussians that summarise the draws. Each then has several times as many draws as weights.
+_N_GAUSSIANS = 6
+_PROBABILITY_WEIGHT = 6.0  # It gives a probability about twice the spread of the other features.
+_N_PROBES = 32  # Thinning preserves so many made-up rows' outputs, and real rows' probabilities.
 
 
 def _start(target: Target, result: FitResult, rng: np.random.Generator) -> State:
@@ -60,34 +66,65 @@ def _features(target: Target, draws: State, rng: np.random.Generator) -> Array:
     outputs = (draws.weights.reshape(-1, width) @ probes).reshape(len(draws.weights), -1)
     features = [quantile_features(np.hstack([draws.weights, draws.points, outputs]))]
     if target.likelihood.traits.is_for_classes:
-        features.append(2 * np.tanh(outputs / 2))  # It is linear in a probability.
+        rows = np.unique(design, axis=0)
+        doubts = _probabilities(target, draws.weights[:N_CHAINS], rows).var(axis=0).sum(axis=0)
+        doubtful = _probabilities(target, draws.weights, rows[np.argsort(-doubts)[:_N_PROBES]])
+        features.append(_PROBABILITY_WEIGHT * doubtful.reshape(len(outputs), -1))
     return np.hstack(features)
 
 
-def _component(mode: Component, target: Target, draws: State) -> Component:
-    precisions = target.scales.precisions(1 / np.exp(-draws.log_scales).mean(axis=0))
-    component = mode.varied(Draws(draws.weights), precisions)
+def _probabilities(target: Target, weights: Array, rows: Array) -> Array:
+    """Return a classifier's probabilities, (draws, classes, rows). Two classes need only one."""
+    outputs = weights.reshape(-1, rows.shape[1]) @ rows.T
+    logits = target.likelihood.to_logits(outputs.reshape(len(weights), -1, len(rows)))
+    return expit(logits) if logits.shape[1] == 1 else softmax(logits, axis=1)
+
+
+def _component(mode: Component, target: Target, draws: State, q: FittedWeights) -> Component:
+    """Return a component with this q, and the mean hyperparameters of these draws."""
+    component = mode.varied(q, target.scales.precisions(1 / np.exp(-draws.log_scales).mean(axis=0)))
     if not draws.points.size:
         return component
     return replace(component, likelihood=mode.likelihood.moved_to(draws.points.mean(axis=0)))
 
 
-def sampled_posterior(target: Target, result: FitResult) -> tuple[FitResult, bool]:
-    """Return the `result` with draws in place of Gaussians, and whether the chains converged."""
-    rng, scales = np.random.default_rng(_SEED), target.scales
-    draws, converged = sample(target, _start(target, result, rng), rng)
-    equal = np.ones(len(draws.weights))
-    marginals = [scales.marginal(g, draws.log_scales[:, g], equal) for g in range(len(scales))]
-    for name, values in target.values(draws.points).items():
-        marginals.append(Marginal.of_points(name, np.log(values), equal))
+def _thinned_clusters(target: Target, draws: State, rng: np.random.Generator) -> list[Array]:
+    """Return the indices of half of the draws, clustered by the likelihood's values."""
     kept = balanced_half(_features(target, draws, rng))
     points = draws.points[kept]
     clusters = partition(
         points / (points.std(axis=0) + 1e-300), np.full(kept.size, 1 / kept.size), _N_COMPONENTS
     )
+    return [kept[cluster] for cluster in clusters]
+
+
+def _gaussian(weights: Array) -> Gaussian:
+    """Return the Gaussian with the moments of these draws of the weights."""
+    root = np.linalg.cholesky(np.atleast_2d(np.cov(weights.T)))
+    return Gaussian(weights.mean(axis=0), DenseCovariance(root[None]))
+
+
+def sampled_posterior(
+    target: Target, result: FitResult, *, keeps_draws: bool
+) -> tuple[FitResult, bool]:
+    """Return the `result` with the chains' posterior, and whether the chains converged.
+
+    Its components are draws or, without `keeps_draws`, Gaussians for ranges of the weights' size.
+    """
+    rng, scales = np.random.default_rng(_SEED), target.scales
+    draws, converged = sample(target.for_chains(), _start(target, result, rng), rng)
+    equal = np.ones(len(draws.weights))
+    marginals = [scales.marginal(g, draws.log_scales[:, g], equal) for g in range(len(scales))]
+    for name, values in target.values(draws.points).items():
+        marginals.append(Marginal.of_points(name, np.log(values), equal))
+    if keeps_draws:
+        clusters = _thinned_clusters(target, draws, rng)
+    else:
+        clusters = np.array_split(np.argsort(np.linalg.norm(draws.weights, axis=1)), _N_GAUSSIANS)
+    family = Draws if keeps_draws else _gaussian
+    parts = [State(*(part[cluster] for part in draws)) for cluster in clusters]
     components = tuple(
-        _component(result.mode, target, State(*(part[kept[cluster]] for part in draws)))
-        for cluster in clusters
+        _component(result.mode, target, each, family(each.weights)) for each in parts
     )
-    weights = np.array([cluster.size for cluster in clusters]) / kept.size
-    return result.integrated(components, weights, tuple(marginals)), converged
+    sizes = np.array([cluster.size for cluster in clusters])
+    return result.integrated(components, sizes / sizes.sum(), tuple(marginals)), converged

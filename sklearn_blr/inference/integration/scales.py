@@ -64,6 +64,11 @@ class PriorScales:
         """Return the weights' prior precisions, (..., d), for `values` of shape (..., G)."""
         return self.fixed + values @ self.patterns
 
+    def describes(self, precisions: Array) -> bool:
+        """Return whether the scales at their `values` give one output these `precisions`."""
+        own = self.precisions(self.values)[: precisions.size]
+        return bool(self.values.all()) and np.allclose(own, precisions, rtol=1e-6, atol=0)
+
     def marginal(self, index: int, log_values: Array, weights: Array) -> Marginal:
         """Return the posterior of one scale's sd, from weighted logs of its precision."""
         return Marginal.of_points(self.names[index], self.log_unit - log_values / 2, weights)

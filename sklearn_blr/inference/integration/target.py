@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -18,7 +18,13 @@ from sklearn_blr.likelihoods.base import ObservationModel
 # The step of the difference that gives the loss's third derivative, in each row's own sds.
 _DIFFERENCE = 0.5
 # The outputs that are evaluated at once. Arrays of this size stay in a core's cache.
-_BLOCK_OUTPUTS = 16_000
+_BLOCK_OUTPUTS = 32_000
+# A classifier's chains run in float32 up to this total weight of the rows. Rounding then changes
+# the loss by less than a hundredth of a nat.
+_FLOAT32_WEIGHT = 1e4
+# With fewer rows x outputs than this, float32 saves little. In float64, reordering the rows or
+# replacing weights by copies seldom changes any move of the chains.
+_FLOAT32_OUTPUTS = 256
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,19 @@ class Target:
         row_weights = batch.weight[kept] / problem.temperature
         return cls(design, batch.y[kept], row_weights, offset, likelihood, scales)
 
+    def for_chains(self) -> Self:
+        """Return the target in float32 if that is accurate enough, which halves the time."""
+        is_accurate = (
+            self.likelihood.traits.is_for_classes and self.row_weights.sum() <= _FLOAT32_WEIGHT
+        )
+        if not is_accurate or self.y.size * self.likelihood.n_outputs < _FLOAT32_OUTPUTS:
+            return self
+        return replace(self, design=self.design.astype(np.float32), y=self.y.astype(np.float32))
+
     def outputs(self, weights: Array) -> Array:
         """Return the rows' outputs, of shape (outputs, C, n)."""
         by_output = weights.reshape(len(weights), -1, self.design.shape[1]).swapaxes(0, 1)
-        outputs = by_output @ self.design.T
+        outputs = by_output.astype(self.design.dtype) @ self.design.T
         if self.offset.any():
             outputs += self.offset
         return outputs
@@ -79,7 +94,7 @@ class Target:
 
     def gradient(self, weights: Array, points: Array) -> Array:
         """Return the gradient of `loss` in the weights, of shape (C, d)."""
-        weighted = self.row_weights[:, None] * self.design
+        weighted = (self.row_weights[:, None] * self.design).astype(self.design.dtype)
         blocks = self._by_blocks(self.likelihood.chain_slopes, weights, points)
         gradient = np.concatenate([slopes @ weighted for slopes in blocks], axis=1)
         return gradient.swapaxes(0, 1).reshape(weights.shape)
@@ -95,12 +110,24 @@ class Target:
     def mean_curvature(self, weights: Array, point: Array) -> Array:
         """Return the loss's curvature, (d, d), averaged over some chains at one `point`."""
         likelihood = self.likelihood.moved_to(point) if point.size else self.likelihood
-        outputs = self.outputs(weights)
+        outputs = self.outputs(weights).astype(np.float64)
         n_outputs, n_chains, n_rows = outputs.shape
         terms = likelihood.terms(np.tile(self.y, n_chains), outputs.reshape(n_outputs, -1).T)
         curvatures = terms.curvature.reshape(n_chains, n_rows, n_outputs, n_outputs).mean(axis=0)
         weighted = (curvatures.T * self.row_weights)[:, :, None, :] * self.design.T
         return (weighted @ self.design).swapaxes(1, 2).reshape(weights.shape[1], -1)
+
+    def relative_variance(self, q: Gaussian) -> float:
+        """Return the variance of a typical row's output under q, in squared widths of the loss.
+
+        Each row counts as much as it informs the weights. The model must have one output.
+        """
+        variance = np.vecdot(self.design @ q.covariance.dense(), self.design)
+        terms = self.likelihood.expected_terms(
+            self.y, self.outputs(q.mean[None])[0].T, variance[:, None]
+        )
+        leverages = self.row_weights * np.abs(terms.curvature[:, 0]) * variance + 1e-300
+        return float(np.average(variance, weights=leverages)) / (self.likelihood.width or 1.0) ** 2
 
     def skewness(self, q: Gaussian) -> float:
         """Estimate the largest skewness of any weight, from the loss's third derivative under q.

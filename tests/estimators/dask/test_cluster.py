@@ -19,6 +19,7 @@ from tests.estimators.dask.pieces import (
     assert_same_posterior,
     cut,
     fit_both,
+    fit_in_memory,
     of_unknown_length,
 )
 from tests.tables import make_table
@@ -44,7 +45,7 @@ def check_awkward_partitions():
     lengths = (0, n_zeros - 1, 1, 0, 120 - n_zeros)
     lazy_X, lazy_y = (of_unknown_length(cut(part, lengths)) for part in (X, y))
     model = BLRClassifier().fit(lazy_X, lazy_y)
-    assert_same_posterior(model, BLRClassifier().fit(X, y))
+    assert_same_posterior(model, fit_in_memory(BLRClassifier(), X, y))
     lazy = model.predict_proba(lazy_X, return_std=True)
     assert_allclose(dask.compute(*lazy), model.predict_proba(X, return_std=True))
     assert model.score(lazy_X, lazy_y) == pytest.approx(np.mean(model.predict(X) == y))
@@ -104,7 +105,7 @@ def check_a_lost_worker(client, marker):
     model = BLRRegressor("gamma").fit(kept.map_blocks(read, meta=X[:0]), y)
     assert len(pids - set(client.run(os.getpid).values())) == 1
     assert_array_equal(model.posterior_.mean, undisturbed.posterior_.mean)
-    assert_same_posterior(model, BLRRegressor("gamma").fit(X, y))
+    assert_same_posterior(model, fit_in_memory(BLRRegressor("gamma"), X, y))
 
 
 def test_on_two_processes(client, tmp_path):

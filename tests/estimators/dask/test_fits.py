@@ -20,6 +20,7 @@ from tests.estimators.dask.pieces import (
     cut,
     cut_frame,
     fit_both,
+    fit_in_memory,
     frame_of,
     of_unknown_length,
 )
@@ -91,7 +92,7 @@ def test_sparse_blocks():
     X, y = make_table("binary")
     X[np.abs(X) < 1] = 0
     blocks = cut(X, AWKWARD).map_blocks(sparse.csr_array)
-    ours, theirs = BLRClassifier().fit(blocks, y), BLRClassifier().fit(X, y)
+    ours, theirs = BLRClassifier().fit(blocks, y), fit_in_memory(BLRClassifier(), X, y)
     assert_same_posterior(ours, theirs)
     assert_allclose(ours.predict_proba(blocks).compute(), theirs.predict_proba(X), atol=1e-3)
 
@@ -101,13 +102,13 @@ def test_float32_in_chunks_of_columns():
     X = X.astype(np.float32)
     blocks = da.from_array(X, chunks=(70, 3))
     ours = BLRClassifier().fit(blocks, y)
-    assert_same_posterior(ours, BLRClassifier().fit(X, y))
+    assert_same_posterior(ours, fit_in_memory(BLRClassifier(), X, y))
     assert ours.coef_.dtype == ours.predict_proba(blocks).compute().dtype == np.float32
 
 
 def test_a_warm_start():
     X, y = make_table("binary")
-    cold, watched = BLRClassifier().fit(X, y), Watched(X)
+    cold, watched = fit_in_memory(BLRClassifier(), X, y), Watched(X)
     warm = BLRClassifier(warm_start=True).fit(X, y).fit(watched.array, y)
     assert_same_posterior(warm, cold)
     assert watched.n_passes <= 3
@@ -183,7 +184,7 @@ def test_some_rows_and_columns_of_parquet_files(tmp_path):
     lazy, columns = dd.read_parquet(tmp_path), ["x2", "count", "x0", "flag"]
     lazy, frame = lazy[lazy["is_kept"]], frame[frame["is_kept"]]
     ours = BLRClassifier().fit(lazy[columns], lazy["y"])
-    theirs = BLRClassifier().fit(frame[columns], frame["y"])
+    theirs = fit_in_memory(BLRClassifier(), frame[columns], frame["y"])
     assert_same_posterior(ours, theirs)
     assert ours.feature_names_in_.tolist() == columns
     proba = ours.predict_proba(lazy[columns]).compute()

@@ -31,7 +31,7 @@ def gaussian_grid(X, y):
     return sds, noises, log_density
 
 
-@pytest.mark.parametrize(("n_rows", "n_features"), [(15, 4), (30, 12), (25, 300)])
+@pytest.mark.parametrize(("n_rows", "n_features"), [(15, 4), (30, 12), (25, 300), (12, 30)])
 def test_a_gaussian_model_is_exact(n_rows, n_features):
     rng = np.random.default_rng(0)
     X = scale(rng.standard_normal((n_rows, n_features)))
@@ -118,6 +118,29 @@ def test_separable_classes_under_a_given_prior():
     assert_allclose(np.quantile(draws, [0.05, 0.95]), [low, high], atol=0.05 * (high - low))
     left_out = -np.log(np.tensordot(weights, 1 / likelihoods))
     assert_allclose(leave_one_out(model, x[:, None], y)["log_density"], left_out, atol=0.1)
+
+
+@pytest.mark.parametrize("n_features", [40, 300], ids=["direct", "in the row space"])
+def test_the_separable_classes_of_a_wide_table(n_features):
+    """The reference weights draws from the prior, in the space of the rows, by their likelihood."""
+    rng = np.random.default_rng(0)
+    y = np.arange(12) % 2
+    X = scale(rng.standard_normal((12, n_features)) + np.outer(y, np.ones(n_features)))
+    u, singular, vt = np.linalg.svd(X, full_matrices=False)
+    sds = np.abs(rng.standard_t(4, 400_000))
+    inner = sds[:, None] * rng.standard_normal((sds.size, 12))
+    logits = inner @ (u * singular).T + 10 * rng.standard_normal((sds.size, 1))
+    weights = expit((2 * y - 1) * logits).prod(axis=1)
+    weights /= weights.sum()
+    means = weights @ inner @ vt
+    outside = (1 - np.sum(vt**2, axis=0)) * (weights @ sds**2)
+    stds = np.sqrt(np.vecdot(vt.T @ np.cov(inner.T, aweights=weights), vt.T) + outside)
+
+    model = BLRClassifier().fit(X, y)
+    assert np.median(model.coef_std_[0] / stds) == pytest.approx(1, abs=0.1)
+    assert np.abs((model.coef_[0] - means) / stds).max() < 0.1
+    median = summary(model, of="hyperparameters")["median"][0]
+    assert median == pytest.approx(quantiles(sds, weights)[1], rel=0.1)
 
 
 def test_a_group_of_weak_features_covers():

@@ -64,7 +64,8 @@ def test_a_skewed_posterior_against_quadrature(learn_weights, temperature):
     log_joint += -0.05 * w**2 - np.log(20 * np.pi) / 2
     evidence, mass = logsumexp(log_joint) + np.log(step), np.exp(log_joint)
     std = np.sqrt(np.cov(w, aweights=mass, ddof=0))
-    single = unit_classifier(prior_precision=0.1, temperature=temperature).fit(SPLIT_X, SPLIT_Y)
+    single = unit_classifier(prior_precision=0.1, temperature=temperature, solver="von")
+    single.fit(SPLIT_X, SPLIT_Y)
     model = BLRMixtureOptimizer(single, learn_weights=learn_weights, tol=0.01).fit(SPLIT_X, SPLIT_Y)
     assert model.coef_std_.item() == pytest.approx(std, rel=0.03)
     assert single.coef_std_.item() < 0.93 * std
@@ -78,7 +79,7 @@ def test_a_skewed_posterior_against_quadrature(learn_weights, temperature):
 def test_standard_deviations_come_closer_to_nuts(name, load):
     reference = json.loads((Path(__file__).parents[2] / "data" / "nuts.json").read_text())
     X, y = load(return_X_y=True)
-    single = BLRClassifier(prior_precision=1).fit(scale(X), y)
+    single = BLRClassifier(prior_precision=1, solver="von").fit(scale(X), y)
 
     def error(model):
         std = np.column_stack([model.coef_std_, model.intercept_std_])

@@ -72,8 +72,14 @@ def test_weights_and_columns_that_change_their_kind(parameters, convert):
 @pytest.mark.parametrize("shape", [(400, 4), (60, 300)], ids=["tall", "wide"])
 def test_a_stream_continues_from_fit(shape):
     X, y = make_table("regression", *shape)
-    model = streamed(BLRRegressor().fit(X[:40], y[:40]), X[40:], y[40:], 10)
-    assert_same(model, BLRRegressor().fit(X, y), X)
+
+    def stream_and_fit(solver):
+        first = BLRRegressor(solver=solver).fit(X[:40], y[:40])
+        return streamed(first, X[40:], y[40:], 10), BLRRegressor(solver=solver).fit(X, y)
+
+    assert_same(*stream_and_fit("von"), X)
+    # A wide table's average includes nearly exact fits, which amplify the rounding of the sites.
+    assert posterior_gap(*stream_and_fit("auto")) < (1e-6 if len(y) > X.shape[1] else 1e-3)
 
 
 def test_fit_forgets_the_stream():

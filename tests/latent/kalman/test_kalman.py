@@ -115,7 +115,8 @@ def test_without_drift_it_is_the_regressor(task, fit_intercept):
     X, y = make_table(task)
     likelihood, tolerance = ("gaussian", 1e-4) if task == "regression" else (task, 0.01)
     ours = BLRKalmanRegressor(likelihood, process_noise=0, fit_intercept=fit_intercept).fit(X, y)
-    theirs = BLRRegressor(likelihood, prior_precision=0, fit_intercept=fit_intercept).fit(X, y)
+    theirs = BLRRegressor(likelihood, prior_precision=0, fit_intercept=fit_intercept, solver="von")
+    theirs.fit(X, y)
     assert_allclose(ours.coef_path_[0], theirs.coef_, atol=tolerance / 10)
     assert_allclose(ours.coef_path_std_[0], theirs.coef_std_, rtol=tolerance)
     for keywords in ({"return_std": True}, {"quantiles": [0.1], "epistemic": True}):
