@@ -335,8 +335,8 @@ class ObservationModel:
     def updated(self, fits: RowFits) -> tuple[Self, float]:
         """Return the model whose hyperparameters minimise the expected loss, with q fixed.
 
-        The hyperpriors count too. The second result is how far the values moved, in standard
-        errors.
+        If the rows' own variances are unknown, they maximise Laplace's evidence instead. The
+        hyperpriors count too. The second result is how far the values moved, in standard errors.
         """
         learnt = self.learnt
         assert learnt is not None
@@ -344,12 +344,8 @@ class ObservationModel:
         def costs(points: Array) -> Array:
             values = [learnt.values_at(point) for point in points]
             models = [self.with_values(each) for each in values]
-
-            def block(fit: RowFit) -> tuple[Array, ...]:
-                terms = (model.expected_terms(fit.y, fit.mean, fit.variance) for model in models)
-                return tuple(fit.weight @ each.loss for each in terms)
-
-            return np.add(fits.sum(block), list(map(learnt.hyperprior_loss, values)))
+            losses = _expected_losses if fits.n_effective is None else _laplace_losses
+            return losses(models, fits) + list(map(learnt.hyperprior_loss, values))
 
         point, distance, errors = minimize_cost(costs, learnt)
         stds = {p.name: float(error) for p, error in zip(learnt.parameters, errors, strict=True)}
@@ -496,6 +492,33 @@ class Likelihood(BaseEstimator):
         """Return the observation model, with the given parameters fixed."""
         values = self._given_values()
         return self._model(**values, fixed=frozenset(values))
+
+
+def _expected_losses(models: list[ObservationModel], fits: RowFits) -> Array:
+    """Return each model's expected loss under q, summed over the rows."""
+
+    def block(fit: RowFit) -> tuple[Array, ...]:
+        terms = (model.expected_terms(fit.y, fit.mean, fit.variance) for model in models)
+        return tuple(fit.weight @ each.loss for each in terms)
+
+    return np.array(fits.sum(block))
+
+
+def _laplace_losses(models: list[ObservationModel], fits: RowFits) -> Array:
+    """Return minus each model's log evidence by Laplace's approximation, up to a constant.
+
+    Each effective parameter adds half the log of the total curvature to the loss at q's mean. For
+    normal noise this gives MacKay's update. An average variance cannot take the place of that term:
+    a heavy-tailed loss hardly feels it, and its scale would shrink with the overfitted residuals.
+    """
+
+    def block(fit: RowFit) -> tuple[Array, ...]:
+        terms = (model.terms(fit.y, fit.mean) for model in models)
+        return tuple(fit.weight @ part for t in terms for part in (t.loss, t.curvature[:, 0]))
+
+    assert fits.n_effective is not None
+    losses, curvatures = np.reshape(fits.sum(block), (-1, 2)).T
+    return losses + fits.n_effective / 2 * np.log(np.maximum(curvatures, 1e-300))
 
 
 def _refuse_disproportion(scale: float, target_scale: float) -> None:

@@ -45,6 +45,9 @@ class RowFits:
     cache: Source
     temperature: float
     added_variance: float = 0.0
+    # The effective number of parameters that were fitted to these rows. It is given only if each
+    # row's own variance is unknown, as for a network. `added_variance` is then their average.
+    n_effective: float | None = None
     block_hint: ClassVar[BlockHint] = BlockHint(512)  # bytes a row, for its quadrature nodes
 
     @classmethod

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.datasets import make_friedman1
 
 from sklearn_blr import BLRMixtureOptimizer, BLRRegressor
 from sklearn_blr.likelihoods import StudentT
@@ -35,6 +36,15 @@ def test_a_network_follows_a_bend(name):
     if name not in ("quantile", "probit", "hinge"):
         low, high = model.predict_dist(X[:100]).interval(0.9)
         assert 0.82 < np.mean((low <= y[:100]) & (y[:100] <= high)) < 1
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_network_with_more_weights_than_rows_learns_student_t_noise(seed):
+    X, y = make_friedman1(480, noise=1.0, random_state=seed)
+    model = BLRRegressor("student_t", hidden_layer_sizes=20, random_state=0).fit(X[:80], y[:80])
+    low, high = model.predict_dist(X[80:]).interval(0.9)
+    assert 0.5 < model.likelihood_.scale < 2
+    assert 0.82 < np.mean((low <= y[80:]) & (y[80:] <= high)) < 0.99
 
 
 def test_a_network_takes_a_user_s_loss():

@@ -40,7 +40,11 @@ def after_gauss_newton_step(
     # Weighted by their curvatures, the rows' variances sum to the effective number of parameters.
     fits, curvature = state.model.row_fits(state.mean, problem.rows, temperature)
     total = max(curvature * problem.total_weight / temperature, 1e-300)
-    fits = replace(fits, added_variance=float(namespace(effective).sum(effective)) / total)
+    n_effective = float(namespace(effective).sum(effective))
+    share = (
+        problem.rows.total_weight / problem.total_weight
+    )  # A stream's earlier rows have the rest.
+    fits = replace(fits, added_variance=n_effective / total, n_effective=share * n_effective)
     best, _ = updated_likelihood(problem, likelihood, fits)
     model = replace(state.model, likelihood=likelihood.moved_towards(best, rate))
     loss, site = model.linearized(state.mean, problem.rows)
