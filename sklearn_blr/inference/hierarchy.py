@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.inference.hyperparameters.marginals import (
     Marginals,
@@ -30,6 +29,7 @@ from sklearn_blr.inference.hyperparameters.shrinkage import (
     HorseshoeEP,
     PriorSites,
     PriorUpdate,
+    odds_against_feature,
 )
 from sklearn_blr.inference.initialize import FIRST_NOISE_SHARE, first_scales
 from sklearn_blr.inference.linear import fit_fixed
@@ -49,10 +49,6 @@ _MAX_INNER_ITERATIONS = 2000  # summed over all outer iterations
 _MAX_OUTER_ITERATIONS = 100
 # Under a diagonal covariance each outer iteration has only one inner one, so more are needed.
 _MAX_DIAGONAL_OUTER_ITERATIONS = 500
-_ARD_OVERFITS = (
-    "With no more rows than features, prior='ard' fits the noise, and its intervals are far too "
-    "narrow. Use prior='horseshoe', or give likelihood__scale."
-)
 
 
 class _State(NamedTuple):
@@ -91,7 +87,7 @@ class _Hierarchy:
         if settings.prior == "horseshoe":
             return HorseshoeEP(problem.prior.scale.is_learnt)
         if settings.groups is None:
-            return ARDUpdate(problem.traits.link == "identity")
+            return ARDUpdate(problem.traits.link == "identity", problem.total_weight)
         return GroupUpdate(settings.groups.index[self.shrunk_indices], not problem.traits.conjugate)
 
     def _by_output(self, values: Array) -> Array:
@@ -101,19 +97,22 @@ class _Hierarchy:
     def first_state(self, start: FitResult | None) -> _State:
         """Return the initial sites and noise precision, using those of `start` where they apply."""
         problem = self.problem
-        n_shrunk = self.shrunk_indices.size
+        n_shrunk, n_rows = self.shrunk_indices.size, problem.total_weight
         n_outputs = problem.likelihood.n_outputs
         learns_global = problem.settings.prior == "horseshoe" and problem.prior.scale.is_learnt
         global_precision = float(n_shrunk) if learns_global else 1.0
+        first = global_precision
+        if problem.settings.prior == "ard" and odds_against_feature(n_shrunk, n_rows) > 1:
+            first = float(n_shrunk)  # Under a precision of 1, so many weights would fit the noise.
         sites = PriorSites(
-            np.full(n_shrunk, global_precision), np.zeros((n_outputs, n_shrunk)), global_precision
+            np.full(n_shrunk, first), np.zeros((n_outputs, n_shrunk)), global_precision
         )
         noise = first_scales(problem, start).noise
         if start is None or start.mode.prior.precisions.size != problem.prior.width:
             return _State(sites, noise / (FIRST_NOISE_SHARE if problem.noise.is_learnt else 1))
         earlier = start.mode.prior
         precisions = earlier.precisions[self.shrunk_indices] * self.unit**2
-        sites = replace(sites, precisions=np.where(precisions > 0, precisions, global_precision))
+        sites = replace(sites, precisions=np.where(precisions > 0, precisions, first))
         if earlier.mean is not None and start.model.sizes[-1] == n_outputs:
             sites = replace(sites, center=self._by_output(earlier.mean) / self.unit)
         if learns_global:
@@ -202,10 +201,6 @@ def _distance(before: Marginals | None, after: Marginals) -> float:
 def fit_hierarchy(problem: Problem, start: FitResult | None) -> Component:
     """Alternate between fitting q at a fixed prior and updating that prior."""
     hierarchy, settings = _Hierarchy(problem), problem.settings
-    is_wide = hierarchy.shrunk_indices.size >= problem.total_weight and not settings.is_stream
-    learns_noise = settings.traits.link == "identity" and "scale" not in settings.likelihood.fixed
-    if settings.prior == "ard" and is_wide and learns_noise:
-        warn_caller(_ARD_OVERFITS, UserWarning)
     state = hierarchy.first_state(start)
     component = hierarchy.fit_at(state, start)
     # A diagonal data site ignores how the weights trade off, so it serves one inner iteration only.

@@ -8,7 +8,7 @@ from scipy.special import exp1, expit
 from sklearn.linear_model import ARDRegression, LassoCV
 
 from sklearn_blr import BLRClassifier, BLRRegressor, priors, summary
-from sklearn_blr.inference.hyperparameters.shrinkage import _tilted
+from sklearn_blr.inference.hyperparameters.shrinkage import _cost_for_odds, _tilted
 from tests.tables import make_table
 
 each_prior = pytest.mark.parametrize("prior", ["ard", "horseshoe"])
@@ -30,6 +30,58 @@ def test_ard_is_scikit_learn_s():
     assert model.likelihood_.scale == pytest.approx(peer.alpha_**-0.5, rel=0.01)
     raw = BLRRegressor(prior=priors.ARD(), standardize=False).fit(X, y)
     assert_allclose(raw.prior_precision_[:4], peer.lambda_[:4], rtol=0.01)
+
+
+def noise_coverage_and_error(model, n_rows, weights, seed):
+    """Fit rows with unit noise. The coverage of 90% intervals and the error are on new rows."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((n_rows + 300, len(weights)))
+    y = X @ weights + rng.standard_normal(len(X))
+    model.fit(X[:n_rows], y[:n_rows])
+    X, y = X[n_rows:], y[n_rows:]
+    low, high = model.predict_dist(X).interval(0.9)
+    return model.likelihood_.scale, np.mean((low <= y) & (y <= high)), np.std(y - model.predict(X))
+
+
+@pytest.mark.parametrize(("n_features", "n_true"), [(500, 3), (500, 0), (45, 3)])
+def test_ard_learns_the_noise_among_many_features(n_features, n_true):
+    weights = np.r_[[3.0, -2, 1][:n_true], np.zeros(n_features - n_true)]
+    fits = [noise_coverage_and_error(BLRRegressor(prior="ard"), 50, weights, s) for s in range(5)]
+    noise, coverage, error = np.median(fits, axis=0)
+    assert noise == pytest.approx(1, abs=0.15)
+    assert coverage == pytest.approx(0.9, abs=0.05)
+    assert error < 1.15
+
+
+def test_ard_keeps_many_weak_weights():
+    weights = np.random.default_rng(0).normal(0, 0.5, 40)
+    (_, coverage, error), (_, _, ridge_error) = (
+        np.median([noise_coverage_and_error(model, 50, weights, s) for s in range(5)], axis=0)
+        for model in (BLRRegressor(prior="ard"), BLRRegressor(solver="von"))
+    )
+    assert coverage == pytest.approx(0.9, abs=0.06)
+    assert error < 1.1 * ridge_error
+
+
+def test_ard_is_not_confident_about_random_labels():
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((250, 100)), rng.random(40) < 0.5
+    model = BLRClassifier(prior="ard", tol=0.01).fit(X[:40], y)
+    assert model.predict_proba(X[40:]).max(axis=1).mean() < 0.7
+
+
+def test_ard_learns_a_gamma_shape_among_many_features():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((40, 100))
+    y = np.exp(X[:, 0]) * rng.gamma(4, 1 / 4, 40)
+    assert 2 < BLRRegressor("gamma", prior="ard", tol=0.01).fit(X, y).likelihood_.shape < 8
+
+
+@pytest.mark.parametrize(("odds", "n_outputs"), [(1.5, 1), (100, 1), (20, 4)])
+def test_a_feature_at_ard_s_threshold_has_the_odds_as_its_bayes_factor(odds, n_outputs):
+    z = np.sqrt(1 + 2 * _cost_for_odds(odds, n_outputs))
+    factors = (stats.norm.pdf(z, 0, np.linspace(1, 10, 10_000)) / stats.norm.pdf(z)) ** n_outputs
+    assert factors.max() == pytest.approx(odds, rel=1e-4)
 
 
 def test_the_horseshoe_beats_the_lasso_and_covers():

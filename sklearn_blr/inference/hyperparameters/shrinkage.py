@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
+from scipy.special import lambertw
 
 from sklearn_blr.backend import HOST, Array
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
@@ -25,6 +26,16 @@ _VAGUE_GAMMA = 1e-6
 # The least ARD precision of a weight that acts on a logit or a log. It keeps the weights of
 # separable classes finite.
 _LEAST_LOGIT_PRECISION = 1e-3
+# ARD expects one relevant feature for so many rows, which is the usual rule of thumb for how many
+# weights a table supports. That gives the prior odds against a feature.
+_ROWS_PER_RELEVANT_FEATURE = 10
+# The hyperprior's cost, in nats, of a shared ARD variance that fits all the rows can determine.
+# On a wide table such a variance looks like noise, so the evidence alone cannot rule it out. Chance
+# rarely gains so much evidence, and dense weights gain far more wherever they can be learnt.
+_SHARED_VARIANCE_COST = 4.0
+# The shared part's first share of the least variance. With much more it would hide real features
+# among the rest, and with much less a few features would win by chance where all of them matter.
+_FIRST_SHARED_SHARE = 0.5
 # A group's change is counted in tenths of a standard error of its log precision. Users read these
 # precisions as variance components, so they should converge more tightly than the rest.
 _GROUP_CHANGE_FACTOR = 10
@@ -55,6 +66,8 @@ class PriorSites:
     global_precision: float  # of the horseshoe
     # The damping of the horseshoe's last global update. Its sign is that update's direction.
     rate: float = _FIRST_RATE
+    # The part of each ARD variance that all features share, or None before the first update.
+    shared_variance: float | None = None
 
 
 class PriorUpdate(Protocol):
@@ -104,21 +117,80 @@ class GroupUpdate:
         return replace(old, precisions=best, center=0 * mean), change
 
 
+def odds_against_feature(n_features: int, n_rows: float) -> float:
+    """Return ARD's prior odds that a feature is useless. They are even on a narrow table."""
+    return max(_ROWS_PER_RELEVANT_FEATURE * n_features / n_rows - 1, 1.0)
+
+
+def _with_cost(counts: Array, most: float, cost: float) -> Array:
+    """Return the counts for MacKay's update under a hyperprior that penalises them.
+
+    The hyperprior's loss is `cost` nats for each effective parameter, of which there can be `most`.
+    This is the smoothness prior of Schmolck and Everson (2007).
+    """
+    return counts * (1 + 2 * cost * np.maximum(1 - counts / most, 0.0))
+
+
+def _cost_for_odds(odds: float, n_outputs: int) -> float:
+    """Return the cost at which a feature stays only if its Bayes factor exceeds these `odds`.
+
+    A feature whose mean squared z-score is t stays if ``t > 1 + 2 * cost``. Its largest log Bayes
+    factor is ``n_outputs * (t - 1 - log(t)) / 2``, which Lambert's W function solves for t.
+    """
+    threshold = -lambertw(-math.exp(-1 - 2 * math.log(odds) / n_outputs), -1).real
+    return float(np.nan_to_num(threshold - 1)) / 2  # W is NaN if rounding passes its branch point.
+
+
 @dataclass(frozen=True)
 class ARDUpdate:
-    """Automatic relevance determination: MacKay's update, with each feature as a group."""
+    """Automatic relevance determination: MacKay's update, with each feature as a group.
+
+    Among many features, some fit the noise by chance. A feature must therefore overcome the prior
+    odds against it, which grow with the number of features (Scott and Berger, 2010). That would
+    also drop weights that are weak but many, so each variance has a part that all features share.
+    """
 
     has_identity_link: bool
+    n_rows: float
 
     def updated(
         self, old: PriorSites, mean: Array, variance: Array, noise: float
     ) -> tuple[PriorSites, float]:
         counts = _effective_counts(old, variance)
         energies = np.sum(mean**2, axis=0) / 2
-        best = GammaPrior(_VAGUE_GAMMA, _VAGUE_GAMMA / noise).best(energies, counts)
+        odds = odds_against_feature(counts.size, self.n_rows)
+        shared = None
+        if odds > 1:
+            best, shared = self._against_odds(old, energies, counts, odds, noise)
+        else:
+            best = GammaPrior(_VAGUE_GAMMA, _VAGUE_GAMMA / noise).best(energies, counts)
         best = np.maximum(best, 0.0 if self.has_identity_link else _LEAST_LOGIT_PRECISION)
         change = float(np.max(np.abs(np.log(best / old.precisions)) * counts))
-        return replace(old, precisions=best, center=0 * mean), change
+        if shared and old.shared_variance:
+            # The shared variance acts on all features, so a change too small for each can matter.
+            shared_count = old.shared_variance * (old.precisions @ counts)
+            change = max(change, abs(math.log(shared / old.shared_variance)) * shared_count**0.5)
+        return replace(old, precisions=best, center=0 * mean, shared_variance=shared), change
+
+    def _against_odds(
+        self, old: PriorSites, energies: Array, counts: Array, odds: float, noise: float
+    ) -> tuple[Array, float]:
+        """Return the new precisions, and the variance that the features share.
+
+        A weight is the sum of a shared part and its own part. Its mean and its effective count
+        divide between them as its prior variance does.
+        """
+        n_outputs, n_features = old.center.shape
+        shared = old.shared_variance or _FIRST_SHARED_SHARE / old.precisions.max()
+        share = np.minimum(shared * old.precisions, 1.0)
+        # The rate falls with the odds, or the many useless features would add up to fit the noise.
+        vague = GammaPrior(_VAGUE_GAMMA, _VAGUE_GAMMA / noise / odds**2)
+        own_counts = _with_cost((1 - share) * counts, n_outputs, _cost_for_odds(odds, n_outputs))
+        own = 1 / vague.best((1 - share) ** 2 * energies, own_counts)
+        most = n_outputs * min(n_features, self.n_rows)
+        shared_count = _with_cost(share @ counts, most, _SHARED_VARIANCE_COST / most)
+        shared = 1 / vague.best(share**2 @ energies, shared_count)
+        return 1 / (own + shared), float(shared)
 
 
 @dataclass(frozen=True)
