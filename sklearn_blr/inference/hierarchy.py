@@ -49,6 +49,9 @@ _MAX_INNER_ITERATIONS = 2000  # summed over all outer iterations
 _MAX_OUTER_ITERATIONS = 100
 # Under a diagonal covariance each outer iteration has only one inner one, so more are needed.
 _MAX_DIAGONAL_OUTER_ITERATIONS = 500
+# With more features than this for each row, a horseshoe's hyperprior favours fewer nonzero weights.
+# With fewer, the rows can tell many weak weights from noise, and favouring few would lose them.
+_FREE_FEATURES_PER_ROW = 2
 
 
 class _State(NamedTuple):
@@ -81,11 +84,22 @@ class _Hierarchy:
         return self.problem.prior.shrunk[self.shrunk_indices] ** -0.5
 
     @cached_property
+    def excess_width(self) -> float:
+        """The factor by which a horseshoe has too many features to tell their weights from noise.
+
+        It is at least 1, and is 1 if the likelihood learns no noise.
+        """
+        problem = self.problem
+        if not problem.noise.is_learnt and problem.likelihood.learnt is None:
+            return 1.0
+        return max(self.shrunk_indices.size / problem.total_weight / _FREE_FEATURES_PER_ROW, 1.0)
+
+    @cached_property
     def prior_update(self) -> PriorUpdate:
         """The update that belongs to the user's choice of prior."""
         problem, settings = self.problem, self.problem.settings
         if settings.prior == "horseshoe":
-            return HorseshoeEP(problem.prior.scale.is_learnt)
+            return HorseshoeEP(problem.prior.scale.is_learnt, math.log(self.excess_width))
         if settings.groups is None:
             return ARDUpdate(problem.traits.link == "identity", problem.total_weight)
         return GroupUpdate(settings.groups.index[self.shrunk_indices], not problem.traits.conjugate)
@@ -100,7 +114,8 @@ class _Hierarchy:
         n_shrunk, n_rows = self.shrunk_indices.size, problem.total_weight
         n_outputs = problem.likelihood.n_outputs
         learns_global = problem.settings.prior == "horseshoe" and problem.prior.scale.is_learnt
-        global_precision = float(n_shrunk) if learns_global else 1.0
+        # A wide table starts sparse. Features that fitted the noise early on would otherwise stay.
+        global_precision = n_shrunk * self.excess_width**2 if learns_global else 1.0
         first = global_precision
         if problem.settings.prior == "ard" and odds_against_feature(n_shrunk, n_rows) > 1:
             first = float(n_shrunk)  # Under a precision of 1, so many weights would fit the noise.

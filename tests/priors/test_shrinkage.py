@@ -182,3 +182,10 @@ def test_the_horseshoe_converges_with_twenty_features_for_each_row():
     X, weights = rng.standard_normal((50, 1000)), np.r_[3.0, -2, 2, np.zeros(997)]
     model = BLRRegressor(prior="horseshoe").fit(X, X @ weights + rng.standard_normal(50))
     assert np.linalg.norm(model.coef_ - weights) < 1
+
+
+def test_the_horseshoe_learns_the_noise_with_forty_features_for_each_row():
+    weights = np.r_[3.0, -2, 1, np.zeros(1997)]
+    noise, coverage, _ = noise_coverage_and_error(BLRRegressor(prior="horseshoe"), 50, weights, 0)
+    assert noise == pytest.approx(1, abs=0.2)
+    assert coverage == pytest.approx(0.9, abs=0.06)

@@ -198,10 +198,12 @@ class HorseshoeEP:
     """The horseshoe's update, by damped expectation propagation (EP).
 
     The rule's own mean-field update would overfit when features outnumber rows. The global scale is
-    half-Cauchy, in units of the noise's standard deviation, and follows MacKay's update.
+    half-Cauchy, in units of the noise's standard deviation, and follows MacKay's update. On a
+    wide table its hyperprior also has a cost for each weight that it expects to be nonzero.
     """
 
     learns_global_precision: bool
+    cost: float  # in nats for each such weight
 
     def updated(
         self, old: PriorSites, mean: Array, variance: Array, noise: float
@@ -224,9 +226,12 @@ class HorseshoeEP:
         precisions = (old.precisions + matched) / 2
         linear = (linear + tilted_mean.T * (matched + cavity) - cavity_linear) / 2
 
+        prior_count = 2 / (1 + old.global_precision / noise)
+        prior_count += self._sparsity_count(cavity.mean(axis=0) * global_variance)
+        growth = (count.sum() + prior_count) / (1 + energy.sum())
+
         # The sites lag behind the global precision. On few rows it would therefore oscillate more
         # and more, unless its rate fell at each change of direction.
-        growth = (count.sum() + 2 / (1 + old.global_precision / noise)) / (1 + energy.sum())
         log_step = math.log(growth) if self.learns_global_precision else 0.0
         rate = max(abs(old.rate) * (_RATE_DECAY if log_step * old.rate < 0 else 1.0), _LEAST_RATE)
         clipped = float(np.clip(log_step, -_MAX_GLOBAL_STEP, _MAX_GLOBAL_STEP))
@@ -234,6 +239,17 @@ class HorseshoeEP:
         signed_rate = math.copysign(rate, log_step)
         sites = PriorSites(precisions, linear / precisions, global_precision, signed_rate)
         return sites, abs(log_step)
+
+    def _sparsity_count(self, variance_ratios: Array) -> float:
+        """Return what the cost of the expected nonzero weights adds to MacKay's count.
+
+        On a wide table, the many weights near zero can together fit the noise, and the evidence
+        hardly tells them from it. The cost decides for the noise. `variance_ratios` holds the
+        global variance over each feature's cavity variance. With r as its square root, the prior
+        expects ``r / (1 + r)`` of that weight to be nonzero (Piironen and Vehtari, 2017).
+        """
+        ratios = np.sqrt(variance_ratios)
+        return self.cost * float(np.sum(ratios / (1 + ratios) ** 2))
 
 
 def _tilted(cavity: Array, linear: Array, global_variance: float) -> tuple[Array, ...]:
