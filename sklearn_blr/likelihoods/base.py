@@ -8,7 +8,7 @@ the predictive distribution.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
@@ -494,7 +494,7 @@ class Likelihood(BaseEstimator):
         return self._model(**values, fixed=frozenset(values))
 
 
-def _expected_losses(models: list[ObservationModel], fits: RowFits) -> Array:
+def _expected_losses(models: Sequence[ObservationModel], fits: RowFits) -> Array:
     """Return each model's expected loss under q, summed over the rows."""
 
     def block(fit: RowFit) -> tuple[Array, ...]:
@@ -504,7 +504,7 @@ def _expected_losses(models: list[ObservationModel], fits: RowFits) -> Array:
     return np.array(fits.sum(block))
 
 
-def _laplace_losses(models: list[ObservationModel], fits: RowFits) -> Array:
+def _laplace_losses(models: Sequence[ObservationModel], fits: RowFits) -> Array:
     """Return minus each model's log evidence by Laplace's approximation, up to a constant.
 
     Each effective parameter adds half the log of the total curvature to the loss at q's mean. For
