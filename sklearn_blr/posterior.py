@@ -14,6 +14,7 @@ from scipy import sparse
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.families.covariance import DenseCovariance, DiagonalCovariance, EmpiricalCovariance
+from sklearn_blr.families.covariance.kronecker import KroneckerCovariance
 from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.models.linear_outputs import (
     LinearOutputs,
@@ -126,12 +127,35 @@ class BernoulliPart:
         return self.weights.from_uniform(uniform) @ self.matrix.T + self.offset
 
 
+@dataclass(frozen=True)
+class KroneckerPart:
+    """A network's Gaussian weights, which are correlated within each layer."""
+
+    mean: Array
+    kronecker: KroneckerCovariance
+
+    def variance(self) -> Array:
+        return self.kronecker.diagonal()
+
+    def centered_variance(self) -> Array:
+        return self.variance()
+
+    def covariance(self) -> Array:
+        return self.kronecker.dense()
+
+    def sample(self, n_samples: int, rng: np.random.Generator) -> Array:
+        whitened = rng.standard_normal((n_samples, self.mean.size))
+        return self.mean + self.kronecker.unwhiten_shifts(whitened)
+
+
 def part_of(result: FitResult, member: Member) -> Part:
     """Return the distribution of one component's weights, in the units that `Posterior` reports."""
     component, outputs = member
     q = component.q
     if isinstance(q, BernoulliWeights):
         return _bernoulli_part(result, q, outputs)
+    if component.kronecker is not None:
+        return KroneckerPart(q.mean, component.kronecker)
     if not result.model.is_linear:
         units = sparse.eye_array(q.mean.size, format="csr")
         return GaussianPart(q.mean, WeightUncertainty(result.reported_covariance(component)), units)

@@ -17,13 +17,18 @@ from sklearn_blr.backend.arrays import suits_float32
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import DenseCovariance, StoredCovariance, SymmetricMatrix
+from sklearn_blr.families.covariance.kronecker import KroneckerCovariance
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import BernoulliWeights, Draws, FittedWeights, PointMass
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.linear_outputs import DrawnOutputs, LinearOutputs
 from sklearn_blr.models.network.architecture import Network
-from sklearn_blr.models.network.outputs import LinearizedOutputs, SampledOutputs
+from sklearn_blr.models.network.outputs import (
+    LinearizedOutputs,
+    SampledLinearizedOutputs,
+    SampledOutputs,
+)
 from sklearn_blr.models.outputs import Outputs
 from sklearn_blr.priors.marginal import Marginal
 
@@ -65,6 +70,8 @@ class Component:
     # With class weights: the variance of the rows' gradient, shaped like the site's curvature.
     score_variance: SymmetricMatrix | None = None
     tangent: Array | None = None  # the weights at which a network is linearised, if not q's mean
+    # If set, a network predicts with this covariance. A later fit continues from q's diagonal one.
+    kronecker: KroneckerCovariance | None = None
 
     @property
     def values(self) -> dict[str, float]:
@@ -174,13 +181,15 @@ class FitResult:
         """Return the distribution of the model's outputs under one component.
 
         A linear model's outputs are exactly Gaussian under a Gaussian q. A network with a full
-        covariance is linearised, as in its fit. All other cases use draws of the weights.
+        or Kronecker covariance is linearised. All other cases use draws of the weights.
         """
         q, model, scaling = component.q, self.model, self.scaling
         if isinstance(q, PointMass | BernoulliWeights):
             return SampledOutputs(scaling, model, q)
         if isinstance(q, Draws):
             return DrawnOutputs(scaling, q, component.prior.precisions)
+        if component.kronecker is not None:
+            return SampledLinearizedOutputs(scaling, model, component.gaussian, component.kronecker)
         covariance = self.reported_covariance(component)
         if model.is_linear:
             prior, dof = component.prior.precisions, component.likelihood.noise_dof

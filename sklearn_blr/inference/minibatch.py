@@ -28,6 +28,7 @@ from sklearn_blr.families.stochastic import (
     Stochastic,
 )
 from sklearn_blr.inference.hyperparameters.network import after_epoch
+from sklearn_blr.inference.kronecker import with_correlations
 from sklearn_blr.inference.network import first_weights, network_start, prior_values
 from sklearn_blr.inference.network_prior import fan_in_scale
 from sklearn_blr.inference.problem import Problem
@@ -136,7 +137,10 @@ def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
             + (", or 'auto'." if settings.learning_rate else ".")
         ) from None
     state = replace(state, prior=prior) if is_binary else state
-    return _component(problem, options, state, curve, progress.converged)
+    component = _component(problem, options, state, curve, progress.converged)
+    if settings.solver_is_auto and settings.covariance_is_auto and settings.hidden_layer_sizes:
+        return with_correlations(problem, model, component, start)
+    return component
 
 
 def _automatic_epochs(problem: Problem, steps_per_epoch: int) -> int:

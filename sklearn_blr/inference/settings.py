@@ -28,6 +28,7 @@ class Settings:
     activation: str
     solver: SolverSpec
     solver_is_auto: bool
+    covariance_is_auto: bool
     solver_parameters: Any  # the solver's public object
     likelihood: ObservationModel  # with the hyperparameters that the user fixed
     likelihood_class: str  # the name of the public class, for messages

@@ -63,7 +63,7 @@ def _from_format_3(state: Plain) -> Plain:
         temperature = attributes["temperature"]
         is_valid = isinstance(temperature, Real) and 0 < float(temperature) < math.inf
         added = unweighted | plug_in | {"temperature": temperature if is_valid else 1.0}
-        return _with_scale(old) | added
+        return _with_scale(old) | added | {"kronecker": None}
 
     if "classes_" in attributes:
         attributes = attributes | {"_class_weight": attributes["class_weight"]}

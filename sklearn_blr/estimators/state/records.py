@@ -19,6 +19,7 @@ from sklearn_blr.families.covariance import (
     RowSpaceCovariance,
     SymmetricMatrix,
 )
+from sklearn_blr.families.covariance.kronecker import KroneckerCovariance
 from sklearn_blr.families.fitted import (
     BernoulliWeights,
     Draws,
@@ -191,6 +192,7 @@ def fit_to_saved(result: FitResult) -> dict[str, Any]:
         "converged": diagnostics.converged,
         "n_rejected": diagnostics.n_rejected,
         "tangent": component.tangent,
+        "kronecker": component.kronecker and component.kronecker.blocks,
         "temperature": result.temperature,
         "design_effect": result.design_effect,
         "score_variance": component.score_variance,
@@ -198,6 +200,14 @@ def fit_to_saved(result: FitResult) -> dict[str, Any]:
         "marginals": result.marginals,
         "integrated": _integrated_to_saved(result),
     }
+
+
+def _kronecker_from_saved(record: dict[str, Any]) -> KroneckerCovariance | None:
+    if (blocks := record["kronecker"]) is None:
+        return None
+    require(record["family"] == "gaussian" and len(blocks) == len(record["hidden_layer_sizes"]) + 1)
+    require(all(block.gram.shape == block.stds.shape for block in blocks))
+    return KroneckerCovariance(blocks)
 
 
 def fit_from_saved(record: dict[str, Any]) -> FitResult:
@@ -214,6 +224,7 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
         record["data_site"],
         Diagnostics(*values("elbo", "loss_curve", "converged", "n_rejected")),
         *values("score_variance", "tangent"),
+        _kronecker_from_saved(record),
     )
     sizes = (scaling.columns.mean.size, *record["hidden_layer_sizes"], record["n_outputs"])
     result = FitResult(

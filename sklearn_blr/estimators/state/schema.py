@@ -44,6 +44,7 @@ from sklearn_blr.estimators.state.saved_types import (
     SequenceOf,
 )
 from sklearn_blr.families.covariance import RowSpace
+from sklearn_blr.families.covariance.kronecker import KroneckerBlock
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.inference.problem import AccumulatedSite
@@ -150,6 +151,13 @@ BERNOULLI_WEIGHTS = Record(
     Key("index", "index", INDICES),
     Key("probability", "probability", NOT_NEGATIVE_VECTOR),
 )
+KRONECKER_BLOCK = Record(
+    KroneckerBlock,
+    Key("unit_basis", "unit_basis", Nullable(MATRIX)),
+    Key("input_basis", "input_basis", Nullable(MATRIX)),
+    Key("stds", "stds", Numbers((2,), least=0.0)),
+    Key("gram", "gram", Numbers((2,), least=0.0)),
+)
 _ENTRIES = Numbers((1,), "fiub")  # X keeps its own dtype.
 _SPARSE_WHITENED_ROWS = Positional(
     data=_ENTRIES, indices=INDICES, indptr=INDICES, factor=VECTOR, offset=VECTOR
@@ -225,6 +233,7 @@ _FIT_FIELDS = Record(
     Key("n_rejected", "n_rejected", COUNT),
     Key("prior_center", "prior_mean", Nullable(VECTOR)),
     Key("tangent", "tangent", Nullable(VECTOR)),
+    Key("kronecker", "kronecker", Nullable(SequenceOf(tuple, KRONECKER_BLOCK))),
     Key("narrowed", "row_space", Nullable(ROW_SPACE_FIT)),
     Key("temperature", "temperature", POSITIVE),
     Key("design_effect", "design_effect", POSITIVE),

@@ -48,6 +48,7 @@ def read_settings(estimator: Any, likelihood: Likelihood, *, for_classes: bool) 
     return Settings(
         solver=spec,
         solver_is_auto=checks.is_auto(estimator.solver),
+        covariance_is_auto=checks.is_auto(estimator.covariance_type),
         solver_parameters=solver,
         hidden_layer_sizes=_layer_sizes(estimator.hidden_layer_sizes),
         activation=checks.one_of(ACTIVATIONS, "activation", estimator.activation),

@@ -85,6 +85,24 @@ class Network:
             trace.sums.append(sums)
         return trace
 
+    def output_changes(self, trace: Trace, shifts: Array) -> Array:
+        """Return the Jacobian times `shifts` of the weights, ``(draws, n_weights)``.
+
+        The result is ``(draws, rows, outputs)``. It comes from a forward-mode pass, which never
+        forms the Jacobian.
+        """
+        slope, changes = ACTIVATIONS[self.activation].slope, None
+        for depth, shift in enumerate(self.layers(shifts)):
+            inputs = trace.inputs[depth]
+            direct = inputs @ self._without_biases(shift).mT
+            if self.biases:
+                direct += shift[..., None, :, -1]
+            if changes is not None:
+                changes *= slope(trace.sums[depth - 1], inputs)
+                direct += changes @ self._without_biases(trace.layers[depth]).T
+            changes = direct
+        return changes
+
     def backward(self, trace: Trace, seed: Array) -> list[Array]:
         """Backpropagate `seed`, of shape (rows, outputs), and return each layer's *deltas*.
 
@@ -104,14 +122,14 @@ class Network:
         With `square`, and with `deltas` that are already squared, return the sum of their squares.
         """
         xp = namespace(deltas[0])
-        extended = (self._with_constant(layer, 1.0) for layer in inputs)
+        extended = (self.with_constant(layer, 1.0) for layer in inputs)
         pieces = (
             times_rows(d.T, squared(a) if square else a)
             for a, d in zip(extended, deltas, strict=True)
         )
         return xp.concat([xp.reshape(piece, (-1,)) for piece in pieces])
 
-    def _with_constant(self, inputs: Array, value: float) -> Array:
+    def with_constant(self, inputs: Array, value: float) -> Array:
         """Append a column of `value` for the biases, if the network has any."""
         return with_constant(inputs, value) if self.biases else inputs
 
@@ -119,7 +137,7 @@ class Network:
         """Return each row's gradient, ``(rows, n_weights)``. That is large, so pass few rows."""
         xp = namespace(deltas[0])
         products = (
-            delta[:, :, None] * self._with_constant(dense(inputs), 1.0)[:, None, :]
+            delta[:, :, None] * self.with_constant(dense(inputs), 1.0)[:, None, :]
             for inputs, delta in zip(trace.inputs, deltas, strict=True)
         )
         return xp.concat([xp.reshape(p, (p.shape[0], -1)) for p in products], axis=1)
@@ -140,7 +158,7 @@ class Network:
         input_tangents, sum_tangents = [xp.zeros_like(trace.inputs[0])], []
         for depth in range(last):
             tangent = xp.vecdot(
-                direction_layers[depth], self._with_constant(trace.inputs[depth], 1.0)[:, None, :]
+                direction_layers[depth], self.with_constant(trace.inputs[depth], 1.0)[:, None, :]
             )
             sum_tangents.append(
                 tangent + input_tangents[-1] @ self._without_biases(trace.layers[depth]).T
@@ -160,7 +178,7 @@ class Network:
             curved = second_derivative * sum_tangents[depth - 1] * (delta @ matrix)
             adjoints.insert(0, slopes[depth - 1] * direct + curved)
         through_tangents = [
-            xp.reshape(delta.T @ self._with_constant(tangent, 0.0), (-1,))
+            xp.reshape(delta.T @ self.with_constant(tangent, 0.0), (-1,))
             for delta, tangent in zip(deltas, input_tangents, strict=True)
         ]
         return self.gradient(trace.inputs, adjoints) + xp.concat(through_tangents)

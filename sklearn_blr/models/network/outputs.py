@@ -7,12 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import Array, device_of, is_sparse, like, namespace
+from sklearn_blr.backend import Array, Device, device_of, is_sparse, like, namespace
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.sparse import squared
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import DenseCovariance
+from sklearn_blr.families.covariance.kronecker import KroneckerCovariance
 from sklearn_blr.families.fitted import BernoulliWeights, PointMass
 from sklearn_blr.models.network.architecture import Network, Trace
 from sklearn_blr.models.outputs import Outputs, Summaries, finite, map_rows, unchanged
@@ -26,7 +27,7 @@ _MIN_BLOCK_ROWS = 256
 
 
 class NetworkOutputs(Outputs):
-    """The base of the two kinds of `Outputs` that a network can have."""
+    """The base of the kinds of `Outputs` that a network can have."""
 
     def __init__(self, scaling: Scaling, network: Network) -> None:
         super().__init__(scaling, network.sizes[-1])
@@ -153,9 +154,19 @@ class SampledOutputs(NetworkOutputs):
                 uniform = rng.random(q.probability.size)
                 pair[:] = q.from_uniform(np.stack([uniform, 1 - uniform]))
             else:
-                shift = q.covariance.unwhiten_shifts(rng.standard_normal(q.mean.size))
-                pair[:] = q.mean + shift, q.mean - shift
+                pair[:] = self._from_normal(rng.standard_normal(q.mean.size) * [[1.0], [-1.0]])
         return draws
+
+    def _from_normal(self, whitened: Array) -> Array:
+        """Turn standard normal numbers ``(draws, n_weights)`` into draws."""
+        return self._q.mean + self._q.covariance.unwhiten_shifts(whitened)
+
+    def _forward(self, device: Device) -> Callable[[Array, Iterable[Array]], list[Array]]:
+        """Return a function from scaled rows and groups of draws to each group's outputs.
+
+        Those have the shape ``(draws, rows, outputs)``.
+        """
+        return lambda features, groups: [self.network.forward(g, features).outputs for g in groups]
 
     def map_draws(self, X: Array, function: Summaries) -> list[Array]:
         """Apply `function` to the outputs ``(rows, outputs, draws)`` at the fixed draws."""
@@ -167,16 +178,14 @@ class SampledOutputs(NetworkOutputs):
         """Apply `function` to the outputs ``(rows, outputs, draws)`` of each block of rows."""
         device, network = device_of(X), self.network
         xp = device.xp
-        draws = device.move(draws)
+        draws, forward = device.move(draws), self._forward(device)
         # The working memory of one row and draw, in numbers. Sparse inputs are never expanded.
         width = 2 * sum(network.sizes) - 2 * network.sizes[0] * is_sparse(X)
 
         def block(features: Array) -> Iterable[Array]:
             draw_bytes = 8 * (features.shape[0] * width + network.n_weights)
-            outputs = [
-                network.forward(xp.astype(draws[group, :], xp.float64), features).outputs
-                for group in row_blocks(draws.shape[0], draw_bytes, device)
-            ]
+            groups = row_blocks(draws.shape[0], draw_bytes, device)
+            outputs = forward(features, (xp.astype(draws[g, :], xp.float64) for g in groups))
             return function(self._in_user_units(xp.permute_dims(xp.concat(outputs), (1, 2, 0))))
 
         return self._map_features(X, width + 4 * network.sizes[-1] * draws.shape[0], block)
@@ -195,6 +204,35 @@ class SampledOutputs(NetworkOutputs):
         if isinstance(q, BernoulliWeights):
             draws = q.from_uniform(rng.random((n_samples, q.probability.size)))
         else:
-            whitened = rng.standard_normal((n_samples, q.mean.size))
-            draws = q.mean + q.covariance.unwhiten_shifts(whitened)
+            draws = self._from_normal(rng.standard_normal((n_samples, q.mean.size)))
         return self._map_draws(X, draws, unchanged)[0]
+
+
+class SampledLinearizedOutputs(SampledOutputs):
+    """The outputs of the network linearised at q's mean, at draws from another `covariance`.
+
+    The draws are stored as shifts from that mean. Unlike the outputs' exact covariance, they need
+    no pass through the network for each output.
+    """
+
+    def __init__(
+        self, scaling: Scaling, network: Network, q: Gaussian, covariance: KroneckerCovariance
+    ) -> None:
+        super().__init__(scaling, network, q)
+        self._covariance = covariance
+        self._at_mean = SampledOutputs(scaling, network, PointMass(q.mean))
+
+    def _from_normal(self, whitened: Array) -> Array:
+        return self._covariance.unwhiten_shifts(whitened)
+
+    def _forward(self, device: Device) -> Callable[[Array, Iterable[Array]], list[Array]]:
+        network, mean = self.network, device.move(self._q.mean)
+
+        def forward(features: Array, groups: Iterable[Array]) -> list[Array]:
+            trace = network.forward(mean, features)
+            return [trace.outputs + network.output_changes(trace, shifts) for shifts in groups]
+
+        return forward
+
+    def mean(self, X: Array) -> Array:
+        return self._at_mean.mean(X)
