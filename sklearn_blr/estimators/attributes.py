@@ -21,7 +21,7 @@ def fitted_attributes(result: FitResult, likelihood: Likelihood, dtype: str) -> 
         "prior_precision_": _as_reported(result.mode.prior.reported),
         "likelihood_": likelihood,
         "solver_": result.solver,
-        "covariance_type_": result.covariance_type,
+        "covariance_type_": "kronecker" if result.mode.kronecker else result.covariance_type,
         "elbo_": diagnostics.elbo,
         "loss_curve_": diagnostics.loss_curve.tolist(),
         "n_iter_": diagnostics.loss_curve.size,

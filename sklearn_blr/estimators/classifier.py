@@ -129,7 +129,8 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     likelihood_ : object
         The likelihood with its learnt values.
     solver_, covariance_type_ : str
-        The names of what ran. The second is None without a posterior.
+        The names of what ran. The second is None without a posterior, and "kronecker" for a
+        network that solver="auto" fitted by "ivon".
     elbo_ : float or None
         The evidence lower bound at the learnt hyperparameters. It is comparable only at equal
         temperature and with the same unshrunk weights. None for "sgd", "rmsprop", "adam",

@@ -95,6 +95,21 @@ def test_predictions_come_back_where_x_lives(device, task, covariance_type, dtyp
     assert log_density_scorer(model, *moved) == pytest.approx(log_density_scorer(model, X, y))
 
 
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+@pytest.mark.parametrize("task", TASKS)
+def test_a_kronecker_covariance_on_the_device(device, task):
+    X, y = make_table(task, 80)
+    model = estimator_for(task, hidden_layer_sizes=3, batch_size=20, max_iter=4, random_state=0)
+    expected = model.fit(X, y).posterior_.covariance()
+    moved = device.move(X), device.move(y)
+    assert model.fit(*moved).covariance_type_ == "kronecker"
+    assert_allclose(model.posterior_.covariance(), expected, rtol=1e-4, atol=1e-7)
+    pairs = zip(every_prediction(model, *moved), every_prediction(model, X, y), strict=True)
+    for ours, theirs in pairs:
+        assert device_of(ours) == device
+        assert_allclose(to_host(ours), theirs, rtol=1e-6, atol=1e-9)
+
+
 @pytest.mark.filterwarnings("ignore:The fit did not converge", "ignore:.*learns no posterior")
 @pytest.mark.parametrize(("sizes", "activation"), [((), "tanh"), (3, "relu"), ((3, 2), "gelu")])
 @pytest.mark.parametrize("solver", ["gauss_newton", *MINIBATCH_SOLVERS])

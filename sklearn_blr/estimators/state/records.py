@@ -223,7 +223,8 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
         PriorValues(*values("prior_precisions", "prior_scales", "prior_precision", "prior_mean")),
         record["data_site"],
         Diagnostics(*values("elbo", "loss_curve", "converged", "n_rejected")),
-        *values("score_variance", "tangent"),
+        record["score_variance"],
+        record["tangent"],
         _kronecker_from_saved(record),
     )
     sizes = (scaling.columns.mean.size, *record["hidden_layer_sizes"], record["n_outputs"])

@@ -154,12 +154,13 @@ class SampledOutputs(NetworkOutputs):
                 uniform = rng.random(q.probability.size)
                 pair[:] = q.from_uniform(np.stack([uniform, 1 - uniform]))
             else:
-                pair[:] = self._from_normal(rng.standard_normal(q.mean.size) * [[1.0], [-1.0]])
+                center, shift = self._center_and_shifts(rng.standard_normal(q.mean.size))
+                pair[:] = center + shift, center - shift
         return draws
 
-    def _from_normal(self, whitened: Array) -> Array:
-        """Turn standard normal numbers ``(draws, n_weights)`` into draws."""
-        return self._q.mean + self._q.covariance.unwhiten_shifts(whitened)
+    def _center_and_shifts(self, whitened: Array) -> tuple[Array, Array]:
+        """Return the two terms of the draws for standard normal numbers ``(..., n_weights)``."""
+        return self._q.mean, self._q.covariance.unwhiten_shifts(whitened)
 
     def _forward(self, device: Device) -> Callable[[Array, Iterable[Array]], list[Array]]:
         """Return a function from scaled rows and groups of draws to each group's outputs.
@@ -204,7 +205,8 @@ class SampledOutputs(NetworkOutputs):
         if isinstance(q, BernoulliWeights):
             draws = q.from_uniform(rng.random((n_samples, q.probability.size)))
         else:
-            draws = self._from_normal(rng.standard_normal((n_samples, q.mean.size)))
+            center, shifts = self._center_and_shifts(rng.standard_normal((n_samples, q.mean.size)))
+            draws = center + shifts
         return self._map_draws(X, draws, unchanged)[0]
 
 
@@ -222,8 +224,8 @@ class SampledLinearizedOutputs(SampledOutputs):
         self._covariance = covariance
         self._at_mean = SampledOutputs(scaling, network, PointMass(q.mean))
 
-    def _from_normal(self, whitened: Array) -> Array:
-        return self._covariance.unwhiten_shifts(whitened)
+    def _center_and_shifts(self, whitened: Array) -> tuple[Array, Array]:
+        return 0.0, self._covariance.unwhiten_shifts(whitened)
 
     def _forward(self, device: Device) -> Callable[[Array, Iterable[Array]], list[Array]]:
         network, mean = self.network, device.move(self._q.mean)
