@@ -159,11 +159,7 @@ def part_of(result: FitResult, member: Member) -> Part:
     if not result.model.is_linear:
         units = sparse.eye_array(q.mean.size, format="csr")
         return GaussianPart(q.mean, WeightUncertainty(result.reported_covariance(component)), units)
-    if not isinstance(outputs, LinearOutputs):  # A point estimate has a network's outputs.
-        outputs = LinearOutputs(
-            result.scaling, q.mean, q.covariance, component.prior.precisions, None
-        )
-    return _linear_part(result, component, outputs)
+    return _linear_part(result, component, result.weights_of(component))
 
 
 def _linear_part(result: FitResult, component: Component, outputs: LinearOutputs) -> GaussianPart:

@@ -12,14 +12,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, like
 from sklearn_blr.backend.arrays import suits_float32
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families import Gaussian
-from sklearn_blr.families.covariance import DenseCovariance, StoredCovariance, SymmetricMatrix
+from sklearn_blr.families.covariance import (
+    DenseCovariance,
+    LowRankCovariance,
+    StoredCovariance,
+    SymmetricMatrix,
+)
 from sklearn_blr.families.covariance.kronecker import KroneckerCovariance
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.families.fitted import BernoulliWeights, Draws, FittedWeights, PointMass
+from sklearn_blr.families.fitted import (
+    BernoulliWeights,
+    Draws,
+    FittedWeights,
+    LowRankGaussian,
+    PointMass,
+)
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.linear_outputs import DrawnOutputs, LinearOutputs
@@ -29,6 +40,7 @@ from sklearn_blr.models.network.outputs import (
     SampledLinearizedOutputs,
     SampledOutputs,
 )
+from sklearn_blr.models.new_levels import NewLevels
 from sklearn_blr.models.outputs import Outputs
 from sklearn_blr.priors.marginal import Marginal
 
@@ -98,6 +110,24 @@ class Component:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """Multiplies a linear classifier's mean outputs, and their variances, by one `factor`.
+
+    The means are measured from the outputs `base`, of the classes' shares of the training rows. So
+    the factor acts on what a row says about its class, and not on how common that class is.
+    """
+
+    factor: float
+    base: Array  # (outputs,)
+
+    def applied(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        """Return the calibrated moments of some rows' outputs."""
+        return self.factor * mean + (1 - self.factor) * like(
+            self.base, mean
+        ), self.factor * variance
+
+
+@dataclass(frozen=True)
 class FitResult:
     """A fitted model. Its posterior is the mixture of the `components`, with these `weights`."""
 
@@ -116,6 +146,9 @@ class FitResult:
     plug_in: Component | None = None
     # The posterior of each learnt hyperparameter, or None if the fit does not estimate them.
     marginals: tuple[Marginal, ...] | None = None
+    # The columns of each one-hot factor of which every training row had a level.
+    factors: tuple[Array, ...] = ()
+    calibration: Calibration | None = None  # It changes the predictions, and not the weights.
 
     @property
     def likelihood(self) -> ObservationModel:
@@ -174,8 +207,56 @@ class FitResult:
         """Return q's covariance or, with class weights, the sandwich estimate that replaces it."""
         if component.score_variance is None:
             return component.q.covariance
+        assert not isinstance(component.q, LowRankGaussian)  # Its fit applies the class weights.
         scores = 1 / (self.loss_divisor * self.design_effect) * component.score_variance
         return component.q.covariance.sandwich(component.prior.precisions, scores)
+
+    def _noise_of(self, component: Component) -> tuple[Array, float | None]:
+        """Return the prior precisions that do not scale with the noise, and the noise's dof."""
+        # In an integrated component the prior's variance is proportional to the noise's, so the
+        # whole covariance shares the noise's uncertainty.
+        return component.prior.precisions * (self.plug_in is None), component.likelihood.noise_dof
+
+    def weights_of(self, component: Component) -> LinearOutputs:
+        """Return a linear model's own weights, without the corrections of its predictions."""
+        noise = component.prior.precisions, None
+        is_gaussian = not isinstance(component.q, PointMass | Draws)
+        covariance = self.reported_covariance(component) if is_gaussian else component.q.covariance
+        return LinearOutputs(
+            self.scaling,
+            component.q.mean,
+            covariance,
+            *(self._noise_of(component) if is_gaussian else noise),
+        )
+
+    def _predictive_weights(self, component: Component) -> tuple[Array, StoredCovariance]:
+        """Return the mean and the covariance that a linear model predicts with."""
+        mean, covariance = component.q.mean, self.reported_covariance(component)
+        if isinstance(covariance, LowRankCovariance):
+            covariance = covariance.for_rows()
+        if (calibration := self.calibration) is None:
+            return mean, covariance
+        weights = calibration.factor * mean.reshape(calibration.base.size, -1)
+        weights[:, -1] += (1 - calibration.factor) * calibration.base  # It is 0 without intercept.
+        return weights.ravel(), covariance.scaled(np.sqrt([calibration.factor]))
+
+    def _new_levels(self, components: list[Component]) -> NewLevels | None:
+        """Return the variances of new levels, for the outputs of these components in turn."""
+        if not self.factors:
+            return None
+        variances = []
+        for component in components:
+            q, prior = component.q, component.prior
+            shape = (self.model.sizes[-1], prior.precisions.size)
+            # Under a flat prior, or a horseshoe's sites, the known levels show a new one's spread.
+            is_known = (prior.precisions > 0) & (prior.mean is None)
+            variance = np.broadcast_to(1 / np.where(is_known, prior.precisions, 1.0), shape)
+            if not all(is_known[levels].all() for levels in self.factors):
+                squares = (q.mean**2 + q.covariance.diagonal()).reshape(shape)
+                variance = np.where(is_known, variance, squares)
+            variances.append(variance)
+        factor = self.calibration.factor if self.calibration else 1.0
+        return NewLevels.of(self.scaling, self.factors, factor * np.concatenate(variances))
 
     def outputs_of(self, component: Component) -> Outputs:
         """Return the distribution of the model's outputs under one component.
@@ -187,17 +268,16 @@ class FitResult:
         if isinstance(q, PointMass | BernoulliWeights):
             return SampledOutputs(scaling, model, q)
         if isinstance(q, Draws):
-            return DrawnOutputs(scaling, q, component.prior.precisions)
+            return DrawnOutputs(
+                scaling, q, component.prior.precisions, self._new_levels([component])
+            )
         if component.kronecker is not None:
             return SampledLinearizedOutputs(scaling, model, component.gaussian, component.kronecker)
-        covariance = self.reported_covariance(component)
         if model.is_linear:
-            prior, dof = component.prior.precisions, component.likelihood.noise_dof
-            if self.plug_in is not None:
-                # Within such a component the prior's variance is proportional to the noise's, so
-                # the whole covariance shares the noise's uncertainty.
-                prior = np.zeros_like(prior)
-            return LinearOutputs(scaling, q.mean, covariance, prior, dof)
+            mean, covariance = self._predictive_weights(component)
+            noise = self._noise_of(component)
+            return LinearOutputs(scaling, mean, covariance, *noise, self._new_levels([component]))
+        covariance = self.reported_covariance(component)
         if isinstance(covariance, DenseCovariance):
             return LinearizedOutputs(scaling, model, q.mean, covariance, component.tangent)
         return SampledOutputs(scaling, model, component.gaussian)
@@ -218,9 +298,11 @@ class FitResult:
         """A linear mixture's `Outputs` at its mean weights, which give its mean outputs at once."""
         if not (self.is_mixture and self.model.is_linear):
             return None
-        mean = sum(
-            weight * c.q.mean for weight, c in zip(self.weights, self.components, strict=True)
-        )
+        means = [
+            self._predictive_weights(each)[0] if self.calibration else each.q.mean
+            for each in self.components
+        ]
+        mean = self.weights @ np.stack(means)
         return LinearOutputs(self.scaling, mean, PointMass(mean).covariance, 0.0, None)
 
     @cached_property
@@ -233,12 +315,12 @@ class FitResult:
         is_binary = self.n_classes == 2 and self.model.is_linear and self.is_mixture
         if not is_binary or not all(isinstance(each.q, Gaussian) for each in components):
             return None
-        covariances = list(map(self.reported_covariance, components))
+        means, covariances = zip(*map(self._predictive_weights, components), strict=True)
         blocks = [each for each in covariances if isinstance(each, DenseCovariance)]
         if len(blocks) < len(covariances):
             return None
-        mean = np.concatenate([each.q.mean for each in components])
-        return LinearOutputs(self.scaling, mean, DenseCovariance.stacked(blocks), 0.0, None)
+        covariance, new_levels = DenseCovariance.stacked(blocks), self._new_levels(components)
+        return LinearOutputs(self.scaling, np.concatenate(means), covariance, 0.0, None, new_levels)
 
     @cached_property
     def suits_float32(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -306,3 +307,24 @@ def inner_products(first: Array, second: Array, weights: Array | None = None) ->
     unshifted, other = first.unshifted(), second.unshifted()
     shifts = (first @ second.offset[:, None]) + other @ first.offset
     return (unshifted @ other.T).toarray() + shifts
+
+
+def gram_columns(rows: Array, weights: Array, columns: Array) -> Array:
+    """Return some columns of ``rows.T @ diag(weights) @ rows``, of shape (width, columns).
+
+    The indices `columns` are on the host.
+    """
+    device = device_of(weights)
+    if not isinstance(rows, SparseRows):
+        return rows.T @ (weights[:, None] * device.xp.take(rows, device.move(columns), axis=1))
+    if device.is_host:
+        unshifted = rows.unshifted()
+        chosen, offset = unshifted[:, columns], rows.offset[columns]
+        if _GATHER_COST * chosen.nnz > math.prod(chosen.shape):
+            return times_rows((weights[:, None] * (chosen.toarray() + offset)).T, rows).T
+        gram = (unshifted.T.tocsr() @ (sparse.diags_array(weights) @ chosen)).toarray()
+        gram += np.outer(weights @ unshifted, offset)
+        gram += np.outer(rows.offset, weights @ chosen + weights.sum() * offset)
+        return gram
+    selector = as_float(device.move(np.arange(rows.shape[1])[:, None]) == device.move(columns))
+    return times_rows((weights[:, None] * (rows @ selector)).T, rows).T

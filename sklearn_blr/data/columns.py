@@ -5,16 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace, to_host
 from sklearn_blr.backend.sparse import row_slice, sparse_blocks, times_sparse, with_entries
 from sklearn_blr.data import Batch, BlockHint, Rows
+from sklearn_blr.data.source import add
 
 # The number of first rows that are screened for columns with at most two values. A few dozen rows
 # rule out nearly all continuous columns. The number affects only the speed.
 _HEAD_ROWS = 64
+# A column is mostly zero below this share of non-zeros. It is a little under a half, so that the
+# rounding of a sum cannot decide for a column that is exactly half zero.
+_MOSTLY_ZERO = 0.5 - 1e-9
+# Among such columns, the scale grows as this power of the share of non-zeros, relative to a typical
+# share. A common word says less each time that it occurs, which is also why tf-idf discounts it.
+_RARITY_POWER = 0.2
+_LEAST_SHARE = 1e-15  # A smaller share of non-zeros is lost in rounding.
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,13 @@ class ColumnStatistics:
     variance: Array
     low: Array
     high: Array
+    nonzero: Array  # the share of the rows in which the column is not zero
+
+    @classmethod
+    def standard(cls, size: int) -> ColumnStatistics:
+        """Return the statistics of columns that need neither centring nor scaling."""
+        unknown = np.full(size, np.nan)
+        return cls(np.zeros(size), np.ones(size), unknown, unknown, np.ones(size))
 
     @property
     def std(self) -> Array:
@@ -35,15 +51,25 @@ class ColumnStatistics:
         std = np.sqrt(self.variance)
         return np.where(std > 2 * np.spacing(np.abs(self.mean)), std, 1.0)
 
-    @property
+    @cached_property
     def scale(self) -> Array:
-        """The divisor of each column: its range if it has two values, and otherwise `std`.
+        """The divisor of each column, which is usually its `std`.
 
-        The standard deviation of a rare indicator is tiny. Dividing by it would leave the
-        indicator's coefficient almost unshrunk by the prior.
+        A rare indicator or word has a tiny standard deviation. Dividing by it would leave the
+        column's weight almost unshrunk by the prior. So a column with two values is divided by
+        their range, and a mostly-zero column by about the size of its non-zeros.
         """
-        gap = self.high - self.low
-        return np.where(gap > 4 * np.spacing(np.abs(self.mean)), gap, self.std)
+        scale = np.where(self.is_two_valued, self.high - self.low, self.std)
+        is_rare = (self.nonzero < _MOSTLY_ZERO) & (self.variance > 0) & ~self.is_two_valued
+        if is_rare.any():
+            shares = self.nonzero[is_rare]
+            sizes = np.sqrt((self.variance + self.mean**2)[is_rare] / shares)
+            scale[is_rare] = sizes * (shares / np.exp(np.log(shares).mean())) ** _RARITY_POWER
+        return scale
+
+    @property
+    def is_two_valued(self) -> Array:
+        return self.high - self.low > 4 * np.spacing(np.abs(self.mean))
 
     def merged(self, other: ColumnStatistics, share: float, *, forgets: bool) -> ColumnStatistics:
         """Return the statistics of these and the `other` rows together.
@@ -60,8 +86,9 @@ class ColumnStatistics:
         low, high = values.min(axis=0), values.max(axis=0)
         # Adding NaN marks a column that has more than two values in all.
         nan_if_many = np.where(np.all((values == low) | (values == high), axis=0), 0.0, np.nan)
+        nonzero = self.nonzero + share * (other.nonzero - self.nonzero)
         return ColumnStatistics(
-            self.mean + share * gap, variance, low + nan_if_many, high + nan_if_many
+            self.mean + share * gap, variance, low + nan_if_many, high + nan_if_many, nonzero
         )
 
 
@@ -85,24 +112,24 @@ def column_statistics(rows: Rows) -> ColumnStatistics:
         device.move, (reference, screened, reference[screened])
     )
 
-    def sums(batch: Batch) -> tuple[Array, Array, Array]:
+    def sums(batch: Batch) -> tuple[Array, ...]:
         values = as_float(device.move(batch.X))
         other = _other_value(xp.take(values, device_screened, axis=1), first_value, batch.weight)
+        is_zero = values == 0
+        # Most blocks of continuous columns have no zero. A device cannot be asked without a read.
+        has_no_zero = device.is_host and not is_zero.any()
+        zeros = np.zeros(reference.size) if has_no_zero else batch.weight @ as_float(is_zero)
         offsets = values - device_reference
         first = batch.weight @ offsets
         offsets *= offsets
-        return first, batch.weight @ offsets, other
+        return other, first, batch.weight @ offsets, zeros
 
-    def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+    def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
         # The second value survives if only one side has one, or if both sides agree.
-        newer = xp.where(a[2] == first_value, b[2], math.nan)
-        return (
-            a[0] + b[0],
-            a[1] + b[1],
-            xp.where((b[2] == first_value) | (a[2] == b[2]), a[2], newer),
-        )
+        newer = xp.where(a[0] == first_value, b[0], math.nan)
+        return xp.where((b[0] == first_value) | (a[0] == b[0]), a[0], newer), *add(a[1:], b[1:])
 
-    first, second, others = rows.reduce(sums, combine, BlockHint(16 * reference.size))
+    others, first, second, zeros = rows.reduce(sums, combine, BlockHint(16 * reference.size))
     shift = first / rows.total_weight
     other = np.full(reference.shape, np.nan)
     other[screened] = others
@@ -111,6 +138,7 @@ def column_statistics(rows: Rows) -> ColumnStatistics:
         variance=np.maximum(second / rows.total_weight - shift**2, 0),
         low=np.minimum(reference, other),
         high=np.maximum(reference, other),
+        nonzero=np.maximum(1 - zeros / rows.total_weight, _LEAST_SHARE),
     )
 
 
@@ -139,8 +167,9 @@ def _sparse_statistics(X: Array, weight: Array) -> ColumnStatistics:
     zero_weight = has_zero * (total - stored_weight)
     if np.all(X.data == 1):  # Indicator columns need no further pass.
         mean = np.where(has_zero, stored_weight / total, 1.0)
+        ends = 1.0 - has_zero, 1.0 * (stored_weight > 0)
         return ColumnStatistics(
-            mean, mean * zero_weight / total, 1.0 - has_zero, 1.0 * (stored_weight > 0)
+            mean, mean * zero_weight / total, *ends, np.maximum(mean, _LEAST_SHARE)
         )
     low, high = np.where(has_zero, 0.0, np.inf), np.where(has_zero, 0.0, -np.inf)
     for block, _ in blocks:
@@ -150,7 +179,9 @@ def _sparse_statistics(X: Array, weight: Array) -> ColumnStatistics:
     squares = sums(lambda values, columns: (values - mean[columns]) ** 2) + zero_weight * mean**2
     between = sums(lambda values, columns: (values > low[columns]) & (values < high[columns]))
     nan_if_many = np.where((between > 0) | (has_zero & (low < 0) & (high > 0)), np.nan, 0.0)
-    return ColumnStatistics(mean, squares / total, low + nan_if_many, high + nan_if_many)
+    nonzero = stored_weight if X.data.all() else sums(lambda values, _: values != 0)
+    nonzero = np.maximum(nonzero / total, _LEAST_SHARE)
+    return ColumnStatistics(mean, squares / total, low + nan_if_many, high + nan_if_many, nonzero)
 
 
 def _other_value(values: Array, first_value: Array, weight: Array) -> Array:

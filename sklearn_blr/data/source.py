@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
@@ -216,7 +216,9 @@ class Rows(Source):
             return result
 
         total = self.reduce(block, combine, hint)
-        return total, replace(self, X=self.device.xp.concat([cache[at] for at in sorted(cache)]))
+        return total, Rows(
+            self.device.xp.concat([cache[at] for at in sorted(cache)]), *self.parts[1:]
+        )
 
     def with_cache(self, cache: Rows) -> Rows:
         return _CachedRows(*self.parts, cache.X)

@@ -28,6 +28,8 @@ def fitted_attributes(result: FitResult, likelihood: Likelihood, dtype: str) -> 
         "n_rejected_steps_": diagnostics.n_rejected,
         "converged_": diagnostics.converged,
     }
+    if result.n_classes:
+        attributes["calibration_"] = result.calibration.factor if result.calibration else 1.0
     if not result.model.is_linear:
         layers = [
             _split_layer(layer, n_inputs, attributes["_dtype"])

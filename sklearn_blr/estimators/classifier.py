@@ -73,7 +73,8 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn",
         "ogd" and "ons".
     covariance_type : "auto", "full", "block" or "diag", default="auto"
-        "block" has one block for each class. "auto" is the richest that is affordable.
+        "block" has one block for each class. "auto" is the cheapest structure that gives
+        the right standard deviations, which for a large model may be none of these.
     learning_rate : "auto" or float, default="auto"
         A number runs the plain rule at that rate, or starts a minibatch solver's schedule there.
         For the other solvers, "auto" takes a faster path to the same answer.
@@ -96,6 +97,10 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     class_weight : dict, "balanced" or None, default=None
         Multiplies the loss of each class's rows, as in scikit-learn. Unlike `sample_weight`, it
         adds no information, so it does not narrow the posterior.
+    calibration : "auto" or None, default="auto"
+        With "auto", one factor corrects a linear model's predictions if left-out rows show clearly
+        that they are too timid or too sure. That needs solver="auto", a learnt prior and a
+        temperature of 1. None keeps the plain posterior predictive.
     warm_start : bool, default=False
         Start from the last fit's posterior, which needs the same columns, classes and layers. The
         old rows are not remembered.
@@ -126,6 +131,9 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         In the units of `prior_precision`. Unless that is one number, a network's is a dict with the
         keys "layer_1", "biases_1", "layer_2" and so on. With groups it is a dict by label, and with
         ARD it has a value for each feature or unit.
+    calibration_ : float
+        The factor on the means and variances of the logits, or 1.0 if nothing was changed. It does
+        not apply to `coef_` or `posterior_`.
     likelihood_ : object
         The likelihood with its learnt values.
     solver_, covariance_type_ : str
@@ -180,6 +188,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         standardize: bool = True,
         half_life: float | None = None,
         class_weight: Mapping[Any, float] | str | None = None,
+        calibration: str | None = "auto",
         warm_start: bool = False,
         random_state: Seed = None,
         verbose: bool = False,
@@ -201,6 +210,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         self.standardize = standardize
         self.half_life = half_life
         self.class_weight = class_weight
+        self.calibration = calibration
         self.warm_start = warm_start
         self.random_state = random_state
         self.verbose = verbose

@@ -51,6 +51,8 @@ def _gaussian_scores(estimator: SupervisedEstimator, rows: Rows, y: Array) -> tu
     def scores(component: Component) -> tuple[Array, Array, Array]:
         mean, variance, influence, is_undetermined = left_out(result, component, rows)
         likelihood = component.likelihood
+        if result.calibration is not None:
+            mean, variance = result.calibration.applied(mean, variance)
         if result.n_classes:
             link = likelihood.probabilities
             log_density = ClassDistribution(link, (mean, variance), estimator.classes_).logpdf(y)

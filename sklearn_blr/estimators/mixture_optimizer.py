@@ -146,7 +146,10 @@ class BLRMixtureOptimizer(MixturePredictions):
                 f"n_components is limited to {MAX_COMPONENTS} in fit; got {options.n_components}."
             )
         template = self._template(options)
-        with np.errstate(all="ignore"), template._preparing(X, y, sample_weight) as prepared:
+        with (
+            np.errstate(all="ignore"),
+            template._preparing(X, y, sample_weight, may_be_large=False) as prepared,
+        ):
             result = fit_mixture(prepared.problem, options.n_components, options.learn_weights)
             estimators = [copy(template) for _ in result.components]
             for estimator, component in zip(estimators, result.components, strict=True):

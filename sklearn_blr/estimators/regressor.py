@@ -55,7 +55,8 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         large one. Also "newton", "sgd", "rmsprop", "adam", "vogn", "vadam", "dropout", "bayesbinn",
         "ogd" and "ons".
     covariance_type : "auto", "full", "block" or "diag", default="auto"
-        "block" has one block for each class. "auto" is the richest that is affordable.
+        "block" has one block for each class. "auto" is the cheapest structure that gives
+        the right standard deviations, which for a large model may be none of these.
     learning_rate : "auto" or float, default="auto"
         A number runs the plain rule at that rate, or starts a minibatch solver's schedule there.
         For the other solvers, "auto" takes a faster path to the same answer.

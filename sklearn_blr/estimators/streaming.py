@@ -14,6 +14,7 @@ from sklearn_blr.estimators.attributes import fitted_attributes
 from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream import Stream
+from sklearn_blr.inference.stream.past import streamable
 from sklearn_blr.inference.stream.plan import (
     learns_a_gaussian,
     plan_stream,
@@ -55,7 +56,7 @@ def stream_to_continue(
     if stream is not None:
         earlier = stream.structure
     elif estimator._is_fitted:
-        result = estimator._result.with_only(estimator._result.mode)
+        result = streamable(estimator._result)
         earlier = structure_of_result(result, estimator.likelihood_)
     settings = plan_stream(settings, earlier, rows.n_rows, rows.X.shape[1], settings.n_classes)
     structure = structure_of_settings(settings, likelihood)

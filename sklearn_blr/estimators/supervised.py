@@ -39,6 +39,7 @@ from sklearn_blr.estimators.validation.parameters import (
 )
 from sklearn_blr.inference.fit import fit
 from sklearn_blr.inference.integration import integrate
+from sklearn_blr.inference.large.choice import with_large_structure
 from sklearn_blr.inference.online import online_scaling
 from sklearn_blr.inference.plan import plan
 from sklearn_blr.inference.problem import Problem, build_problem
@@ -53,6 +54,7 @@ from sklearn_blr.likelihoods.registry import (
 )
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.outputs import NonFiniteOutput
+from sklearn_blr.predictive.calibration import calibrated
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVERS
 
@@ -165,12 +167,20 @@ class SupervisedEstimator(BLREstimator):
         with state.all_or_nothing(self), self._preparing(X, y, sample_weight) as prepared:
             problem = prepared.problem
             result = fit(problem, prepared.start)
-            self._set_new_result(integrate(result, problem.settings, problem), prepared)
+            result = integrate(result, problem.settings, problem)
+            if problem.settings.calibrates:
+                result = calibrated(result, problem.rows)
+            self._set_new_result(result, prepared)
         return self
 
     @contextmanager
-    def _preparing(self, X: Any, y: Any, sample_weight: Any) -> Iterator[PreparedFit]:
-        """Validate everything and plan the fit. Yield it with its device as the current one."""
+    def _preparing(
+        self, X: Any, y: Any, sample_weight: Any, *, may_be_large: bool = True
+    ) -> Iterator[PreparedFit]:
+        """Validate everything and plan the fit. Yield it with its device as the current one.
+
+        Without `may_be_large`, the covariance is dense or diagonal, as a mixture needs.
+        """
         likelihood, settings = self._read_parameters()
         device = device_for(self.device, X)
         previous = self._result if self.warm_start and self._is_fitted else None
@@ -192,6 +202,8 @@ class SupervisedEstimator(BLREstimator):
             refuse_tiny_columns(self, scaling.columns)
             if settings.solver.is_online:
                 scaling = online_scaling(scaling, settings, previous)
+            elif may_be_large and settings.covariance_is_auto:
+                settings = with_large_structure(settings, rows, scaling)
             problem = build_problem(rows, scaling, settings)
             yield PreparedFit(problem, previous, likelihood, result_dtype(checked))
 

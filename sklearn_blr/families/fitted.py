@@ -13,6 +13,7 @@ from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import (
     DiagonalCovariance,
     EmpiricalCovariance,
+    LowRankCovariance,
     RowSpaceCovariance,
 )
 
@@ -24,6 +25,14 @@ class RowSpaceGaussian:
     mean: Array
     covariance: RowSpaceCovariance
     inner_mean: Array  # in the coordinates of that space
+
+
+@dataclass(frozen=True)
+class LowRankGaussian:
+    """The Gaussian of a model that is too large for a dense covariance."""
+
+    mean: Array
+    covariance: LowRankCovariance
 
 
 @dataclass(frozen=True)
@@ -87,4 +96,6 @@ class BernoulliWeights:
         return np.where((uniform < self.probability)[:, self.index], self.on, self.off)
 
 
-FittedWeights: TypeAlias = Gaussian | RowSpaceGaussian | Draws | PointMass | BernoulliWeights
+FittedWeights: TypeAlias = (
+    Gaussian | RowSpaceGaussian | LowRankGaussian | Draws | PointMass | BernoulliWeights
+)

@@ -15,6 +15,7 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.inference.dispersion import warn_of_overdispersion
 from sklearn_blr.inference.gauss_newton import fit_by_gauss_newton
 from sklearn_blr.inference.hierarchy import fit_hierarchy
+from sklearn_blr.inference.large.fit import fit_large
 from sklearn_blr.inference.linear import explaining_undetermined, linear_driver
 from sklearn_blr.inference.minibatch import fit_by_minibatches
 from sklearn_blr.inference.online import fit_online
@@ -40,12 +41,17 @@ def fit(problem: Problem, start: FitResult | None = None) -> FitResult:
             result = problem.result(fit_by_minibatches(problem, start))
         elif settings.hidden_layer_sizes:
             result = problem.result(fit_by_gauss_newton(problem, start))
+        elif settings.is_large:
+            with explaining_undetermined():
+                result = fit_large(problem, start)
         else:
             with explaining_undetermined():
                 driver = fit_hierarchy if settings.has_hierarchy else linear_driver(problem)
                 result = problem.result(driver(problem, start))
     _warn_if_unreliable(problem, result, unit)
-    return result
+    if settings.hidden_layer_sizes or not settings.solver.has_posterior:
+        return result
+    return replace(result, factors=problem.factors)
 
 
 def _warn_if_unreliable(problem: Problem, result: FitResult, unit: str) -> None:

@@ -139,22 +139,28 @@ def linear_component(
 
     `q` and `site` are in the coordinates of the problem, which the run's own need not be.
     """
-    settings, prior = problem.settings, problem.prior
+    prior = problem.prior
     scale, noise = run.scales
-    given, groups = settings.prior_precision, settings.groups
-    reported: Any = np.asarray(scale * prior.unit) if given is None else given
-    if groups is not None and (settings.named_precisions or not reported.ndim):
-        reported = groups.by_label(np.broadcast_to(reported, groups.index.shape))
     # The ELBO is conditional on the learnt values, so it leaves out their hyperpriors.
     hyperpriors = prior.scale.hyperprior_loss(scale) + objective.noise.hyperprior_loss(noise)
     curve = np.asarray(run.loss_curve)
     return Component(
         q.compact(),
         likelihood.with_noise(noise, 2 * objective.noise_curvature(run.evaluation)),
-        PriorValues(prior.precisions_at(scale), {SHARED_SCALE: scale}, reported, prior.mean),
+        prior_values(problem, scale),
         site,
         Diagnostics(hyperpriors - free_energy, curve, run.converged, run.n_rejected, run.change),
     )
+
+
+def prior_values(problem: Problem, scale: float) -> PriorValues:
+    """Return the problem's prior at this value of its shared scale."""
+    settings, prior = problem.settings, problem.prior
+    given, groups = settings.prior_precision, settings.groups
+    reported: Any = np.asarray(scale * prior.unit) if given is None else given
+    if groups is not None and (settings.named_precisions or not reported.ndim):
+        reported = groups.by_label(np.broadcast_to(reported, groups.index.shape))
+    return PriorValues(prior.precisions_at(scale), {SHARED_SCALE: scale}, reported, prior.mean)
 
 
 def data_site_at(evaluation: Evaluation) -> DataSite:

@@ -27,6 +27,7 @@ from sklearn_blr.inference.hyperparameters.shrinkage import (
     ARDUpdate,
     GroupUpdate,
     HorseshoeEP,
+    NoUpdate,
     PriorSites,
     PriorUpdate,
     odds_against_feature,
@@ -54,7 +55,7 @@ _MAX_DIAGONAL_OUTER_ITERATIONS = 500
 _FREE_FEATURES_PER_ROW = 2
 
 
-class _State(NamedTuple):
+class HierarchyState(NamedTuple):
     """The state of the inner iterations."""
 
     sites: PriorSites
@@ -64,7 +65,7 @@ class _State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Hierarchy:
+class Hierarchy:
     """Converts between a problem's prior and the `PriorSites`, and updates the latter.
 
     The sites cover only the shrunk features. They are in units where the problem's `shrunk`
@@ -98,6 +99,10 @@ class _Hierarchy:
     def prior_update(self) -> PriorUpdate:
         """The update that belongs to the user's choice of prior."""
         problem, settings = self.problem, self.problem.settings
+        if not settings.has_hierarchy:  # A large fit learns a shared scale as one group.
+            if not problem.prior.scale.is_learnt:
+                return NoUpdate()
+            return GroupUpdate(np.zeros_like(self.shrunk_indices), has_hyperprior=True)
         if settings.prior == "horseshoe":
             return HorseshoeEP(problem.prior.scale.is_learnt, math.log(self.excess_width))
         if settings.groups is None:
@@ -108,7 +113,7 @@ class _Hierarchy:
         """Select the shrunk weights' values from a flat array, as ``(outputs, features)``."""
         return values.reshape(self.problem.likelihood.n_outputs, -1)[:, self.shrunk_indices]
 
-    def first_state(self, start: FitResult | None) -> _State:
+    def first_state(self, start: FitResult | None) -> HierarchyState:
         """Return the initial sites and noise precision, using those of `start` where they apply."""
         problem = self.problem
         n_shrunk, n_rows = self.shrunk_indices.size, problem.total_weight
@@ -124,7 +129,9 @@ class _Hierarchy:
         )
         noise = first_scales(problem, start).noise
         if start is None or start.mode.prior.precisions.size != problem.prior.width:
-            return _State(sites, noise / (FIRST_NOISE_SHARE if problem.noise.is_learnt else 1))
+            return HierarchyState(
+                sites, noise / (FIRST_NOISE_SHARE if problem.noise.is_learnt else 1)
+            )
         earlier = start.mode.prior
         precisions = earlier.precisions[self.shrunk_indices] * self.unit**2
         sites = replace(sites, precisions=np.where(precisions > 0, precisions, first))
@@ -132,9 +139,9 @@ class _Hierarchy:
             sites = replace(sites, center=self._by_output(earlier.mean) / self.unit)
         if learns_global:
             sites = replace(sites, global_precision=earlier.scales[SHARED_SCALE])
-        return _State(sites, noise)
+        return HierarchyState(sites, noise)
 
-    def _prior(self, sites: PriorSites) -> tuple[Array, Array]:
+    def prior(self, sites: PriorSites) -> tuple[Array, Array]:
         """Return one output's `shrunk` precisions, and the prior mean of all weights."""
         shrunk = np.zeros_like(self.problem.prior.shrunk)
         center = np.zeros((len(sites.center), shrunk.size))
@@ -142,7 +149,7 @@ class _Hierarchy:
         center[:, self.shrunk_indices] = sites.center * self.unit
         return shrunk, center.ravel()
 
-    def fit_at(self, state: _State, start: FitResult | None, n_steps: int = 0) -> Component:
+    def fit_at(self, state: HierarchyState, start: FitResult | None, n_steps: int = 0) -> Component:
         """Fit q with the prior and the noise fixed at the `state`.
 
         `n_steps` is the number of steps already taken, which count towards `max_iter`.
@@ -152,7 +159,7 @@ class _Hierarchy:
             problem = replace(
                 problem, settings=replace(settings, max_iter=settings.max_iter - n_steps)
             )
-        shrunk, center = self._prior(state.sites)
+        shrunk, center = self.prior(state.sites)
         values = {
             "prior_precisions": shrunk,
             "prior_mean": center if center.any() else None,
@@ -160,10 +167,10 @@ class _Hierarchy:
         }
         return fit_fixed(problem, values, start)
 
-    def update(self, posterior_for: PosteriorGivenPrior, state: _State) -> _State:
+    def update(self, posterior_for: PosteriorGivenPrior, state: HierarchyState) -> HierarchyState:
         """Take one inner iteration: compute the marginals, then update the sites and the noise."""
         problem, temperature = self.problem, self.problem.temperature
-        shrunk, center = self._prior(state.sites)
+        shrunk, center = self.prior(state.sites)
         precisions = np.tile(problem.prior.fixed + shrunk, problem.likelihood.n_outputs)
         marginals = posterior_for(precisions, center, state.noise / temperature)
         mean, variance = self._by_output(marginals.mean), self._by_output(marginals.variance)
@@ -178,9 +185,9 @@ class _Hierarchy:
         change = max(change, abs(math.log(growth)), _distance(state.marginals, marginals))
         # The noise oscillates together with a horseshoe's global scale, so it is damped as much.
         noise = state.noise * growth ** min(2 * abs(sites.rate), 1.0)
-        return _State(sites, noise, marginals, change)
+        return HierarchyState(sites, noise, marginals, change)
 
-    def with_learnt_values(self, component: Component, state: _State) -> Component:
+    def with_learnt_values(self, component: Component, state: HierarchyState) -> Component:
         """Return the last fit's component, with its fixed hyperparameters reported as learnt."""
         problem, settings, sites = self.problem, self.problem.settings, state.sites
         reported: Any = np.zeros(problem.model.sizes[0])
@@ -215,7 +222,7 @@ def _distance(before: Marginals | None, after: Marginals) -> float:
 
 def fit_hierarchy(problem: Problem, start: FitResult | None) -> Component:
     """Alternate between fitting q at a fixed prior and updating that prior."""
-    hierarchy, settings = _Hierarchy(problem), problem.settings
+    hierarchy, settings = Hierarchy(problem), problem.settings
     state = hierarchy.first_state(start)
     component = hierarchy.fit_at(state, start)
     # A diagonal data site ignores how the weights trade off, so it serves one inner iteration only.

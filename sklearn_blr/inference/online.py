@@ -39,9 +39,7 @@ def online_scaling(scaling: Scaling, settings: Settings, previous: FitResult | N
     if settings.standardize:
         return scaling
 
-    def raw(size: int) -> ColumnStatistics:
-        return ColumnStatistics(np.zeros(size), np.ones(size), *np.full((2, size), np.nan))
-
+    raw = ColumnStatistics.standard
     return Scaling(raw(scaling.columns.mean.size), scaling.target and raw(1), scaling.intercept)
 
 

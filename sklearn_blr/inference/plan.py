@@ -20,14 +20,14 @@ MAX_CLASSES = 10_000
 MANY_CLASSES = 1000
 # "auto" keeps a full covariance up to this many weights, where factorising it takes a fraction of
 # a second. The online Newton step, which updates one for every row, is limited to as many.
-_AUTO_FULL_WEIGHTS = 2048
+AUTO_FULL_WEIGHTS = 2048
 # A full covariance of this many weights takes 200 MB, and a fit holds several.
 MAX_FULL_WEIGHTS = 5000
 # "auto" keeps a full covariance up to this many classes, because each row then factorises a classes
 # x classes matrix.
 _AUTO_FULL_CLASSES = 64
 # "auto" keeps a block covariance up to this many entries: as many as its largest full one has.
-_AUTO_BLOCK_ENTRIES = _AUTO_FULL_WEIGHTS**2
+_AUTO_BLOCK_ENTRIES = AUTO_FULL_WEIGHTS**2
 # The most entries in a block covariance: `MAX_FULL_WEIGHTS` squared, rounded up to a power of two.
 MAX_BLOCK_ENTRIES = 2**25
 # Multiplications, rows x weights^2, up to which a Gauss-Newton step takes about a second.
@@ -76,7 +76,7 @@ def plan(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Se
 def uses_row_space(settings: Settings, n_rows: int, n_features: int) -> bool:
     """Return whether a linear model's full covariance is to be kept in the space of the rows."""
     width = n_features + settings.fit_intercept
-    is_wide = width > max(min(2 * n_rows, _AUTO_FULL_WEIGHTS), n_rows, _ROW_SPACE_WEIGHTS)
+    is_wide = width > max(min(2 * n_rows, AUTO_FULL_WEIGHTS), n_rows, _ROW_SPACE_WEIGHTS)
     is_single = settings.n_outputs == 1 and settings.covariance_type != "diag"
     return is_wide and is_single and not (settings.is_stream or settings.is_partitioned)
 
@@ -88,7 +88,7 @@ def _covariance_type(settings: Settings, n_rows: int, n_features: int) -> str:
     width = n_rows if is_in_row_space else n_features + settings.fit_intercept
     n_weights, n_entries = n_blocks * width, n_blocks * width**2
     if given is None:
-        if n_weights <= _AUTO_FULL_WEIGHTS and n_blocks <= _AUTO_FULL_CLASSES:
+        if n_weights <= AUTO_FULL_WEIGHTS and n_blocks <= _AUTO_FULL_CLASSES:
             return "full"
         return "block" if n_blocks > 1 and n_entries <= _AUTO_BLOCK_ENTRIES else "diag"
     is_one_block = given == "full" or (given == "block" and n_blocks == 1)
@@ -175,9 +175,9 @@ def _check_online(settings: Settings, n_features: int) -> None:
             f"Use solver={'ogd' if traits.convex else 'auto'!r}, which has partial_fit too."
         )
     size = network_for(settings, n_features, settings.n_classes).n_weights
-    if is_full and size > _AUTO_FULL_WEIGHTS:
+    if is_full and size > AUTO_FULL_WEIGHTS:
         raise ValueError(
-            f"solver={name!r} is limited to {_AUTO_FULL_WEIGHTS:,} weights, and this model has "
+            f"solver={name!r} is limited to {AUTO_FULL_WEIGHTS:,} weights, and this model has "
             f"{size:,}. Use solver='ogd'."
         )
 
@@ -231,7 +231,7 @@ def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_clas
     if settings.has_hierarchy or settings.is_partitioned:
         return True
     size = network_for(settings, n_features, n_classes).n_weights
-    is_small = size <= _AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_GAUSS_NEWTON_WORK
+    is_small = size <= AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_GAUSS_NEWTON_WORK
     return is_small and n_classes <= 2 and not settings.minibatch_for(n_rows)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.data import BlockHint, Rows, Source
+from sklearn_blr.data.factors import Indicators
 from sklearn_blr.data.scaling import Scaling, scaled_target
 from sklearn_blr.families.covariance import SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
@@ -77,6 +78,13 @@ class Problem:
         settings, n_features = self.settings, self.scaling.columns.mean.size
         sizes = (n_features, *settings.hidden_layer_sizes, self.likelihood.n_outputs)
         return Network(sizes, settings.activation, self.scaling.intercept)
+
+    @cached_property
+    def factors(self) -> tuple[Array, ...]:
+        """The columns of each factor of which every row has a level, the largest first."""
+        groups = self.settings.groups
+        indicators = Indicators.of(self.scaling.columns, groups and groups.index)
+        return indicators.complete_factors(self.rows)
 
     @property
     def rows_in_memory(self) -> Rows:

@@ -49,8 +49,8 @@ def row_space_of(problem: Problem) -> RowSpace:
 
 def _inner_scaling(scaling: Scaling, space: RowSpace) -> Scaling:
     """Return the scaling of the inner problem, which leaves its features as they are."""
-    ones = np.ones(space.rank + space.unshrunk.size - scaling.intercept)
-    return replace(scaling, columns=ColumnStatistics(0 * ones, ones, np.nan * ones, np.nan * ones))
+    n_features = space.rank + space.unshrunk.size - scaling.intercept
+    return replace(scaling, columns=ColumnStatistics.standard(n_features))
 
 
 def projected(problem: Problem, space: RowSpace) -> Problem:

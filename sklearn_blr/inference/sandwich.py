@@ -6,6 +6,7 @@ the weights. The estimate is computed once, after the fit, and is not a step of 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from sklearn_blr.backend import Array, like, namespace
@@ -15,7 +16,7 @@ from sklearn_blr.families.covariance import Covariance, SymmetricMatrix
 from sklearn_blr.inference.hyperparameters.likelihood import row_fits
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.likelihoods.base import ObservationModel
-from sklearn_blr.likelihoods.row_fits import RowFit, smoothing_variance
+from sklearn_blr.likelihoods.row_fits import RowFit, RowFits, smoothing_variance
 from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.rule import Natural
@@ -34,10 +35,7 @@ def sandwich_covariance(problem: Problem, objective: Objective, run: Run) -> Cov
     model, q = objective.model, run.q
     assert isinstance(model, LinearModel)
     fits = row_fits(objective, q)
-    smoothing = smoothing_variance(problem.traits.link, fits)
-    weights = problem.class_weights
-    weights = None if weights is None else weights / problem.design_effect
-    terms = partial(_row_terms, model.likelihood, smoothing, problem.settings.temperature, weights)
+    terms = _terms_of_rows(problem, model.likelihood, fits)
 
     def with_prior(gram: SymmetricMatrix) -> SymmetricMatrix:
         return objective.update(q, Natural((0 * q.mean, gram)), run.scales).target.parts[1]
@@ -49,6 +47,25 @@ def sandwich_covariance(problem: Problem, objective: Objective, run: Run) -> Cov
     except InvalidCandidate:
         # After an exact fit, or with a loss that is not convex, there may be no valid estimate.
         return q.covariance
+
+
+def sandwich_sums(problem: Problem, loss: ObservationModel, fits: RowFits) -> tuple[float, float]:
+    """Return the sums of the rows' factors in H and in J."""
+    terms = _terms_of_rows(problem, loss, fits)
+    curvature, scores = fits.cache.sum(
+        lambda batch: tuple(batch.weight @ each[:, 0] for each in terms(batch)), fits.block_hint
+    )
+    return float(curvature), float(scores)
+
+
+def _terms_of_rows(
+    problem: Problem, loss: ObservationModel, fits: RowFits
+) -> Callable[[Batch], tuple[Array, Array]]:
+    """Return `_row_terms` as a function of the batch alone."""
+    smoothing = smoothing_variance(problem.traits.link, fits)
+    weights = problem.class_weights
+    weights = None if weights is None else weights / problem.design_effect
+    return partial(_row_terms, loss, smoothing, problem.settings.temperature, weights)
 
 
 def _row_terms(

@@ -52,6 +52,9 @@ class Settings:
     class_weights: Array | None = None  # (classes,); the rows' weights already include them
     is_stream: bool = False  # whether the rows come from `partial_fit`
     is_partitioned: bool = False  # whether the rows are a Dask collection
+    calibration_is_auto: bool = False
+    is_large: bool = False  # whether `inference.large` fits the model
+    eliminated: Array | None = None  # the columns of a factor that it eliminates
 
     @property
     def traits(self) -> Traits:
@@ -61,6 +64,12 @@ class Settings:
     def has_given_prior(self) -> bool:
         """Whether the user fixed `prior_precision`."""
         return self.prior_precision is not None or self.named_precisions is not None
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether left-out rows may sharpen the predictions, which a user's own choices forbid."""
+        is_default = self.solver_is_auto and not self.has_given_prior and self.temperature == 1
+        return self.calibration_is_auto and is_default
 
     @property
     def has_hierarchy(self) -> bool:
@@ -97,7 +106,8 @@ class Settings:
             joint=self.covariance_type == "full",
             n_points=None if n_points == "auto" else int(n_points),
             temperature=self.temperature,
-            from_gram=bool(self.hidden_layer_sizes) or self.has_hierarchy,
+            from_gram=bool(self.hidden_layer_sizes) or self.has_hierarchy or self.is_large,
+            is_large=self.is_large,
             has_groups=self.groups is not None,
         )
         return self.likelihood.configured(context)

@@ -17,7 +17,7 @@ from scipy.linalg import helmert
 
 from sklearn_blr.backend import Array, as_float, device_of, like, namespace
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.linalg import invert_upper, rounded_cholesky
+from sklearn_blr.backend.linalg import identity, invert_upper, rounded_cholesky
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.data import Rows
@@ -38,6 +38,7 @@ _POINTS_PER_DIMENSION = 256
 _LEAST_POINTS_PER_CLASS = 8
 # The fewest points in all. Fewer would leave the tails of even a few outputs uncovered.
 _LEAST_POINTS = 64
+_TALL_ROWS_PER_WEIGHT = 5
 # Added to each unnormalised probability, because subnormal numbers slow a CPU tenfold. The keys are
 # the bits of the dtype.
 _LEAST_SHARE = {32: 1e-22, 64: 1e-220}
@@ -72,6 +73,36 @@ def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
     return as_float(top + xp.log(total)) @ weights, shares
 
 
+def _moments_by_logits(mean: Array, std: Array, points: Array, weights: Array) -> tuple[Array, ...]:
+    """Return what `SeparateSoftmax._integrate` does, from `points` of shape (K, points)."""
+    logits = std[..., None] * points
+    logits += mean[..., None]
+    loss, shares = _expected_softmax(logits, as_float(weights))
+    return loss, shares @ weights, namespace(mean).vecdot(shares, points * weights)
+
+
+def _moments_by_factors(
+    mean: Array, std: Array, points: Array, weights: Array
+) -> tuple[Array, ...]:
+    """Return the same as `_moments_by_logits` three times as fast, for moderate sds on the host.
+
+    The points' second half is minus their first, so one exponential serves two of them. The means'
+    exponentials are kept apart, and matrix products then do all the sums.
+    """
+    points, weights = points[:, : weights.size // 2], weights[: weights.size // 2]
+    top = mean.max(axis=1, keepdims=True)
+    sizes = np.exp(np.maximum(mean - top, 0.85 * np.log(np.finfo(mean.dtype).tiny)))
+    factors = np.exp(std[..., None] * points)
+    loss, probability, slope = as_float(top[:, 0]), 0.0, 0.0
+    for sign, each in ((1, factors), (-1, 1 / factors)):
+        totals = sizes[:, None, :] @ each
+        shares = (weights / totals).mT
+        loss = loss + as_float(np.log(totals[:, 0])) @ as_float(weights)
+        probability = probability + (each @ shares)[..., 0]
+        slope = slope + sign * ((each * points) @ shares)[..., 0]
+    return loss, probability * sizes, slope * sizes
+
+
 def softmax_model(context: FitContext) -> SoftmaxModel:
     """Return the model that suits q's structure, with a power of two as its number of points.
 
@@ -84,6 +115,16 @@ def softmax_model(context: FitContext) -> SoftmaxModel:
         useful = min(_POINTS_PER_DIMENSION * (n_classes - 1), _MOST_POINTS)
         needed = max(min(_LEAST_POINTS_PER_CLASS * n_classes, _POINTS_PER_DIMENSION), _LEAST_POINTS)
         wanted = max(min(affordable, useful), needed)
+        if context.is_large:
+            # Twice the needed points leave the learnt prior within 10% of its value with many more.
+            # Several rows for each weight leave no gaps between the points to exploit.
+            n_weights = n_classes * context.scaling.design.width
+            is_tall = context.total_weight > _TALL_ROWS_PER_WEIGHT * n_weights
+            wanted = (
+                max(needed / 2, _LEAST_POINTS)
+                if is_tall
+                else min(2 * needed, _POINTS_PER_DIMENSION)
+            )
         n_points = 2 ** int(math.log2(wanted))
     return (JointSoftmax if context.joint else SeparateSoftmax)(n_classes, n_points)
 
@@ -251,17 +292,31 @@ class SeparateSoftmax(SoftmaxModel):
 
         z is standard normal. The first result has the shape (n,), and the others (n, K).
         """
-        xp = namespace(mean)
+        xp, device = namespace(mean), device_of(mean)
         points, weights = normal_points(self.n_classes, self.n_points)
-        points, typed_weights = like(points.T.copy(), mean), like(weights, mean)
-        weighted, weights = points * typed_weights, device_of(mean).move(weights)
+        # Within this, products of three exponentials neither overflow nor lose a class that counts.
+        most_std = 0.3 * math.log(float(xp.finfo(mean.dtype).max)) / points.max()
+        points, weights = like(points.T.copy(), mean), like(weights, mean)
         pieces = []
-        for rows in row_blocks(mean.shape[0], 32 * self.n_classes * self.n_points, device_of(mean)):
-            logits = std[rows, :, None] * points
-            logits += mean[rows, :, None]
-            loss, shares = _expected_softmax(logits, weights)
-            pieces.append((loss, shares @ typed_weights, xp.vecdot(shares, weighted)))
+        for rows in row_blocks(mean.shape[0], 16 * self.n_logits, device):
+            is_moderate = device.is_host and std[rows].max() < most_std
+            moments = _moments_by_factors if is_moderate else _moments_by_logits
+            pieces.append(moments(mean[rows, :], std[rows, :], points, weights))
         return [as_float(xp.concat(column)) for column in zip(*pieces, strict=True)]
+
+    def expected_hessians(self, mean: Array, variance: Array) -> Array:
+        """Return the loss's Hessian in the logits, (n, K, K), averaged over the points."""
+        xp = namespace(mean)
+        points, weights = (
+            like(each, mean) for each in normal_points(self.n_classes, self.n_points)
+        )
+        unit, pieces = identity(self.n_classes, mean), []
+        for rows in row_blocks(mean.shape[0], 32 * self.n_logits, device_of(mean)):
+            logits = xp.sqrt(variance[rows, :, None]) * points.T + mean[rows, :, None]
+            shares = _expected_softmax(logits, weights)[1]
+            products = (shares * weights) @ shares.mT
+            pieces.append(unit * xp.sum(products, axis=2, keepdims=True) - products)
+        return xp.concat(pieces)
 
     def product(self, coupling: Array, direction: Array) -> Array:
         xp = namespace(direction)

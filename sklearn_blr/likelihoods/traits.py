@@ -55,3 +55,4 @@ class FitContext:
     # Whether the precision is formed as a Gram matrix, which keeps half the digits that QR keeps.
     from_gram: bool = False
     has_groups: bool = False  # Whether the prior has variance components.
+    is_large: bool = False  # Whether the fit has so many weights that each pass must be cheap.

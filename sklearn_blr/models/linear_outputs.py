@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.special import ndtri
 
-from sklearn_blr.backend import HOST, Array, device_of, like, namespace
+from sklearn_blr.backend import HOST, Array, Device, device_of, like, namespace
 from sklearn_blr.backend.sparse import dense
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families.covariance import RowVariance, StoredCovariance
 from sklearn_blr.families.fitted import Draws
 from sklearn_blr.likelihoods.gaussian import variance_inflation
+from sklearn_blr.models.new_levels import NewLevels
 from sklearn_blr.models.outputs import Outputs, Summaries, finite, map_rows, unchanged
 
 
@@ -72,6 +74,7 @@ class LinearOutputs(Outputs):
         covariance: StoredCovariance,
         prior_precisions: Array,
         noise_dof: float | None,
+        new_levels: NewLevels | None = None,
     ) -> None:
         weights = mean.reshape(-1, scaling.design.width)
         super().__init__(scaling, len(weights))
@@ -80,6 +83,7 @@ class LinearOutputs(Outputs):
         self._covariance = covariance
         self._prior = prior_precisions
         self._noise_dof = noise_dof
+        self._new_levels = new_levels and new_levels.scaled(self.output_scales)
 
     @cached_property
     def uncertainty(self) -> WeightUncertainty:
@@ -112,7 +116,7 @@ class LinearOutputs(Outputs):
     ) -> list[Array]:
         """Apply `function` to the mean and variance of the outputs, a block of rows at a time.
 
-        A given `covariance` replaces that of the weights.
+        A given `covariance` replaces that of the weights, and of any new levels.
         """
         device = device_of(X)
         design, weights = self.design.to(device), device.move(self.weights)
@@ -124,9 +128,13 @@ class LinearOutputs(Outputs):
                 len(self.weights), device
             )
 
+        new_levels = self._new_levels.to(device) if self._new_levels and not covariance else None
+
         def block(rows: Array) -> Iterable[Array]:
             scaled = design.rows(rows)
-            return function(scaled @ weights.T + centers, finite(forms.variance(scaled)))
+            variance = finite(forms.variance(scaled))
+            variance = new_levels.added_to(variance, scaled) if new_levels else variance
+            return function(scaled @ weights.T + centers, variance)
 
         stays_sparse = forms.sparse_sums(design.width, device) is not None
         return map_rows(X, forms.values_per_row, block, stays_sparse=stays_sparse)
@@ -144,43 +152,76 @@ class LinearOutputs(Outputs):
         shifts = self.uncertainty.sample(rng, noise_ratios).reshape(*self.weights.shape, n_samples)
         weights = (self.weights[..., None] + shifts).mT.reshape(-1, self.design.width)
         outputs = self._outputs(X, weights, self.output_centers.repeat(n_samples))
+        if (new_levels := self._new_levels) is not None:
+            # In one draw, all rows share their new level. A draw is then a function of the row.
+            effects = new_levels.effects(
+                rng.standard_normal((*new_levels.variances.shape, n_samples))
+            )
+            device = device_of(X)
+            design, new_levels = self.design.to(device), new_levels.to(device)
+            (is_new,) = map_rows(
+                X,
+                design.width,
+                lambda rows: (new_levels.is_new(design.rows(rows)),),
+                stays_sparse=True,
+            )
+            outputs = outputs + is_new @ device.move(
+                effects.swapaxes(0, 1).reshape(is_new.shape[1], -1)
+            )
         return namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))
 
 
 class DrawnOutputs(LinearOutputs):
     """The `Outputs` of a linear model whose posterior is a set of draws."""
 
-    def __init__(self, scaling: Scaling, q: Draws, prior_precisions: Array) -> None:
-        super().__init__(scaling, q.mean, q.covariance, prior_precisions, None)
-        # The draws of `weights`, of shape (outputs, width, draws).
-        self.all_draws = (
-            q.values.T.reshape(*self.weights.shape, -1) * self.output_scales[:, None, None]
-        )
-        # Their first quarter, which is enough for most predictions.
-        leading = self.all_draws[..., : -(-len(q.values) // 4)]
+    def __init__(
+        self, scaling: Scaling, q: Draws, prior_precisions: Array, new_levels: NewLevels | None
+    ) -> None:
+        super().__init__(scaling, q.mean, q.covariance, prior_precisions, None, new_levels)
+        # The draws of `weights`, and then of a new level of each factor: (outputs, columns, draws).
+        draws = q.values.T.reshape(*self.weights.shape, -1) * self.output_scales[:, None, None]
+        # Their first quarter is enough for most predictions.
+        leading = draws[..., : -(-len(q.values) // 4)]
         if scaling.target is not None:  # Under an identity link, `predict` gives the mean of all.
             leading = leading - leading.mean(axis=2, keepdims=True) + self.weights[..., None]
-        self.leading_draws = leading
+        if self._new_levels is not None:
+            shape = self._new_levels.variances.shape
+            draws, leading = (
+                np.hstack([each, self._new_levels.effects(_normal_scores(shape, each.shape[2]))])
+                for each in (draws, leading)
+            )
+        self.all_draws, self.leading_draws = draws, leading
+
+    def _dense_rows(self, device: Device) -> Callable[[Array], Array]:
+        """Return the function from rows of X to the columns that the draws multiply."""
+        design = self.design.to(device)
+        new_levels = self._new_levels and self._new_levels.to(device)
+
+        def rows_of(X: Array) -> Array:
+            rows = dense(design.rows(X))
+            finite(rows * rows)  # Refuse the rows whose variance a Gaussian would refuse.
+            return device.xp.concat([rows, new_levels.is_new(rows)], axis=1) if new_levels else rows
+
+        return rows_of
 
     def map_design_rows(self, X: Array, function: Summaries) -> list[Array]:
-        """Apply `function` to the dense rows of the design matrix, a block at a time."""
-        design = self.design.to(device_of(X))
-
-        def block(rows: Array) -> Iterable[Array]:
-            scaled = dense(design.rows(rows))
-            finite(scaled * scaled)  # Refuse the rows whose variance a Gaussian would refuse.
-            return function(scaled)
-
-        return map_rows(X, 4 * design.width, block)
+        """Apply `function` to the columns that the draws multiply, a block of rows at a time."""
+        rows_of = self._dense_rows(device_of(X))
+        return map_rows(X, 4 * self.design.width, lambda rows: function(rows_of(rows)))
 
     def map_draws(self, X: Array, function: Summaries) -> list[Array]:
         """Apply `function` to the outputs ``(rows, outputs, draws)`` at the `leading_draws`."""
         device = device_of(X)
-        design, draws = self.design.to(device), device.move(self.leading_draws)
+        rows_of, draws = self._dense_rows(device), device.move(self.leading_draws)
         centers = device.move(self.output_centers[:, None])
 
         def block(rows: Array) -> Iterable[Array]:
-            outputs = finite(dense(design.rows(rows)) @ draws)
-            return function(device.xp.permute_dims(outputs, (1, 0, 2)) + centers)
+            return function(device.xp.permute_dims(rows_of(rows) @ draws, (1, 0, 2)) + centers)
 
-        return map_rows(X, design.width + 4 * self.leading_draws[:, 0].size, block)
+        return map_rows(X, self.design.width + 4 * self.leading_draws[:, 0].size, block)
+
+
+def _normal_scores(shape: tuple[int, ...], n_draws: int) -> Array:
+    """Return evenly spaced quantiles of a standard normal, in `shape` different fixed orders."""
+    scores = np.tile(ndtri((np.arange(n_draws) + 0.5) / n_draws), (*shape, 1))
+    return np.random.default_rng(0).permuted(scores, axis=2)

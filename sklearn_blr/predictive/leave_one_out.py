@@ -11,12 +11,12 @@ import math
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, like, namespace, to_host
+from sklearn_blr.backend import HOST, Array, as_float, like, namespace, to_host
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.linalg import identity, rounded_cholesky
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.data import Rows
-from sklearn_blr.families.fitted import Draws
+from sklearn_blr.families.fitted import Draws, LowRankGaussian
 from sklearn_blr.likelihoods.base import RowTerms
 from sklearn_blr.likelihoods.traits import FitContext
 from sklearn_blr.models.linear_outputs import LinearOutputs
@@ -26,41 +26,63 @@ from sklearn_blr.solvers.table import SOLVER_SPECS
 # If less than this share of the outputs' precision remains without a row, then that row alone
 # determined its outputs. The share is 1 minus the leverage, and below this it is mostly rounding.
 _LEAST_REMAINDER = 1e-7
+_LEAST_ROUGH_REMAINDER = 0.2  # Few quadrature points could make a smaller one by their own error.
 # A density of zero counts as this in a component's weight, which would otherwise be infinite.
 _LEAST_LOG_DENSITY = -1e100
+_IMPLICIT_TYPES = ("implicit", "rotated")
+_IMPLICIT_ITERATIONS = 2  # A row's variance and its curvature depend on each other, but weakly.
 
 
-def left_out(result: FitResult, component: Component, rows: Rows) -> list[Array]:
+def left_out(
+    result: FitResult, component: Component, rows: Rows, *, is_rough: bool = False
+) -> list[Array]:
     """Return four arrays that describe each row's outputs under a Gaussian without that row.
 
     The first two are the outputs' mean (n, outputs) and variance, in the user's units. The third is
     the row's influence (n,), which is the KL divergence from the full posterior to the one without
     the row. The fourth (n,) is True if the row alone determined its outputs. The other results are
     then only rounding error.
+
+    With `is_rough`, a row loses only one of its copies, and softmax is integrated as in the fit.
     """
     scaling = result.scaling
     # A saved model does not record its number of quadrature points. The default is always used, so
     # that saving does not change the result.
     context = FitContext(scaling, result.total_weight, result.n_classes, result.likelihood.is_joint)
-    likelihood = result.likelihood.configured(context).with_values(component.values)
+    likelihood = result.likelihood if is_rough else result.likelihood.configured(context)
+    likelihood = likelihood.with_values(component.values)
     at_mean = SOLVER_SPECS[result.solver].at_mean
     q = component.q
-    outputs = LinearOutputs(scaling, q.mean, q.covariance, component.prior.precisions, None)
+    covariance = q.covariance.for_rows() if isinstance(q, LowRankGaussian) else q.covariance
+    outputs = LinearOutputs(scaling, q.mean, covariance, component.prior.precisions, None)
     means, variances = outputs.training_moments(rows.X)
     scale, center = like(outputs.output_scales, means), like(outputs.output_centers, means)
     variance_scale = scale[:, None] * scale if likelihood.is_joint else scale**2
+
+    least = _LEAST_ROUGH_REMAINDER if is_rough else _LEAST_REMAINDER
+    dtype = "float32" if is_rough and likelihood.n_logits else "float64"
 
     def block(indices: slice) -> tuple[Array, ...]:
         batch = rows.batch(indices)
         y = (batch.y - scaling.target_center) / scaling.target_scale
         mean = batch.shifted((means[indices, ...] - center) / scale)
         variance = variances[indices, ...] / variance_scale
-        terms = (
-            likelihood.terms(y, mean) if at_mean else likelihood.expected_terms(y, mean, variance)
-        )
         weight = batch.weight * likelihood.noise.value / result.loss_divisor
+        if is_rough:
+            weight = rows.device.xp.minimum(weight, 1 / result.loss_divisor)
+
+        def terms_at(variance: Array) -> RowTerms:
+            if at_mean:
+                return likelihood.terms(y, mean)
+            return likelihood.expected_terms(y, mean, as_float(variance, dtype))
+
+        terms, of_new_row = terms_at(variance), variance
+        # An implicit covariance does not know single rows, so each row's own site is added first.
+        for _ in range(_IMPLICIT_ITERATIONS * (result.covariance_type in _IMPLICIT_TYPES)):
+            variance = of_new_row / (1 + weight[:, None] * abs(terms.curvature) * of_new_row)
+            terms = terms_at(variance)
         remove = _remove_joint if likelihood.is_joint else _remove_separate
-        shift, variance, divergence, remainders = remove(variance, terms, weight[:, None])
+        shift, variance, divergence, remainders = remove(variance, terms, weight[:, None], least)
         is_undetermined = rows.device.xp.any(remainders <= _LEAST_REMAINDER, axis=1)
         return (
             (mean + shift) * scale + center,
@@ -125,21 +147,25 @@ def left_out_by_draws(result: FitResult, rows: Rows) -> tuple[Array, Array]:
     return device.move(log_density), device.move(influence)
 
 
-def _remove_separate(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:
+def _remove_separate(
+    variance: Array, terms: RowTerms, weight: Array, least: float
+) -> tuple[Array, ...]:
     """Remove each row's site from independent outputs with this `variance` (n, outputs).
 
     The results are the shift of the mean, the new variance, the KL divergence (n,), and the share
-    of each output's precision that remains.
+    of each output's precision that remains, which is at `least` this.
     """
     xp = namespace(variance)
     gradient = weight * terms.gradient
-    remainder = xp.maximum(1 - weight * terms.curvature * variance, _LEAST_REMAINDER)
+    remainder = xp.maximum(1 - weight * terms.curvature * variance, least)
     shift = variance / remainder * gradient
     divergence = xp.sum(remainder - 1 - xp.log(remainder) + shift * gradient, axis=1) / 2
     return shift, variance / remainder, divergence, remainder
 
 
-def _remove_joint(variance: Array, terms: RowTerms, weight: Array) -> tuple[Array, ...]:
+def _remove_joint(
+    variance: Array, terms: RowTerms, weight: Array, least: float
+) -> tuple[Array, ...]:
     """Return what `_remove_separate` does, for covariances of shape (n, outputs, outputs).
 
     The remaining shares are those along the eigenvectors of the whitened site.
@@ -151,7 +177,7 @@ def _remove_joint(variance: Array, terms: RowTerms, weight: Array) -> tuple[Arra
     remainders, eigenvectors = xp.linalg.eigh(
         unit - factor.mT @ (weight[..., None] * terms.curvature) @ factor
     )
-    remainders = xp.maximum(remainders, _LEAST_REMAINDER)
+    remainders = xp.maximum(remainders, least)
     factor = factor @ eigenvectors / xp.sqrt(remainders)[:, None, :]
     whitened_gradient = (gradient[:, None, :] @ factor)[:, 0, :]
     divergence = xp.sum(remainders - 1 - xp.log(remainders) + whitened_gradient**2, axis=1) / 2

@@ -29,6 +29,7 @@ LATER = {
     "standardize": False,
     "half_life": 3,
     "class_weight": {0: 50},
+    "calibration": None,
     "exposure_col": 0,
     "warm_start": True,
     "random_state": 1,

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 from sklearn.base import clone
 
 from sklearn_blr import BLRClassifier, BLRRegressor
@@ -41,14 +42,27 @@ def test_temperature_divides_the_loss(task):
     assert_allclose(mean_and_std(warm, X), mean_and_std(halved, X), atol=1e-8)
 
 
-def test_standardising_uses_the_range_of_two_valued_columns_and_the_sd_of_others():
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_a_rare_column_is_shrunk_and_has_no_units(container):
+    """Three rows that a column fits by chance must not give it the weight of least squares."""
+    X, y = make_table("regression", 2000)
+    rare = np.zeros(2000)
+    rare[:3], y[:3] = [1.0, 1.1, 0.9], y[:3] + 3
+    X = np.c_[X, rare]
+    model = estimator_for("regression", prior_precision=100).fit(container(X), y)
+    assert 0 < model.coef_[-1] < 0.3 * np.linalg.lstsq(np.c_[np.ones(2000), X], y)[0][-1]
+    other = clone(model).fit(container(X * [1, 1, 1, 1, -1e4]), y)
+    assert_allclose(other.coef_ * [1, 1, 1, 1, -1e4], model.coef_, rtol=1e-6)
+
+
+def test_standardising_uses_a_range_the_size_of_the_non_zeros_or_an_sd():
     X, y = make_table("binary", 20_000)  # Several blocks of rows.
     X = np.tile(X, 4)
     X[:, 0] = np.where(X[:, 0] > 2, 7.0, 3.0)
     X[:, 1] = np.arange(len(y)) > 15_000
     X[:, 2] = X[:, 1]
     X[0, 2] = -1  # Two values in every block, but three in all.
-    scales = np.r_[4, 1, X[:, 2:].std(axis=0)]
+    scales = np.r_[4, 1, 1, X[:, 3:].std(axis=0)]
     model = BLRClassifier(prior_precision=50).fit(X, y)
     raw = BLRClassifier(prior_precision=50 * scales**2, standardize=False).fit(X, y)
     assert posterior_gap(model, raw) < 1e-6
@@ -70,13 +84,13 @@ def test_a_learnt_precision_can_be_given_back(task, standardize):
     [
         (4, 2047, 2, "full"),
         (4, 20_000, 2, "full"),  # With one output, the smaller of rows and weights counts.
-        (2049, 2048, 2, "diag"),
         (20, 64, 10, "full"),
         (20, 300, 10, "block"),
-        (200, 500, 100, "diag"),
+        (100, 420, 50, "rotated"),
+        (12, 2100, 3, "implicit"),
     ],
 )
-def test_auto_takes_the_richest_affordable_covariance(n_rows, n_features, n_classes, expected):
+def test_auto_never_takes_a_diagonal_covariance(n_rows, n_features, n_classes, expected):
     rng = np.random.default_rng(0)
     X, y = rng.standard_normal((n_rows, n_features)), np.arange(n_rows) % n_classes
     model = BLRClassifier(prior_precision=1, solver="newton", tol=1e9).fit(X, y)

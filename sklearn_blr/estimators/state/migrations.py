@@ -63,10 +63,14 @@ def _from_format_3(state: Plain) -> Plain:
         temperature = attributes["temperature"]
         is_valid = isinstance(temperature, Real) and 0 < float(temperature) < math.inf
         added = unweighted | plug_in | {"temperature": temperature if is_valid else 1.0}
-        return _with_scale(old) | added | {"kronecker": None}
+        absent = dict.fromkeys(("kronecker", "low_rank", "calibration"))
+        return _with_scale(old) | added | absent | {"factors": ()}
 
     if "classes_" in attributes:
-        attributes = attributes | {"_class_weight": attributes["class_weight"]}
+        attributes = attributes | {
+            "_class_weight": attributes["class_weight"],
+            "calibration": "auto",
+        }
     if fit is not None:
         fit = fit | {"record": record(fit["record"])}
     if stream is not None:
@@ -86,11 +90,17 @@ def _kalman_from_format_3(state: Plain) -> Plain:
 
 
 def _with_scale(record: Plain) -> Plain:
-    """Keep the scale of 1 that format 3 gives a constant target. Later it is the target's size."""
-    target = record["scaling"]["target"]
-    if target is None or np.sqrt(target["variance"][0]) > 2 * np.spacing(abs(target["mean"][0])):
-        return record
-    return record | {"scaling": record["scaling"] | {"target": target | {"variance": np.ones(1)}}}
+    """Keep the scales that format 3 gives a mostly-zero column and a constant target.
+
+    The first is the column's sd, as if it had no zeros. The second is 1, not the target's size.
+    """
+    columns, target = (
+        each and each | {"nonzero": np.ones(np.shape(each["mean"]))}
+        for each in (record["scaling"]["columns"], record["scaling"]["target"])
+    )
+    if target and not np.sqrt(target["variance"][0]) > 2 * np.spacing(abs(target["mean"][0])):
+        target = target | {"variance": np.ones(1)}
+    return record | {"scaling": record["scaling"] | {"columns": columns, "target": target}}
 
 
 # By the format that they start from, and by estimator. One that is not listed did not change.

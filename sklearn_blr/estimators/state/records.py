@@ -24,6 +24,7 @@ from sklearn_blr.families.fitted import (
     BernoulliWeights,
     Draws,
     FittedWeights,
+    LowRankGaussian,
     PointMass,
     RowSpaceGaussian,
 )
@@ -86,6 +87,9 @@ def _weights_to_saved(component: Component) -> dict[str, Any]:
         prior = q.covariance.inner_prior(component.prior.precisions)
         row_space = {"space": q.covariance.space, "mean": q.inner_mean, "prior": prior}
         covariance = q.covariance.inner
+    low_rank = None
+    if isinstance(q, LowRankGaussian):
+        low_rank, covariance = q.covariance, DiagonalCovariance(q.covariance.diagonal() ** 0.5)
     assert isinstance(covariance, DenseCovariance | DiagonalCovariance)
     is_bernoulli = isinstance(q, BernoulliWeights)
     return {
@@ -98,12 +102,16 @@ def _weights_to_saved(component: Component) -> dict[str, Any]:
         "root": covariance.stds if isinstance(covariance, DiagonalCovariance) else covariance.root,
         "bernoulli": q if is_bernoulli else None,
         "row_space": row_space,
+        "low_rank": low_rank,
     }
 
 
 def _weights_from_saved(record: dict[str, Any]) -> FittedWeights:
     family, mean, root, row_space = (record[key] for key in ("family", "mean", "root", "row_space"))
     require(np.isfinite(mean).all() and np.isfinite(root).all())
+    if (low_rank := record.get("low_rank")) is not None:
+        require(family == "gaussian" and row_space is None)
+        return LowRankGaussian(mean, low_rank)
     if family != "gaussian":
         require(family in ("point", "switches") and root.shape == mean.shape and row_space is None)
         require((family == "point") == (record["bernoulli"] is None))
@@ -198,6 +206,8 @@ def fit_to_saved(result: FitResult) -> dict[str, Any]:
         "score_variance": component.score_variance,
         "likelihood_stds": dict(component.likelihood.log_stds),
         "marginals": result.marginals,
+        "factors": result.factors,
+        "calibration": result.calibration,
         "integrated": _integrated_to_saved(result),
     }
 
@@ -238,6 +248,7 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
             "total_weight", "n_classes", "solver", "covariance_type", "temperature", "design_effect"
         ),
     )
+    result = replace(result, factors=record["factors"], calibration=record["calibration"])
     if (integrated := record["integrated"]) is None:
         return replace(result, marginals=record["marginals"])
     components = tuple(_component_from_saved(component, each) for each in integrated)

@@ -43,7 +43,7 @@ from sklearn_blr.estimators.state.saved_types import (
     SavedType,
     SequenceOf,
 )
-from sklearn_blr.families.covariance import RowSpace
+from sklearn_blr.families.covariance import LowRankCovariance, RowSpace
 from sklearn_blr.families.covariance.kronecker import KroneckerBlock
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import BernoulliWeights
@@ -51,6 +51,7 @@ from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.filtering import FilterState
 from sklearn_blr.priors.marginal import Marginal
+from sklearn_blr.result import Calibration
 
 FORMAT = 4
 
@@ -130,6 +131,7 @@ COLUMN_STATISTICS = Record(
     Key("variance", "variance", NOT_NEGATIVE_VECTOR),
     Key("low", "low", Numbers((1,), finite=False)),  # NaN marks a column with over two values.
     Key("high", "high", Numbers((1,), finite=False)),
+    Key("nonzero", "nonzero", Numbers((1,), least=math.ulp(0))),
 )
 SCALING = Record(
     Scaling,
@@ -174,6 +176,17 @@ ROW_SPACE_FIT = Record(
     Key("mean", "mean", VECTOR),
     Key("prior_precisions", "prior", NOT_NEGATIVE_VECTOR),
 )
+_STACKED = Numbers((3,))  # one matrix for each output
+LOW_RANK_COVARIANCE = Record(
+    LowRankCovariance,
+    Key("stds", "stds", Numbers((2,), least=0.0)),
+    Key("root", "root", _STACKED),
+    Key("dual", "dual", _STACKED),
+    Key("left", "left", Nullable(_STACKED)),
+    Key("basis", "basis", Nullable(MATRIX)),
+    Key("row_factor", "row_factor", POSITIVE),
+)
+CALIBRATION = Record(Calibration, Key("factor", "factor", POSITIVE), Key("base", "base", VECTOR))
 _LIKELIHOOD_PARAMETERS = DictOf(TEXT, POSITIVE)
 # A Student-t has a variance only above 2 degrees of freedom.
 _NOISE_DOF = Nullable(Numbers((0,), least=math.nextafter(2, 3)))
@@ -234,6 +247,9 @@ _FIT_FIELDS = Record(
     Key("prior_center", "prior_mean", Nullable(VECTOR)),
     Key("tangent", "tangent", Nullable(VECTOR)),
     Key("kronecker", "kronecker", Nullable(SequenceOf(tuple, KRONECKER_BLOCK))),
+    Key("low_rank", "low_rank", Nullable(LOW_RANK_COVARIANCE)),
+    Key("factors", "factors", SequenceOf(tuple, INDICES)),
+    Key("calibration", "calibration", Nullable(CALIBRATION)),
     Key("narrowed", "row_space", Nullable(ROW_SPACE_FIT)),
     Key("temperature", "temperature", POSITIVE),
     Key("design_effect", "design_effect", POSITIVE),
@@ -323,6 +339,7 @@ FROM_RESULT = frozenset(
         "_dtype",
         "_deferred",
         "_result",
+        "calibration_",
         "coefs_",
         "intercepts_",
         "coef_",
@@ -413,7 +430,11 @@ REGRESSOR = Attributes(
 
 _CLASS_WEIGHT = Nullable(Either(str, TEXT, DictOf(LABEL, ARRAY_LIKE)))
 CLASSIFIER = Attributes(
-    _SUPERVISED + parameters(class_weight=_CLASS_WEIGHT),
+    (
+        *_SUPERVISED,
+        *parameters(class_weight=_CLASS_WEIGHT),
+        Key("calibration", "calibration", Parameter(Nullable(TEXT)), required_from=4),
+    ),
     learnt=(
         *_FEATURES,
         Key("classes_", "classes_", Labels(LABEL)),

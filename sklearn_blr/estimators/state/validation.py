@@ -8,9 +8,14 @@ from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.estimators.state.records import fit_to_saved
 from sklearn_blr.estimators.state.saved_types import csr_matrix, require
 from sklearn_blr.estimators.state.schema import COLUMN_STATISTICS
-from sklearn_blr.families.covariance import DenseCovariance, RowSpace, SymmetricMatrix
+from sklearn_blr.families.covariance import (
+    DenseCovariance,
+    LowRankCovariance,
+    RowSpace,
+    SymmetricMatrix,
+)
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.families.fitted import BernoulliWeights, Draws, RowSpaceGaussian
+from sklearn_blr.families.fitted import BernoulliWeights, Draws, LowRankGaussian, RowSpaceGaussian
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.models.network.activations import ACTIVATIONS
 from sklearn_blr.priors.marginal import NORMAL_SCORES
@@ -53,6 +58,15 @@ def _check_row_space(space: RowSpace, width: int) -> None:
         require(space.stored.shape == (n_rows, width))
 
 
+def _check_low_rank(covariance: LowRankCovariance, n_outputs: int, width: int) -> None:
+    left = covariance.root if covariance.left is None else covariance.left
+    require(
+        covariance.stds.shape == covariance.root.shape[:2] == left.shape[:2] == (n_outputs, width)
+    )
+    require(left.shape == covariance.dual.shape)
+    require(covariance.basis is None or covariance.basis.shape == (width, width))
+
+
 def check_shapes(result: FitResult, estimator: Any) -> None:
     """Require that a result's arrays fit each other and the estimator's attributes."""
     model, component = result.model, result.mode
@@ -71,6 +85,15 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
     if isinstance(q, RowSpaceGaussian):
         _check_row_space(q.covariance.space, width)
         size = q.inner_mean.size
+    if isinstance(q, LowRankGaussian):
+        _check_low_rank(q.covariance, model.sizes[-1], width)
+    if result.calibration is not None:
+        _check_vectors(model.sizes[-1], result.calibration.base)
+    require(model.is_linear or not (result.calibration or result.factors))
+    is_level = result.scaling.columns.is_two_valued
+    require(
+        all(levels.max() < is_level.size and is_level[levels].any() for levels in result.factors)
+    )
     root = fit_to_saved(result)["root"]
     _check_blocks(size, root)
     _check_alike(root, component.score_variance)

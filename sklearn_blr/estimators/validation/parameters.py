@@ -43,9 +43,13 @@ def read_settings(estimator: Any, likelihood: Likelihood, *, for_classes: bool) 
     named_precisions = None
     if is_named := isinstance(prior_precision, Mapping):
         named_precisions = {key: _precisions(value) for key, value in prior_precision.items()}
+    calibration = getattr(estimator, "calibration", None)
+    if not (calibration is None or checks.is_auto(calibration)):
+        raise ValueError(f"calibration must be 'auto' or None; got {calibration!r}.")
     spec = spec_of(type(solver))
     assert spec is not None
     return Settings(
+        calibration_is_auto=calibration is not None,
         solver=spec,
         solver_is_auto=checks.is_auto(estimator.solver),
         covariance_is_auto=checks.is_auto(estimator.covariance_type),

@@ -159,9 +159,6 @@ class StoredCovariance(Protocol):
     def seen_by_rows(self) -> Self:
         """Return the covariance without its part outside the row space, if it stores that apart."""
 
-    def sandwich(self, prior_precisions: Array, score_variance: SymmetricMatrix) -> Self:
-        """Return ``self @ (prior precision + score_variance) @ self``."""
-
 
 class Covariance(StoredCovariance, Protocol):
     """A `StoredCovariance` with the further operations that a fit needs.
@@ -214,6 +211,9 @@ class Covariance(StoredCovariance, Protocol):
 
     def rescaled(self, units: Array) -> Self:
         """Return the covariance after a change of `units`, as far as the structure can hold it."""
+
+    def sandwich(self, prior_precisions: Array, score_variance: SymmetricMatrix) -> Self:
+        """Return ``self @ (prior precision + score_variance) @ self``."""
 
     def between(self, matrix: SymmetricMatrix) -> Self:
         """Return ``self @ matrix @ self``. Raise `InvalidCandidate` if that is no covariance."""

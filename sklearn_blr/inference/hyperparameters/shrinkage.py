@@ -87,6 +87,15 @@ def _effective_counts(old: PriorSites, variance: Array) -> Array:
     return effective_parameters(old.precisions, variance).sum(axis=0)
 
 
+class NoUpdate:
+    """The update of a prior that the user fixed."""
+
+    def updated(
+        self, old: PriorSites, mean: Array, variance: Array, noise: float
+    ) -> tuple[PriorSites, float]:
+        return old, 0.0
+
+
 @dataclass(frozen=True)
 class GroupUpdate:
     """MacKay's update of one precision for each group of features.

@@ -153,21 +153,29 @@ class FixedSite:
         return _Evidence(log_density + log_total, log_noises, weights)
 
     def _profile(
-        self, index: int, start: Array, shares: Array, means: Array, energy_change: float = 0.0
+        self,
+        index: int,
+        start: Array,
+        shares: Array,
+        means: Array,
+        energy_change: float = 0.0,
+        counts: Array | None = None,
     ) -> _Profile:
         """Return the profile of one scale through the log factors `start`.
 
         The other arguments describe the posterior at `start`. In independent directions, `shares`
         is this scale's part of the precision, and `means` is in units of the prior's sd.
+        With `counts`, an entry stands for that many directions, and `means` is their norm.
         """
+        squares, counts = means**2, np.ones_like(shares) if counts is None else counts
 
         def at(steps: Array) -> tuple[Array, _Evidence]:
             log_factors = np.tile(start, (steps.size, 1))
             log_factors[:, index] += steps
             rises = np.expm1(steps)[:, None]
             ratios = 1 + rises * shares
-            changes = energy_change + (rises / ratios) @ means**2 / 2
-            return log_factors, self._evidence(log_factors, np.log(ratios).sum(axis=1), changes)
+            changes = energy_change + (rises / ratios) @ squares / 2
+            return log_factors, self._evidence(log_factors, np.log(ratios) @ counts, changes)
 
         coarse = at(_COARSE_GRID)[1].log_density
         # Keep to the range that is connected to the start. Far from it, an inexact fit's errors
@@ -230,6 +238,18 @@ class FixedSite:
             return None
         profile = self._profile(0, np.zeros(1), shares, (roots * q.mean)[roots > 0])
         return (self._marginal(0, profile), *self._noise_marginal(profile))
+
+    def own_posterior(
+        self, index: int, shares: Array, means: Array, counts: Array
+    ) -> tuple[Marginal, float]:
+        """Return one scale's posterior with the others fixed, and the mean of its inverse.
+
+        The other arguments are as in `_profile`. The noise must be fixed too.
+        """
+        start = np.zeros(len(self.scales))
+        profile = self._profile(index, start, np.clip(shares, 0, 1), means, counts=counts)
+        variance = profile.weights @ np.exp(-profile.log_factors[:, index])
+        return self._marginal(index, profile), float(variance / self.scales.values[index])
 
     def nodes(self) -> Nodes:
         """Return the posterior at the nodes of a quadrature rule over the hyperparameters."""

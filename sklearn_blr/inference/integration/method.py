@@ -77,6 +77,7 @@ def _applies(result: FitResult, settings: Settings) -> bool:
     return (
         settings.solver_is_auto
         and result.model.is_linear
+        and not settings.is_large  # Such a fit has done its own averaging.
         and result.diagnostics.converged
         and settings.prior == "gaussian"
         and settings.structure(result.model.sizes[-1]) == Dense(1)
@@ -152,10 +153,12 @@ def _is_far_from_gaussian(target: Target, mode: Component, total_weight: float) 
     likelihood = mode.likelihood
     if max(likelihood.log_stds.values(), default=0.0) > _UNCERTAIN_VALUE:
         return True
-    if total_weight < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size and (
-        likelihood.n_outputs > 1 or target.relative_variance(mode.gaussian) > _LARGE_VARIANCE
-    ):
-        return True
+    if total_weight < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size:
+        if likelihood.n_outputs > 1:
+            return True
+        # Gaussians then understate the evidence for a weak prior, which matters if it is learnt.
+        if len(target.scales) and target.relative_variance(mode.gaussian) > _LARGE_VARIANCE:
+            return True
     return target.skewness(mode.gaussian) > _LARGE_SKEWNESS
 
 

@@ -8,13 +8,30 @@ from dataclasses import replace
 import numpy as np
 
 from sklearn_blr.data.scaling import Scaling
+from sklearn_blr.families import Gaussian
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.families.fitted import RowSpaceGaussian
+from sklearn_blr.families.fitted import LowRankGaussian, RowSpaceGaussian
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.warm_start import carried_weights, rescaling
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.result import FitResult
+
+
+def streamable(result: FitResult) -> FitResult:
+    """Return a fit's mode, with a covariance that a stream can update.
+
+    A large fit's own structure gives way to that of its data site, which is dense or diagonal.
+    """
+    mode = result.mode
+    if not isinstance(mode.q, LowRankGaussian):
+        return result.with_only(mode)
+    assert mode.data_site is not None
+    curvature, scale = mode.data_site.curvature, mode.likelihood.noise.value / result.loss_divisor
+    prior = curvature.structure.embed(np.resize(mode.prior.precisions, mode.q.mean.shape))
+    q = Gaussian(mode.q.mean, (prior + scale * curvature).factorize().compact())
+    name = "full" if curvature.keeps_correlations else "diag"
+    return replace(result.with_only(replace(mode, q=q)), covariance_type=name)
 
 
 def accumulated_site(result: FitResult, settings: Settings) -> AccumulatedSite:

@@ -176,10 +176,21 @@ class Stream:
             and previous.model.is_linear
             and not past.site.curvature.keeps_correlations
         ):
-            return fit_diagonal(problem, previous, is_last=is_last)
+            result = fit_diagonal(problem, previous, is_last=is_last)
+            return self._with_calibration(replace(result, factors=previous.factors))
         if past is None or (settings.traits.conjugate and not _uses_network_solver(settings)):
             previous = None  # Without a warm start, the result is exactly that of `fit`.
-        return fit(problem, previous)
+        return self._with_calibration(fit(problem, previous))
+
+    def _with_calibration(self, result: FitResult) -> FitResult:
+        """Return a refit with the calibration of the `fit` that began the stream, if it had one.
+
+        The factor's log fades with that fit's share of the rows, because more rows need less of it.
+        """
+        if self.result is None or (calibration := self.result.calibration) is None:
+            return result
+        share = min(self.result.total_weight / result.total_weight, 1.0)
+        return replace(result, calibration=replace(calibration, factor=calibration.factor**share))
 
 
 def _has_other_values(result: FitResult, settings: Settings) -> bool:

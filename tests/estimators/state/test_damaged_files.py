@@ -26,6 +26,7 @@ KINDS = [
     *(f"format_3/{name}" for name in ("counts", "stream", "wide_sparse")),
     *(f"latent_format_3/{name}" for name in ("kalman", "chain", "mixture_vb", "experts")),
     "mixture_format_2/linear",
+    *(f"format_4/{name}" for name in ("schur", "rotated")),
 ]
 
 

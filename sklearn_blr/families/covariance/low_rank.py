@@ -1,0 +1,178 @@
+"""A covariance that is diagonal except in a few directions, for models with very many weights.
+
+Each of K outputs has d weights, which are independent of the other outputs'. Their deviation from
+the mean is ``(I - left @ dual.T) @ base + root @ z``. Here z is standard normal, and `base` has
+independent coordinates. The first term removes the chosen directions from `base`, and the second
+gives them their own covariance. No d x d matrix is stored, except an optional basis that all
+outputs share.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from sklearn_blr.backend import HOST, Array, Device, namespace
+from sklearn_blr.backend.blocks import even_slices
+from sklearn_blr.backend.sparse import SparseRows, squared
+
+# Sparse rows come in tall blocks, so they are multiplied by this many directions at a time. The
+# product then stays in the processor's cache.
+_SPARSE_PANEL = 32
+
+
+@dataclass(frozen=True)
+class LowRankCovariance:
+    """A `StoredCovariance` on the host. It counts as one direction where a noise scales it."""
+
+    stds: Array  # (K, d), of the coordinates of `base`
+    root: Array  # (K, d, r)
+    dual: Array  # (K, d, a)
+    left: Array | None = None  # (K, d, a). None means that it is the `root`.
+    basis: Array | None = None  # (d, d), which maps the coordinates of `base` to weights
+    # Independent coordinates with the right variances overstate the variance of a row, if the true
+    # ones are correlated so as to cancel in it. This factor on their variances corrects that.
+    row_factor: float = 1.0
+    keeps_correlations: ClassVar[bool] = True
+
+    def for_rows(self) -> Self:
+        """Return the covariance that is right for rows' outputs, and not for single weights."""
+        return replace(self, stds=self.stds * self.row_factor**0.5, row_factor=1.0)
+
+    @property
+    def _left(self) -> Array:
+        return self.root if self.left is None else self.left
+
+    def _base_times(self, columns: Array) -> Array:
+        variances = self.stds[..., None] ** 2
+        if self.basis is None:
+            return variances * columns
+        return self.basis @ (variances * (self.basis.T @ columns))
+
+    def times(self, columns: Array) -> Array:
+        """Multiply each output's columns, of shape (K, d, n), by its covariance."""
+        along_root = self.root.mT @ columns
+        along_left = along_root if self.left is None else self.left.mT @ columns
+        based = self._base_times(columns - self.dual @ along_left)
+        if self.left is None:
+            return based + self.root @ (along_root - self.dual.mT @ based)
+        return based - self.left @ (self.dual.mT @ based) + self.root @ along_root
+
+    def solve(self, vector: Array) -> Array:
+        """Return the covariance times a flat `vector`, which solves the precision's system."""
+        return self.times(vector.reshape(*self.stds.shape, 1)).ravel()
+
+    def exact_part(self) -> Self:
+        """Return the covariance of the directions of the `root` alone."""
+        return type(self)(0 * self.stds, self.root, self.dual[..., :1], self.root[..., :1])
+
+    def _pairs(self) -> list[tuple[Array, Array]]:
+        """Return pairs (A, B). The covariance is the base's plus each symmetric part of A B'."""
+        based = self._base_times(self.dual)
+        partner = self._left @ (self.dual.mT @ based)
+        partner -= 2 * based
+        if self.left is None:
+            return [(self.root, partner + self.root)]
+        return [(self.left, partner), (self.root, self.root)]
+
+    @cached_property
+    def _variances(self) -> Array:
+        base = self.stds**2 if self.basis is None else self.stds**2 @ (self.basis**2).T
+        return np.maximum(base + sum(np.vecdot(*pair) for pair in self._pairs()), 0.0).ravel()
+
+    def diagonal(self) -> Array:
+        return self._variances
+
+    def output_variance(self, n_outputs: int, device: Device) -> _LowRankVariance:
+        pairs = []
+
+        def by_weight(array: Array) -> Array:
+            return device.move(np.ascontiguousarray(array.swapaxes(0, 1)))
+
+        for first, second in self._pairs():
+            moved = by_weight(first)
+            pairs.append((moved, moved if second is first else by_weight(second)))
+        basis = None if self.basis is None else device.move(self.basis)
+        return _LowRankVariance(device.move(self.stds**2), basis, pairs)
+
+    def sample(
+        self, rng: np.random.Generator, n_samples: int, std_factors: Array | None = None
+    ) -> Array:
+        draws = self.stds[..., None] * rng.standard_normal((*self.stds.shape, n_samples))
+        draws = draws if self.basis is None else self.basis @ draws
+        draws -= self._left @ (self.dual.mT @ draws)
+        draws += self.root @ rng.standard_normal((len(self.root), self.root.shape[2], n_samples))
+        return draws.reshape(-1, n_samples) * (1.0 if std_factors is None else std_factors)
+
+    def variances_after(self, units: Array) -> Array:
+        """Return the variances after a change of `units`.
+
+        `units` must be diagonal, except for its last row, which may be an intercept's.
+        """
+        variances = units.diagonal() ** 2 * self._variances.reshape(self.stds.shape)
+        last_row = units[[-1]].toarray()
+        variances[:, -1] = self.output_variance(len(self.stds), HOST).variance(last_row)[0]
+        return variances.ravel()
+
+    def dense_after(self, units: Array) -> Array:
+        columns = np.broadcast_to(units.T.toarray(), (len(self.stds), *units.shape))
+        return block_diag(*(units @ block for block in self.times(columns)))
+
+    def scaled(self, output_scales: Array) -> Self:
+        if np.all(output_scales == 1):
+            return self
+        scales = output_scales[:, None, None]
+        dual = self.dual / scales if self.left is None else self.dual
+        return replace(self, stds=self.stds * scales[..., 0], root=self.root * scales, dual=dual)
+
+    def prior_shares(self, prior_precisions: Array) -> Array:
+        return np.mean(prior_precisions * self._variances, keepdims=True)
+
+    def scale_directions(self, std_factors: Array) -> Self:
+        return self.scaled(np.maximum(std_factors, np.finfo(float).eps))
+
+    def seen_by_rows(self) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class _LowRankVariance:
+    """The `RowVariance` of a `LowRankCovariance`. It needs only products with the rows."""
+
+    variances: Array
+    basis: Array | None
+    pairs: list[tuple[Array, Array]]  # each array of shape (d, K, columns)
+
+    @property
+    def values_per_row(self) -> int:
+        n_outputs, width = self.variances.shape
+        return 2 * width + n_outputs * (2 * self.pairs[-1][0].shape[2] + 8)
+
+    def sparse_sums(self, width: int, device: Device) -> int | None:
+        return width if self.basis is None else None
+
+    def variance(self, rows: Array) -> Array:
+        xp, (n_outputs, width) = namespace(self.variances), self.variances.shape
+        total = squared(rows if self.basis is None else rows @ self.basis) @ self.variances.T
+
+        def times(columns: Array) -> Array:
+            products = rows @ xp.reshape(columns, (width, -1))
+            return xp.reshape(products, (rows.shape[0], n_outputs, -1))
+
+        for first, second in self.pairs:
+            rank, is_sparse = first.shape[2], isinstance(rows, SparseRows)
+            for panel in even_slices(
+                rank, min(-(-n_outputs * rank // _SPARSE_PANEL), rank) if is_sparse else 1
+            ):
+                one = times(first[..., panel])
+                other = one if second is first else times(second[..., panel])
+                total = total + (
+                    np.einsum("nkr,nkr->nk", one, other)
+                    if xp is np
+                    else xp.sum(one * other, axis=2)
+                )
+        return xp.maximum(total, 0.0)

@@ -1,0 +1,180 @@
+"""Decide whether a linear model is fitted as a large one, and with which structure."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.data import Source
+from sklearn_blr.data.factors import Indicators
+from sklearn_blr.data.scaling import Scaling
+from sklearn_blr.inference.initialize import subsample_stride
+from sklearn_blr.inference.large.blocks import Blocks
+from sklearn_blr.inference.large.implicit import Implicit
+from sklearn_blr.inference.large.rotated import Rotated
+from sklearn_blr.inference.large.schur import Schur
+from sklearn_blr.inference.large.structure import LargeStructure
+from sklearn_blr.inference.plan import AUTO_FULL_WEIGHTS, uses_row_space
+from sklearn_blr.inference.problem import Problem
+from sklearn_blr.inference.settings import Settings
+
+# The usual solver factorises a full covariance at each of many steps. It is used up to this many
+# weights for least squares, which needs one factorisation, and else up to half as many.
+_FULL_WEIGHTS = 1024
+_FULL_CLASS_WEIGHTS = 256  # The same limit for three or more classes, whose steps cost more.
+_SPARSE_BLOCK_WIDTH = 512  # With more sparse columns, inverting the blocks is most of the work.
+# A factor is eliminated only from a wider table than this. A narrower table's dense covariance is
+# cheap, and can be averaged over hyperparameters exactly.
+_LEAST_ELIMINATED_WIDTH = 512
+_MOST_CORE_SHARE = 0.8  # of the columns that may remain. With more, elimination saves too little.
+# The most numbers in blocks, or in the covariance of a factor with the other weights: 64 MB. A fit
+# holds about four such arrays. A sparse X with more stored entries raises the limit to that number.
+_MAX_ENTRIES = 2**23
+# Blocks are kept if a pass takes at most this many multiplications, or a fifth of a second.
+_MAX_BLOCK_WORK = 1e10
+# A rotation makes the rows dense, so it is used only if at least this share of X is not zero.
+_DENSE_SHARE = 0.1
+# The subspace of an implicit covariance holds at most this many numbers, which take 32 MB.
+_SUBSPACE_ENTRIES = 2**22
+# It has at most this many eigenvectors for each entry of a row, over all outputs, and within these
+# bounds. A row with few entries has few strong directions.
+_RANK_PER_ENTRY = 0.5
+_LEAST_RANK, _MOST_RANK = 2, 256
+# The most chosen weights that are exact, over all outputs. Each costs a solve at the end.
+_MOST_CHOSEN = 64
+# Hyperparameters are learnt from sums over many weights. Random signs for this many weights in all
+# give those sums to about 1%, within these bounds on the signs for each weight.
+_SIGNED_WEIGHTS = 32_000
+_LEAST_SIGNS, _MOST_SIGNS = 2, 8
+
+
+def with_large_structure(settings: Settings, rows: Source, scaling: Scaling) -> Settings:
+    """Return planned settings, changed to a cheaper or more accurate structure if there is one.
+
+    Call this only for covariance_type="auto". It makes a pass if X may have a large factor.
+    """
+    if settings.hidden_layer_sizes or settings.solver.is_stochastic:
+        return settings
+    width, n_outputs = scaling.design.width, settings.n_outputs
+    is_full = settings.covariance_type == "full"
+    has_weighted_classes = settings.n_classes > 2 and settings.class_weights is not None
+    if is_full and (
+        settings.prior != "gaussian" or settings.minibatch_for(rows.n_rows) or has_weighted_classes
+    ):
+        return settings  # These need many cheap steps, or a sandwich estimate over all classes.
+    large = replace(settings, is_large=True, batch_size=None)
+    if (levels := _eliminated_factor(settings, rows, scaling)) is not None:
+        return replace(large, covariance_type="schur", eliminated=levels)
+    n_weights = n_outputs * width
+    is_exact = settings.traits.conjugate and not settings.has_hierarchy
+    most_weights = (
+        _FULL_CLASS_WEIGHTS if settings.n_classes > 2 else _FULL_WEIGHTS // (1 if is_exact else 2)
+    )
+    if is_full and (n_weights <= most_weights or subsample_stride(rows, n_weights)):
+        return settings
+    # A given prior may be so weak that only the usual solver keeps enough digits.
+    is_in_row_space = uses_row_space(settings, rows.n_rows, width - scaling.intercept)
+    if is_full and n_outputs == 1 and (settings.has_given_prior or is_in_row_space):
+        return settings
+    entries_per_row = float(scaling.columns.nonzero.sum())
+    is_dense = entries_per_row >= _DENSE_SHARE * width
+    work = n_outputs * rows.n_rows * (width if is_dense else entries_per_row) ** 2
+    if (
+        n_outputs == 1
+    ):  # Sparse columns are nearly independent, which suits the implicit covariance.
+        has_blocks = is_dense or width <= _FULL_WEIGHTS
+    else:
+        has_blocks = is_full or (
+            work <= _MAX_BLOCK_WORK and (is_dense or width <= _SPARSE_BLOCK_WIDTH)
+        )
+    if has_blocks and n_weights * width <= _MAX_ENTRIES:
+        return replace(large, covariance_type="block" if n_outputs > 1 else "full")
+    may_rotate = is_dense and width <= AUTO_FULL_WEIGHTS and not settings.has_hierarchy
+    return replace(large, covariance_type="rotated" if may_rotate else "implicit")
+
+
+def _eliminated_factor(settings: Settings, rows: Source, scaling: Scaling) -> Array | None:
+    """Return the columns of X's largest factor, if eliminating them is the cheapest exact way."""
+    width = scaling.design.width
+    indicators = Indicators.of(scaling.columns, settings.groups and settings.groups.index)
+    most_core = max(_MAX_ENTRIES, rows.n_entries or 0) // (settings.n_outputs * width)
+    most_core = min(most_core, AUTO_FULL_WEIGHTS, int(_MOST_CORE_SHARE * width))
+    most_core = min(most_core, rows.n_rows)  # With more, the row space is smaller.
+    if width <= _LEAST_ELIMINATED_WIDTH or width - indicators.columns.size > most_core:
+        return None
+    if not scaling.intercept and indicators.absent.any():
+        return None  # Only an intercept can absorb the value that the other levels have.
+    levels = indicators.largest_factor(rows)
+    return levels if 0 < width - levels.size <= most_core else None
+
+
+def structure_for(problem: Problem) -> LargeStructure:
+    """Return the structure that the problem's settings name."""
+    settings = problem.settings
+    if settings.eliminated is not None:
+        return Schur(problem.scaling, settings.eliminated)
+    if settings.covariance_type in ("full", "block"):
+        # Under an identity link a residual can be far smaller than float32 resolves.
+        is_safe = problem.traits.link != "identity" and problem.scaling.design.fits_float32
+        return Blocks(allows_float32=is_safe and not problem.rows.is_sparse)
+    n_outputs = problem.likelihood.n_outputs
+    n_columns = _SUBSPACE_ENTRIES // problem.model.n_weights
+    useful = _RANK_PER_ENTRY * problem.scaling.columns.nonzero.sum()
+    useful = useful if problem.settings.prior == "gaussian" else problem.prior.width
+    rank = int(max(min(useful, _MOST_RANK / n_outputs, n_columns), _LEAST_RANK))
+    most = min(_MOST_CHOSEN // n_outputs, n_columns)
+    implicit = Implicit(
+        rank, _n_signs(problem), *_chosen(problem, most), _common_shifts(problem, most)
+    )
+    return Rotated.of(problem, implicit) if settings.covariance_type == "rotated" else implicit
+
+
+def _n_signs(problem: Problem) -> int:
+    """Return how many random signs each weight gets while the hyperparameters are learnt."""
+    if problem.settings.prior != "gaussian":
+        return 0  # Their error would swamp the little that the rows say about a pruned weight.
+    n_weights = problem.model.n_weights
+    count = np.clip(_SIGNED_WEIGHTS / n_weights, _LEAST_SIGNS, _MOST_SIGNS)
+    # With more weights than rows, the prior and a learnt noise are hard to tell apart.
+    excess = np.clip(2 * n_weights / problem.rows.n_rows, 1, _MOST_SIGNS)
+    return round(count * excess if problem.noise.is_learnt else count)
+
+
+def _common_shifts(problem: Problem, most: int) -> Array:
+    """Return a direction (d,) for each of the largest complete factors, as columns.
+
+    Adding one number to all levels of such a factor changes no row's output.
+    """
+    factors = problem.factors[:most]
+    shifts = np.zeros((problem.prior.width, len(factors)))
+    for index, levels in enumerate(factors):
+        shifts[levels, index] = 1.0
+    return shifts
+
+
+def _chosen(problem: Problem, most: int) -> tuple[Array, int]:
+    """Return the `chosen` and `n_always` of an implicit covariance.
+
+    These are the weights that the others are most correlated with, as far as `most` allows: small
+    groups, unshrunk weights, and the few dense columns of a sparse table. The intercept comes last.
+    """
+    design, groups = problem.scaling.design, problem.settings.groups
+    columns: list[int] = []
+    if groups is not None and problem.settings.has_hierarchy:
+        sizes = np.bincount(groups.index[groups.index >= 0])
+        for group in np.argsort(sizes, kind="stable"):
+            if len(columns) + sizes[group] <= most:
+                columns += np.flatnonzero(groups.index == group).tolist()
+    n_always = len(columns)
+    is_unshrunk = problem.prior.shrunk[: design.scale.size] == 0
+    for is_wanted in (is_unshrunk, problem.scaling.columns.nonzero >= _DENSE_SHARE):
+        wanted = np.setdiff1d(np.flatnonzero(is_wanted), columns).tolist()
+        if len(columns) + len(wanted) <= most:
+            columns += wanted
+    chosen = np.zeros((design.width, len(columns)))
+    chosen[columns, np.arange(len(columns))] = 1
+    if design.intercept:
+        chosen = np.hstack([chosen, design.to_user_units()[[-1]].toarray().T])
+    return chosen, n_always

@@ -1,0 +1,75 @@
+"""The implicit covariance in the eigenbasis of X'X, for many classes on dense features.
+
+All classes see the same rows, so one rotation makes all their precisions nearly diagonal. The basis
+is orthogonal after the columns are divided by their prior sds. A prior with one scale therefore
+stays diagonal in it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.backend.linalg import weighted_gram
+from sklearn_blr.data import BlockHint
+from sklearn_blr.families.covariance import LowRankCovariance
+from sklearn_blr.inference.large.implicit import Implicit, Precision
+from sklearn_blr.inference.large.rows import EvaluatedRows
+from sklearn_blr.inference.large.structure import Inverse, Inverter
+from sklearn_blr.inference.problem import Problem
+
+
+@dataclass(frozen=True)
+class Rotated:
+    """The `LargeStructure` whose `inner` one works on the coordinates of a `basis` (d, d)."""
+
+    inner: Implicit
+    basis: Array
+    dual_basis: Array  # the transposed inverse of the `basis`
+
+    @classmethod
+    def of(cls, problem: Problem, inner: Implicit) -> Rotated:
+        """Find the basis in one pass. `inner` is given for the weights themselves."""
+        design, shrunk = problem.scaling.design.to(problem.rows.device), problem.prior.shrunk
+        (gram,) = problem.rows.sum(
+            lambda batch: (weighted_gram(design.rows(batch.X), batch.weight),),
+            BlockHint(16 * design.width, design.width),
+        )
+        block, stds = np.ix_(shrunk > 0, shrunk > 0), shrunk[shrunk > 0, None] ** -0.5
+        vectors = np.linalg.eigh(stds * gram[block] * stds.T)[1]
+        basis, dual_basis = np.eye(design.width), np.eye(design.width)
+        basis[block], dual_basis[block] = stds * vectors, vectors / stds
+        return cls(
+            replace(inner, chosen=basis.T @ inner.chosen, known=dual_basis.T @ inner.known),
+            basis,
+            dual_basis,
+        )
+
+    def inverter(self, rows: EvaluatedRows) -> Inverter:
+        basis, diagonal = self.basis, rows.diagonal(self.basis)
+
+        def times(columns: Array) -> Array:
+            return _rotate(basis.T, rows.times(_rotate(basis, columns)))
+
+        def invert(prior: Array, scale: Array, is_final: bool) -> Inverse:
+            inner_prior = prior @ basis**2
+            precision = Precision(times, scale * diagonal + inner_prior, inner_prior, scale)
+            inverse = self.inner.inverse(precision, is_final=is_final)
+            inner = inverse.covariance
+            assert isinstance(inner, LowRankCovariance)
+            root, dual = _rotate(basis, inner.root), _rotate(self.dual_basis, inner.dual)
+            return inverse._replace(
+                covariance=replace(inner, root=root, dual=dual, basis=basis),
+                # These are right only in their sum, which is all that one scale is learnt from.
+                variances=inverse.variances @ (basis**2).T,
+                log_det=inverse.log_det - 2 * len(root) * float(np.linalg.slogdet(basis).logabsdet),
+            )
+
+        return invert
+
+
+def _rotate(matrix: Array, columns: Array) -> Array:
+    """Return ``matrix @ columns``, for columns (K, d, m), by one large product."""
+    return np.tensordot(columns, matrix, axes=(1, 1)).mT

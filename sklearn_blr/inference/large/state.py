@@ -1,0 +1,131 @@
+"""The state of a large fit between its iterations, and what follows from it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from sklearn_blr.backend import Array
+from sklearn_blr.families.covariance import DenseCovariance
+from sklearn_blr.inference.full_batch import surviving_digits
+from sklearn_blr.inference.hierarchy import Hierarchy, HierarchyState
+from sklearn_blr.inference.large.rows import EvaluatedRows, RowVariances
+from sklearn_blr.inference.large.structure import Inverse, Inverter
+from sklearn_blr.inference.problem import Problem
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.solvers.anderson import Anderson
+
+
+def uses_variances(problem: Problem) -> bool:
+    """Return whether the rows' gradients and curvatures depend on q's covariance."""
+    return not (problem.traits.conjugate or problem.settings.solver.at_mean)
+
+
+@dataclass(frozen=True)
+class State:
+    """Everything that the next iteration depends on. There are K outputs of d weights each."""
+
+    hierarchy: Hierarchy
+    hyper: HierarchyState  # the values of the prior and of the noise
+    likelihood: ObservationModel
+    mean: Array  # (K, d)
+    rows: EvaluatedRows  # at the `mean`, or one small step before it
+    inverter: Inverter  # for the curvature of those `rows`
+    # The rows' curvatures are scaled to this sum, which is extrapolated with the hyperparameters.
+    # It follows them closely, and would otherwise lag one iteration behind.
+    total_curvature: float
+    last_inverse: Inverse | None = None  # Read it as `inverse`.
+    # An approximate covariance's row variances are multiplied by this, which makes their sum right.
+    variance_factor: float = 1.0
+    memory: Anderson = field(default_factory=Anderson)
+    change: float = math.inf  # of the last iteration, in standard deviations or standard errors
+    n_rejected: int = 0
+
+    @property
+    def problem(self) -> Problem:
+        return self.hierarchy.problem
+
+    @property
+    def inverse(self) -> Inverse:
+        """The inverse of the precision, from the last call of `inverted`."""
+        assert self.last_inverse is not None
+        return self.last_inverse
+
+    @cached_property
+    def _prior(self) -> tuple[Array, Array]:
+        return self.hierarchy.prior(self.hyper.sites)
+
+    @property
+    def prior_precisions(self) -> Array:
+        """The prior precisions (d,), which all outputs share."""
+        return self.problem.prior.fixed + self._prior[0]
+
+    @property
+    def prior_mean(self) -> Array:
+        return self._prior[1].reshape(self.mean.shape)
+
+    @property
+    def share(self) -> float:
+        """The share of the outputs that the loss depends on.
+
+        Softmax ignores a shift that is common to its K outputs. Independent outputs describe the
+        other K - 1 directions best if their curvature is divided by this share.
+        """
+        return 1 - self.likelihood.ignores_common_shift / len(self.mean)
+
+    @property
+    def data_scale(self) -> float:
+        """The factor on the rows' loss."""
+        return float(self.hyper.noise / self.problem.temperature)
+
+    @property
+    def curvature_scale(self) -> float:
+        """The factor on the rows' cached curvatures in each output's own precision."""
+        return self.data_scale / self.share
+
+    @property
+    def variances(self) -> Array:
+        """Each weight's variance (K, d), including the prior's in a shift that the loss ignores."""
+        prior = np.where(self.prior_precisions > 0, self.prior_precisions, np.inf)
+        return self.share * self.inverse.variances + (1 - self.share) / prior
+
+    @property
+    def n_effective(self) -> float:
+        """The effective number of parameters of all the independent outputs."""
+        return float(np.sum(1 - self.prior_precisions * self.inverse.variances))
+
+    @property
+    def penalized_loss(self) -> float:
+        """The part of the free energy that depends on the mean."""
+        energy = float(np.sum(self.prior_precisions * (self.mean - self.prior_mean) ** 2)) / 2
+        return self.data_scale * self.rows.loss + energy
+
+    @property
+    def free_energy(self) -> float:
+        """Minus the evidence lower bound, at the present hyperparameters."""
+        problem, prior = self.problem, self.prior_precisions
+        value = self.penalized_loss - self.data_scale * self.rows.variance_loss + problem.constant
+        value -= problem.noise.count / 2 * math.log(self.hyper.noise)
+        log_det = float(np.sum(np.log(np.where(prior > 0, prior, 2 * math.pi))))
+        normalizer = len(self.mean) * (problem.prior.flat_normalizer - log_det / 2)
+        return value + self.share * (normalizer + self.inverse.log_det / 2)
+
+    def inverted(self, factors: Array = 1.0, *, is_final: bool = False) -> State:
+        """Return the state with its precision inverted. `factors` multiply the rows' curvature."""
+        scale = np.full((len(self.mean), 1), self.curvature_scale) * factors
+        inverse = self.inverter(self.prior_precisions, scale, is_final)
+        surviving_digits(inverse.inflation)  # This refuses a precision that is singular.
+        return replace(self, last_inverse=inverse)
+
+    def row_variances(self) -> RowVariances:
+        """Return the function that gives the training rows' variances."""
+        covariance, dtype = self.inverse.covariance, self.inverse.dtype
+        design, device, n_outputs = self.rows.design, self.problem.rows.device, len(self.mean)
+        if isinstance(covariance, DenseCovariance):
+            return RowVariances(design, covariance.row_forms(n_outputs, device, dtype), dtype)
+        forms = covariance.output_variance(n_outputs, device)
+        scale = 0.0 if self.inverse.is_exact else self.curvature_scale
+        return RowVariances(design, forms, factor=self.variance_factor, curvature_scale=scale)

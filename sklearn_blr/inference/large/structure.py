@@ -1,0 +1,34 @@
+"""What the loop of a large fit needs of a covariance structure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
+
+from sklearn_blr.backend import Array
+from sklearn_blr.families.covariance import DenseCovariance, LowRankCovariance
+from sklearn_blr.inference.large.rows import EvaluatedRows
+
+
+class Inverse(NamedTuple):
+    """The inverse of a posterior precision, for K independent outputs of d weights each."""
+
+    covariance: DenseCovariance | LowRankCovariance
+    variances: Array  # (K, d). They are unbiased even if the `covariance` is approximate.
+    log_det: float  # of the precision
+    inflation: float  # the largest variance inflation factor, by which rounding errors grow
+    is_exact: bool = True
+    converged: bool = True  # whether any iterative solves did
+    dtype: str = "float64"  # that is accurate enough for the rows' variances
+
+
+# The arguments are one output's prior precisions (d,), the factor (K, 1) on each output's
+# curvature, and whether the result is the one to keep, which may cost more.
+Inverter: TypeAlias = Callable[[Array, Array, bool], Inverse]
+
+
+class LargeStructure(Protocol):
+    """A way to invert the precision. It may remember work from one iteration to the next."""
+
+    def inverter(self, rows: EvaluatedRows) -> Inverter:
+        """Sum the `rows`' curvatures, and return the function that adds a prior and inverts."""
