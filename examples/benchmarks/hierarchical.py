@@ -11,16 +11,21 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+import timeit
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import run_parts, seconds, table
+from common import logistic_cv, run_parts, seconds, table
 from hierarchical_tables import Table, all_tables
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRRegressor, priors, summary
+from sklearn_blr.families.fitted import Draws
 
 TEST_DATA = Path(__file__).parents[2] / "tests" / "data" / "nuts_hierarchical.json"
 # The tests keep small tables of different kinds.
@@ -129,6 +134,31 @@ def accuracy(cases: list[Table], cache: Path | None, _: Path | None) -> None:
     table(["table", "rows", *TARGETS, "which", *runs], rows())
 
 
+def speed(cases: list[Table], _: Path | None) -> None:
+    """Time the logistic tables beside scikit-learn, which gets standardised columns."""
+
+    def rows() -> Iterator[Any]:
+        for case in cases:
+            if case.likelihood != "logistic" or case.groups:
+                continue
+            X, y = scale(case.X), np.asarray(case.y)
+            models = BLRClassifier(), logistic_cv(), LogisticRegression().fit(X, y)
+            with warnings.catch_warnings(action="ignore"):  # The peer warns on separable classes.
+                ours, peer = seconds(*(partial(each.fit, X, y) for each in models[:2]), repeats=3)
+            calls = (partial(each.predict_proba, X[:1]) for each in models[::2])
+            row, its_row = seconds(*(partial(timeit.timeit, call, number=200) for call in calls))
+            result = models[0]._result
+            posterior = (
+                "draws" if isinstance(result.components[0].q, Draws) else len(result.components)
+            )
+            yield case.title, posterior, ours, peer, ours / peer, row / its_row
+
+    fits = ["fit, s", "LogisticRegressionCV", "ratio"]
+    table(
+        ["table", "Gaussians", *fits, "one row's predict_proba over LogisticRegression's"], rows()
+    )
+
+
 def write_test_data(cache: Path | None) -> None:
     """Write some of the tables with NUTS's summaries, so that the tests need no other package."""
     entries = {
@@ -164,7 +194,10 @@ def main() -> None:
     cases = [case for case in tables if arguments.only.lower() in case.title.lower()]
     if not cases:
         sys.exit(f"--only matches no table. They are: {'; '.join(case.title for case in tables)}.")
-    run_parts(__doc__, {"accuracy": partial(accuracy, cases, arguments.cache)})
+    run_parts(
+        __doc__,
+        {"accuracy": partial(accuracy, cases, arguments.cache), "speed": partial(speed, cases)},
+    )
 
 
 if __name__ == "__main__":

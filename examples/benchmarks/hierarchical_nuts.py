@@ -132,7 +132,12 @@ def nuts_summaries(table: Table) -> dict[str, Any]:
     """Run one long chain, and summarise it in the units and the order that `summary` uses."""
     X, basis = table.X.to_numpy(), _output_basis(table)
     center = X.mean(axis=0)
-    scale = np.where(table.X.nunique() == 2, np.ptp(X, axis=0), X.std(axis=0))
+    is_two_valued, nonzero = table.X.nunique().to_numpy() == 2, np.mean(X != 0, axis=0)
+    scale = np.where(is_two_valued, np.ptp(X, axis=0), X.std(axis=0))
+    if (is_rare := (nonzero < 0.5) & ~is_two_valued).any():
+        shares = nonzero[is_rare]
+        sizes = np.sqrt(np.mean(X[:, is_rare] ** 2, axis=0) / shares)
+        scale[is_rare] = sizes * (shares / np.exp(np.log(shares).mean())) ** 0.2
     design = np.column_stack([(X - center) / scale, np.ones(len(X))])
     is_scaled = table.likelihood in IDENTITY_LINK
     y_center, y_scale = (table.y.mean(), table.y.std()) if is_scaled else (0, 1)
