@@ -30,8 +30,8 @@ from sklearn_blr import BLRClassifier, BLRRegressor
 from sklearn_blr.likelihoods import Gamma, Gaussian, NegativeBinomial, Quantile, StudentT
 from sklearn_blr.predictive.predict import weight_distribution
 
-# With this many tables, an intercept's 90% coverage has a standard error of 1 point.
-N_TABLES, N_FEATURES, N_NEW_ROWS = 900, 4, 20
+# With this many tables, an intercept's 90% coverage has a standard error of 2 points.
+N_TABLES, N_FEATURES, N_NEW_ROWS = 250, 4, 20
 FEW, SMALL, MODERATE = 8, 20, 200
 INTERCEPT_SD = 10.0
 DF, QUANTILE, DISPERSION, SHAPE = 4.0, 0.8, 0.5, 2.0

@@ -254,7 +254,8 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         if self._class_weight is None:
             return None
         totals = np.bincount(known_labels(y, self.classes_), weight, len(self.classes_))
-        return weights_of_classes(self._class_weight, self.classes_, totals)
+        weights = weights_of_classes(self._class_weight, self.classes_, totals)
+        return None if np.all(weights == 1) else weights
 
     def _encode_target(
         self, y: Array, weight: Array | None, traits: Traits, class_weights: Array | None

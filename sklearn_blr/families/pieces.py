@@ -19,6 +19,7 @@ from sklearn_blr.backend.special import softmax
 # reproduce a Gaussian's quantiles to about 0.01 standard deviations.
 _CENTERS = np.linspace(-2.1, 2.1, 7)
 _WIDTH = 0.4
+_EXCESS = 0.01  # The pieces may overstate the mean square of exp(output) by this share.
 
 
 @lru_cache(maxsize=8)
@@ -38,7 +39,8 @@ def piece_moments(draws: Array, *, keep_exp_mean: bool = False) -> tuple[Array, 
 
     The means have shape (n, outputs, pieces). So do the variances of one output; those of several
     have shape (n, outputs, outputs, pieces), and their draws are sorted by the last output.
-    `keep_exp_mean` shifts each piece so that it has its draws' mean of exp(output).
+    `keep_exp_mean` shifts each piece so that it has its draws' mean of exp(output). It also narrows
+    a piece whose Gaussian tail would inflate the variance of exp(output).
     """
     xp, n_outputs = namespace(draws), draws.shape[1]
     shares = _shares(draws.shape[2])
@@ -57,5 +59,9 @@ def piece_moments(draws: Array, *, keep_exp_mean: bool = False) -> tuple[Array, 
     variances = xp.maximum(deviations**2 @ shares - means**2, 0.0)
     if keep_exp_mean:
         top = deviations[..., -1:]
-        means = top + xp.log(xp.maximum(xp.exp(deviations - top) @ shares, 1e-300)) - variances / 2
+        values = xp.exp(deviations - top)
+        log_means = xp.log(xp.maximum(values @ shares, 1e-300))
+        most_squares = values**2 @ shares + _EXCESS * xp.mean(values**2, axis=2, keepdims=True)
+        variances = xp.minimum(variances, xp.maximum(xp.log(most_squares) - 2 * log_means, 0.0))
+        means = top + log_means - variances / 2
     return center + means, variances

@@ -3,6 +3,10 @@
 A prior of independent weights describes text and well-separated classes poorly, so that even the
 exact posterior predicts too timidly there. Each row is scored under the posterior without it, which
 needs no refit, at each of several factors.
+
+Identical rows, like a weight above 1, can be independent observations or copies of one. If copies
+stayed in the posterior, each would predict the others. So such rows are scored in both ways, and a
+factor counts only as far as it helps in both.
 """
 
 from __future__ import annotations
@@ -19,6 +23,7 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import rounded_cholesky
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
+from sklearn_blr.data.repeats import Repeats
 from sklearn_blr.families.fitted import Draws
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.softmax import one_hot
@@ -38,6 +43,9 @@ _USEFUL_NATS_PER_ROW = 0.002
 # should be, so no rows are read.
 _TALL_ROWS_PER_WEIGHT = 30
 _LEAST_WEIGHTS = 16  # The same holds with fewer weights than this.
+# Copies weaken the learnt prior. Past this share of them, it can be too weak for the left-out
+# scores to be trusted.
+_MOST_REPEATED_SHARE = 0.2
 _MOST_ROWS = 4096  # About so many are scored. They give the factor to a few percent.
 
 
@@ -105,11 +113,15 @@ def calibrated(result: FitResult, rows: Source) -> FitResult:
     """Return a classifier's `result` with a `Calibration`, or as it is. `rows` are the fit's."""
     if not _is_eligible(result):
         return result
+    repeats = Repeats.of(rows, result.scaling)
+    if repeats.share > _MOST_REPEATED_SHARE:
+        return result
     base, mode = _base_outputs(result, rows), result.with_only(result.mode)
     candidates = [Calibration(math.exp(each), base) for each in _LOG_FACTORS]
 
-    def block(batch: Batch) -> tuple[Array, Array]:
-        xp, part = namespace(batch.y), Rows(batch.X, batch.y, batch.weight)
+    def scores(batch: Batch, removed: Array) -> Array:
+        """Return each candidate's total gain, and its squares, with this weight left out."""
+        xp, part = namespace(batch.y), Rows(batch.X, batch.y, removed)
         mean, variance, *_ = left_out(mode, mode.mode, part, is_rough=True)
         by_block = (
             _losses(
@@ -119,13 +131,21 @@ def calibrated(result: FitResult, rows: Source) -> FitResult:
         )
         losses = xp.concat(list(by_block), axis=1)
         gains = losses[int(np.argmin(np.abs(_LOG_FACTORS))), :] - losses
-        return gains @ batch.weight, gains**2 @ batch.weight
+        return xp.stack([gains @ batch.weight, gains**2 @ (batch.weight * removed)])
+
+    def block(batch: Batch) -> tuple[Array, Array]:
+        xp, identical = namespace(batch.y), repeats.total_weights(batch)
+        as_copies = scores(batch, identical)
+        if not bool(xp.any(identical > 1 + 1e-6)):
+            return as_copies, as_copies
+        return as_copies, scores(batch, xp.minimum(identical, 1.0))
 
     if stride := rows.n_rows // _MOST_ROWS:
         rows = rows.every(stride | 1)
-    gains, squares = rows.sum(block, BlockHint(1, n_sums=1))
+    (copy_gains, squares), (independent_gains, _) = rows.sum(block, BlockHint(1, n_sums=1))
+    gains = np.minimum(copy_gains, independent_gains)
     count, best = rows.total_weight / result.design_effect, int(np.argmax(gains))
-    gain, square = gains[best] / result.design_effect, squares[best] / result.design_effect
+    gain, square = gains[best] / result.design_effect, squares[best] / result.design_effect**2
     error = math.sqrt(max(square - gain**2 / count, 0.0))
     if not gain > max(_CLEAR_NATS, _CLEAR_ERRORS * error, _USEFUL_NATS_PER_ROW * count):
         return result

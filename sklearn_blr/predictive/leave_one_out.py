@@ -43,7 +43,7 @@ def left_out(
     the row. The fourth (n,) is True if the row alone determined its outputs. The other results are
     then only rounding error.
 
-    With `is_rough`, a row loses only one of its copies, and softmax is integrated as in the fit.
+    With `is_rough`, softmax is integrated as in the fit, which is faster.
     """
     scaling = result.scaling
     # A saved model does not record its number of quadrature points. The default is always used, so
@@ -68,8 +68,6 @@ def left_out(
         mean = batch.shifted((means[indices, ...] - center) / scale)
         variance = variances[indices, ...] / variance_scale
         weight = batch.weight * likelihood.noise.value / result.loss_divisor
-        if is_rough:
-            weight = rows.device.xp.minimum(weight, 1 / result.loss_divisor)
 
         def terms_at(variance: Array) -> RowTerms:
             if at_mean:

@@ -98,3 +98,32 @@ def test_a_user_s_own_choices_stand(parameters):
 def test_a_bad_value_is_refused():
     with pytest.raises(ValueError, match="calibration must be 'auto' or None"):
         BLRClassifier(calibration=True).fit(*make_table("binary"))
+
+
+@pytest.mark.parametrize("repeat", ["weights", "class_weight", "twice", "some twice", "bootstrap"])
+def test_copies_of_a_row_do_not_vouch_for_each_other(repeat):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((4000, 1500), density=0.01, format="csr", rng=rng).sign()
+    y = 0.4 * X @ rng.standard_normal(1500) + rng.logistic(size=4000) > 1.5
+    rows = {
+        "twice": np.arange(2000) % 1000,
+        "some twice": np.arange(1200) % 1000,
+        "bootstrap": rng.integers(1000, size=1000),
+    }.get(repeat, np.arange(1000))
+    weight = np.full(1000, 3.0) if repeat == "weights" else None
+    model = BLRClassifier(class_weight="balanced" if repeat == "class_weight" else None)
+    plain = clone(model).set_params(calibration=None)
+    ours, uncalibrated = (
+        log_loss(y[1000:], each.fit(X[rows], y[rows], weight).predict_proba(X[1000:]))
+        for each in (model, plain)
+    )
+    assert ours <= uncalibrated + 0.005
+
+
+def test_a_few_copies_count_as_weights_do():
+    X, y = clusters(300, 40, 8)[:2]
+    copies = 1 + (np.arange(300) < 30)
+    weighted = BLRClassifier().fit(X, y, copies)
+    repeated = BLRClassifier().fit(X.repeat(copies, axis=0), y.repeat(copies))
+    assert weighted.calibration_ > 1
+    assert_allclose(weighted.calibration_, repeated.calibration_, rtol=0.05)

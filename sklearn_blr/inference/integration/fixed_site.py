@@ -6,6 +6,9 @@ the mode's q and prior, so it costs no pass over the rows.
 Here a scale is measured by its *factor*: its precision divided by the mode's. With a learnt noise,
 it is also divided by the noise's precision in the same sense. The weights' mean then depends on the
 factors alone, and the noise can be integrated out at each of them.
+
+A scale's *share* in some direction of the weights is the part of the posterior's precision there
+that comes from its prior. It is 1 in a direction that the rows do not see.
 """
 
 from __future__ import annotations
@@ -43,6 +46,7 @@ _MAX_POINTS = 1024
 _MIN_POINTS = 32
 _POINTS_WORK = 1e9  # Each point inverts a matrix. Points x weights^3 is kept below this if it can.
 _ENOUGH_POINTS = 100  # With fewer effective points, a scale's profile stands in for its marginal.
+_LEAST_EFFECTIVE = 1 / 16  # The weights are tempered until this share of the points is effective.
 # A single scale over at least this many weights, none of which has more than this share of its
 # precision from the prior, moves no interval. That is known without an eigendecomposition.
 _MANY_WEIGHTS = 64
@@ -72,8 +76,23 @@ def _normalized(log_density: Array) -> Array:
 
 @lru_cache(maxsize=16)
 def _sobol_points(n_points: int, n_dimensions: int) -> Array:
-    """Return fixed points in the unit cube, each in the middle of its cell along every axis."""
-    return qmc.Sobol(n_dimensions, scramble=False).random(n_points) + 0.5 / n_points
+    """Return fixed points in the unit cube.
+
+    They are scrambled, because the first point would otherwise be a corner, where all scales are
+    extreme at once. It could take the whole importance weight.
+    """
+    return qmc.Sobol(n_dimensions, rng=0).random(n_points)
+
+
+def _effective_size(weights: Array) -> float:
+    return float(1 / np.sum(weights**2))
+
+
+def _tempered(log_weights: Array) -> Array:
+    """Return importance weights, made more equal if a few points would otherwise take them all."""
+    while _effective_size(weights := _normalized(log_weights)) < _LEAST_EFFECTIVE * weights.size:
+        log_weights = np.maximum(log_weights - log_weights.max(), -1e3) * 0.8
+    return weights
 
 
 @dataclass(frozen=True)
@@ -163,8 +182,8 @@ class FixedSite:
     ) -> _Profile:
         """Return the profile of one scale through the log factors `start`.
 
-        The other arguments describe the posterior at `start`. In independent directions, `shares`
-        is this scale's part of the precision, and `means` is in units of the prior's sd.
+        The other arguments describe the posterior at `start`, in independent directions: this
+        scale's `shares`, and the `means` in units of the prior's sd.
         With `counts`, an entry stands for that many directions, and `means` is their norm.
         """
         squares, counts = means**2, np.ones_like(shares) if counts is None else counts
@@ -259,13 +278,14 @@ class FixedSite:
         """Return nodes on a grid of one scale. One eigendecomposition serves them all."""
         matrix, offsets = self._whitened_prior(0)
         shares, rotation = np.linalg.eigh(matrix @ matrix.T)
+        # Rounding or a negative curvature can lift a share above 1, which no factor could scale.
+        directions = rotation.T @ matrix / np.sqrt(np.maximum(shares, 1.0))[:, None]
         is_unseen = shares > 1 - _ROUNDING
         shares = np.where(is_unseen, 1.0, np.maximum(shares, 0.0))
         means = np.where(is_unseen, 0.0, offsets @ rotation)
         profile = self._profile(0, np.zeros(1), shares, means)
         rises = np.expm1(profile.log_factors)
         gains = rises / (1 + rises * shares)  # of Woodbury's identity, in each direction
-        directions = rotation.T @ matrix
 
         def combine(coefficients: Array) -> Array:
             correction = (directions.T * (coefficients @ gains)) @ directions
@@ -285,11 +305,17 @@ class FixedSite:
             np.stack([matrix.T @ matrix for matrix, _ in priors]),
         )
 
+    @cached_property
+    def _mode_precision(self) -> Array:
+        """The identity, but raised wherever the scales' shares sum to more than 1."""
+        shares, rotation = np.linalg.eigh(self._quadratics[2].sum(axis=0))
+        return (rotation * np.maximum(shares, 1.0)) @ rotation.T
+
     def _posteriors(self, log_factors: Array) -> tuple[Array, Array, Array, Array]:
         """Return the shifts, covariances, log determinants and energy changes at M points."""
         energies, gradients, hessians = self._quadratics
         rises = np.expm1(log_factors)
-        precisions = np.eye(hessians.shape[1]) + np.tensordot(rises, hessians, axes=1)
+        precisions = self._mode_precision + np.tensordot(rises, hessians, axes=1)
         factors = np.linalg.cholesky(precisions)
         roots = invert_upper(factors.mT)
         covariances, gradient = roots @ roots.mT, rises @ gradients
@@ -334,8 +360,8 @@ class FixedSite:
             log_proposal += np.interp(points, grid, tempered)
         shifts, covariances, log_dets, changes = self._posteriors(log_factors)
         evidence = self._evidence(log_factors, log_dets, changes)
-        points = _Profile(log_factors, evidence, _normalized(evidence.log_density - log_proposal))
-        has_enough = 1 / np.sum(points.weights**2) >= _ENOUGH_POINTS
+        points = _Profile(log_factors, evidence, _tempered(evidence.log_density - log_proposal))
+        has_enough = _effective_size(points.weights) >= _ENOUGH_POINTS
         marginals = tuple(
             self._marginal(index, points if has_enough else profile)
             for index, profile in enumerate(profiles)

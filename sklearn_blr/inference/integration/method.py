@@ -26,13 +26,13 @@ from sklearn_blr.result import Component, FitResult
 
 # The mode stays if integration moves no interval's end by this many sds: 1% of a 90% interval.
 _NEGLIGIBLE_MOVEMENT = 0.033
-# A fixed site gets about a third of the movement wrong. Past this movement, that error matters.
+# A fixed site's error is about a third of the movement that it finds. Past this, the error matters.
 _ROUGH_MOVEMENT = 0.1
 # Past this skewness of any weight, Gaussians misplace its median by more than 0.06 sds.
 _LARGE_SKEWNESS = 0.35
 # With fewer rows than this for each weight, the posterior can be far from Gaussian although no
-# single weight is skewed. That is so for several outputs, and if the rows' outputs have more than
-# this variance, in squared widths of the loss, as for classes that a wide table separates.
+# single weight is skewed. That is so for several outputs, and if the variance of the rows'
+# outputs exceeds this multiple of the squared range over which the loss is nearly quadratic.
 _FEW_ROWS_PER_WEIGHT = 15
 _LARGE_VARIANCE = 1.2
 # A likelihood's value whose log has a larger sd than this is too uncertain to be held fixed.

@@ -74,16 +74,16 @@ def with_large_structure(settings: Settings, rows: Source, scaling: Scaling) -> 
     )
     if is_full and (n_weights <= most_weights or subsample_stride(rows, n_weights)):
         return settings
-    # A given prior may be so weak that only the usual solver keeps enough digits.
-    is_in_row_space = uses_row_space(settings, rows.n_rows, width - scaling.intercept)
-    if is_full and n_outputs == 1 and (settings.has_given_prior or is_in_row_space):
-        return settings
     entries_per_row = float(scaling.columns.nonzero.sum())
     is_dense = entries_per_row >= _DENSE_SHARE * width
+    is_wide = uses_row_space(settings, rows.n_rows, width - scaling.intercept)
+    keeps_row_space = is_wide and (is_dense or rows.n_rows <= most_weights)
+    # A given prior may be so weak that only the usual solver keeps enough digits.
+    if is_full and n_outputs == 1 and (settings.has_given_prior or keeps_row_space):
+        return settings
     work = n_outputs * rows.n_rows * (width if is_dense else entries_per_row) ** 2
-    if (
-        n_outputs == 1
-    ):  # Sparse columns are nearly independent, which suits the implicit covariance.
+    if n_outputs == 1:
+        # Sparse columns are nearly independent, which suits the implicit covariance.
         has_blocks = is_dense or width <= _FULL_WEIGHTS
     else:
         has_blocks = is_full or (

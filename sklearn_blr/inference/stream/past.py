@@ -21,17 +21,22 @@ from sklearn_blr.result import FitResult
 def streamable(result: FitResult) -> FitResult:
     """Return a fit's mode, with a covariance that a stream can update.
 
-    A large fit's own structure gives way to that of its data site, which is dense or diagonal.
+    A large fit's own structure gives way to that of its data site, which is dense or diagonal. A
+    diagonal site is chosen to keep each weight's variance, unlike the precision's diagonal.
     """
     mode = result.mode
     if not isinstance(mode.q, LowRankGaussian):
         return result.with_only(mode)
-    assert mode.data_site is not None
-    curvature, scale = mode.data_site.curvature, mode.likelihood.noise.value / result.loss_divisor
-    prior = curvature.structure.embed(np.resize(mode.prior.precisions, mode.q.mean.shape))
-    q = Gaussian(mode.q.mean, (prior + scale * curvature).factorize().compact())
-    name = "full" if curvature.keeps_correlations else "diag"
-    return replace(result.with_only(replace(mode, q=q)), covariance_type=name)
+    site, scale = mode.data_site, mode.likelihood.noise.value / result.loss_divisor
+    assert site is not None
+    precisions = np.resize(mode.prior.precisions, mode.q.mean.shape)
+    embed = site.curvature.structure.embed
+    if not (is_dense := site.curvature.keeps_correlations):
+        curvatures = np.maximum(1 / mode.q.covariance.diagonal() - precisions, 0.0) / scale
+        site = replace(site, curvature=embed(curvatures))
+    q = Gaussian(mode.q.mean, (embed(precisions) + scale * site.curvature).factorize().compact())
+    streamed = result.with_only(replace(mode, q=q, data_site=site))
+    return replace(streamed, covariance_type="full" if is_dense else "diag")
 
 
 def accumulated_site(result: FitResult, settings: Settings) -> AccumulatedSite:

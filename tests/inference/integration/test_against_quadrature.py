@@ -162,3 +162,14 @@ def test_a_treatment_of_few_sites_covers():
         table = summary(model.fit(X, sites @ rng.standard_normal(6) + rng.standard_normal(120)))
         covered.append(table["low"][0] < 0 < table["high"][0])
     assert np.mean(covered) >= 0.92
+
+
+def test_many_groups_on_few_rows_cover():
+    rng, covered = np.random.default_rng(0), []
+    model = BLRRegressor(prior=priors.Gaussian(groups=np.repeat(np.arange(10), 4).tolist()))
+    for _ in range(6):
+        X = np.hstack([np.eye(4)[rng.integers(4, size=340)] for _ in range(10)])
+        y = X[:, :20] @ rng.normal(0, 0.6, 20) + rng.standard_normal(340)
+        low, high = model.fit(X[:40], y[:40]).predict_dist(X[40:]).interval(0.9)
+        covered.append((low < y[40:]) & (y[40:] < high))
+    assert 0.85 < np.mean(covered) < 0.95

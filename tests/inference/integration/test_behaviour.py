@@ -166,3 +166,33 @@ def test_thinned_draws_keep_averages_better_than_random_ones():
     assert np.unique(kept).size == 4096
     errors = features[kept[:1024]].mean(axis=0) - features.mean(axis=0)
     assert np.linalg.norm(errors) < 0.4 * np.sqrt(6 / 1024)
+
+
+@pytest.mark.parametrize("groups", [None, [0, 1] * 7])
+def test_a_site_with_negative_curvature(groups):
+    X, y = np.eye(14)[np.arange(28) % 14], np.random.default_rng(0).standard_normal(28)
+    model = BLRRegressor("heteroscedastic", prior=priors.Gaussian(groups=groups)).fit(X, y)
+    assert np.all(np.abs(model.coef_) < 2 * model.coef_std_)  # No level has an effect.
+
+
+def test_a_wide_stream_takes_a_row_again():
+    X = np.random.default_rng(0).standard_normal((20, 400))
+    model = BLRRegressor().fit(X, X[:, 0]).partial_fit(X[:1], X[:1, 0])
+    assert_allclose(model.predict(X), X[:, 0], atol=1e-3)
+
+
+def test_the_sd_of_counts_far_from_the_rows():
+    X, far = np.random.default_rng(0).standard_normal((12, 2)), np.array([[2, 2], [-2, -2]])
+    model = BLRRegressor("poisson").fit(X, np.r_[2, np.zeros(11)])
+    weights = model.posterior_.sample(100_000, 0)
+    rates = np.exp(weights[:, :2] @ far.T + weights[:, 2:])
+    ratios = model.predict(far, return_std=True)[1] / np.sqrt(rates.var(0) + rates.mean(0))
+    assert np.all(ratios < 2.1)  # A quarter of the draws can overstate a heavy tail twofold.
+
+
+def test_class_weights_of_one_change_nothing():
+    X = np.random.default_rng(1).standard_normal((30, 3))
+    plain, weighted = (
+        BLRClassifier(class_weight=each).fit(X, X[:, 0] > 0) for each in (None, {0: 1, 1: 1})
+    )
+    assert_array_equal(weighted.coef_std_, plain.coef_std_)

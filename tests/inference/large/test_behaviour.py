@@ -34,6 +34,8 @@ def test_a_treatment_of_many_units():
     assert model.coef_std_[0] == pytest.approx(
         np.sqrt(means.var(axis=0, ddof=1).sum() / 1050), 0.01
     )
+    std = model.coef_std_[0]
+    assert_allclose(model.partial_fit(X[:1], y[:1]).coef_std_[0], std, rtol=0.02)
 
 
 def test_sparse_words_cover_without_a_square_matrix():
