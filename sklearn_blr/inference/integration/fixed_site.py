@@ -196,15 +196,16 @@ class FixedSite:
             changes = energy_change + (rises / ratios) @ squares / 2
             return log_factors, self._evidence(log_factors, np.log(ratios) @ counts, changes)
 
-        coarse = at(_COARSE_GRID)[1].log_density
+        grid = _COARSE_GRID[start[index] + _COARSE_GRID >= _COARSE_GRID[0]]
+        coarse = at(grid)[1].log_density
         # Keep to the range that is connected to the start. Far from it, an inexact fit's errors
         # could make a false peak.
-        origin = int(np.argmin(np.abs(_COARSE_GRID)))
+        origin = int(np.argmin(np.abs(grid)))
         valleys = np.cumsum(coarse < coarse[origin] - _DEPTH)
         coarse = np.where(valleys == valleys[origin], coarse, -np.inf)
         coarse[: origin + 1][coarse[: origin + 1] < coarse[origin] - _DEPTH] = -np.inf
         inside = np.flatnonzero(coarse > coarse.max() - _DEPTH)
-        low, high = np.take(_COARSE_GRID, [inside[0] - 1, inside[-1] + 1], mode="clip")
+        low, high = np.take(grid, [inside[0] - 1, inside[-1] + 1], mode="clip")
         log_factors, evidence = at(np.linspace(low, high, _N_FINE))
         return _Profile(log_factors, evidence, _normalized(evidence.log_density))
 
@@ -306,19 +307,26 @@ class FixedSite:
         )
 
     @cached_property
-    def _mode_precision(self) -> Array:
-        """The identity, but raised wherever the scales' shares sum to more than 1."""
-        shares, rotation = np.linalg.eigh(self._quadratics[2].sum(axis=0))
-        return (rotation * np.maximum(shares, 1.0)) @ rotation.T
+    def _correction(self) -> tuple[Array, Array]:
+        """The mode's precision and gradient, after the site is removed where it is not convex.
+
+        They would otherwise be the identity and zero. A site with a slope and no curvature has no
+        minimum, so the evidence would grow without end as the prior widens.
+        """
+        _, gradients, hessians = self._quadratics
+        shares, rotation = np.linalg.eigh(hessians.sum(axis=0))
+        unseen = rotation[:, shares > 1 - _ROUNDING]
+        precision = (rotation * np.maximum(shares, 1.0)) @ rotation.T
+        return precision, unseen @ (gradients.sum(axis=0) @ unseen)
 
     def _posteriors(self, log_factors: Array) -> tuple[Array, Array, Array, Array]:
         """Return the shifts, covariances, log determinants and energy changes at M points."""
         energies, gradients, hessians = self._quadratics
         rises = np.expm1(log_factors)
-        precisions = self._mode_precision + np.tensordot(rises, hessians, axes=1)
-        factors = np.linalg.cholesky(precisions)
+        mode_precision, mode_gradient = self._correction
+        factors = np.linalg.cholesky(mode_precision + np.tensordot(rises, hessians, axes=1))
         roots = invert_upper(factors.mT)
-        covariances, gradient = roots @ roots.mT, rises @ gradients
+        covariances, gradient = roots @ roots.mT, mode_gradient + rises @ gradients
         shifts = -(covariances @ gradient[..., None])[..., 0]
         log_dets = 2 * np.log(np.linalg.diagonal(factors)).sum(axis=1)
         return shifts, covariances, log_dets, rises @ energies + np.vecdot(gradient, shifts) / 2
