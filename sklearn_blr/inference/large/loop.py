@@ -30,6 +30,12 @@ _FIRST_VARIANCE = 0.1  # of each row's outputs. It gives a non-smooth loss a cur
 # A learnt prior starts where a row's output has this prior variance, on the scaled problem. The
 # second value is for a classifier, whose logits are usually larger.
 _FIRST_SIGNAL, _FIRST_LOGIT_SIGNAL = 0.5, 4.0
+# A row that alone informs a weight has so large a variance that its curvature is noisy. The
+# iteration then circles its fixed point, and shorter steps average that noise away. So the steps
+# are halved whenever one below `_NEAR_CHANGE` sds is followed by one that is hardly smaller.
+_NEAR_CHANGE = 2.0
+_LEAST_CONTRACTION = 0.9
+_LEAST_DAMPING = 0.25  # At this rate, a converged fit's full step moves no weight by 0.4 sds.
 
 
 def _first_hyper(hierarchy: Hierarchy, start: FitResult | None) -> HierarchyState:
@@ -74,7 +80,10 @@ def first_state(problem: Problem, structure: LargeStructure, start: FitResult | 
 
 def iterate(structure: LargeStructure, state: State) -> State:
     """Take one iteration."""
+    last_change = state.change
     state = with_learnt_values(with_best_mean(state))
+    if last_change < min(state.change / _LEAST_CONTRACTION, _NEAR_CHANGE):
+        state = replace(state, damping=max(state.damping / 2, _LEAST_DAMPING))
     if not state.problem.traits.conjugate:  # A squared loss's curvature never changes.
         state = replace(state, inverter=structure.inverter(state.rows))
     return state.inverted(state.total_curvature / state.rows.total_curvature)

@@ -82,8 +82,9 @@ def _stepped(state: State, shift: Array, *, is_checked: bool) -> State:
         return new if new.penalized_loss <= highest else None
 
     rate = min(state.problem.settings.learning_rate or 1.0, 1.0)
+    rate *= 1.0 if is_checked else state.damping
     new, n_rejected = backtrack(halved_rates(rate, _LEAST_RATE), attempt) or (state, 1)
-    change = max(new.change, float(np.max(np.abs(shift) / stds)))
+    change = max(new.change, state.damping * float(np.max(np.abs(shift) / stds)))
     return replace(new, change=change, n_rejected=new.n_rejected + n_rejected)
 
 
@@ -92,7 +93,7 @@ def with_best_mean(state: State) -> State:
     state, rows = replace(state, change=0.0), state.rows
     is_current = state.mean is rows.weights and state.likelihood is rows.likelihood
     if (has_variances := uses_variances(state.problem)) or not is_current:
-        variances = state.row_variances() if has_variances else 0.0
+        variances = replace(state.row_variances(), rate=state.damping) if has_variances else 0.0
         state = replace(state, rows=rows.again(state.likelihood, state.mean, variances))
     smallest = _SMALL_STEP**2 * max(state.n_effective, 1.0)
     for count in range(_MAX_STEPS):

@@ -133,12 +133,15 @@ class RowVariances:
     dtype: str = "float64"
     factor: float = 1.0
     curvature_scale: float = 0.0
+    rate: float = 1.0  # The cached variances move this share of the way to the covariance's.
 
     def __call__(self, batch: Batch) -> Array:
         variance = self.factor * as_float(
             self.forms.variance(self.design.rows(batch.X, self.dtype))
         )
-        return variance / (1 + self.curvature_scale * row_curvatures(batch) * variance)
+        variance = variance / (1 + self.curvature_scale * row_curvatures(batch) * variance)
+        assert batch.cache is not None
+        return self.rate * variance + (1 - self.rate) * batch.cache[:, VARIANCE, :]
 
     def hint(self, rows: Source) -> BlockHint:
         n_sums = self.forms.sparse_sums(self.design.width, rows.device)
