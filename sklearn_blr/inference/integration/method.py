@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import Dense, DenseMatrix
 from sklearn_blr.families.fitted import RowSpaceGaussian
+from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.inference.integration.fixed_site import FixedSite
 from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.inference.integration.refit import N_NODES, refitted_nodes
@@ -28,6 +30,9 @@ from sklearn_blr.result import Component, FitResult
 _NEGLIGIBLE_MOVEMENT = 0.033
 # A fixed site's error is about a third of the movement that it finds. Past this, the error matters.
 _ROUGH_MOVEMENT = 0.1
+# The site changes only as far as the rows' outputs move: that movement times their sd. Below this
+# product, refitting moved no mean by more than about 0.02 sds on real and simulated tables.
+_SLIGHT_SITE_CHANGE = 0.07
 # Past this skewness of any weight, Gaussians misplace its median by more than 0.06 sds.
 _LARGE_SKEWNESS = 0.35
 # With fewer rows than this for each weight, the posterior can be far from Gaussian although no
@@ -120,6 +125,8 @@ def _integrate(
     target = Target.of(problem, mode.likelihood, scales) if _can_sample(problem, mode) else None
     if target is None or not _is_far_from_gaussian(target, mode, result.total_weight):
         if nodes is not None and needs_more and _can_refit(problem, scales, mode):
+            if nodes.movement * _typical_output_std(result) < _SLIGHT_SITE_CHANGE:
+                return rough
             with suppress(InvalidCandidate):
                 return _with_nodes(result, refitted_nodes(problem, nodes))
         if target is None or not needs_more:
@@ -131,6 +138,19 @@ def _with_nodes(result: FitResult, nodes: Nodes) -> FitResult:
     if nodes.movement < _NEGLIGIBLE_MOVEMENT and len(nodes.clusters) == 1:
         return replace(result, marginals=nodes.marginals)
     return result.integrated(*nodes.merged(), nodes.marginals)
+
+
+def _typical_output_std(result: FitResult) -> float:
+    """Return the sd of a typical row's single output, or infinity if there is no intercept.
+
+    Weighted by their curvatures, the rows' variances sum to the effective number of parameters. The
+    sum of those curvatures is the intercept's.
+    """
+    if not result.scaling.intercept:
+        return math.inf
+    q = result.mode.gaussian
+    n_effective = effective_parameters(result.mode.prior.precisions, q.variance).sum()
+    return math.sqrt(n_effective / q.precision_diagonal[-1])
 
 
 def _can_refit(problem: Problem, scales: PriorScales, mode: Component) -> bool:

@@ -41,7 +41,7 @@ _STRETCH = 1.7
 _LAST_WEIGHT = 0.01
 _MAX_GRIDS = 3
 # The evidence's slope sums over all weights, so their errors must be well below an sd.
-_OPTIONS = SolverOptions(rate=1.0, max_updates=100, tolerance=3e-3, accelerate=True)
+_OPTIONS = SolverOptions(rate=1.0, max_updates=100, tolerance=0.05, accelerate=True)
 _N_FINE = 200  # points at which the scale's own posterior is interpolated
 
 

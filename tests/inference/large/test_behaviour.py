@@ -8,7 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out, load, priors, save, summary
 from tests.estimators.dask.pieces import cut
@@ -122,3 +124,9 @@ def test_flat_levels_beside_an_intercept_are_refused(monkeypatch, structure):
     monkeypatch.setattr("sklearn_blr.inference.plan.AUTO_FULL_WEIGHTS", 0)
     with pytest.raises(ValueError, match="do not determine the weights"):
         BLRRegressor(prior_precision=0).fit(*factor_table("regression"))
+
+
+def test_a_weight_that_one_row_informs_does_not_keep_the_fit_from_converging():
+    X, y = load_digits(return_X_y=True)  # Once standardised, a rare pixel is 42 sds from its mean.
+    model = BLRClassifier().fit(scale(X), y)
+    assert model.converged_ and model.n_iter_ < 30
