@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +10,9 @@ from typing import Any
 
 import numpy as np
 from common import NO_DATA, binary_tables, logistic_cv, preprocessing, read_table, run_parts, table
-from sklearn.datasets import load_digits
 from sklearn.linear_model import BayesianRidge
-from sklearn.metrics import log_loss
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from sklearn_blr import BLRClassifier, BLRRegressor, summary
 from sklearn_blr.metrics import interval_coverage
@@ -44,29 +40,6 @@ def binary(data: Path | None) -> None:
             yield name, f"{ours:.4f}", f"{peer:.4f}", f"{ours - peer:+.4f}"
 
     table(["held-out log loss", "ours", "LogisticRegressionCV", "difference"], rows())
-
-
-def multiclass(data: Path | None) -> None:
-    models = {
-        "ours": BLRClassifier(),
-        "ours, standardize=False": BLRClassifier(standardize=False),
-        "ours, solver='newton'": BLRClassifier(solver="newton"),
-        "LogisticRegressionCV, scaled": make_pipeline(StandardScaler(), logistic_cv()),
-    }
-    X, y = load_digits(return_X_y=True)
-    table(["digits, 5 folds", "log loss"], ((n, held_out(m, X, y)) for n, m in models.items()))
-    if data is None:
-        return print(NO_DATA)
-    X, y = read_table(data / "classification" / "letter.csv.gz")
-
-    def rows() -> Iterator[Any]:
-        for name in ("ours", "LogisticRegressionCV, scaled"):
-            start = time.perf_counter()
-            model = models[name].fit(X[:16_000], y[:16_000])
-            elapsed = time.perf_counter() - start
-            yield name, f"{log_loss(y[16_000:], model.predict_proba(X[16_000:])):.4f}", elapsed
-
-    table(["letter", "log loss", "fit, s"], rows())
 
 
 def coverage(_: Path | None) -> None:
@@ -133,5 +106,5 @@ def nist(data: Path | None) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="sklearn[.]")  # The peers' iteration limits.
-    parts = (binary, multiclass, coverage, posteriordb, nist)
+    parts = (binary, coverage, posteriordb, nist)
     run_parts(__doc__, {part.__name__: part for part in parts})

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import json
 import subprocess
+import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,10 +66,11 @@ def gpboost(fixed: Any, factors: dict[str, Any], y: Any) -> Any:
     from gpboost import GPModel
 
     method = "iterative" if len(factors) > 1 else "cholesky"
-    model = GPModel(
-        group_data=np.column_stack(list(factors.values())), matrix_inversion_method=method
-    )
-    return model.fit(y=y, X=np.column_stack([np.ones(len(y)), fixed]))
+    with redirect_stdout(sys.stderr):  # Its notices would otherwise land in the table.
+        model = GPModel(
+            group_data=np.column_stack(list(factors.values())), matrix_inversion_method=method
+        )
+        return model.fit(y=y, X=np.column_stack([np.ones(len(y)), fixed]))
 
 
 def mixed_model(fixed: Any, factors: dict[str, Any], y: Any) -> Callable[[], Any]:
