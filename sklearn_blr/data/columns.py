@@ -23,6 +23,10 @@ _MOSTLY_ZERO = 0.5 - 1e-9
 # Among such columns, the scale grows as this power of the share of non-zeros, relative to a typical
 # share. A common word says less each time that it occurs, which is also why tf-idf discounts it.
 _RARITY_POWER = 0.2
+# Up to about this many such columns are amounts, such as capital gains, and not words. So few
+# cannot overfit, so those with at least this share of non-zeros keep about their standard
+# deviation.
+_FEW_COLUMNS, _LEAST_AMOUNT_SHARE = 10, 0.02
 _LEAST_SHARE = 1e-15  # A smaller share of non-zeros is lost in rounding.
 
 
@@ -64,7 +68,9 @@ class ColumnStatistics:
         if is_rare.any():
             shares = self.nonzero[is_rare]
             sizes = np.sqrt((self.variance + self.mean**2)[is_rare] / shares)
-            scale[is_rare] = sizes * (shares / np.exp(np.log(shares).mean())) ** _RARITY_POWER
+            as_words = (shares / np.exp(np.log(shares).mean())) ** _RARITY_POWER
+            fewness = (shares >= _LEAST_AMOUNT_SHARE) / (1 + (shares.size / _FEW_COLUMNS) ** 2)
+            scale[is_rare] = sizes * shares ** (fewness / 2) * as_words ** (1 - fewness)
         return scale
 
     @property

@@ -62,7 +62,8 @@ def test_standardising_uses_a_range_the_size_of_the_non_zeros_or_an_sd():
     X[:, 1] = np.arange(len(y)) > 15_000
     X[:, 2] = X[:, 1]
     X[0, 2] = -1  # Two values in every block, but three in all.
-    scales = np.r_[4, 1, 1, X[:, 3:].std(axis=0)]
+    amount = np.mean(X[:, 2] ** 2) ** (0.5 / 1.01)  # One mostly-zero column nearly keeps its size.
+    scales = np.r_[4, 1, amount, X[:, 3:].std(axis=0)]
     model = BLRClassifier(prior_precision=50).fit(X, y)
     raw = BLRClassifier(prior_precision=50 * scales**2, standardize=False).fit(X, y)
     assert posterior_gap(model, raw) < 1e-6
