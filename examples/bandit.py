@@ -21,6 +21,8 @@ def thompson(model, options, rng):
 
 
 def epsilon_greedy(model, options, rng):
+    if not hasattr(model, "coef_"):  # Unlike a posterior, it has nothing to go on at first.
+        return rng.integers(N_OFFERS, size=N_VISITORS)
     best = model.decision_function(np.vstack(options)).reshape(N_VISITORS, N_OFFERS).argmax(axis=1)
     return np.where(rng.random(N_VISITORS) < 0.1, rng.integers(N_OFFERS, size=N_VISITORS), best)
 
@@ -34,7 +36,7 @@ def play(model, choose, seed):
         traits = np.c_[world.standard_normal((N_VISITORS, N_TRAITS)), np.ones(N_VISITORS)]
         options = np.kron(np.eye(N_OFFERS), traits[:, None])  # Each offer has its own columns.
         chance = expit(options @ (np.cos(angle) * first + np.sin(angle) * second))
-        shown = choose(model, options, rng) if regret else visitors % N_OFFERS
+        shown = choose(model, options, rng)
         clicked = world.random(N_VISITORS) < chance[visitors, shown]
         model.partial_fit(options[visitors, shown], clicked, classes=[False, True])
         regret.append(np.sum(chance.max(axis=1) - chance[visitors, shown]))

@@ -30,6 +30,7 @@ from sklearn_blr.families.fitted import (
     FittedWeights,
     LowRankGaussian,
     PointMass,
+    RowSpaceGaussian,
 )
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import Traits
@@ -203,6 +204,23 @@ class FitResult:
             self, components=components, weights=weights, plug_in=self.mode, marginals=marginals
         )
 
+    def without_rows(self, most_entries: float = math.inf) -> FitResult:
+        """Return the same fit, in which a row space is known by its basis and not by its rows.
+
+        Sparse rows stay if their basis would have more than `most_entries`.
+        """
+        if not isinstance(self.mode.q, RowSpaceGaussian):
+            return self
+        space = self.mode.q.covariance.space.without_rows(most_entries)
+
+        def changed(component: Component) -> Component:
+            if not isinstance(q := component.q, RowSpaceGaussian):
+                return component
+            return replace(component, q=replace(q, covariance=replace(q.covariance, space=space)))
+
+        components, plug_in = tuple(map(changed, self.components)), self.plug_in
+        return replace(self, components=components, plug_in=plug_in and changed(plug_in))
+
     def reported_covariance(self, component: Component) -> StoredCovariance:
         """Return q's covariance or, with class weights, the sandwich estimate that replaces it."""
         if component.score_variance is None:
@@ -311,7 +329,9 @@ class FitResult:
 
         One call then serves them all. This is None unless all have dense Gaussians.
         """
-        components = [member.component for member in self.members]
+        components = [
+            c for c, weight in zip(self.components, self.weights, strict=True) if weight > 0
+        ]
         is_binary = self.n_classes == 2 and self.model.is_linear and self.is_mixture
         if not is_binary or not all(isinstance(each.q, Gaussian) for each in components):
             return None

@@ -79,8 +79,9 @@ def streamed(model, X, y, size, sample_weight=None):
     cuts = range(size, len(y), size) if np.isscalar(size) else size
     keywords = {"classes": np.unique(y)} if isinstance(model, BLRClassifier) else {}
     for start, stop in zip([0, *cuts], [*cuts, len(y)], strict=True):
-        weight = None if sample_weight is None else sample_weight[start:stop]
-        model.partial_fit(X[start:stop], y[start:stop], sample_weight=weight, **keywords)
+        if sample_weight is not None:
+            keywords["sample_weight"] = sample_weight[start:stop]
+        model.partial_fit(X[start:stop], y[start:stop], **keywords)
     return model
 
 

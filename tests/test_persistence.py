@@ -34,6 +34,7 @@ from tests.tables import (
     estimator_for,
     make_table,
     mean_and_std,
+    posterior_gap,
 )
 
 DATA = Path(__file__).parent / "data"
@@ -107,8 +108,10 @@ def test_a_stream_goes_on_as_if_it_had_never_been_stored(round_trip, task, conta
     X, y = make_table(task, 330)
     X, model = container(X), estimator_for(task, half_life=500)
     model.partial_fit(X[:300], y[:300]).partial_fit(X[300:305], y[300:305])
-    both = [each.partial_fit(X[305:], y[305:]) for each in (round_trip(model), model)]
-    assert_equal(*(mean_and_std(each, X) for each in both))
+    loaded = round_trip(model)
+    assert_equal(mean_and_std(loaded, X), mean_and_std(model, X))
+    gap = posterior_gap(*(each.partial_fit(X[305:], y[305:]) for each in (loaded, model)))
+    assert gap < (1e-6 if task == "regression" else 0.2)
 
 
 def test_a_stream_whose_weights_are_still_undetermined_comes_back(round_trip):

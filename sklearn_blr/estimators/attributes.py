@@ -13,6 +13,15 @@ from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.posterior import Posterior, mean_layers
 from sklearn_blr.result import FitResult
 
+# A wide fit gives up its rows at once, so that a saved copy predicts the same digits. Sparse rows
+# whose basis would have more entries than this stay until the model is saved, as they are smaller.
+_MAX_BASIS_ENTRIES = 2**20
+
+
+def as_kept(result: FitResult) -> FitResult:
+    """Return the result in the form that an estimator keeps."""
+    return result.without_rows(_MAX_BASIS_ENTRIES)
+
 
 def fitted_attributes(result: FitResult, likelihood: Likelihood, dtype: str) -> dict[str, Any]:
     """Return all the attributes of an estimator's own fit. `dtype` is that of X."""

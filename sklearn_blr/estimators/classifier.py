@@ -363,16 +363,22 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         return ClassDistribution(class_link(self._result), logits, self.classes_, result_dtype(X))
 
     @only_if(_has_probabilities)
-    def sample_proba(self, X: Any, n_samples: int = 1, random_state: Seed = None) -> Array:
+    def sample_proba(
+        self, X: Any, n_samples: int = 1, random_state: Seed = None, *, n_classes: int = 2
+    ) -> Array:
         """Return probabilities of shape (n, K, n_samples), each from one draw of the weights.
 
-        ``random_state=None`` draws afresh at each call.
+        ``random_state=None`` draws afresh at each call. Before any row has been fitted, the draws
+        come from the prior, and K is `n_classes`.
         """
         n_samples, rng = checks.count("n_samples", n_samples), generator(random_state)
         if is_dask(X):
             return LazyRows(self, X).draws(lambda e, X, r, _: e.sample_proba(X, n_samples, r), rng)
-        with self._predicting(X, with_uncertainty=True) as X:
-            proba = sample_probabilities(self._result, X, n_samples, rng)
+        if checks.count("n_classes", n_classes) < 2:
+            raise ValueError(f"n_classes must be at least 2; got {n_classes}.")
+        model = self._or_prior(X, n_classes)
+        with model._predicting(X, with_uncertainty=True) as X:
+            proba = sample_probabilities(model._result, X, n_samples, rng)
             return as_float(proba, result_dtype(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import Array, as_float, checks, device_of, namespace, to_host
+from sklearn_blr.backend import Array, Device, as_float, checks, device_of, namespace, to_host
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data import Rows, Source
@@ -43,7 +44,8 @@ from sklearn_blr.latent.mixture import (
     stream_step,
 )
 from sklearn_blr.latent.mixture_start import MixtureInitializer
-from sklearn_blr.latent.spacing import column_spacing
+from sklearn_blr.latent.mixture_stream import MixtureStream, in_order_of
+from sklearn_blr.latent.spacing import VarianceGuard, column_spacing
 
 # The value of tol="auto", in nats for each row. scikit-learn's 1e-3 can stop EM on a plateau.
 _AUTO_TOLERANCE = 1e-4
@@ -112,6 +114,7 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
 
     __module__ = "sklearn_blr"
     _fits_dask = True
+    _stream: MixtureStream
     # Older saved models lack these two attributes.
     _least_variances: Array | None = None
     _explicit_parameters: tuple[str, ...] = ()
@@ -177,7 +180,8 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
             rows, columns = self._read_source(X, sample_weight, steps, reset=not is_warm)
             options.check_n_rows(rows.n_rows)
             options.check_covariance_size(self.n_features_in_)
-            starts = self._starts(options, rows, columns, is_warm=is_warm)
+            warm = self._posterior if is_warm else None
+            starts = self._starts(options, rows, columns, warm, adds_new=not is_warm)
             if (steps.batch_size or math.inf) >= rows.n_rows:
                 steps = steps._replace(batch_size=None)
             # Only minibatches advance the seed, so that full-batch restarts match scikit-learn's.
@@ -189,31 +193,71 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
                 verbose=options.verbose,
             )
             self._set_attributes(best.q, best.lower_bound, options)
+            self.__dict__.pop("_stream", None)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Take one step of online EM or stochastic variational inference on more rows.
+        """Update the mixture with more rows, which may come in any order.
 
-        An unfitted model passes its first batch to `fit`, so that batch should have rows from every
-        component. A new value of `reg_covar` or of a prior applies from the next call. Changing one
-        back to "auto" or None needs `fit`.
+        An unfitted model passes its first batch to `fit`, so that batch needs `n_components` rows.
+        A new value of `reg_covar` or of a prior applies from the next call. Changing one back to
+        "auto" or None needs `fit`.
         """
         options, steps = self._read_parameters()
-        if not (hasattr(self, "means_") or is_dask(X)):
-            return self.fit(X, y, sample_weight)
-        device = device_for(self.device, X)
-        X = self._read_rows(X, reset=False)
-        self._refuse_new_structure(options, "partial_fit")
-        q = with_current_parameters(self, options, self._posterior, self._explicit_parameters)
+        device, is_first = device_for(self.device, X), not hasattr(self, "means_")
+        # A given rate asks for plain online EM. For one component that is exact.
+        refits = steps.rate is None and options.n_components > 1
         with all_or_nothing(self), device.active():
+            if is_first and not is_dask(X):
+                self.fit(X, y, sample_weight)
+            X = self._read_rows(X, reset=False)
+            self._refuse_new_structure(options, "partial_fit")
+            q = with_current_parameters(self, options, self._posterior, self._explicit_parameters)
             weight = check_weights(sample_weight, X.shape[0], may_be_zero=True)
             rows = Rows.unlabelled(X, weight, device)
-            if rows.total_weight:
-                with explain_collapse():
-                    q, lower_bound = stream_step(q, rows, steps.rate)
-                    self._set_attributes(q, lower_bound, options)
-                self.n_iter_ = 1
+            if is_first and refits:
+                self._stream = MixtureStream().including(rows, q, 0.0).refitted(q)
+            elif not is_first and rows.total_weight:
+                self._continue(q, rows, options, steps, refits=refits)
         return self
+
+    def _continue(
+        self, q: MixturePosterior, rows: Rows, options: Options, steps: StepOptions, *, refits: bool
+    ) -> None:
+        """Take a step of online EM on new rows, and then refit if that is due."""
+        with explain_collapse():
+            stepped, log_density = stream_step(q, rows, steps.rate)
+            stream = self.__dict__.pop("_stream", None)
+            if refits:
+                stream = stream or MixtureStream.after(q)
+                self._stream = stream.including(rows, stepped, self.lower_bound_ - log_density)
+            if refits and self._stream.is_due(float(stepped.components.counts.sum())):
+                return self._refit(stepped, rows.device, options, steps)
+            share = rows.total_weight / stepped.components.counts.sum()
+            lower_bound = self.lower_bound_ + share * (log_density - self.lower_bound_)
+            self._set_attributes(stepped, float(lower_bound), options)
+        self.n_iter_ = 1
+
+    def _refit(
+        self, q: MixturePosterior, device: Device, options: Options, steps: StepOptions
+    ) -> None:
+        """Fit all the stream's rows from `q`, and from new starts too. Keep the best."""
+        rows = self._stream.rows(device)
+        known = None
+        # Synthetic rows do not show that a column is discrete or constant, but q's guard does.
+        if self._stream.cells and options.reg_covar is None:
+            known = VarianceGuard(q.components.floor, q.components.least_variances)
+        starts = self._starts(options, rows, column_statistics(rows), q, known, adds_new=True)
+        best = best_of_runs(
+            self,
+            lambda q, report: run_em(
+                q, rows, steps._replace(batch_size=None), np.random.default_rng(0), report
+            ),
+            starts,
+            verbose=options.verbose,
+        )
+        self._set_attributes(in_order_of(best.q, q), best.lower_bound, options)
+        self._stream = self._stream.refitted(self._posterior)
 
     def _read_parameters(self) -> tuple[Options, StepOptions]:
         batch_size = checks.auto_or_count("batch_size", self.batch_size)
@@ -242,18 +286,27 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
         return rows, columns
 
     def _starts(
-        self, options: Options, rows: Source, columns: ColumnStatistics, *, is_warm: bool
+        self,
+        options: Options,
+        rows: Source,
+        columns: ColumnStatistics,
+        warm: MixturePosterior | None,
+        guard: VarianceGuard | None = None,
+        *,
+        adds_new: bool,
     ) -> list[Callable[[], MixturePosterior]]:
         """Return a function for each run, which gives that run's first q.
 
-        A warm start keeps the last fit's statistics, with the current `reg_covar` and priors.
+        A `warm` start keeps its statistics, with the current `reg_covar` and priors. `adds_new`
+        adds the starts from k-means. A `guard` on the variances is one that is known to be needed.
         """
         given = read_initial_values(self, options, self.n_features_in_)
         sample = subsample(rows, options.n_components)
         spacing = column_spacing(sample, columns, options.n_components)
+        if guard is not None:
+            spacing = spacing.with_guard(guard)
         regularization = read_regularization(self, options, rows, spacing)
-        if is_warm:
-            return [lambda: regularization.applied_to(self._posterior.components)]
+        starts = [] if warm is None else [partial(regularization.applied_to, warm.components)]
         initializer = MixtureInitializer(
             rows=rows,
             sample=sample,
@@ -264,7 +317,7 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
             regularization=regularization,
             seed=options.seed,
         )
-        return initializer.starts() * options.n_init
+        return [*starts, *initializer.starts() * options.n_init * adds_new]
 
     def _refuse_new_structure(self, options: Options, caller: str) -> None:
         """Raise an error if the parameters describe another model than the fitted one."""

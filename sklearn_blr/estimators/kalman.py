@@ -30,6 +30,7 @@ from sklearn_blr.estimators.validation.inputs import (
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.latent.kalman.adaptation import WINDOW_ROWS, Window, adapt
 from sklearn_blr.latent.kalman.fit import (
     KalmanFit,
     KalmanResult,
@@ -41,6 +42,8 @@ from sklearn_blr.latent.kalman.fit import (
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import refuse_other_likelihood, with_learnt_values
+from sklearn_blr.likelihoods.traits import FitContext
+from sklearn_blr.loop import Report
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
 from sklearn_blr.solvers.progress import progress_bar
@@ -50,11 +53,9 @@ from sklearn_blr.solvers.progress import progress_bar
 MAX_ENTRIES = 40_000_000
 # Even a series of this many steps must fit within that limit, or there are too many features.
 _SHORTEST_SERIES = 10
-# A stream refits its noises until it has this many observed rows. More would give better noises,
-# but every call until then refits all rows, and a saved model contains them.
-_LEARNING_ROWS = 256
-# The most rows, including missing ones, that are stored for those refits. This bounds their cost.
-_MAX_STORED_ROWS = 4096
+# A stream refits all its rows in each call until it has observed as many as a window holds. This is
+# the most rows, including missing ones, that it waits for them. It bounds the cost of those refits.
+_MAX_FIRST_ROWS = 4096
 # A later batch is tested for overdispersion only if it has this many observed rows. A stream
 # repeats the test without end, and on short batches it would raise false alarms.
 _LEAST_TESTED_ROWS = 256
@@ -121,8 +122,7 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         "quantiles": True,
         "epistemic": True,
     }
-    # X and y so far, while `partial_fit` still refits them to learn the noises.
-    _first_rows: tuple[Array, Array] | None = None
+    _window: Window | None = None  # It holds the recent rows, and is never saved.
     _centering: Array | None = None
 
     def __init__(
@@ -169,10 +169,7 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         return self._fit(X, y, is_first=True, is_stream=False)
 
     def partial_fit(self, X: Any, y: Any) -> Self:
-        """Run the filter over the next time steps, with the noises fixed.
-
-        Without an earlier `fit`, each call updates the noises until 256 rows have been observed.
-        """
+        """Run the filter over the next time steps. It keeps learning the noises as it goes."""
         return self._fit(X, y, is_first=not hasattr(self, "coef_"), is_stream=True)
 
     def _fit(self, X: Any, y: Any, *, is_first: bool, is_stream: bool) -> Self:
@@ -189,36 +186,62 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
             _check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
             if not is_first:
                 self._refuse_change(likelihood, settings, drift)
-                if self._first_rows is not None:
-                    pairs = zip(self._first_rows, (to_host(X), y), strict=True)
-                    X, y = map(np.concatenate, pairs)
-            from_start = is_first or self._first_rows is not None
-            n_seen = int(np.sum(~np.isnan(y)))
-            if from_start and not n_seen:
-                raise ValueError(_NOTHING_SEEN)
-
             options = KalmanSettings(
                 settings.likelihood, settings.fit_intercept, settings.tol, settings.max_iter
             )
+            from_start = is_first or self._has_all_rows
             with (
                 progress_bar(settings.verbose, "Fitting", "step", None) as report,
                 _explaining_overflow(),
             ):
                 if from_start:
-                    fit = fit_drift(device.move(X), y, drift, options, report)
+                    if not is_first and (window := self._window) is not None:
+                        X, y = np.concatenate([window.X, to_host(X)]), np.append(window.y, y)
+                    fit = self._fit_from_start(device.move(X), y, drift, options, report, is_stream)
                 else:
-                    fit = continue_filter(
-                        device.move(X), y, self._record, self._centering, options, report
-                    )
-
-            needs_rows = n_seen < _LEARNING_ROWS and (is_stream or not fit.is_determined)
-            stores = from_start and y.size < _MAX_STORED_ROWS and (needs_rows or fit.lacks_counts)
-            self._first_rows = (np.array(to_host(X)), y.copy()) if stores else None
+                    fit = self._continue(device.move(X), y, drift, options, report)
             self._set_fitted_attributes(fit, n_rows, dtype)
-            if from_start or settings.traits.user_defined:
-                self.likelihood_ = with_learnt_values(likelihood, fit.result.likelihood)
+            self.likelihood_ = with_learnt_values(likelihood, fit.result.likelihood)
+            n_seen = np.sum(~np.isnan(y))
             _warn_of_doubts(fit, test_dispersion=from_start or n_seen >= _LEAST_TESTED_ROWS)
         return self
+
+    @property
+    def _has_all_rows(self) -> bool:
+        """Whether the stream is so young that it still refits its rows from the start."""
+        return self._window is not None and self._window.start is None
+
+    def _fit_from_start(
+        self,
+        X: Array,
+        y: Array,
+        drift: Drift,
+        options: KalmanSettings,
+        report: Report,
+        is_stream: bool,
+    ) -> KalmanFit:
+        """Fit all rows so far, and keep them for the next call if they are too few."""
+        if not (n_seen := np.sum(~np.isnan(y))):
+            raise ValueError(_NOTHING_SEEN)
+        fit = fit_drift(X, y, drift, options, report)
+        is_young = n_seen < WINDOW_ROWS and (is_stream or not fit.is_determined)
+        self.__dict__.pop("_window", None)
+        if y.size < _MAX_FIRST_ROWS and (is_young or fit.lacks_counts):
+            self._window = Window(None, np.array(to_host(X)), y.copy())
+        return fit
+
+    def _continue(
+        self, X: Array, y: Array, drift: Drift, options: KalmanSettings, report: Report
+    ) -> KalmanFit:
+        """Filter the next rows, and adapt the noises unless the user gave them all."""
+        record, is_learnt = self._record, np.isnan(drift.variances)
+        likelihood = options.likelihood.configured(FitContext(record.scaling, record.total_weight))
+        if not (is_learnt.any() or any(p.is_learnt for p in likelihood.hyperparameters)):
+            self.__dict__.pop("_window", None)
+            return continue_filter(X, y, record, self._centering, options, report)
+        window = self._window or Window.after(record, self.n_features_in_)
+        fit, self._window = adapt(X, y, record, window, self._centering, is_learnt, options, report)
+        return fit
 
     def _read_parameters(self) -> tuple[Likelihood, Settings]:
         likelihood, settings = self._static_model._read_parameters()
@@ -258,7 +281,7 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         if not is_same_likelihood or record.scaling.intercept != settings.fit_intercept:
             last = {"likelihood": record.traits.name, "fit_intercept": record.scaling.intercept}
             raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
-        if self._first_rows is not None:  # These rows are refitted, so any values will do.
+        if self._has_all_rows:  # These rows are refitted, so any values will do.
             return
         refuse_other_likelihood(likelihood, self.likelihood_)
         units = weight_units(record.scaling, self._centering)
@@ -370,6 +393,11 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
             raise ValueError(_NOTHING_SEEN)
         weight = check_weights(1.0 if sample_weight is None else sample_weight, n_rows)
         return np.where(seen, y, y[seen][0]), seen * weight
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        super().__setstate__(stored)
+        if (rows := self.__dict__.pop("_first_rows", None)) is not None:  # Only format 3 saved any.
+            self._window = Window(None, *rows)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -246,6 +246,7 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         """Return draws of y, of shape (n, n_samples). Each column uses one draw of the weights.
 
         ``epistemic=True`` leaves out the noise. ``random_state=None`` draws afresh at each call.
+        Before any row has been fitted, the draws come from the prior.
         """
         n_samples, rng = checks.count("n_samples", n_samples), generator(random_state)
 
@@ -258,7 +259,9 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
                 draws = sample_targets(model._result, *rows, n_samples, rng, noise_rng)
                 return as_float(draws, model._result_dtype(X))
 
-        return LazyRows(self, X).draws(draw, rng) if is_dask(X) else draw(self, X, rng, rng)
+        if is_dask(X):
+            return LazyRows(self, X).draws(draw, rng)
+        return draw(self._or_prior(X), X, rng, rng)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the R² of the predictive mean."""

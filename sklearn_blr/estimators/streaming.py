@@ -10,11 +10,9 @@ import numpy as np
 
 from sklearn_blr.backend import Device
 from sklearn_blr.data import Rows
-from sklearn_blr.estimators.attributes import fitted_attributes
-from sklearn_blr.inference.integration import integrate
+from sklearn_blr.estimators.attributes import as_kept, fitted_attributes
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream import Stream
-from sklearn_blr.inference.stream.past import streamable
 from sklearn_blr.inference.stream.plan import (
     learns_a_gaussian,
     plan_stream,
@@ -24,6 +22,7 @@ from sklearn_blr.inference.stream.plan import (
 )
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import with_learnt_values
+from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVERS, spec_of
 
 
@@ -56,7 +55,7 @@ def stream_to_continue(
     if stream is not None:
         earlier = stream.structure
     elif estimator._is_fitted:
-        result = streamable(estimator._result)
+        result = estimator._result
         earlier = structure_of_result(result, estimator.likelihood_)
     settings = plan_stream(settings, earlier, rows.n_rows, rows.X.shape[1], settings.n_classes)
     structure = structure_of_settings(settings, likelihood)
@@ -78,9 +77,24 @@ class DeferredAttributes:
     device: Device
 
     @cached_property
-    def values(self) -> dict[str, Any]:
-        """Return the attributes by name."""
+    def _result(self) -> FitResult:
         with np.errstate(all="ignore"), self.device.active():
-            result = integrate(self.stream.posterior(self.settings, self.device), self.settings)
-        likelihood = with_learnt_values(self.likelihood, result.likelihood)
-        return fitted_attributes(result, likelihood, self.dtype)
+            return as_kept(self.stream.posterior(self.settings, self.device))
+
+    @cached_property
+    def _all(self) -> dict[str, Any]:
+        likelihood = with_learnt_values(self.likelihood, self._result.likelihood)
+        return fitted_attributes(self._result, likelihood, self.dtype)
+
+    def including(self, name: str) -> dict[str, Any]:
+        """Return attributes by name, with `name` among them if the model has it.
+
+        A prediction reads only the result, and so does not wait for the summaries of the weights.
+        """
+        return {name: self._result} if name == "_result" else self._all
+
+    @cached_property
+    def saved_stream(self) -> Stream:
+        """The stream without its rows, which takes a refit."""
+        with np.errstate(all="ignore"):
+            return self.stream.without_rows(self.settings)

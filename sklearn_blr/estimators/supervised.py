@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -17,7 +17,7 @@ from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.dask import is_dask, stand_in
 from sklearn_blr.data.scaling import Scaling, scaling_of
 from sklearn_blr.estimators import state
-from sklearn_blr.estimators.attributes import fitted_attributes, output_dtype
+from sklearn_blr.estimators.attributes import as_kept, fitted_attributes, output_dtype
 from sklearn_blr.estimators.base import BLREstimator, device_for
 from sklearn_blr.estimators.dask import read_partitions
 from sklearn_blr.estimators.streaming import DeferredAttributes, stream_to_continue
@@ -42,8 +42,10 @@ from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.large.choice import with_large_structure
 from sklearn_blr.inference.online import online_scaling
 from sklearn_blr.inference.plan import plan
+from sklearn_blr.inference.prior import prior_result
 from sklearn_blr.inference.problem import Problem, build_problem
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.plan import plan_stream
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import (
@@ -289,7 +291,7 @@ class SupervisedEstimator(BLREstimator):
     def _set_fitted_attributes(self, result: FitResult, likelihood: Likelihood, dtype: str) -> None:
         """Set every attribute that `result` implies, in place of those of an earlier fit."""
         self._drop_fitted_attributes()
-        self.__dict__.update(fitted_attributes(result, likelihood, dtype))
+        self.__dict__.update(fitted_attributes(as_kept(result), likelihood, dtype))
 
     def _defer_attributes(
         self, settings: Settings, likelihood: Likelihood, dtype: str, device: Device
@@ -304,8 +306,9 @@ class SupervisedEstimator(BLREstimator):
 
     def __getattr__(self, name: str) -> Any:
         deferred = vars(self).get("_deferred")
-        if deferred is not None and name in state.FROM_RESULT and name in deferred.values:
-            return deferred.values[name]
+        if deferred is not None and name in state.FROM_RESULT:
+            with suppress(KeyError):
+                return deferred.including(name)[name]
         return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -315,10 +318,26 @@ class SupervisedEstimator(BLREstimator):
         state.restore(self, stored)
         if "_stream" in vars(self) and not self._is_fitted:
             # The stream was saved before its rows determined the weights, so it has no result.
-            likelihood, settings = self._read_parameters()
-            sizes = (1, self._stream.recent[0].X.shape[1], len(getattr(self, "classes_", ())))
-            settings = plan_stream(with_groups(settings, read_groups(self)), {}, *sizes)
-            self._defer_attributes(settings, likelihood, "float64", HOST)
+            self._defer_attributes(*self._loaded_settings(), "float64", HOST)
+
+    def _loaded_settings(self) -> tuple[Settings, Likelihood]:
+        """Return the settings that a loaded stream goes on with, and the public likelihood."""
+        likelihood, settings = self._read_parameters()
+        classes = getattr(self, "classes_", np.zeros(0))
+        settings = replace(settings, class_weights=self._class_weights(classes, None))
+        settings = with_groups(settings, read_groups(self))
+        structure = self._stream.structure
+        return plan_stream(settings, structure, 1, self._n_features, classes.size), likelihood
+
+    def _stream_without_rows(self) -> Stream | None:
+        """Return any stream as it is saved."""
+        if "_deferred" in vars(self):
+            return self._deferred.saved_stream
+        stream = vars(self).get("_stream")
+        if stream is None or not stream.recent:
+            return stream
+        with np.errstate(all="ignore"):  # A file of format 3 had these rows.
+            return stream.without_rows(self._loaded_settings()[0])
 
     # Prediction.
 
@@ -339,6 +358,17 @@ class SupervisedEstimator(BLREstimator):
                 yield X
         except NonFiniteOutput:
             refuse_values(self, X)
+
+    def _or_prior(self, X: Any, n_classes: int = 0) -> Self:
+        """Return the estimator or, if it has seen no row, a copy whose posterior is the prior."""
+        if self._is_fitted:
+            return self
+        model = object.__new__(type(self))
+        model.__dict__.update(vars(self))
+        settings = model._read_columns(X, model._read_parameters()[1], reset=True)[1]
+        settings = plan_stream(settings, {}, 1, model._n_features, n_classes)
+        model._result = prior_result(settings, model._n_features)
+        return model
 
     def _result_dtype(self, X: Array) -> str:
         """Return the dtype of predictions for X."""

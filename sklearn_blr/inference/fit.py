@@ -30,10 +30,22 @@ _ENOUGH_DIGITS = 6
 
 def fit(problem: Problem, start: FitResult | None = None) -> FitResult:
     """Fit the problem and return the result. `start` is an earlier result to start from."""
+    result = fit_quietly(problem, start)
+    warn_if_unreliable(problem, result)
+    return result
+
+
+def _unit(problem: Problem) -> str:
+    """Return the word for one of this fit's updates."""
     settings = problem.settings
     has_epochs = settings.solver.is_stochastic or settings.minibatch_for(problem.rows.n_rows)
-    unit = "epoch" if has_epochs else "step"
-    with progress_bar(settings.verbose, "Fitting", unit, settings.max_iter) as report:
+    return "epoch" if has_epochs else "step"
+
+
+def fit_quietly(problem: Problem, start: FitResult | None) -> FitResult:
+    """Do what `fit` does without its warnings, for a result that may yet be revised."""
+    settings = problem.settings
+    with progress_bar(settings.verbose, "Fitting", _unit(problem), settings.max_iter) as report:
         problem = replace(problem.resumed_from(start), report=report)
         if settings.solver.is_online:
             result = fit_online(problem, start)
@@ -48,14 +60,13 @@ def fit(problem: Problem, start: FitResult | None = None) -> FitResult:
             with explaining_undetermined():
                 driver = fit_hierarchy if settings.has_hierarchy else linear_driver(problem)
                 result = problem.result(driver(problem, start))
-    _warn_if_unreliable(problem, result, unit)
     if settings.hidden_layer_sizes or not settings.solver.has_posterior:
         return result
     return replace(result, factors=problem.factors)
 
 
-def _warn_if_unreliable(problem: Problem, result: FitResult, unit: str) -> None:
-    """Warn of non-convergence, ill-conditioning or overdispersion. `unit` is "step" or "epoch"."""
+def warn_if_unreliable(problem: Problem, result: FitResult) -> None:
+    """Warn of non-convergence, ill-conditioning or overdispersion."""
     diagnostics = result.diagnostics
     if not diagnostics.converged:
         change, n_steps = diagnostics.change, len(diagnostics.loss_curve)
@@ -63,7 +74,7 @@ def _warn_if_unreliable(problem: Problem, result: FitResult, unit: str) -> None:
             f": a full step would still move the posterior by {change:.2g} standard deviations"
         )
         # The loss curve omits the updates of a hierarchical prior, so its length would mislead.
-        count = "" if problem.settings.has_hierarchy else f" in {n_steps} {unit}s"
+        count = "" if problem.settings.has_hierarchy else f" in {n_steps} {_unit(problem)}s"
         warn_caller(
             f"The fit did not converge{count}"
             f"{distance if math.isfinite(change) else ''}. {_convergence_advice(problem)}",

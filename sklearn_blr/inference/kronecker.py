@@ -76,7 +76,7 @@ def with_correlations(
     network, q = model.network, component.gaussian
     rows, left_out = _split(problem.rows_in_memory)
     earlier = start.mode.kronecker if start is not None and problem.past is not None else None
-    share = problem.rows.total_weight / problem.total_weight if earlier else 1.0
+    share = problem.row_share if earlier else 1.0
     past = [replace(b, gram=(1 - share) * b.gram) for b in earlier.blocks] if earlier else []
 
     bases = _eigenbases(model, q.mean, rows, share, past)

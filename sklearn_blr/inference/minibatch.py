@@ -90,14 +90,12 @@ def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
     if _learns_tempering(problem):
         baseline = _constant_misfit(problem, model)
         validation = hold_out(rows, baseline, fan_in_scale(problem.model), settings.rng)
-    # The share of the total weight that these rows have. A stream's earlier rows have the rest.
-    row_share = problem.rows.total_weight / problem.total_weight
     options = MinibatchOptions(
         model,
         rows,
-        replace(problem.noise, count=problem.noise.count * row_share),
+        replace(problem.noise, count=problem.noise.count * problem.row_share),
         problem.temperature,
-        problem.constant * row_share,
+        problem.constant * problem.row_share,
         _step_options(
             problem, n_epochs * steps_per_epoch, LEAST_VARIANCE_SCALE if validation else 1.0
         ),

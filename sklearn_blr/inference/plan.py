@@ -32,7 +32,7 @@ _AUTO_BLOCK_ENTRIES = AUTO_FULL_WEIGHTS**2
 MAX_BLOCK_ENTRIES = 2**25
 # Multiplications, rows x weights^2, up to which a Gauss-Newton step takes about a second.
 _AUTO_GAUSS_NEWTON_WORK = 2e10
-# A fit in the row space must store its rows. Up to this many weights a direct fit is fast enough.
+# Up to this many weights a direct fit is as fast as one in the row space.
 _ROW_SPACE_WEIGHTS = 256
 
 
@@ -78,7 +78,7 @@ def uses_row_space(settings: Settings, n_rows: int, n_features: int) -> bool:
     width = n_features + settings.fit_intercept
     is_wide = width > max(min(2 * n_rows, AUTO_FULL_WEIGHTS), n_rows, _ROW_SPACE_WEIGHTS)
     is_single = settings.n_outputs == 1 and settings.covariance_type != "diag"
-    return is_wide and is_single and not (settings.is_stream or settings.is_partitioned)
+    return is_wide and is_single and not (settings.may_have_past or settings.is_partitioned)
 
 
 def _covariance_type(settings: Settings, n_rows: int, n_features: int) -> str:

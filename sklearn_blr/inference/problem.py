@@ -61,6 +61,8 @@ class Problem:
     past: AccumulatedSite | None  # the earlier rows of a stream
     class_weights: Array | None  # (classes,)
     design_effect: float  # the factor by which class weights overstate the rows' information
+    # Weighted values of y that stand in for a stream's earlier rows. X has their outputs' moments.
+    past_fits: Rows | None = None
     report: Report = silent  # shows the progress after each update
 
     @property
@@ -96,6 +98,11 @@ class Problem:
     def total_weight(self) -> float:
         """The sum of the sample weights, with those of a stream's earlier rows."""
         return self.rows.total_weight + (self.past.weight if self.past else 0.0)
+
+    @property
+    def row_share(self) -> float:
+        """The `rows`' share of the total weight. A stream's earlier rows have the rest."""
+        return self.rows.total_weight / self.total_weight
 
     @property
     def temperature(self) -> float:
@@ -140,7 +147,7 @@ class Problem:
             return site
         ratio = learnt.noise_ratio(self.past.likelihood_values)
         # A diagonal site keeps its gradient, so that the mean stays where it is. The reason is
-        # given in `hyperparameters.diagonal_stream`.
+        # given in `stream.diagonal`.
         if not site.curvature.keeps_correlations:
             return replace(site, curvature=1 / ratio * site.curvature)
         return replace(site.scaled(1 / ratio), loss=site.loss)

@@ -51,6 +51,7 @@ class Settings:
     n_classes: int = 0  # 0 for regression
     class_weights: Array | None = None  # (classes,); the rows' weights already include them
     is_stream: bool = False  # whether the rows come from `partial_fit`
+    may_have_past: bool = False  # whether a stream's discarded rows may be part of the fit
     is_partitioned: bool = False  # whether the rows are a Dask collection
     calibration_is_auto: bool = False
     is_large: bool = False  # whether `inference.large` fits the model

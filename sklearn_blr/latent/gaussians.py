@@ -9,7 +9,7 @@ likelihood estimates are used, which is EM.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -75,6 +75,12 @@ class GaussianComponents:
         variances = np.broadcast_to(spacing.width**2 + floor, means.shape)
         covariances = covariance_type.structure.from_variances(variances)
         return cls.from_parameters(means, covariances, covariance_type, floor)
+
+    def reordered(self, order: Array) -> Self:
+        """Return the components whose indices are `order`."""
+        covariances = self.covariance_type.structure(self.sample_covariances.entries[order])
+        counts, means = self.counts[order], self.sample_means[order]
+        return replace(self, counts=counts, sample_means=means, sample_covariances=covariances)
 
     def natural(self) -> Natural:
         scatters = self.sample_covariances.scatters(self.counts)

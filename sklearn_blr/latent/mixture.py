@@ -165,13 +165,11 @@ def stream_step(
 ) -> tuple[MixturePosterior, float]:
     """Return q after one step on new rows of a stream, and their mean log evidence before it.
 
-    A rate equal to the new rows' share of all weight would add their statistics exactly. That would
-    keep the poor responsibilities of early rows for ever, so the automatic rate is larger. A single
-    component has no responsibilities to revise, and takes the exact rate.
+    Without a `rate`, their statistics are added exactly. A later refit revises their
+    responsibilities.
     """
     total = float(q.components.counts.sum()) + rows.total_weight
     share = rows.total_weight / total
     q = q.with_total_weight(total)
     site, log_evidence = e_step(q, rows)
-    automatic_rate = share if q.components.counts.size == 1 else share**_RATE_DECAY
-    return q.stepped((1 / share) * site, rate or automatic_rate), log_evidence / rows.total_weight
+    return q.stepped((1 / share) * site, rate or share), log_evidence / rows.total_weight

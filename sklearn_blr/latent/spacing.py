@@ -46,6 +46,14 @@ class Spacing(NamedTuple):
         """
         return self.resolution**2 / (2 * np.pi)
 
+    def with_guard(self, guard: VarianceGuard) -> Spacing:
+        """Return the spacing, widened so that its automatic guard is at least this one."""
+        least = 0.0 if guard.least_variances is None else guard.least_variances
+        return self._replace(
+            width=np.maximum(self.width, np.sqrt(guard.floor / _AUTO_FLOOR)),
+            resolution=np.maximum(self.resolution, np.sqrt(2 * np.pi * least)),
+        )
+
     def without_outliers(self, X: Array) -> Array:
         """Return X with the median in place of each outlier. X and `self` must share a device."""
         xp = namespace(X)

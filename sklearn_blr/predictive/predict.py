@@ -241,14 +241,14 @@ def mean_output_decides(result: FitResult) -> bool:
 
 def class_link(result: FitResult) -> Callable[..., Probabilities]:
     """Return the function that turns the arrays of `map_logits` into class probabilities."""
+    if result.stacked_outputs is not None:
+        return partial(StackedProbabilities, result.likelihood.probabilities, result.member_weights)
     if isinstance(outputs := result.members[0].outputs, DrawnOutputs):
         return partial(DrawnProbabilities, outputs, result.likelihood)
     link: Callable[..., Probabilities]
     link = SoftmaxDraws if _is_sampled(result) else result.likelihood.probabilities
     if not result.is_mixture:
         return link
-    if result.stacked_outputs is not None:
-        return partial(StackedProbabilities, link, result.member_weights)
     return partial(MixedProbabilities.from_logits, link, result.member_weights)
 
 

@@ -111,7 +111,7 @@ class Objective:
         """Evaluate the objective at `q`, given its data term. Raise unless the value is finite."""
         energies = self.prior.energies((q.mean - self.prior.mean) ** 2 + q.variance)
         data_energy = data_term.loss / self.temperature
-        if not math.isfinite(data_energy):
+        if not math.isfinite(data_energy + energies[0] * energies[0]):
             raise InvalidCandidate("The loss is not finite.")
         scales = Scales(self.prior_scale.best(energies[0]), self.noise.best(data_energy))
         value = self.constant + self.noise.loss(scales.noise, data_energy)

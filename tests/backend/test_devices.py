@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.base import clone
 
 from sklearn_blr import (
     BLRClassifier,
+    BLRGaussianMixture,
+    BLRKalmanRegressor,
     BLRMixtureOptimizer,
     BLRRegressor,
     leave_one_out,
@@ -16,6 +19,7 @@ from sklearn_blr import (
     summary,
 )
 from sklearn_blr.backend import device_of, to_host
+from sklearn_blr.data import buffer
 from sklearn_blr.families.covariance.batched import DenseGaussians
 from sklearn_blr.families.mixture import Categorical, GaussianMixture
 from sklearn_blr.metrics import log_density_scorer
@@ -200,6 +204,27 @@ def test_a_stream_on_the_device(device, task):
         model.partial_fit(**{name: device.move(part) for name, part in batch.items()})
         assert posterior_gap(model, expected.partial_fit(**batch)) < 1e-4
     assert posterior_gap(pickle.loads(pickle.dumps(model)), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        BLRRegressor("student_t"),
+        BLRRegressor(hidden_layer_sizes=1, tol=1, random_state=0),
+        BLRGaussianMixture(2, random_state=0),
+        BLRKalmanRegressor(process_noise=[0, np.nan]),
+    ],
+    ids=["linear", "network", "mixture", "kalman"],
+)
+def test_a_sorted_stream_that_discards_rows_on_the_device(device, monkeypatch, model):
+    monkeypatch.setattr(buffer, "BUFFER_ROWS", 100)
+    X, y = make_table("regression", 360, 1)
+    order = np.argsort(X[:, 0])
+    ours, expected = clone(model), clone(model)
+    for rows in np.split(order, [260]):
+        ours.partial_fit(device.move(X[rows]), device.move(y[rows]))
+        expected.partial_fit(X[rows], y[rows])
+    assert_allclose(ours.predict(X), expected.predict(X), atol=1e-3)
 
 
 @pytest.mark.parametrize(

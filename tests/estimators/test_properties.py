@@ -387,6 +387,8 @@ def test_an_online_solver_ignores_how_rows_are_cut(solver, task, table, cuts):
 @given(tables, cuts)
 def test_a_filter_ignores_how_steps_are_cut(table, cuts):
     (X, y), start = Table(40, table.seed + 1).rows("regression"), fitted("drift-gaussian", table)
+    noises = {"process_noise": start.process_noise_, "likelihood": start.likelihood_}
+    start = copy.deepcopy(start).set_params(**noises)  # Learning them would depend on the cuts.
     whole, stream = copy.deepcopy(start).partial_fit(X, y), copy.deepcopy(start)
     assert_agree(
         means_and_stds(in_batches(stream, X, y, cuts), X), means_and_stds(whole, X), ROUNDING

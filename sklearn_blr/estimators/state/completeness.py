@@ -17,8 +17,7 @@ def check_complete(name: str, state: Plain, at: Location) -> None:
     attributes, fit, stream = state["attributes"], state.get("fit"), state.get("stream")
     if fit is not None:
         # Between refits, a stream's posterior comes from its filter and has no data site.
-        is_filtered = stream is not None and stream["belief"] is not None
-        _check_record(fit["record"], at.child("fit.record"), needs_site=not is_filtered)
+        _check_record(fit["record"], at.child("fit.record"), needs_site=stream is None)
     if stream is not None:
         _check_stream(stream, at.child("stream"))
     if name == "BLRKalmanRegressor" and "_last" in attributes:
@@ -46,10 +45,10 @@ def _check_record(record: Plain, at: Location, *, needs_site: bool) -> None:
 
 def _check_stream(stream: Plain, at: Location) -> None:
     is_online = stream["structure"]["solver"] in _ONLINE_SOLVERS
-    if is_online or stream["belief"] is not None or not stream["recent"]:
+    if is_online:
         _need(stream, "fitted", at)
-    if not (is_online or stream["recent"]):
-        _need(stream, "past", at)
+    elif not stream["recent"]:
+        _need(stream["summary"], "past", at.child("summary"))
     if stream["fitted"] is not None:
         _check_record(stream["fitted"], at.child("fitted"), needs_site=True)
 

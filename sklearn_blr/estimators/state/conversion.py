@@ -51,7 +51,7 @@ def export(estimator: Any) -> Plain:
                 "likelihood": estimator.likelihood_,
                 "dtype": estimator._dtype,
             }
-    parts = {"fit": fit, "stream": vars(estimator).get("_stream")}
+    parts = {"fit": fit, "stream": estimator._stream_without_rows()}
     return export_attributes(estimator) | schema.FIT_AND_STREAM.write(parts)
 
 

@@ -74,11 +74,16 @@ def _from_format_3(state: Plain) -> Plain:
     if fit is not None:
         fit = fit | {"record": record(fit["record"])}
     if stream is not None:
-        fitted, past, filter_state = stream["fitted"], stream["past"], stream["belief"]
-        stream = stream | {
+        fitted, past = stream["fitted"], stream["past"]
+        is_online = stream["structure"]["solver"] in ("ogd", "ons")
+        # Its rows are still there, so the next refit replaces the state of its filter.
+        stream = {key: stream[key] for key in ("structure", "recent", "unfitted")} | {
             "fitted": fitted and record(fitted),
-            "past": past and _with_scale(past) | unweighted,
-            "belief": filter_state and filter_state | {"score_variance": None},
+            "summary": {
+                "past": past and _with_scale(past) | unweighted,
+                "cells": None,
+            },
+            "n_first": stream["n_recent"] if is_online else 0,
         }
     return state | {"attributes": attributes, "fit": fit, "stream": stream}
 

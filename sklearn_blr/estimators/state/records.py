@@ -80,7 +80,7 @@ def kalman_from_saved(record: dict[str, Any]) -> KalmanResult:
     return KalmanResult(**record)
 
 
-def _weights_to_saved(component: Component) -> dict[str, Any]:
+def weights_to_saved(component: Component) -> dict[str, Any]:
     """Return q as its family's name, its mean, and a square root of its covariance."""
     q, covariance, row_space = component.q, component.q.covariance, None
     if isinstance(q, RowSpaceGaussian):
@@ -143,7 +143,7 @@ def _integrated_to_saved(result: FitResult) -> tuple[dict[str, Any], ...] | None
             "gaussian": None,
         }
         if not isinstance(q, Draws):
-            saved = _weights_to_saved(component)
+            saved = weights_to_saved(component)
             inner = saved["row_space"] and {
                 key: saved["row_space"][key] for key in ("mean", "prior")
             }
@@ -179,11 +179,12 @@ def _component_from_saved(mode: Component, record: dict[str, Any]) -> Component:
 
 def fit_to_saved(result: FitResult) -> dict[str, Any]:
     """Return an estimator's own result as one flat record, most of which describes its mode."""
+    result = result.without_rows()
     component, model = result.mode, result.model
     prior, diagnostics = component.prior, result.diagnostics
     return {
         **_shared_to_saved(result),
-        **_weights_to_saved(component),
+        **weights_to_saved(component),
         "n_classes": result.n_classes,
         "n_outputs": model.sizes[-1],
         "hidden_layer_sizes": model.sizes[1:-1],

@@ -213,6 +213,7 @@ class DenseOrSparse(SavedType):
 
     def write(self, value: Any) -> Any:
         if sparse.issparse(value):
+            value = value.tocsr()
             return (value.data, value.indices, value.indptr), value.shape
         return value
 
@@ -270,6 +271,23 @@ class Record(SavedType):
         at.expect(isinstance(plain, dict), "a dict", plain)
         for key in self.keys:
             key.check(plain, at)
+
+
+@dataclass(frozen=True)
+class RecordOr(SavedType):
+    """An object of the class that `record` builds, or else one that is not saved as a dict."""
+
+    record: Record
+    otherwise: SavedType
+
+    def write(self, value: Any) -> Any:
+        return (self.record if type(value) is self.record.build else self.otherwise).write(value)
+
+    def read(self, plain: Any) -> Any:
+        return (self.record if isinstance(plain, dict) else self.otherwise).read(plain)
+
+    def check(self, plain: Any, at: Location) -> None:
+        (self.record if isinstance(plain, dict) else self.otherwise).check(plain, at)
 
 
 @dataclass(frozen=True)

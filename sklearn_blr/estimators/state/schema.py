@@ -14,6 +14,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from sklearn_blr.data import Rows
+from sklearn_blr.data.cells import Cells
 from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.estimators.state.records import (
@@ -40,16 +41,18 @@ from sklearn_blr.estimators.state.saved_types import (
     Parameter,
     Positional,
     Record,
+    RecordOr,
     SavedType,
     SequenceOf,
 )
-from sklearn_blr.families.covariance import LowRankCovariance, RowSpace
+from sklearn_blr.families.covariance import Gram, GramCurvature, LowRankCovariance, RowSpace
 from sklearn_blr.families.covariance.kronecker import KroneckerBlock
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.stream import Stream
-from sklearn_blr.inference.stream.filtering import FilterState
+from sklearn_blr.inference.stream.summary import Summary
+from sklearn_blr.latent.mixture_stream import MixtureStream
 from sklearn_blr.priors.marginal import Marginal
 from sklearn_blr.result import Calibration
 
@@ -283,20 +286,47 @@ ROWS = Record(
     Key("weight", "weight", Nullable(NOT_NEGATIVE_VECTOR)),
     Key("offset", "offset", Nullable(VECTOR)),
 )
+_MATRIX_OR_CSR = DenseOrSparse(MATRIX, _CSR)
+GRAM = Record(
+    Gram,
+    Key("entries", "entries", _MATRIX_OR_CSR),
+    Key("factor", "factor", MATRIX),
+    Key("signs", "signs", VECTOR),
+)
+GRAM_CURVATURE = Record(
+    GramCurvature,
+    Key("gram", "gram", GRAM),
+    Key("gains", "gains", Numbers((2,), least=0.0)),
+    Key("origin", "origin", VECTOR),
+    Key("units", "units", _MATRIX_OR_CSR),
+)
+STREAM_SITE = Record(
+    DataSite,
+    *DATA_SITE.keys[:-1],
+    Key("curvature", "curvature", RecordOr(GRAM_CURVATURE, SYMMETRIC)),
+)
 ACCUMULATED_SITE = Record(
     AccumulatedSite,
-    Key("site", "site", DATA_SITE),
+    Key("site", "site", STREAM_SITE),
     Key("scaling", "scaling", SCALING),
     Key("weight", "weight", NOT_NEGATIVE),
     Key("likelihood_parameters", "likelihood_values", _LIKELIHOOD_PARAMETERS),
     Key("design_effect", "design_effect", POSITIVE),
     Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
 )
-FILTER_STATE = Record(
-    FilterState,
-    Key("mean", "mean", VECTOR),
-    Key("precision", "precision", SYMMETRIC),
-    Key("score_variance", "score_variance", Nullable(SYMMETRIC)),
+CELLS = Record(
+    Cells,
+    Key("kind", "kind", TEXT),
+    Key("counts", "counts", Numbers((1,), least=math.ulp(0))),
+    Key("squares", "squares", NOT_NEGATIVE_VECTOR),
+    Key("labels", "labels", INDICES),
+    Key("means", "means", MATRIX),
+    Key("covariances", "covariances", Numbers((2, 3))),
+)
+SUMMARY = Record(
+    Summary,
+    Key("past", "past", Nullable(ACCUMULATED_SITE)),
+    Key("cells", "cells", Nullable(CELLS)),
 )
 STREAM_STRUCTURE = Record(
     dict,
@@ -311,12 +341,11 @@ STREAM_STRUCTURE = Record(
 STREAM = Record(
     Stream,
     Key("structure", "structure", STREAM_STRUCTURE),
-    Key("past", "past", Nullable(ACCUMULATED_SITE)),
-    Key("recent", "recent", SequenceOf(tuple, ROWS)),
-    Key("n_recent", "n_recent", COUNT),
+    Key("summary", "summary", SUMMARY),
+    Key("recent", "recent", SequenceOf(tuple, ROWS)),  # Only format 3 saved any rows.
     Key("fitted", "result", Nullable(FIT_RECORD)),
     Key("unfitted", "weight_since_refit", NOT_NEGATIVE),
-    Key("belief", "filter_state", Nullable(FILTER_STATE)),
+    Key("n_first", "n_first", COUNT),
 )
 
 # The state of `BLRRegressor` and `BLRClassifier` has these keys beside "format" and "attributes".
@@ -466,6 +495,7 @@ MIXTURE_OPTIMIZER = Attributes(
     derived=FROM_COMPONENTS | {"_model"},
 )
 
+# Only format 3 saved a young filter's rows.
 _FIRST_ROWS = Positional(X=Numbers((2,), "fiub"), y=Numbers((1,), finite=False))  # y may be NaN.
 KALMAN_REGRESSOR = Attributes(
     _ITERATION
@@ -479,7 +509,7 @@ KALMAN_REGRESSOR = Attributes(
         *_FEATURES,
         *_CONVERGENCE,
         Key("_last", "_record", KALMAN_RECORD),
-        Key("_first_rows", "_first_rows", Nullable(_FIRST_ROWS)),
+        Key("_first_rows", "_first_rows", Nullable(_FIRST_ROWS), required_from=None),
         Key("_centering", "_centering", Nullable(MATRIX), required_from=None),
         Key("coef_", "coef_", REPORTED_VECTOR),
         Key("coef_std_", "coef_std_", REPORTED_VECTOR),
@@ -494,6 +524,7 @@ KALMAN_REGRESSOR = Attributes(
         Key("elbo_", "elbo_", REPORTED),
     ),
     fitted_if=("n_features_in_", "_last"),
+    derived=frozenset({"_window"}),
 )
 
 HIDDEN_MARKOV_MODEL = Attributes(
@@ -550,6 +581,12 @@ GAUSSIAN_MIXTURE = Attributes(
             "_least_variances",
             "_least_variances",
             Nullable(NOT_NEGATIVE_VECTOR),
+            required_from=None,
+        ),
+        Key(
+            "_cells",
+            "_stream",
+            Converted(CELLS, MixtureStream.saved_cells, MixtureStream),
             required_from=None,
         ),
         Key("weights_", "weights_", NOT_NEGATIVE_VECTOR),

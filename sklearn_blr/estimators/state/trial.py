@@ -13,6 +13,7 @@ import numpy as np
 
 from sklearn_blr.backend import HOST, Array
 from sklearn_blr.estimators.state.saved_types import InvalidState, require
+from sklearn_blr.estimators.state.validation import check_cells
 from sklearn_blr.predictive.predict import output_moments
 
 
@@ -43,6 +44,8 @@ def _kalman(model: Any) -> Sequence[Array]:
 
 def _gaussian_mixture(model: Any) -> Sequence[Array]:
     row = _checked(model.means_[0], model)
+    if "_stream" in vars(model):
+        check_cells(model._stream.cells, model.n_features_in_)
     evaluator = model._posterior.predictive_evaluator(HOST)
     return [evaluator.log_densities(evaluator.features(row[None]))]
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from sklearn_blr.data.cells import Cells
 from sklearn_blr.data.scaling import Scaling
-from sklearn_blr.estimators.state.records import fit_to_saved
+from sklearn_blr.estimators.state.records import weights_to_saved
 from sklearn_blr.estimators.state.saved_types import csr_matrix, require
 from sklearn_blr.estimators.state.schema import COLUMN_STATISTICS
 from sklearn_blr.families.covariance import (
     DenseCovariance,
+    GramCurvature,
     LowRankCovariance,
     RowSpace,
     SymmetricMatrix,
@@ -94,7 +96,7 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
     require(
         all(levels.max() < is_level.size and is_level[levels].any() for levels in result.factors)
     )
-    root = fit_to_saved(result)["root"]
+    root = weights_to_saved(component)["root"]
     _check_blocks(size, root)
     _check_alike(root, component.score_variance)
     if component.data_site is not None:
@@ -123,13 +125,35 @@ def check_stream(stream: Stream, estimator: Any) -> None:
     for rows in stream.recent:
         require(rows.X.shape[1:] == (estimator._n_features,))
         _check_vectors(rows.n_rows, rows.y, rows.weight, rows.offset)
-    if (past := stream.past) is not None:
+    if (past := stream.summary.past) is not None:
         _check_scaling(past.scaling, estimator._n_features)
-        _check_site(past.site.anchor.size, past.site)
-        _check_alike(past.site.curvature.entries, past.score_variance)
-    if (fitted := stream.result) is not None:
-        check_shapes(fitted, estimator)
-        if stream.filter_state is not None:
-            _check_vectors(fitted.model.n_weights, stream.filter_state.mean)
-            _check_blocks(fitted.model.n_weights, stream.filter_state.precision.entries)
-            _check_alike(stream.filter_state.precision.entries, stream.filter_state.score_variance)
+        size, curvature = past.site.anchor.size, past.site.curvature
+        if isinstance(curvature, GramCurvature):
+            _check_vectors(size, past.site.linear)
+            _check_gram_curvature(curvature, size, past.scaling)
+        else:
+            _check_site(size, past.site)
+            _check_alike(curvature.entries, past.score_variance)
+    if (cells := stream.summary.cells) is not None:
+        n_classes = len(getattr(estimator, "classes_", ()))
+        check_cells(cells, estimator.n_features_in_ + (not n_classes))
+        require(cells.labels.max() < max(n_classes, 1))
+    if stream.result is not None:
+        check_shapes(stream.result, estimator)
+
+
+def _check_gram_curvature(curvature: GramCurvature, n_weights: int, scaling: Scaling) -> None:
+    gram, size, width = curvature.gram, scaling.columns.mean.size + 1, scaling.design.width
+    _check_vectors(size - 1, curvature.origin)
+    require(gram.entries.shape == (size, size) and gram.factor.shape == (gram.signs.size, size))
+    require(curvature.gains.shape == (n_weights / width, size))
+    require(curvature.units.shape == (size, width))
+
+
+def check_cells(cells: Cells, n_columns: int) -> None:
+    """Require at least one cell, with the arrays that their kind has."""
+    n_cells, matrix = cells.counts.size, (n_columns, n_columns)
+    shapes = {"full": (n_cells, *matrix), "tied": (1, *matrix), "diag": (n_cells, n_columns)}
+    require(n_cells and cells.covariances.shape == shapes.get(cells.kind))
+    _check_vectors(n_cells, cells.squares, cells.labels)
+    require(cells.means.shape == (n_cells, n_columns))

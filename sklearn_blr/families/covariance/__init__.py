@@ -12,6 +12,7 @@ from sklearn_blr.families.covariance.base import (
 from sklearn_blr.families.covariance.dense import Dense, DenseCovariance, DenseMatrix
 from sklearn_blr.families.covariance.diagonal import Diagonal, DiagonalCovariance, DiagonalMatrix
 from sklearn_blr.families.covariance.empirical import EmpiricalCovariance
+from sklearn_blr.families.covariance.gram import Gram, GramCurvature
 from sklearn_blr.families.covariance.low_rank import LowRankCovariance
 from sklearn_blr.families.covariance.row_space import RowSpace, RowSpaceCovariance
 
@@ -24,6 +25,8 @@ __all__ = [
     "DiagonalCovariance",
     "DiagonalMatrix",
     "EmpiricalCovariance",
+    "Gram",
+    "GramCurvature",
     "LowRankCovariance",
     "RowForms",
     "RowSpace",

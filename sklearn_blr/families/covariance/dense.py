@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Self
@@ -136,6 +137,14 @@ class DenseMatrix:
     def without_negatives(self) -> Self:
         return self
 
+    def positive_part(self) -> Self:
+        """Return the matrix on the host with any negative eigenvalues raised to zero."""
+        with suppress(InvalidCandidate):
+            self.lower_factor()
+            return self
+        values, vectors = np.linalg.eigh(self.entries)
+        return type(self)(vectors * np.maximum(values, 0.0)[:, None, :] @ vectors.mT)
+
     def pulled_back(self, units: Array, output_factors: Array) -> Self:
         width, transposed = units.shape[1], units.T
 
@@ -207,6 +216,25 @@ class DenseCovariance:
 
     def solve(self, vector: Array) -> Array:
         return matvec(self.root, matvec(self.root.mT, vector))
+
+    def times_rows(self, rows: Array) -> Array:
+        """Multiply each row of an (n, d) array by the covariance."""
+        return _times_rows(self.root, _times_rows(self.root.mT, rows))
+
+    def with_rows(self, rows: Array) -> Self:
+        """Return the covariance once ``rows.T @ rows`` is added to the precision's blocks.
+
+        This is Andrews's (1968) update of a square root, which cannot lose positive-definiteness.
+        """
+        xp, loadings = namespace(rows), _by_block(rows, self.root.shape[0]) @ self.root
+        unit = identity(rows.shape[0], rows)
+        lower = xp.linalg.cholesky(unit + loadings @ loadings.mT)
+        gains = self.root @ loadings.mT @ xp.linalg.inv((lower + unit) @ lower.mT)
+        return type(self)(self.root - gains @ loadings)
+
+    def unstacked(self, n_parts: int) -> list[Self]:
+        """Reverse `stacked`."""
+        return [type(self)(root) for root in self.root.reshape(n_parts, -1, *self.root.shape[1:])]
 
     def trace_with(self, matrix: SymmetricMatrix) -> float:
         return float(namespace(self.root).sum(matrix.entries * (self.root @ self.root.mT)))

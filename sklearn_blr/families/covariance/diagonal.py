@@ -126,6 +126,15 @@ class DiagonalCovariance:
     def solve(self, vector: Array) -> Array:
         return vector * self._variances
 
+    def times_rows(self, rows: Array) -> Array:
+        """Multiply each row of an (n, d) array by the covariance."""
+        return rows * self._variances
+
+    def with_rows(self, rows: Array) -> Self:
+        """Return the covariance once the precision gains the diagonal of ``rows.T @ rows``."""
+        added = namespace(rows).sum(rows**2, axis=0)
+        return type(self)(self.stds / (1 + self._variances * added) ** 0.5)
+
     def trace_with(self, matrix: SymmetricMatrix) -> float:
         return float(namespace(self.stds).sum(matrix.entries * self._variances))
 

@@ -23,6 +23,7 @@ from sklearn_blr.backend.sparse import SparseRows, squared
 # Sparse rows come in tall blocks, so they are multiplied by this many directions at a time. The
 # product then stays in the processor's cache.
 _SPARSE_PANEL = 32
+_NEGLIGIBLE_CHANGE = 1e-9  # of a direction's precision, relative to the diagonal part's
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,42 @@ class LowRankCovariance:
     def solve(self, vector: Array) -> Array:
         """Return the covariance times a flat `vector`, which solves the precision's system."""
         return self.times(vector.reshape(*self.stds.shape, 1)).ravel()
+
+    def times_rows(self, rows: Array) -> Array:
+        """Multiply each row of an (n, K * d) array by the covariance."""
+        return self.times(rows.T.reshape(*self.stds.shape, -1)).reshape(-1, len(rows)).T
+
+    def with_rows(self, rows: Array) -> Self:
+        """Return roughly the covariance once ``rows.T @ rows`` is added to the precision.
+
+        Only the independent coordinates change. The `root` has the directions that the earlier rows
+        know best, and a few more rows add little to those.
+        """
+        rows = rows.reshape(-1, *self.stds.shape)
+        added = np.sum((rows if self.basis is None else rows @ self.basis) ** 2, axis=0)
+        return replace(self, stds=self.stds / np.sqrt(1 + self.stds**2 * added))
+
+    def precision_parts(self) -> tuple[Array, Array, Array]:
+        """Return a `diagonal`, a `factor` (r, d) and `signs` (r,) that describe the precision.
+
+        It is ``diag(diagonal) + factor.T @ diag(signs) @ factor``, by Woodbury's identity. There
+        must be one output and no `basis`.
+        """
+        # A coordinate without variance of its own borrows some, which a further pair takes back.
+        (own,), lacking = self.stds**2, np.flatnonzero(self.stds == 0)
+        own[lacking] = self._variances[lacking]
+        borrowed = np.zeros((own.size, lacking.size))
+        borrowed[lacking, np.arange(lacking.size)] = np.sqrt(own[lacking])
+        pairs = [(first[0], second[0]) for first, second in self._pairs()]
+        first, second = map(np.hstack, zip(*pairs, (borrowed, -borrowed), strict=True))
+        stds = np.sqrt(own)[:, None]
+        axes, triangle = np.linalg.qr(np.hstack([first, second]) / stds)
+        product = triangle[:, : first.shape[1]] @ triangle[:, first.shape[1] :].T
+        values, vectors = np.linalg.eigh((product + product.T) / 2)
+        changes = 1 / np.maximum(1 + values, np.finfo(float).eps) - 1
+        is_used = np.abs(changes) > _NEGLIGIBLE_CHANGE
+        factor = axes @ (vectors * np.sqrt(np.abs(changes)))[:, is_used] / stds
+        return 1 / own, factor.T, np.sign(changes[is_used])
 
     def exact_part(self) -> Self:
         """Return the covariance of the directions of the `root` alone."""

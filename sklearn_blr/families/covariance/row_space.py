@@ -85,6 +85,26 @@ class RowSpace:
             return self
         return RowSpace(*map(device.move, (dense(self.rows), self.loadings, self.prior_std)))
 
+    def without_rows(self, most_entries: float) -> RowSpace:
+        """Return the same space with its orthonormal basis as its rows. It must be on the host.
+
+        The `loadings` are what identifies the training rows, and they become the identity.
+        Sparse rows stay if their basis would have more than `most_entries`.
+        """
+        unit = np.eye(self.rank)
+        if np.array_equal(self.loadings, unit):
+            return self
+        if not isinstance(rows := self.rows, SparseRows):
+            return RowSpace(self.loadings.T @ rows, unit, self.prior_std)
+        used = np.union1d(rows.stored.indices, np.flatnonzero(rows.offset))
+        if self.rank * used.size > most_entries:
+            return self
+        block = self.loadings.T @ rows.stored[:, used] * rows.factor[used]
+        block += np.outer(self.loadings.sum(axis=0), rows.offset[used])
+        entries = block.ravel(), np.tile(used, self.rank), used.size * np.arange(self.rank + 1)
+        stored = (*entries, np.ones_like(rows.factor), np.zeros_like(rows.offset))
+        return RowSpace(stored, unit, self.prior_std)
+
     def features(self, rows: Array) -> tuple[Array, Array]:
         """Return scaled `rows` in inner coordinates, and their squared distances from the space.
 
@@ -131,6 +151,12 @@ class RowSpace:
         """Return the row space whose `to_weights` maps a gradient back, not a displacement."""
         std = self.prior_std
         return replace(self, prior_std=namespace(std).where(std > 0, 1 / std, 0.0))
+
+    def map_leading_back(self, curvature: SymmetricMatrix, rank: int) -> Array:
+        """Return rows (r, d) whose Gram matrix is a curvature's leading part, over all weights."""
+        values, vectors = np.linalg.eigh(curvature.dense())
+        root = vectors * np.sqrt(np.maximum(values, 0.0))
+        return self.transposed().to_weights(root[:, -rank:]).T
 
     def map_curvature_back(
         self, curvature: SymmetricMatrix, structure: Structure
@@ -196,6 +222,13 @@ class RowSpaceCovariance:
         outside = self._outside_std * self.space.outside(np.eye(units.shape[1]))
         factor = units @ np.hstack([self.space.to_weights(self.inner.root[0]), outside])
         return factor @ factor.T
+
+    def densified(self) -> DenseCovariance:
+        """Return the same covariance as a dense one."""
+        space, unit = self.space, np.eye(self.space.prior_std.size)
+        axes = np.vstack([space.project(unit), unit[space.unshrunk]])
+        root = space.to_weights(self.inner.root[0] @ axes) + self._outside_std * space.outside(unit)
+        return DenseCovariance(root[None])
 
     def scaled(self, output_scales: Array) -> Self:
         factor = self.outside_factor * float(output_scales[0])

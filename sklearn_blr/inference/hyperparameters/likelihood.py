@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sklearn_blr.backend import Array
+from sklearn_blr.data import Rows
+from sklearn_blr.data.buffer import joined
 from sklearn_blr.families import Gaussian
 from sklearn_blr.inference.hyperparameters.second_optimum import try_weaker_prior
 from sklearn_blr.inference.problem import Problem
@@ -53,13 +55,17 @@ def updated_likelihood(
 ) -> tuple[ObservationModel, float]:
     """Return the likelihood at its best values, and their change in standard errors.
 
-    In a stream, the values are averaged with those of the earlier rows, by sample weight.
+    A stream's earlier rows take part through their stand-in. For any that have none, the values are
+    averaged with theirs, by sample weight.
     """
+    if (earlier := problem.past_fits) is not None:
+        assert isinstance(fits.cache, Rows)
+        fits = replace(fits, cache=joined((earlier, fits.cache), fits.cache.device))
     best, change = likelihood.updated(fits)
     if problem.past is None:
         return best, change
     assert best.learnt is not None
-    share = problem.rows.total_weight / problem.total_weight
+    share = min(fits.cache.total_weight / problem.total_weight, 1.0)
     best = best.moved_to(best.learnt.averaged(problem.past.likelihood_values, share))
     stds = {name: std * math.sqrt(share) for name, std in best.log_stds.items()}
     best = replace(best, log_stds=stds)

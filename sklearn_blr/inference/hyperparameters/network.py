@@ -41,10 +41,9 @@ def after_gauss_newton_step(
     fits, curvature = state.model.row_fits(state.mean, problem.rows, temperature)
     total = max(curvature * problem.total_weight / temperature, 1e-300)
     n_effective = float(namespace(effective).sum(effective))
-    share = (
-        problem.rows.total_weight / problem.total_weight
-    )  # A stream's earlier rows have the rest.
-    fits = replace(fits, added_variance=n_effective / total, n_effective=share * n_effective)
+    fits = replace(
+        fits, added_variance=n_effective / total, n_effective=problem.row_share * n_effective
+    )
     best, _ = updated_likelihood(problem, likelihood, fits)
     model = replace(state.model, likelihood=likelihood.moved_towards(best, rate))
     loss, site = model.linearized(state.mean, problem.rows)

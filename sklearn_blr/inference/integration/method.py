@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families import Gaussian, InvalidCandidate
-from sklearn_blr.families.covariance import Dense, DenseMatrix
+from sklearn_blr.families.covariance import RowSpaceCovariance
 from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.inference.integration.fixed_site import FixedSite
@@ -79,13 +79,16 @@ def integrate(result: FitResult, settings: Settings, problem: Problem | None = N
 
 
 def _applies(result: FitResult, settings: Settings) -> bool:
+    n_outputs = result.model.sizes[-1]
     return (
         settings.solver_is_auto
         and result.model.is_linear
-        and not settings.is_large  # Such a fit has done its own averaging.
+        and result.marginals is None  # A large fit has done its own averaging.
         and result.diagnostics.converged
         and settings.prior == "gaussian"
-        and settings.structure(result.model.sizes[-1]) == Dense(1)
+        and (
+            result.covariance_type == "full" or (result.covariance_type, n_outputs) == ("block", 1)
+        )
         and not result.traits.needs_sandwich  # A loss that is no likelihood has no evidence.
     )
 
@@ -125,7 +128,8 @@ def _integrate(
     target = Target.of(problem, mode.likelihood, scales) if _can_sample(problem, mode) else None
     if target is None or not _is_far_from_gaussian(target, mode, result.total_weight):
         if nodes is not None and needs_more and _can_refit(problem, scales, mode):
-            if nodes.movement * _typical_output_std(result) < _SLIGHT_SITE_CHANGE:
+            is_tall = result.total_weight >= _FEW_ROWS_PER_WEIGHT * mode.q.mean.size
+            if is_tall and nodes.movement * _typical_output_std(result) < _SLIGHT_SITE_CHANGE:
                 return rough
             with suppress(InvalidCandidate):
                 return _with_nodes(result, refitted_nodes(problem, nodes))
@@ -200,9 +204,9 @@ def _sampled(target: Target, rough: FitResult, *, keeps_draws: bool) -> FitResul
 def _densified(result: FitResult) -> FitResult:
     """Return a result that was fitted in the row space, with a dense covariance instead."""
     mode = result.mode
-    identity = np.eye(mode.q.mean.size)
-    covariance = DenseMatrix(result.reported_covariance(mode).dense_after(identity)[None])
-    q = Gaussian(mode.q.mean, Dense().unit(mode.q.mean).unwhitened(covariance))
+    covariance = result.reported_covariance(mode)
+    assert isinstance(covariance, RowSpaceCovariance)
+    q = Gaussian(mode.q.mean, covariance.densified())
     return result.with_only(replace(mode, q=q, score_variance=None))
 
 

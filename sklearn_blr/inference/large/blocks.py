@@ -33,7 +33,10 @@ def curvature_blocks(rows: EvaluatedRows, dtype: str = "float64") -> DenseMatrix
     width = design.width
     n_sums = width**2 if rows.source.device.is_host else None
     blocks = rows.rows.sum(block, BlockHint(16 * width, _ROWS_PER_COLUMN * width, n_sums))
-    return DenseMatrix(np.stack(blocks, dtype=float))
+    curvature = np.stack(blocks, dtype=float)
+    if rows.past is not None:
+        curvature += rows.past.curvature.entries
+    return DenseMatrix(curvature)
 
 
 @dataclass

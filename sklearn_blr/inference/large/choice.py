@@ -10,6 +10,7 @@ from sklearn_blr.backend import Array
 from sklearn_blr.data import Source
 from sklearn_blr.data.factors import Indicators
 from sklearn_blr.data.scaling import Scaling
+from sklearn_blr.families.covariance import Dense, DenseMatrix, GramCurvature
 from sklearn_blr.inference.initialize import subsample_stride
 from sklearn_blr.inference.large.blocks import Blocks
 from sklearn_blr.inference.large.implicit import Implicit
@@ -17,7 +18,7 @@ from sklearn_blr.inference.large.rotated import Rotated
 from sklearn_blr.inference.large.schur import Schur
 from sklearn_blr.inference.large.structure import LargeStructure
 from sklearn_blr.inference.plan import AUTO_FULL_WEIGHTS, uses_row_space
-from sklearn_blr.inference.problem import Problem
+from sklearn_blr.inference.problem import AccumulatedSite, Problem
 from sklearn_blr.inference.settings import Settings
 
 # The usual solver factorises a full covariance at each of many steps. It is used up to this many
@@ -68,14 +69,11 @@ def with_large_structure(settings: Settings, rows: Source, scaling: Scaling) -> 
     if (levels := _eliminated_factor(settings, rows, scaling)) is not None:
         return replace(large, covariance_type="schur", eliminated=levels)
     n_weights = n_outputs * width
-    is_exact = settings.traits.conjugate and not settings.has_hierarchy
-    most_weights = (
-        _FULL_CLASS_WEIGHTS if settings.n_classes > 2 else _FULL_WEIGHTS // (1 if is_exact else 2)
-    )
+    most_weights = _most_full_weights(settings)
     if is_full and (n_weights <= most_weights or subsample_stride(rows, n_weights)):
         return settings
     entries_per_row = float(scaling.columns.nonzero.sum())
-    is_dense = entries_per_row >= _DENSE_SHARE * width
+    is_dense = is_mostly_dense(scaling)
     is_wide = uses_row_space(settings, rows.n_rows, width - scaling.intercept)
     keeps_row_space = is_wide and (is_dense or rows.n_rows <= most_weights)
     # A given prior may be so weak that only the usual solver keeps enough digits.
@@ -91,8 +89,46 @@ def with_large_structure(settings: Settings, rows: Source, scaling: Scaling) -> 
         )
     if has_blocks and n_weights * width <= _MAX_ENTRIES:
         return replace(large, covariance_type="block" if n_outputs > 1 else "full")
-    may_rotate = is_dense and width <= AUTO_FULL_WEIGHTS and not settings.has_hierarchy
-    return replace(large, covariance_type="rotated" if may_rotate else "implicit")
+    return _with_implicit_structure(settings, scaling)
+
+
+def _most_full_weights(settings: Settings) -> int:
+    """Return the most weights for which the usual solver keeps a full covariance."""
+    if settings.n_classes > 2:
+        return _FULL_CLASS_WEIGHTS
+    return _FULL_WEIGHTS // (1 if settings.traits.conjugate and not settings.has_hierarchy else 2)
+
+
+def is_mostly_dense(scaling: Scaling) -> bool:
+    return bool(scaling.columns.nonzero.sum() >= _DENSE_SHARE * scaling.design.width)
+
+
+def _with_implicit_structure(settings: Settings, scaling: Scaling) -> Settings:
+    is_narrow = scaling.design.width <= AUTO_FULL_WEIGHTS
+    may_rotate = is_mostly_dense(scaling) and is_narrow and not settings.has_hierarchy
+    covariance_type = "rotated" if may_rotate else "implicit"
+    return replace(settings, is_large=True, batch_size=None, covariance_type=covariance_type)
+
+
+def keeps_dense_site(settings: Settings, width: int) -> bool:
+    """Return whether a stream with one output keeps its discarded rows' whole curvature."""
+    return not settings.covariance_is_auto or width**2 <= _MAX_ENTRIES
+
+
+def with_structure_of(past: AccumulatedSite, settings: Settings) -> Settings:
+    """Return a linear stream's settings, with the structure that its discarded rows' site needs."""
+    curvature, width = past.site.curvature, past.scaling.design.width
+    if isinstance(curvature, GramCurvature):
+        return _with_implicit_structure(settings, past.scaling)
+    if not isinstance(curvature, DenseMatrix):
+        return replace(settings, covariance_type="diag")
+    if curvature.structure != Dense(1):
+        return replace(settings, covariance_type="block", is_large=settings.covariance_is_auto)
+    is_plain = settings.prior == "gaussian" and not settings.has_given_prior
+    is_large = settings.n_outputs == 1 and width > _most_full_weights(settings) and is_plain
+    if settings.covariance_is_auto:
+        return replace(settings, covariance_type="full", is_large=is_large)
+    return settings
 
 
 def _eliminated_factor(settings: Settings, rows: Source, scaling: Scaling) -> Array | None:

@@ -88,6 +88,8 @@ def _with_row_factor(state: State, sandwich_factors: Array) -> State:
         )
 
     totals = rows.rows.sum(block, RowVariances(design, whole).hint(rows.source))
-    factor = float(np.interp(state.n_effective, np.array(totals), _ROW_FACTORS))
+    factor = float(
+        np.interp(state.problem.row_share * state.n_effective, np.array(totals), _ROW_FACTORS)
+    )
     inverse = state.inverse._replace(covariance=replace(covariance, row_factor=factor))
     return replace(state, last_inverse=inverse)

@@ -117,7 +117,8 @@ def _with_posterior(state: State, result: FitResult) -> FitResult:
     """Return the `result` with the `state`'s posterior, and a site for a later stream."""
     problem, curvature = state.problem, None
     has_blocks = problem.settings.covariance_type in ("full", "block")
-    if has_blocks or state.mean.shape[1] == state.mean.size <= AUTO_FULL_WEIGHTS:
+    is_small = state.mean.shape[1] == state.mean.size <= AUTO_FULL_WEIGHTS
+    if has_blocks or (is_small and problem.past is None):
         curvature = curvature_blocks(state.rows)
     component = replace(
         result.mode,

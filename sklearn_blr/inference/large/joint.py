@@ -28,7 +28,7 @@ def suits_joint(problem: Problem) -> bool:
     """Return whether this large fit ends with a full covariance."""
     settings, is_small = problem.settings, problem.model.n_weights <= _MAX_WEIGHTS
     has_class_blocks = settings.covariance_type == "block" and settings.n_classes > 2
-    return is_small and has_class_blocks and problem.class_weights is None
+    return is_small and has_class_blocks and problem.class_weights is None and not problem.past
 
 
 def _joint_curvature(rows: EvaluatedRows, basis: Array) -> DenseMatrix:

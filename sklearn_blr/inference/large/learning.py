@@ -33,7 +33,7 @@ def _with_plain_update(state: State) -> State:
     if not state.inverse.is_exact and rows.variance_loss > 0:
         # Weighted by their curvatures, the rows' variances sum to the effective parameters.
         total = 2 * rows.variance_loss * state.curvature_scale
-        factor *= float(max(state.n_effective / total, _LEAST_FACTOR_CHANGE))
+        factor *= float(max(problem.row_share * state.n_effective / total, _LEAST_FACTOR_CHANGE))
     return replace(
         state,
         hyper=hyper,

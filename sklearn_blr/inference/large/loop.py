@@ -71,7 +71,7 @@ def first_state(problem: Problem, structure: LargeStructure, start: FitResult | 
     )
     design = problem.scaling.design.to(problem.rows.device)
     variance = _FIRST_VARIANCE if uses_variances(problem) else 0.0
-    rows = evaluate(design, likelihood, problem.rows, mean, variance)
+    rows = evaluate(design, likelihood, problem.rows, mean, variance).with_past(problem.past_site)
     hyper, inverter = _first_hyper(hierarchy, start), structure.inverter(rows)
     return State(
         hierarchy, hyper, likelihood, mean, rows, inverter, rows.total_curvature

@@ -37,6 +37,12 @@ class Rotated:
             lambda batch: (weighted_gram(design.rows(batch.X), batch.weight),),
             BlockHint(16 * design.width, design.width),
         )
+        if problem.past is not None:  # Its curvature stands in for the discarded rows' Gram matrix.
+            unit = np.tile(np.eye(design.width), problem.likelihood.n_outputs)
+            past = unit @ problem.past.site.curvature.times_rows(unit).T
+            gram += past * (
+                problem.past.weight * np.trace(gram) / problem.rows.total_weight / np.trace(past)
+            )
         block, stds = np.ix_(shrunk > 0, shrunk > 0), shrunk[shrunk > 0, None] ** -0.5
         vectors = np.linalg.eigh(stds * gram[block] * stds.T)[1]
         basis, dual_basis = np.eye(design.width), np.eye(design.width)

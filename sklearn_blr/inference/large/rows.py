@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import numpy as np
+
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.blocks import even_slices
 from sklearn_blr.backend.sparse import squared, times_rows
@@ -14,6 +16,7 @@ from sklearn_blr.data.scaling import Design
 from sklearn_blr.data.source import add
 from sklearn_blr.families.covariance import RowVariance
 from sklearn_blr.families.covariance.row_forms import MIN_BLOCK_ROWS
+from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.row_fits import RowFits
 
@@ -39,6 +42,33 @@ class EvaluatedRows:
     variance_loss: float  # the part of the loss that is due to the outputs' variances
     total_curvature: float
     gradient: Array
+    # The site of a stream's discarded rows, for any values of the likelihood, and for these. The
+    # loss, the gradient and every product include it.
+    past_site: Callable[[ObservationModel], DataSite | None] = lambda _: None
+    past: DataSite | None = None
+
+    def with_past(self, past_site: Callable[[ObservationModel], DataSite | None]) -> EvaluatedRows:
+        """Return the evaluation with a stream's discarded rows added, if there are any."""
+        if (site := past_site(self.likelihood)) is None:
+            return self
+        site = site.at(self.weights.ravel())
+        # An intercept's curvature is the sum of the rows' own.
+        total = float(site.curvature.diagonal().reshape(self.weights.shape)[:, -1].sum())
+        return replace(
+            self,
+            loss=self.loss + site.loss,
+            total_curvature=self.total_curvature + total,
+            gradient=self.gradient - site.linear.reshape(self.weights.shape),
+            past_site=past_site,
+            past=site,
+        )
+
+    def _past_times(self, columns: Array) -> Array:
+        """Multiply each output's `columns`, (K, d, m), by the discarded rows' curvature."""
+        if self.past is None:
+            return 0.0
+        rows = columns.reshape(-1, columns.shape[2]).T
+        return self.past.curvature.times_rows(rows).T.reshape(columns.shape)
 
     @cached_property
     def rows(self) -> Source:
@@ -54,9 +84,8 @@ class EvaluatedRows:
     ) -> EvaluatedRows:
         """Evaluate the same rows anew. With None, their `variances` stay as they are."""
         reading = self.source if isinstance(variances, float) else self.rows
-        return replace(
-            evaluate(self.design, likelihood, reading, weights, variances), source=self.source
-        )
+        rows = evaluate(self.design, likelihood, reading, weights, variances)
+        return replace(rows, source=self.source).with_past(self.past_site)
 
     def fits(self, temperature: float) -> RowFits:
         """Return the mean and the variance of each row's output. There must be one output."""
@@ -77,7 +106,9 @@ class EvaluatedRows:
         row_bytes = 8 * (width + 2 * n_outputs * n_columns)
         min_rows = min(max(MIN_BLOCK_ROWS, 2 * n_outputs * n_columns), _MIN_PRODUCT_ROWS)
         (total,) = self.rows.sum(block, BlockHint(row_bytes, min_rows, width))
-        return total.reshape(n_outputs, n_columns, width).mT
+        total = total.reshape(n_outputs, n_columns, width).mT
+        total += self._past_times(columns)
+        return total
 
     def times(self, columns: Array) -> Array:
         """Multiply each output's `columns`, (K, d, m), by that output's own curvature."""
@@ -94,7 +125,12 @@ class EvaluatedRows:
 
     def diagonal(self, basis: Array | None = None) -> Array:
         """Return the curvature's diagonal, (K, d), in the weights or in the columns of `basis`."""
-        design = self.design
+        design, past = self.design, 0.0
+        if self.past is not None and basis is None:
+            past = self.past.curvature.diagonal().reshape(self.weights.shape)
+        elif self.past is not None and basis is not None:
+            columns = np.broadcast_to(basis, (self.n_outputs, *basis.shape))
+            past = np.sum(columns * self._past_times(columns), axis=1)
         basis = None if basis is None else self.source.device.move(basis)
 
         def block(batch: Batch) -> tuple[Array]:
@@ -103,7 +139,7 @@ class EvaluatedRows:
             return (times_rows(row_curvatures(batch).T, squared(rows)),)
 
         n_sums = design.width if basis is None else None
-        return self.rows.sum(block, BlockHint(24 * design.width, MIN_BLOCK_ROWS, n_sums))[0]
+        return self.rows.sum(block, BlockHint(24 * design.width, MIN_BLOCK_ROWS, n_sums))[0] + past
 
 
 def row_curvatures(batch: Batch) -> Array:

@@ -1,10 +1,13 @@
-"""Learn from rows as they arrive, in constant memory.
+"""Learn from rows as they arrive, in any order and in constant memory.
 
-A stream stores its recent rows in a buffer. The earlier rows are summarised by one accumulated
-site, a quadratic approximation to their loss. From time to time a *refit* fits the buffer together
-with that site, and updates the scaling and the hyperparameters. When the buffer is full, its rows
-are added to the site and discarded. Between refits, `filtering` adds each new row to the current
-posterior.
+A stream keeps its recent rows in a `buffer`, which is never saved. From time to time a *refit* fits
+those rows together with a summary of the earlier ones, and updates the scaling and the
+hyperparameters. When the buffer is full, or the model is saved, its rows join the summary and are
+discarded. Between refits, `filtering` adds each new row to the current posterior.
+
+A `linear` model's summary is a site, a quadratic approximation to the rows' loss (`past`). A few
+dozen Gaussian cells of those rows tell how that site changes with the weights (`stand_in`). When
+the rows change, a `network` is refitted on synthetic rows from such cells.
 """
 
 from sklearn_blr.inference.stream.stream import Stream

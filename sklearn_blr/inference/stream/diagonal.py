@@ -15,7 +15,7 @@ import numpy as np
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import DiagonalMatrix
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.inference.fit import fit
+from sklearn_blr.inference.fit import fit_quietly
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters, part_way
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.models.linear import LinearModel
@@ -39,7 +39,7 @@ def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitRes
         "noise_precision": noise,
     }
     plain = replace(problem, settings=replace(problem.settings, prior="gaussian", groups=None))
-    component = fit(plain.fixed_at(values), start).mode.with_diagnostics(elbo=None)
+    component = fit_quietly(plain.fixed_at(values), start).mode.with_diagnostics(elbo=None)
     likelihood = problem.likelihood.with_values(component.likelihood.values)
     component = replace(
         component,

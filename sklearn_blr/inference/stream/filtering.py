@@ -1,7 +1,12 @@
-"""Add a few rows to a Gaussian posterior, with that posterior as their prior.
+"""Add a few rows to the posterior of the last refit, with that posterior as their prior.
 
 The rule runs on the new rows' sites alone. It works in the space of those rows' outputs, which is
-usually far smaller than the space of the weights.
+usually far smaller than the space of the weights. The next refit replaces the result, so that only
+has to be good enough to predict with meanwhile.
+
+The weights consist of independent *parts*, which are all updated at once. These are the components
+of a mixture, or the outputs of a linear model whose covariance does not correlate them. Each
+component's weight is multiplied by its evidence for the new rows, as in a Gaussian-sum filter.
 
 A network is linearised, as in an extended Kalman filter. Under a full covariance it stays
 linearised at the weights of the last refit. The mean can move far in directions where that
@@ -12,89 +17,154 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.linalg import identity
+from sklearn_blr.backend import Array
 from sklearn_blr.backend.sparse import dense
+from sklearn_blr.backend.special import softmax
 from sklearn_blr.data import Batch, Rows
 from sklearn_blr.families import Gaussian, InvalidCandidate
-from sklearn_blr.families.covariance import SymmetricMatrix
+from sklearn_blr.families.covariance import (
+    DenseCovariance,
+    DiagonalCovariance,
+    LowRankCovariance,
+    RowSpaceCovariance,
+    SymmetricMatrix,
+)
+from sklearn_blr.families.fitted import LowRankGaussian, RowSpaceGaussian
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream.forgetting import forgetting
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.class_weights import ScoreVariance
 from sklearn_blr.loop import step
-from sklearn_blr.result import FitResult, PriorValues
+from sklearn_blr.result import FitResult
 from sklearn_blr.rule import Natural
 
 # The largest change of an output at convergence: that of its mean in standard deviations, plus the
 # relative change of its variance. It can be loose, because the next refit revises these sites.
-_TOLERANCE = 0.05
+_TOLERANCE = 0.1
 _MAX_STEPS = 40  # Rows that need more steps than this are left to a refit.
 # The rate is halved unless a step shrinks the change to at most this share of the previous one.
 _LEAST_CONTRACTION = 0.8
-# The most outputs that are added at once. Each step inverts a square matrix of this size.
+# The most outputs of one part that are added at once. Each step inverts a matrix of this size.
 _MAX_OUTPUTS = 32
 _MAX_JACOBIAN_ENTRIES = 2**22  # outputs x weights; so many take 32 MB
+# A part with more outputs for each row is not filtered, because a refit would be faster.
+_MAX_ROW_OUTPUTS = 256
+_MAX_DENSIFIED_WEIGHTS = 1024  # A wider posterior in the row space is not filtered either.
+
+
+def _has_separate_outputs(result: FitResult) -> bool:
+    return result.model.is_linear and result.covariance_type != "full"
+
+
+def can_filter(result: FitResult) -> bool:
+    """Return whether rows can be added to this refit's posterior by filtering."""
+    mode = result.mode
+    if isinstance(mode.q, RowSpaceGaussian):
+        return mode.q.mean.size <= _MAX_DENSIFIED_WEIGHTS and mode.score_variance is None
+    return _has_separate_outputs(result) or result.model.sizes[-1] <= _MAX_ROW_OUTPUTS
 
 
 @dataclass(frozen=True)
 class FilterState:
-    """The Gaussian posterior between refits. It stores the precision, and no factor of it."""
+    """The posterior between refits, with the weights of all M components joined end to end."""
 
+    refit: FitResult  # It supplies the scaling and the hyperparameters.
+    likelihood: ObservationModel
     mean: Array
-    precision: SymmetricMatrix
-    score_variance: SymmetricMatrix | None = None  # as in `Component`
+    covariance: DenseCovariance | DiagonalCovariance | LowRankCovariance
+    log_weights: Array  # (M,)
+    score_variance: SymmetricMatrix | None  # as in `Component`
+    loss: float = 0.0  # minus the log evidence of the rows since the refit
+    # The sum of those rows' outputs less the intercepts, and of their squares, by output. Rows that
+    # are like the earlier ones have a mean of zero.
+    deviations: Array = 0.0
 
     @classmethod
-    def of(cls, result: FitResult) -> Self:
-        """Return the posterior of a refit."""
-        component = result.mode
-        return cls(component.q.mean, component.gaussian.precision, component.score_variance)
-
-    def applied_to(self, result: FitResult) -> FitResult:
-        """Return the last refit's `result`, with this posterior in place of its own."""
-        component = replace(
-            result.mode.with_diagnostics(elbo=None),
-            q=Gaussian(self.mean, self.precision.factorize().compact()),
-            data_site=None,
-            tangent=_linearization_point(result),
-            score_variance=self.score_variance,
+    def of(cls, refit: FitResult, settings: Settings) -> Self:
+        """Return the state at a refit, which may be integrated over its hyperparameters."""
+        settings = replace(settings, covariance_type=refit.covariance_type)
+        likelihood = settings.likelihood_for(refit.scaling, refit.total_weight)
+        parts: list[Any] = [
+            each.densified() if isinstance(each, RowSpaceCovariance) else each
+            for each in (component.q.covariance for component in refit.components)
+        ]
+        return cls(
+            refit,
+            likelihood.with_values(refit.likelihood.values),
+            np.concatenate([component.q.mean for component in refit.components]),
+            DenseCovariance.stacked(parts) if refit.is_mixture else parts[0],
+            np.log(refit.weights),
+            refit.components[0].score_variance,
         )
-        return result.with_only(component)
 
-    def faded(self, kept: float, prior: PriorValues) -> Self:
-        """Return the posterior with the weight of every row so far multiplied by `kept`.
+    def result(self, total_weight: float) -> FitResult:
+        """Return the last refit with this posterior in place of its own."""
+        refit, n_components = self.refit, self.log_weights.size
+        covariances: list[Any] = [self.covariance]
+        if refit.is_mixture:
+            assert isinstance(self.covariance, DenseCovariance)
+            covariances = self.covariance.unstacked(n_components)
+        family = LowRankGaussian if isinstance(self.covariance, LowRankCovariance) else Gaussian
+        diagnostics = replace(refit.diagnostics, elbo=None)
+        shared: dict[str, Any] = {
+            "data_site": None,
+            "diagnostics": diagnostics,
+            "tangent": _linearization_point(refit),
+            "score_variance": self.score_variance,
+        }
+        means = self.mean.reshape(n_components, -1)
+        components = tuple(
+            replace(component, q=family(mean, covariance), **shared)
+            for component, mean, covariance in zip(
+                refit.components, means, covariances, strict=True
+            )
+        )
+        plug_in = refit.plug_in
+        if plug_in is not None and self.score_variance is not None:
+            plug_in = replace(plug_in, score_variance=self.score_variance)
+        return replace(
+            refit,
+            components=components,
+            weights=np.maximum(softmax(self.log_weights, axis=0), 1e-300),
+            diagnostics=diagnostics,
+            plug_in=plug_in,
+            total_weight=total_weight,
+        )
 
-        Its natural parameters become a weighted average of their own values and the `prior`'s.
+    def including(self, rows: Rows, settings: Settings) -> FilterState:
+        """Return the state after these `rows`, which are on the host and in the user's units.
+
+        Raise `InvalidCandidate` if the rows' sites do not converge.
         """
-        precisions = np.resize(prior.precisions, self.mean.shape)
-        linear = precisions * ((0.0 if prior.mean is None else prior.mean) - self.mean)
-        precision = kept * self.precision + (1 - kept) * self.precision.structure.embed(precisions)
-        mean = self.mean + precision.solve((1 - kept) * linear[:, None])[:, 0]
-        scores = None if self.score_variance is None else kept * self.score_variance
-        return type(self)(mean, precision, scores)
-
-    def gram(self, jacobian: Array, curvature: Array) -> SymmetricMatrix:
-        """Return ``jacobian.T @ curvature @ jacobian``, in the structure of the precision."""
-        return self.precision.structure.gram(jacobian, curvature @ jacobian)
+        refit, scaling, state = self.refit, self.refit.scaling, self
+        most_outputs = min(_MAX_OUTPUTS, _MAX_JACOBIAN_ENTRIES // self.mean.size)
+        row_outputs = 1 if _has_separate_outputs(refit) else refit.model.sizes[-1]
+        batch_size = max(most_outputs // row_outputs, 1)
+        for start in range(0, rows.n_rows, batch_size):
+            batch = rows.batch(slice(start, start + batch_size))
+            batch = batch._replace(
+                y=(batch.y - scaling.target_center) / scaling.target_scale,
+                weight=refit.likelihood.noise.value / refit.loss_divisor * batch.weight,
+            )
+            state = _with_batch(state, batch, settings)
+        return state
 
 
 class _OutputPosterior(NamedTuple):
     """The Gaussian posterior of the new rows' outputs, measured from their earlier mean.
 
-    The m outputs of all rows form one flat vector. The natural parameters that the rule updates are
-    those of the rows' sites, without the prior.
+    In each of B parts, the m outputs of all rows form one column. The natural parameters that the
+    rule updates are those of the rows' sites, without the prior.
     """
 
-    prior_covariance: Array  # (m, m), before these rows
-    sites: Natural  # precision times mean (m,), and precision (m, m)
-    dual: Array  # (m,), the inverse of `prior_covariance` times `shift`
-    shift: Array  # (m,), the posterior mean
-    covariance: Array  # (m, m)
+    prior_covariance: Array  # (B, m, m), before these rows
+    sites: Natural  # precision times mean (B, m, 1), and precision (B, m, m)
+    dual: Array  # (B, m, 1), the inverse of `prior_covariance` times `shift`
+    shift: Array  # (B, m, 1), the posterior mean
+    covariance: Array  # (B, m, m)
 
     def natural(self) -> Natural:
         return self.sites
@@ -102,39 +172,20 @@ class _OutputPosterior(NamedTuple):
     def with_natural(self, value: Natural) -> _OutputPosterior:
         linear, curvature = value.parts
         prior = self.prior_covariance
-        system = identity(linear.shape[0], linear) + curvature @ prior
-        inverse = namespace(linear).linalg.inv(system)
+        inverse = np.linalg.inv(np.eye(prior.shape[1]) + curvature @ prior)
         dual = inverse @ linear
         return _OutputPosterior(prior, value, dual, prior @ dual, prior @ inverse)
 
+    @property
+    def variances(self) -> Array:
+        return self.covariance.diagonal(axis1=1, axis2=2) + 1e-300
 
-def filtered(
-    filter_state: FilterState,
-    result: FitResult,
-    likelihood: ObservationModel,
-    rows: Rows,
-    settings: Settings,
-) -> FilterState:
-    """Return the filter state after these `rows`, which are in the user's units.
-
-    `result` is the last refit, and supplies the scaling and the hyperparameters. Raise
-    `InvalidCandidate` if the rows' sites do not converge.
-    """
-    n_outputs, scaling = likelihood.n_outputs, result.scaling
-    most_outputs = min(_MAX_OUTPUTS, _MAX_JACOBIAN_ENTRIES // filter_state.mean.size)
-    batch_size = max(most_outputs // n_outputs, 1)
-    for start in range(0, rows.n_rows, batch_size):
-        batch = rows.batch(slice(start, start + batch_size))
-        kept, weight = forgetting(batch, settings)
-        if kept < 1:
-            filter_state = filter_state.faded(kept, result.mode.prior)
-        data_scale = result.likelihood.noise.value / result.loss_divisor
-        batch = batch._replace(
-            y=(batch.y - scaling.target_center) / scaling.target_scale,
-            weight=data_scale * weight,
-        )
-        filter_state = _with_batch(filter_state, result, likelihood, batch, settings)
-    return filter_state
+    def divergences(self) -> Array:
+        """Return each part's KL divergence from its prior."""
+        prior, curvature = self.prior_covariance, self.sites.parts[1]
+        log_dets = np.linalg.slogdet(np.eye(prior.shape[1]) + curvature @ prior).logabsdet
+        squares = (self.dual * self.shift).sum(axis=(1, 2))
+        return (squares - (curvature * self.covariance).sum(axis=(1, 2)) + log_dets) / 2
 
 
 def _linearization_point(result: FitResult) -> Array | None:
@@ -143,83 +194,125 @@ def _linearization_point(result: FitResult) -> Array | None:
     return q.mean if not result.model.is_linear and q.covariance.keeps_correlations else None
 
 
-def _linearized(result: FitResult, mean: Array, X: Array) -> tuple[Array, Array]:
-    """Return the outputs ``(rows, outputs)`` and their Jacobian ``(rows * outputs, weights)``."""
-    design, xp = result.scaling.design, namespace(mean)
-    if result.model.is_linear and result.model.sizes[-1] == 1:
+def _linearized(state: FilterState, X: Array) -> tuple[Array, Array]:
+    """Return each part's outputs (B, m), and their Jacobian (m, weights) that all parts share."""
+    refit, mean = state.refit, state.mean
+    design, network = refit.scaling.design, refit.model
+    if network.is_linear:
         jacobian = dense(design.rows(X))
-        return (jacobian @ mean)[:, None], jacobian
-    network = result.model
-    point = mean if (last_point := _linearization_point(result)) is None else last_point
+        if network.sizes[-1] > 1 and not _has_separate_outputs(refit):
+            by_output = np.eye(network.sizes[-1])[..., None] * jacobian[:, None, None, :]
+            jacobian = by_output.reshape(-1, network.n_weights)
+        return mean.reshape(-1, jacobian.shape[1]) @ jacobian.T, jacobian
+    point = mean if (last_point := _linearization_point(refit)) is None else last_point
     trace = network.forward(point, design.features(X))
-    seeds = (
-        xp.broadcast_to(s, trace.outputs.shape) for s in identity(result.model.sizes[-1], mean)
-    )
+    seeds = (np.broadcast_to(seed, trace.outputs.shape) for seed in np.eye(network.sizes[-1]))
     by_output = [network.jacobian(trace, network.backward(trace, seed)) for seed in seeds]
-    jacobian = xp.stack(by_output, axis=1)
-    return trace.outputs + jacobian @ (mean - point), xp.reshape(jacobian, (-1, mean.shape[0]))
+    jacobian = np.stack(by_output, axis=1).reshape(-1, mean.size)
+    return (trace.outputs.ravel() + jacobian @ (mean - point))[None], jacobian
 
 
-def _with_batch(
-    filter_state: FilterState,
-    result: FitResult,
-    likelihood: ObservationModel,
-    batch: Batch,
-    settings: Settings,
-) -> FilterState:
-    """Run the rule on one batch's sites until they converge, and add them to the filter state."""
-    outputs, jacobian = _linearized(result, filter_state.mean, batch.X)
-    outputs = batch.shifted(outputs)
-    cross_covariance = filter_state.precision.solve(jacobian.T)  # of the weights with the outputs
-    covariance = jacobian @ cross_covariance
-    zeros = np.zeros(jacobian.shape[0])
+def _with_batch(state: FilterState, batch: Batch, settings: Settings) -> FilterState:
+    """Run the rule on one batch's sites until they converge, and add them to the state."""
+    outputs, jacobian = _linearized(state, batch.X)
+    outputs = outputs if batch.offset is None else outputs + batch.offset
+    n_parts, size = outputs.shape
+    # The covariances (B, m, weights) of the outputs with the weights.
+    cross = state.covariance.times_rows(np.tile(jacobian, n_parts))
+    cross = cross.reshape(size, n_parts, -1).swapaxes(0, 1)
+    covariance, zeros = cross @ jacobian.T, np.zeros((n_parts, size, 1))
     q = _OutputPosterior(covariance, Natural((zeros, 0 * covariance)), zeros, zeros, covariance)
     rate, last_change = 1.0, math.inf
     for _ in range(_MAX_STEPS):
-        before = q
-        q = step(q, _target(q, outputs, likelihood, batch, settings), rate)
-        old_variance = before.covariance.diagonal() + 1e-300
-        variance = q.covariance.diagonal() + 1e-300
-        mean_change = np.abs(q.shift - before.shift) / np.sqrt(variance)
-        changes = mean_change + np.abs(variance / old_variance - 1)
+        before, (target, losses) = q, _target(state, state.likelihood, q, outputs, batch)
+        q = step(q, target, rate)
+        variances = q.variances
+        changes = np.abs(q.shift - before.shift)[..., 0] / np.sqrt(variances)
+        changes += np.abs(variances / before.variances - 1)
         if (change := float(changes.max()) / rate) < _TOLERANCE:
-            precision = filter_state.precision + filter_state.gram(jacobian, q.sites.parts[1])
-            if (scores := filter_state.score_variance) is not None:
-                weights = settings.class_weights
-                score_loss = likelihood if weights is None else ScoreVariance(likelihood, weights)
-                variances = _target(q, outputs, score_loss, batch, settings).parts[1]
-                scores = scores + result.loss_divisor * filter_state.gram(jacobian, variances)
-            return FilterState(filter_state.mean + cross_covariance @ q.dual, precision, scores)
-        if not math.isfinite(change):
             break
+        if not math.isfinite(change):
+            raise InvalidCandidate("The rows' sites are not finite.")
         if change > _LEAST_CONTRACTION * last_change:
             rate /= 2
         last_change = change
-    raise InvalidCandidate("The rows' sites did not converge.")
+    else:
+        raise InvalidCandidate("The rows' sites did not converge.")
+
+    # The losses are those of the last step's start, so the divergences must be too.
+    log_joint = (
+        state.log_weights - losses - before.divergences().reshape(losses.size, -1).sum(axis=1)
+    )
+    log_evidence = float(np.logaddexp.reduce(log_joint))
+    if (scores := state.score_variance) is not None:
+        loss, weights = state.likelihood, settings.class_weights
+        loss = loss if weights is None else ScoreVariance(loss, weights)
+        roots = _rows_of(_target(state, loss, q, outputs, batch)[0].parts[1], jacobian)
+        roots = np.split(roots, losses.size, axis=1)[log_joint.argmax()]
+        scores = scores + state.refit.loss_divisor * scores.structure.gram(roots, roots)
+    return FilterState(
+        state.refit,
+        state.likelihood,
+        state.mean + (q.dual.mT @ cross).ravel(),
+        state.covariance.with_rows(_rows_of(q.sites.parts[1], jacobian)),
+        log_joint - log_evidence,
+        scores,
+        state.loss - log_evidence,
+        state.deviations + _deviations(state, batch),
+    )
+
+
+def _deviations(state: FilterState, batch: Batch) -> Array:
+    """Return what a batch adds to the `deviations`, which only a centred linear model has."""
+    refit = state.refit
+    if not (refit.model.is_linear and refit.scaling.intercept):
+        return np.zeros((2, 1))
+    weights = refit.mode.q.mean.reshape(refit.model.sizes[-1], -1)
+    outputs = refit.scaling.design.outputs(batch.X, weights) - weights[:, -1]
+    return np.stack([outputs.sum(axis=0), np.sum(outputs**2, axis=0)])
+
+
+def _rows_of(curvatures: Array, jacobian: Array) -> Array:
+    """Return rows (m, B * weights) whose Gram matrix has each part's curvature as its blocks."""
+    values, vectors = np.linalg.eigh(curvatures)
+    rows = np.sqrt(np.maximum(values, 0.0))[..., None] * vectors.mT @ jacobian
+    return rows.swapaxes(0, 1).reshape(len(jacobian), -1)
 
 
 def _target(
+    state: FilterState,
+    likelihood: ObservationModel,
     q: _OutputPosterior,
     outputs: Array,
-    likelihood: ObservationModel,
     batch: Batch,
-    settings: Settings,
-) -> Natural:
-    """Return the rule's target for the rows' sites, from the loss's expected derivatives."""
-    mean = outputs + q.shift.reshape(outputs.shape)
-    row = np.arange(outputs.shape[0])
-    is_joint = likelihood.is_joint
-    variance = q.covariance.diagonal().reshape(outputs.shape)
-    if is_joint:
-        variance = q.covariance.reshape(outputs.shape * 2)[row, :, row, :]
-    terms = likelihood.expected_terms(batch.y, mean, variance)
-    if settings.traits.has_unreliable_curvature:
-        terms = terms._replace(curvature=likelihood.terms(batch.y, mean).curvature)
-    if is_joint:
-        blocks = np.zeros(outputs.shape * 2)
-        blocks[row, :, row, :] = batch.weight[:, None, None] * terms.curvature
+) -> tuple[Natural, Array]:
+    """Return the rule's target for the rows' sites, and each component's expected loss."""
+    n_components, n_rows, n_outputs = state.log_weights.size, batch.y.size, likelihood.n_outputs
+    is_separate = _has_separate_outputs(state.refit)
+
+    def by_row(values: Array) -> Array:
+        return values.T if is_separate else values.reshape(-1, n_outputs)
+
+    def by_part(values: Array) -> Array:
+        return values.T if is_separate else values.reshape(outputs.shape)
+
+    mean, row = by_row(outputs + q.shift[..., 0]), np.arange(n_rows)
+    y, weight = (np.concatenate([each] * n_components) for each in (batch.y, batch.weight))
+    pairs = (n_components, n_rows, n_outputs, n_rows, n_outputs)
+    if likelihood.is_joint:
+        variance = q.covariance.reshape(pairs)[:, row, :, row, :].swapaxes(0, 1)
+        variance = variance.reshape(-1, n_outputs, n_outputs)
+    else:
+        variance = by_row(q.variances)
+    terms = likelihood.expected_terms(y, mean, variance)
+    if state.refit.traits.has_unreliable_curvature:
+        terms = terms._replace(curvature=likelihood.terms(y, mean).curvature)
+    if likelihood.is_joint:
+        blocks, own = np.zeros(pairs), weight[:, None, None] * terms.curvature
+        blocks[:, row, :, row, :] = own.reshape(*pairs[:3], n_outputs).swapaxes(0, 1)
         curvature = blocks.reshape(q.covariance.shape)
     else:
-        curvature = np.diag(np.maximum(batch.weight[:, None] * terms.curvature, 0).ravel())
-    negative_gradient = -(batch.weight[:, None] * terms.gradient).ravel()
-    return Natural((negative_gradient + curvature @ q.shift, curvature))
+        own = by_part(np.maximum(weight[:, None] * terms.curvature, 0.0))
+        curvature = own[..., None] * np.eye(own.shape[1])
+    linear = curvature @ q.shift - by_part(weight[:, None] * terms.gradient)[..., None]
+    return Natural((linear, curvature)), terms.loss.reshape(n_components, -1) @ batch.weight

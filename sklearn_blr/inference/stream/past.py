@@ -1,59 +1,52 @@
-"""Summarise a fit's rows as an accumulated site, and convert that site to a new scaling."""
+"""Summarise a fit's rows as an accumulated site, and carry that site to new scales and weights."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
+from sklearn_blr.backend import Array
 from sklearn_blr.data.scaling import Scaling
-from sklearn_blr.families import Gaussian
+from sklearn_blr.families.covariance import Dense, DenseMatrix, DiagonalMatrix, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import LowRankGaussian, RowSpaceGaussian
-from sklearn_blr.inference.problem import AccumulatedSite
+from sklearn_blr.inference.large.choice import keeps_dense_site
+from sklearn_blr.inference.problem import AccumulatedSite, Problem
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream import wide
+from sklearn_blr.inference.stream.stand_in import StandIn
 from sklearn_blr.inference.warm_start import carried_weights, rescaling
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.result import FitResult
 
 
-def streamable(result: FitResult) -> FitResult:
-    """Return a fit's mode, with a covariance that a stream can update.
+def accumulated_site(
+    result: FitResult, settings: Settings, problem: Problem | None = None
+) -> AccumulatedSite:
+    """Return the site that replaces all rows of a fit from now on.
 
-    A large fit's own structure gives way to that of its data site, which is dense or diagonal. A
-    diagonal site is chosen to keep each weight's variance, unlike the precision's diagonal.
+    With the fit's `problem`, a large model's curvature comes from the rows themselves.
     """
-    mode = result.mode
-    if not isinstance(mode.q, LowRankGaussian):
-        return result.with_only(mode)
-    site, scale = mode.data_site, mode.likelihood.noise.value / result.loss_divisor
-    assert site is not None
-    precisions = np.resize(mode.prior.precisions, mode.q.mean.shape)
-    embed = site.curvature.structure.embed
-    if not (is_dense := site.curvature.keeps_correlations):
-        curvatures = np.maximum(1 / mode.q.covariance.diagonal() - precisions, 0.0) / scale
-        site = replace(site, curvature=embed(curvatures))
-    q = Gaussian(mode.q.mean, (embed(precisions) + scale * site.curvature).factorize().compact())
-    streamed = result.with_only(replace(mode, q=q, data_site=site))
-    return replace(streamed, covariance_type="full" if is_dense else "diag")
-
-
-def accumulated_site(result: FitResult, settings: Settings) -> AccumulatedSite:
-    """Return the site that replaces all rows of a fit from now on."""
     component = result.mode
     q, site, scores = component.q, component.data_site, component.score_variance
     assert site is not None
+    is_wide = isinstance(q, LowRankGaussian) and not site.curvature.keeps_correlations
     if isinstance(q, RowSpaceGaussian):  # New rows need not lie in the old rows' space.
-        space = q.covariance.space
-        site = site.at(q.inner_mean)
-        structure = settings.structure(1)
+        space, site = q.covariance.space, site.at(q.inner_mean)
         linear = space.transposed().to_weights(site.linear[:, None])[:, 0]
-        site = DataSite(
-            q.mean, site.loss, linear, space.map_curvature_back(site.curvature, structure)
-        )
-        scores = scores and space.map_curvature_back(scores, structure)
-    # The site is never revised, so a negative estimate of a curvature would stay for ever.
+        site = DataSite(q.mean, site.loss, linear, site.curvature)
+        if not (is_wide := not keeps_dense_site(settings, q.mean.size)):
+            is_auto = settings.covariance_is_auto and not settings.solver.is_stochastic
+            structure = Dense() if is_auto else settings.structure(1)
+            site = replace(site, curvature=space.map_curvature_back(site.curvature, structure))
+            scores = scores and space.map_curvature_back(scores, structure)
+    if is_wide:
+        site, scores = replace(site, curvature=_wide_curvature(result, settings, problem)), None
+    # A negative estimate of a curvature would stay for ever.
     site = replace(site, curvature=site.curvature.without_negatives())
     values = result.likelihood.values
     return AccumulatedSite(
@@ -61,10 +54,25 @@ def accumulated_site(result: FitResult, settings: Settings) -> AccumulatedSite:
     )
 
 
+def _wide_curvature(result: FitResult, settings: Settings, problem: Problem | None) -> Any:
+    """Return a `GramCurvature` or, if the user asks for a diagonal covariance, its diagonal."""
+    if problem is None:
+        curvature = wide.curvature_of_fit(result)
+    else:
+        past = problem.past_site(result.likelihood)
+        empty = wide.empty_curvature(result.scaling, result.model.sizes[-1])
+        earlier: Any = empty if past is None else past.curvature
+        curvature = wide.with_rows(earlier, problem.rows_in_memory, result)
+    is_diagonal = settings.solver.is_stochastic or (
+        settings.covariance_type == "diag" and not settings.covariance_is_auto
+    )
+    return DiagonalMatrix(curvature.diagonal()) if is_diagonal else curvature
+
+
 def rescaled_site(past: AccumulatedSite, scaling: Scaling, settings: Settings) -> AccumulatedSite:
     """Return a linear model's accumulated site under a new `scaling`.
 
-    The curvature must be dense, because a change of centre correlates the weights with the
+    The curvature must keep correlations, because a change of centre correlates the weights with the
     intercept.
     """
     site, width = past.site, scaling.design.width
@@ -82,3 +90,72 @@ def rescaled_site(past: AccumulatedSite, scaling: Scaling, settings: Settings) -
         site = replace(site, loss=site.loss + past.weight * math.log(target_ratio))
     scores = past.score_variance and past.score_variance.pulled_back(units, factors)
     return replace(past, site=site, scaling=scaling, score_variance=scores)
+
+
+def moved(past: AccumulatedSite, old: StandIn, new: StandIn) -> AccumulatedSite:
+    """Return the site at the `new` stand-in's weights and likelihood. It is now at the `old` one's.
+
+    The site is the stand-in's quadratic approximation plus a *correction*, which is what the rows
+    themselves added to it. The stand-in's part is computed afresh, and the correction stays the
+    same quadratic. Where the curvature falls, the correction's falls with it, or it could outweigh
+    the rest.
+    """
+    site, shift = past.site, new.weights.ravel() - past.site.anchor
+    kept = min(new.totals.sum() / max(old.totals.sum(), 1e-300), 1.0)
+    curvature, growth = _moved_curvature(site.curvature, old, new, kept)
+    # Such a curvature falls because the noise grows, or because rows leave the loss's corner. That
+    # weakens their pull on the weights too, and so the correction's.
+    weakening = 1.0
+    if new.likelihood.traits.has_unreliable_curvature:
+        weakening = min(new.totals[0] / max(old.totals[0], 1e-300), 1.0)
+    pull = -weakening * (site.linear + old.gradient)
+    change = weakening * (site.curvature @ shift - old.times(shift))
+    change = (change + curvature @ shift - new.times(shift)) / 2
+    if not isinstance(curvature, DenseMatrix):
+        change = _trusted_part(change.reshape(new.weights.shape), old, new).ravel()
+    loss = new.loss + weakening * (site.loss - old.loss) + float(shift @ (pull + change / 2))
+    return replace(
+        past,
+        site=DataSite(new.weights.ravel(), loss, -(new.gradient + pull + change), curvature),
+        likelihood_values=new.likelihood.values,
+        score_variance=past.score_variance and growth * past.score_variance,
+    )
+
+
+def _trusted_part(change: Array, old: StandIn, new: StandIn) -> Array:
+    """Return what to believe of the `change` (K, width) in the correction's gradient.
+
+    A curvature that is not dense is too rough to be followed through a large change of its size.
+    Nor does it know that softmax ignores a shift that is common to all outputs.
+    """
+    ratios = (new.totals + 1e-300) / (old.totals + 1e-300)
+    change = change * np.minimum(ratios, 1 / ratios).min() ** 2
+    return change - change.mean(axis=0) * new.likelihood.ignores_common_shift
+
+
+def _moved_curvature(
+    curvature: SymmetricMatrix, old: StandIn, new: StandIn, kept: float
+) -> tuple[SymmetricMatrix, float]:
+    """Return the curvature at the `new` stand-in, and the factor by which its trace has grown.
+
+    One that is not dense keeps its correlations, and only each output's total changes.
+    """
+    before = curvature.diagonal().reshape(new.weights.shape)
+    if isinstance(curvature, DenseMatrix):
+        structure = curvature.structure
+        correction = curvature - old.matrix(structure)
+        dense = (new.matrix(structure) + kept * correction).positive_part()
+        return dense, float(dense.diagonal().sum() / max(before.sum(), 1e-300))
+    totals = _totals(before, new.scaling) + 1e-300
+    shares = np.minimum(new.totals / (old.totals + 1e-300), 1.0)
+    growths = np.maximum(new.totals / totals + shares * (1 - old.totals / totals), shares)
+    unit = sparse.eye_array(before.shape[1], format="csr")
+    return curvature.pulled_back(unit, np.sqrt(growths)), float(growths.mean())
+
+
+def _totals(diagonals: Array, scaling: Scaling) -> Array:
+    """Return the sum of the rows' curvatures in each output, from the weights' (K, width)."""
+    if scaling.intercept:
+        return diagonals[:, -1]
+    columns = scaling.columns
+    return diagonals.sum(axis=1) / np.sum((columns.variance + columns.mean**2) / columns.scale**2)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from sklearn_blr.families.fitted import RowSpaceGaussian
+from sklearn_blr.data.buffer import BUFFER_ROWS
+from sklearn_blr.families.fitted import LowRankGaussian, RowSpaceGaussian
 from sklearn_blr.families.stochastic import MeanField
 from sklearn_blr.inference.plan import plan, with_solver
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream.stream import NETWORK_BUFFER_ROWS
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVER_SPECS, SolverSpec
@@ -36,10 +36,10 @@ def structure_of_settings(settings: Settings, likelihood: Likelihood) -> dict[st
 def structure_of_result(result: FitResult, likelihood: Likelihood) -> dict[str, Any]:
     """Return the same parameters as `structure_of_settings`, for a fitted model.
 
-    A fit in the row space leaves the covariance type undecided, because its stream must cover all
-    the weights.
+    A wide or large fit leaves the covariance type undecided, because its own structure depends on
+    its rows.
     """
-    is_in_row_space = isinstance(result.mode.q, RowSpaceGaussian)
+    is_undecided = isinstance(result.mode.q, RowSpaceGaussian | LowRankGaussian)
     return {
         "likelihood": result.traits.name,
         "solver": result.solver,
@@ -47,7 +47,7 @@ def structure_of_result(result: FitResult, likelihood: Likelihood) -> dict[str, 
         "likelihood__quantile": getattr(likelihood, "quantile", None),
         "hidden_layer_sizes": result.model.sizes[1:-1],
         "activation": None if result.model.is_linear else result.model.activation,
-        "covariance_type": None if is_in_row_space else result.covariance_type,
+        "covariance_type": None if is_undecided else result.covariance_type,
     }
 
 
@@ -59,10 +59,12 @@ def plan_stream(
     `last` is the result of `structure_of_settings` for the previous call, and is empty for the
     first one. Each "auto" keeps the value that it has there.
     """
-    settings = replace(settings, is_stream=True)
+    settings = replace(settings, is_stream=True, may_have_past=True)
     if not last:  # Plan for a full buffer, however few the first rows are.
-        return plan(settings, max(n_rows, NETWORK_BUFFER_ROWS), n_features, n_classes)
-    if is_auto := settings.solver_is_auto:  # `plan` must not choose again.
+        return plan(settings, max(n_rows, BUFFER_ROWS), n_features, n_classes)
+    is_auto = settings.solver_is_auto
+    if is_auto and (settings.hidden_layer_sizes or settings.solver.name != last["solver"]):
+        # `plan` must not choose again.
         settings = replace(with_solver(settings, last["solver"]), solver_is_auto=False)
     if settings.covariance_type is None and not settings.solver.is_online:
         settings = replace(settings, covariance_type=last["covariance_type"])

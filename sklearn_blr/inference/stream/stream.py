@@ -3,43 +3,50 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
-from scipy import sparse
 
-from sklearn_blr.backend import Array, Device, as_float, is_sparse, to_host
+from sklearn_blr.backend import HOST, Device, to_host
 from sklearn_blr.data import Rows
-from sklearn_blr.data.scaling import scaling_of
+from sklearn_blr.data.buffer import appended, is_full, joined
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.families.fitted import RowSpaceGaussian
-from sklearn_blr.inference.fit import fit
-from sklearn_blr.inference.linear import Undetermined
-from sklearn_blr.inference.online import online_scaling
-from sklearn_blr.inference.problem import AccumulatedSite, build_problem
+from sklearn_blr.families.fitted import LowRankGaussian
+from sklearn_blr.inference.integration import integrate
+from sklearn_blr.inference.linear import Undetermined, explaining_undetermined
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream.diagonal import fit_diagonal
-from sklearn_blr.inference.stream.filtering import FilterState, filtered
+from sklearn_blr.inference.stream.filtering import FilterState, can_filter
 from sklearn_blr.inference.stream.forgetting import forgetting, kept_share
-from sklearn_blr.inference.stream.past import accumulated_site, rescaled_site
+from sklearn_blr.inference.stream.linear import refit_linear
+from sklearn_blr.inference.stream.network import refit_network
+from sklearn_blr.inference.stream.online import continue_online
+from sklearn_blr.inference.stream.past import accumulated_site
+from sklearn_blr.inference.stream.summary import Summary
 from sklearn_blr.result import FitResult
 
-# The size of the buffer, in rows. A larger buffer comes closer to `fit`, but makes each refit
-# slower and a saved model larger.
-_LINEAR_BUFFER_ROWS = 256  # or twice the features, if that is more
-NETWORK_BUFFER_ROWS = 1024  # also for a diagonal covariance. Their sites are rougher.
 # A refit is due when the total sample weight has grown by this share. Refits thus become rarer as
 # the hyperparameters become better known.
 _REFIT_GROWTH = 0.5
+# The filter forgets nothing, so a refit is also due once earlier rows should have faded this far.
+_LEAST_KEPT = 0.85
 # A linear model's batch is filtered only within these two limits. A refit is as fast beyond them.
-_FILTERED_ROWS = 128
-_FILTERED_ENTRIES = 2**20  # rows x weights
-# The filter inverts a matrix over a row's outputs, which past this size costs more than a refit.
-_FILTERED_OUTPUTS = 256
+_FILTERED_OUTPUTS = 128  # rows x outputs
+_FILTERED_ENTRIES = 2**22  # rows x weights
+# A smaller batch never leaves its refit until later, as its caller probably predicts after each.
+_LEAST_WAITING_ROWS = 8
+_BY_ROW_TOLERANCE = 0.1  # in sds, for such a batch's refit. The filter is no more exact.
+# The filter assumes that new rows are like the earlier ones. They are *surprising* if their loss
+# exceeds the earlier rows' average by this many nats, times the square root of their weight.
+_SURPRISE = 3.0
+_SHIFT_ERRORS = 3.5  # So are rows whose mean output is this many standard errors from the usual.
+# Surprising rows get a refit once they have this share of the weight. A network's is slower.
+_SURPRISING_SHARE, _NETWORK_SURPRISING_SHARE = 0.02, 0.1
+# So do rows that move a linear model's intercept by both this many sds and this many widths of the
+# loss. The earlier rows' curvature, which the filter keeps, is then out of date.
+_MOVED_STDS, _MOVED_WIDTHS = 3.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -51,136 +58,171 @@ class Stream:
     """
 
     structure: dict[str, Any]  # the estimator's parameters that may not change
-    past: AccumulatedSite | None = None  # the rows that are no longer stored
+    summary: Summary = field(default_factory=Summary)  # of the rows that are no longer stored
     recent: tuple[Rows, ...] = ()  # the buffer, batch by batch
-    n_recent: int = 0  # the number of rows in the buffer
-    result: FitResult | None = None  # of the last refit
+    result: FitResult | None = None  # of the last refit, at its most probable hyperparameters
     weight_since_refit: float = 0.0  # the sample weight of the rows that `result` lacks
+    n_first: int = 0  # as in `continue_online`
     filter_state: FilterState | None = None  # the posterior of `result`, with those rows added
 
     @classmethod
     def after(
         cls, result: FitResult | None, structure: dict[str, Any], settings: Settings
     ) -> Stream:
-        """Return a stream with an empty buffer that continues from `result`, if there is one."""
+        """Return a stream with an empty buffer that continues from a fit, if there is one."""
         if result is None or settings.solver.is_online:
             return cls(structure, result=result)
-        return cls(structure, accumulated_site(result, settings), result=result)
+        result = result.with_only(result.mode)
+        return cls(structure, Summary(accumulated_site(result, settings)), result=result)
 
     def including(self, rows: Rows, settings: Settings) -> Stream:
         """Return the stream with these rows added, by filtering, by a refit, or by storing them."""
         if settings.solver.is_online:
-            return self._including_online(rows, settings)
-        device = rows.device
-        n_recent = self.n_recent + rows.n_rows
-        if n_recent >= _capacity(settings, rows.X.shape[1]):
-            result = self._refit(_joined((*self.recent, rows), device), settings, is_last=True)
-            return Stream.after(result, self.structure, settings)
-        rows = _host_copy(rows)
+            result, recent, n_first = continue_online(
+                self.result, self.recent, self.n_first, rows, settings
+            )
+            return Stream(self.structure, recent=recent, result=result, n_first=n_first)
+        is_exact = _has_exact_site(settings)
+        if is_full((*self.recent, rows), is_exact=is_exact):
+            return self._discarding(joined((*self.recent, rows), rows.device), settings)
         grown = replace(
             self,
-            recent=(*self.recent, rows),
-            n_recent=n_recent,
+            recent=appended(self.recent, rows),
             weight_since_refit=self.weight_since_refit + rows.total_weight,
             filter_state=None,
         )
-        # A squared loss's sites do not depend on q, so the refit can wait until it is needed.
-        if settings.traits.conjugate and not _uses_network_solver(settings):
+        if is_exact:  # The site does not depend on q, so the refit can wait until it is needed.
             return grown
-        if (last := self.result) is not None and self._can_filter(rows, settings):
-            with suppress(InvalidCandidate, LinAlgError):
-                filter_state = self.filter_state or FilterState.of(last)
-                likelihood = settings.likelihood_for(last.scaling, last.total_weight)
-                likelihood = likelihood.with_values(last.likelihood.values)
-                return replace(
-                    grown, filter_state=filtered(filter_state, last, likelihood, rows, settings)
-                )
+        if (last := self.result) is not None and not grown._is_due(last, settings):
+            filter_state = self._filtered(last, rows, settings)
+            if filter_state is not None and not grown._is_out_of_date(filter_state):
+                return replace(grown, filter_state=filter_state)
+            # A refit can wait until it is read, unless these rows might be ones that it refuses.
+            is_safe = filter_state is not None or not self._is_current or _rarely_refuses(last)
+            if is_safe and rows.n_rows >= _LEAST_WAITING_ROWS:
+                return grown
+        return grown._refitted(rows, settings)
+
+    def _refitted(self, newest: Rows, settings: Settings) -> Stream:
+        """Return the stream after a refit that keeps the buffer, with its `newest` rows."""
+        is_by_row = newest.n_rows < _LEAST_WAITING_ROWS and not _uses_network_solver(settings)
+        if is_by_row and settings.tol is None:
+            settings = replace(settings, tol=_BY_ROW_TOLERANCE)
         try:
-            return replace(grown, result=grown.posterior(settings, device), weight_since_refit=0.0)
+            result = self._refit(joined(self.recent, newest.device), settings)[0]
         except Undetermined:  # Under a flat prior, more rows may yet determine the weights.
-            return replace(grown, result=None)
-
-    def _including_online(self, rows: Rows, settings: Settings) -> Stream:
-        """Return the stream after an online solver has taken these rows.
-
-        Such a solver cannot change its scaling, and the first few rows give a poor one. So it
-        starts again on all rows so far whenever their number passes a power of two, until the
-        buffer is full.
-        """
-        previous, recent = self.result, self.recent
-        count = self.n_recent + rows.n_rows
-        if settings.standardize and (previous is None or recent):
-            recent = (*recent, rows)
-            if count.bit_length() > self.n_recent.bit_length():
-                previous, rows = None, _joined(recent, rows.device)
-            recent = (*recent[:-1], _host_copy(recent[-1])) if count < _LINEAR_BUFFER_ROWS else ()
-        link, intercept = settings.traits.link, settings.fit_intercept
-        scaling = previous.scaling if previous else scaling_of(rows, link, intercept)
-        problem = build_problem(rows, online_scaling(scaling, settings, previous), settings)
-        result = fit(problem, previous)
-        return Stream(self.structure, None, recent, count * bool(recent), result)
-
-    def _can_filter(self, rows: Rows, settings: Settings) -> bool:
-        """Return whether these rows can be added by filtering, so that no refit is needed yet."""
-        result = self.result
-        if (
-            result is None
-            or isinstance(result.mode.q, RowSpaceGaussian)
-            or (self.weight_since_refit and not self.filter_state)
-        ):
-            return False
-        if result.model.sizes[-1] > _FILTERED_OUTPUTS or _has_other_values(result, settings):
-            return False
-        is_due = self.weight_since_refit + rows.total_weight >= _REFIT_GROWTH * result.total_weight
-        is_small = rows.n_rows <= min(
-            _FILTERED_ROWS, max(_FILTERED_ENTRIES // result.model.n_weights, 1)
-        )
-        return not is_due and (is_small or _uses_network_solver(settings))
+            return replace(self, result=None)
+        # A prediction and the next row's filter both need the integrated result.
+        starts_filter = is_by_row and can_filter(result)
+        state = FilterState.of(integrate(result, settings), settings) if starts_filter else None
+        return replace(self, result=result, weight_since_refit=0.0, filter_state=state)
 
     def posterior(self, settings: Settings, device: Device) -> FitResult:
         """Return the result for all rows so far. Any refit that this needs runs on `device`."""
-        if self.result is not None and self.filter_state is not None:
+        result = self.result
+        if self.filter_state is not None and not self.weight_since_refit:
+            return self.filter_state.refit
+        if result is not None and self.filter_state is not None:
             kept = kept_share(self.weight_since_refit, settings.half_life)
-            weight = kept * self.result.total_weight + self.weight_since_refit
-            return replace(self.filter_state.applied_to(self.result), total_weight=weight)
-        if self.result is not None and not self.weight_since_refit:
-            return self.result
-        return self._refit(_joined(self.recent, device), settings)
+            return self.filter_state.result(kept * result.total_weight + self.weight_since_refit)
+        if result is None or self.weight_since_refit:
+            with explaining_undetermined():
+                if not self.recent:
+                    raise InvalidCandidate("The stream was saved before it had a posterior.")
+            result = self._refit(joined(self.recent, device), settings)[0]
+        return integrate(result, settings)
 
-    def _refit(self, rows: Rows, settings: Settings, *, is_last: bool = False) -> FitResult:
-        """Fit the buffer's `rows` together with the accumulated site.
+    def without_rows(self, settings: Settings) -> Stream:
+        """Return the stream as it is saved: with the buffer's rows moved into the summary."""
+        stream = self
+        if settings.solver.is_online:
+            stream = replace(self, recent=())
+        elif self.recent:
+            # Saving must not use up the numbers of the user's own generator, or show progress.
+            settings = replace(settings, rng=np.random.default_rng(0), verbose=False)
+            stream = self._discarding(joined(self.recent, HOST), settings)
+        cells = stream.summary.cells
+        return replace(stream, summary=replace(stream.summary, cells=cells and cells.anonymized()))
 
-        `is_last` says that the rows are about to be discarded.
-        """
-        past, weight, previous = self.past, rows.total_weight, self.result
-        kept, faded = forgetting(rows.batch(slice(None)), settings)
-        past = past and past.faded(kept)
-        # Only a linear model's dense site can follow a change of scale.
-        if past is not None and (
-            _uses_network_solver(settings) or settings.covariance_type == "diag"
-        ):
-            scaling = past.scaling
-        else:
-            scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
-            if past is not None:
-                share = weight / (weight + past.weight)
-                forgets = settings.half_life is not None
-                scaling = past.scaling.merged(scaling, share, forgets=forgets)
-                past = rescaled_site(past, scaling, settings)
+    @property
+    def _is_current(self) -> bool:
+        """Whether the last refit or the filter has taken all rows so far."""
+        return self.filter_state is not None or not self.weight_since_refit
+
+    def _is_due(self, last: FitResult, settings: Settings) -> bool:
+        """Return whether it is time for the refit that follows the `last` one."""
+        return (
+            self.weight_since_refit >= _REFIT_GROWTH * last.total_weight
+            or kept_share(self.weight_since_refit, settings.half_life) < _LEAST_KEPT
+            or _has_other_values(last, settings)
+        )
+
+    def _filtered(self, last: FitResult, rows: Rows, settings: Settings) -> FilterState | None:
+        """Return the filter's state after these rows, or None if they are left to a refit."""
+        most_rows = min(
+            _FILTERED_OUTPUTS // last.model.sizes[-1], _FILTERED_ENTRIES // last.model.n_weights
+        )
+        most_rows = max(most_rows, 1)
+        is_small = rows.n_rows <= most_rows or _uses_network_solver(settings)
+        if is_small and self._is_current and can_filter(last):
+            with suppress(InvalidCandidate, LinAlgError):
+                state = self.filter_state or FilterState.of(integrate(last, settings), settings)
+                return state.including(rows.mapped(to_host), settings)
+        return None
+
+    def _is_out_of_date(self, state: FilterState) -> bool:
+        """Return whether the rows since the last refit are too unusual to be filtered."""
+        refit, weight = state.refit, self.weight_since_refit
+        mode, model = refit.mode, refit.model
+        assert mode.data_site is not None
+        scale = mode.likelihood.noise.value / refit.loss_divisor
+        usual = scale * mode.data_site.loss / refit.total_weight
+        share = _SURPRISING_SHARE if model.is_linear else _NETWORK_SURPRISING_SHARE
+        # A new row's loss also exceeds a fitted row's by chance, most of all in a young stream.
+        chance = _SURPRISE * math.sqrt(weight) + weight * min(
+            model.n_weights / refit.total_weight, 1
+        )
+        sums, squares = state.deviations
+        is_shifted = np.any(sums**2 > _SHIFT_ERRORS**2 * squares)
+        is_surprising = is_shifted or state.loss - weight * usual > chance
+        if is_surprising and weight >= share * refit.total_weight:
+            return True
+        if not (model.is_linear and refit.scaling.intercept):
+            return False
+        width = refit.scaling.design.width
+        first = refit.components[0].q
+        moves = np.abs(state.mean[: first.mean.size] - first.mean)[width - 1 :: width]
+        stds = np.sqrt(first.covariance.diagonal()[width - 1 :: width])
+        return bool(
+            np.any((moves > _MOVED_STDS * stds) & (moves > _MOVED_WIDTHS * mode.likelihood.width))
+        )
+
+    def _discarding(self, rows: Rows, settings: Settings) -> Stream:
+        """Return the stream after a refit on the buffer's `rows`, which then join the summary."""
+        with suppress(Undetermined):
+            result, summary = self._refit(rows, settings, discards=True)
+            assert summary is not None
+            if result.diagnostics.converged or np.any(result.mode.prior.precisions):
+                return Stream(self.structure, summary, result=result)
+        # Under a flat prior the weights are still infinite. A learnt prior gives finite ones, at
+        # which to make the site.
+        learnt = replace(settings, prior_precision=None, named_precisions=None, groups=None)
+        summary = replace(self, result=None)._refit(rows, learnt, discards=True)[1]
+        assert summary is not None
+        return Stream(self.structure, summary)
+
+    def _refit(
+        self, rows: Rows, settings: Settings, *, discards: bool = False
+    ) -> tuple[FitResult, Summary | None]:
+        """Fit the buffer's `rows` together with the summary. See `refit_linear` for the result."""
+        kept, weight = forgetting(rows.batch(slice(None)), settings)
         if settings.half_life is not None:
-            rows = replace(rows, weight=faded)
-        problem = build_problem(rows, scaling, settings, past)
-        if (
-            past
-            and previous
-            and previous.model.is_linear
-            and not past.site.curvature.keeps_correlations
-        ):
-            result = fit_diagonal(problem, previous, is_last=is_last)
-            return self._with_calibration(replace(result, factors=previous.factors))
-        if past is None or (settings.traits.conjugate and not _uses_network_solver(settings)):
-            previous = None  # Without a warm start, the result is exactly that of `fit`.
-        return self._with_calibration(fit(problem, previous))
+            rows = replace(rows, weight=weight)
+        refit = refit_network if settings.hidden_layer_sizes else refit_linear
+        result, summary = refit(
+            self.summary.faded(kept), rows, settings, self.result, discards=discards
+        )
+        return self._with_calibration(result), summary
 
     def _with_calibration(self, result: FitResult) -> FitResult:
         """Return a refit with the calibration of the `fit` that began the stream, if it had one.
@@ -191,6 +233,12 @@ class Stream:
             return result
         share = min(self.result.total_weight / result.total_weight, 1.0)
         return replace(result, calibration=replace(calibration, factor=calibration.factor**share))
+
+
+def _rarely_refuses(result: FitResult) -> bool:
+    """Return whether any valid rows can be fitted, or a refit is too slow to find that out."""
+    is_bounded = result.n_classes and not result.traits.user_defined
+    return bool(is_bounded) or isinstance(result.mode.q, LowRankGaussian)
 
 
 def _has_other_values(result: FitResult, settings: Settings) -> bool:
@@ -206,38 +254,10 @@ def _has_other_values(result: FitResult, settings: Settings) -> bool:
     return result.temperature != settings.temperature
 
 
-def _host_copy(rows: Rows) -> Rows:
-    """Return a copy of the rows on the host, because the caller may reuse its arrays."""
-    return rows.mapped(lambda part: to_host(part).copy())
-
-
 def _uses_network_solver(settings: Settings) -> bool:
     """Return whether the fit treats the model as a network, as a minibatch solver always does."""
     return bool(settings.hidden_layer_sizes) or settings.solver.is_stochastic
 
 
-def _capacity(settings: Settings, n_features: int) -> int:
-    """Return the number of rows at which the buffer is full."""
-    if _uses_network_solver(settings) or settings.covariance_type == "diag":
-        return NETWORK_BUFFER_ROWS
-    return max(_LINEAR_BUFFER_ROWS, 2 * n_features)
-
-
-def _joined(parts: Sequence[Rows], device: Device) -> Rows:
-    """Concatenate batches of rows, and move them to `device`."""
-
-    def join(values: Sequence[Array]) -> Array:
-        if values[0] is None:
-            return None
-        if len(values) == 1:
-            return device.move_if_room(values[0])
-        if any(map(is_sparse, values)):
-            matrices = [sparse.csr_array(to_host(part)) for part in values]
-            return device.move_if_room(sparse.vstack(matrices, format="csr"))
-        *kept, newest = values  # Only the newest can be on a device.
-        blocks = np.concatenate(kept), newest
-        return device.xp.concat([as_float(device.move(block)) for block in blocks])
-
-    if any(part.is_weighted for part in parts):
-        parts = [replace(part, weight=part.batch(slice(None)).weight) for part in parts]
-    return Rows(*map(join, zip(*(part.parts for part in parts), strict=True)))
+def _has_exact_site(settings: Settings) -> bool:
+    return settings.traits.conjugate and not _uses_network_solver(settings)

@@ -292,6 +292,40 @@ def continue_filter(
     return _outcome(summary, centering, series, learn_noises(series, report), last.elbo)
 
 
+def relearn_noises(
+    X: Array,
+    y: Array,
+    last: KalmanResult,
+    centering: Array | None,
+    is_learnt: Array,
+    learns_likelihood: bool,
+    settings: KalmanSettings,
+    report: Report,
+) -> KalmanFit:
+    """Do what `continue_filter` does, but learn the marked process variances from these steps.
+
+    The `last` step comes first, as a missing one, so that the drift since then is learnt too.
+    """
+    n_seen = float(np.sum(~np.isnan(y)))
+    likelihood = settings.likelihood.configured(FitContext(last.scaling, n_seen))
+    likelihood = likelihood.with_values(last.likelihood.values)
+    if not learns_likelihood:
+        likelihood = likelihood.fixed_at(last.likelihood.values)
+    design = _scaled_design(X, last.scaling, centering)
+    design, y = namespace(design).concat([design[:1, :], design]), np.append(np.nan, y)
+    variances = np.where(is_learnt, np.nan, last.variances)
+    drift = Drift(last.transition, variances, (last.mean, last.covariance))
+    series = _series(design, y, last.scaling, drift, likelihood, likelihood.noise, settings)
+    fit = learn_noises(series, report)
+    likelihood = fit.likelihood.with_noise(fit.noise, _noise_dof(series, fit))
+    summary = _Summary(
+        last.scaling,
+        last.total_weight + n_seen,
+        likelihood if learns_likelihood else last.likelihood,
+    )
+    return _outcome(summary, centering, series, fit, last.elbo)
+
+
 def _series(
     design: Array,
     y: Array,

@@ -26,7 +26,7 @@ KINDS = [
     *(f"format_3/{name}" for name in ("counts", "stream", "wide_sparse")),
     *(f"latent_format_3/{name}" for name in ("kalman", "chain", "mixture_vb", "experts")),
     "mixture_format_2/linear",
-    *(f"format_4/{name}" for name in ("schur", "rotated")),
+    *(f"format_4/{name}" for name in ("schur", "rotated", "sorted_stream")),
 ]
 
 
@@ -199,8 +199,13 @@ def test_no_wrong_value_gives_a_model_that_predicts_nan(kind):
         ("format_2/regression", "fit.record.root", lambda root: root[0]),
         ("format_2/bayesbinn", "fit.record.switches.index", lambda index: index + 100),
         ("format_3/stream", "stream.fitted.n_classes", lambda _: 10**12),
-        ("format_3/stream", "stream.belief.mean", lambda mean: mean[1:]),
-        ("format_3/stream", "stream.past.site.linear", lambda linear: linear + np.inf),
+        ("format_4/sorted_stream", "stream.summary.cells.means", lambda means: means[:, 1:]),
+        ("format_4/text_stream", "stream.summary.past.site.curvature.gains", lambda g: g[:, 1:]),
+        (
+            "format_4/sorted_stream",
+            "stream.summary.past.site.linear",
+            lambda linear: linear + np.inf,
+        ),
         # Each of these two sent SciPy outside its arrays.
         ("format_3/wide_sparse", "fit.record.narrowed.span.stored.4", np.atleast_2d),
         ("format_3/wide_sparse", "fit.record.narrowed.span.stored.2", lambda i: i * (i < i[-1])),
@@ -282,8 +287,8 @@ def test_a_missing_field_is_refused(kind):
 @pytest.mark.parametrize(
     ("kind", "route"),
     [
-        ("format_3/stream", "stream.n_recent"),
-        ("format_3/stream", "stream.fitted"),
+        ("format_3/stream", "stream.unfitted"),
+        ("format_4/sorted_stream", "stream.summary.past"),
         ("format_3/groups", "fit.record.data_site"),
         ("format_3/groups", "fit.record.scaling.target"),
         ("format_2/bayesbinn", "fit.record.switches"),

@@ -57,7 +57,9 @@ def test_the_stored_files_cover_every_estimator():
 @pytest.mark.parametrize("name", [name for name in RECORDS if is_dataclass(RECORDS[name].build)])
 def test_every_field_has_a_key(name):
     record = RECORDS[name]
-    assert {key.attribute for key in record.keys} == {field.name for field in fields(record.build)}
+    unsaved = {"filter_state"}  # Saving refits a stream, which replaces it.
+    names = {field.name for field in fields(record.build)} - unsaved
+    assert {key.attribute for key in record.keys} == names
 
 
 @pytest.mark.parametrize("name", schema.ESTIMATORS)
@@ -92,7 +94,7 @@ def test_every_attribute_has_a_key_or_is_derived(tmp_path, name):
     known = {key.attribute for key in (*table.parameters, *table.learnt)} | table.derived
     assert vars(model).keys() <= known
     save(model, tmp_path / "model.npz")
-    if hasattr(model, "_stream"):
+    if name in ("regressor", "classifier"):
         assert load(tmp_path / "model.npz")._stream.structure == model._stream.structure
 
 

@@ -30,7 +30,7 @@ def assert_same(model, reference, X):
     assert model.likelihood_.scale == pytest.approx(reference.likelihood_.scale, rel=1e-6)
 
 
-# From 256 rows on, the oldest are folded into one site.
+# From 128 rows on, the oldest are folded into one site.
 @pytest.mark.parametrize("size", [1, 7, 256, 300, 1000, [1, 2, 300, 301, 599]], ids=str)
 def test_any_chunking_of_a_gaussian_stream(size):
     X, y = make_table("regression", 600)

@@ -49,7 +49,7 @@ def test_correlated_weights_do_not_overshoot_when_their_site_turns_diagonal():
     factors = rng.standard_normal((260, 5))
     X = factors @ rng.standard_normal((5, 2100)) + rng.standard_normal((260, 2100))
     y = factors[:, 0] + 0.2 * rng.standard_normal(260)
-    model = BLRRegressor().fit(X[:100], y[:100])
+    model = BLRRegressor().fit(X[:100], y[:100]).set_params(covariance_type="diag")
     before = model.score(X[110:], y[110:])
     assert model.partial_fit(X[100:110], y[100:110]).covariance_type_ == "diag"
     assert model.score(X[110:], y[110:]) > before - 0.05

@@ -152,8 +152,9 @@ def test_a_stream_learns_its_noises_from_its_first_rows():
     model = BLRKalmanRegressor()
     for start in range(0, 500, 100):
         model.partial_fit(X[start : start + 100], y[start : start + 100])
-    first = BLRKalmanRegressor().fit(X[:400], y[:400])
-    assert_allclose(model.process_noise_, first.process_noise_)
+        if start == 300:
+            first = BLRKalmanRegressor().fit(X[:400], y[:400])
+            assert_allclose(model.process_noise_, first.process_noise_)
     assert model.process_noise_[-1] == pytest.approx(1, abs=0.3)
 
 
@@ -348,11 +349,11 @@ def test_a_timestamp_without_drift_gives_least_squares(fit_intercept):
 def test_a_timestamp_gives_the_slope_and_forecasts_of_a_centred_column(size):
     steps, y = timestamps()
     far, centred = BLRKalmanRegressor(), BLRKalmanRegressor()
-    middle = 199.5 if size == 400 else 149.5  # of the rows that the noises are learnt from
+    middle = (size - 1) / 2  # of the rows before the first saving
     for rows in np.arange(400).reshape(-1, size):
         far.partial_fit(1.7e9 + steps[rows], y[rows])
         centred.partial_fit(steps[rows] - middle, y[rows])
-        far = pickle.loads(pickle.dumps(far))
+        far, centred = pickle.loads(pickle.dumps((far, centred)))
     assert far.coef_[0] == pytest.approx(0.05, abs=0.002)
     assert_allclose(far.coef_path_, centred.coef_path_, rtol=1e-4)
     expected = centred.forecast([[400 - middle]], return_std=True)

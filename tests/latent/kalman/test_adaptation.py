@@ -1,0 +1,51 @@
+"""After a calm start, the filter follows a change."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from sklearn_blr import BLRKalmanRegressor
+from tests.tables import streamed
+
+STEPS = np.arange(-300, 100)
+
+
+def rows(likelihood, slope, level):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((STEPS.size, 1))
+    f = level + slope * X[:, 0]
+    noisy = f + 0.3 * rng.standard_t(4, f.size) if likelihood == "student_t" else rng.normal(f, 0.5)
+    return X, rng.poisson(np.exp(f)) if likelihood == "poisson" else noisy
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "student_t", "poisson", "quantile"])
+def test_a_flipped_slope_and_a_shifted_level(likelihood):
+    X, y = rows(likelihood, np.where(STEPS < 0, 1, -1), np.where(STEPS < 0, 1, 2.5))
+    model = streamed(BLRKalmanRegressor(likelihood), X, y, [300, 350])
+    assert abs(model.coef_[0] + 1) < min(3 * model.coef_std_[0], 0.5)
+    assert abs(model.intercept_ - 2.5) < min(3 * model.intercept_std_, 0.6)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_shift_row_by_row_after_fit(saves):
+    X, y = rows("gaussian", 1, np.where(STEPS < 0, 1, 5))
+    model = BLRKalmanRegressor().fit(X[:300], y[:300])
+    for step in range(300, 330):
+        model.partial_fit(X[step : step + 1], y[step : step + 1])
+        model = pickle.loads(pickle.dumps(model)) if saves else model
+    assert model.intercept_ == pytest.approx(5, abs=0.7)
+
+
+def test_a_larger_noise_is_not_taken_for_drift():
+    X, y = rows("gaussian", 1, 1)
+    model = BLRKalmanRegressor().fit(X, y)
+    streamed(model, X, np.random.default_rng(1).normal(1 + X[:, 0], 2), 100)
+    assert model.likelihood_.scale == pytest.approx(2, rel=0.15)
+    assert model.coef_std_[0] < 0.4
+
+
+def test_given_noises_stay():
+    X, y = rows("gaussian", np.where(STEPS < 0, 1, -1), 1)
+    model = streamed(BLRKalmanRegressor(process_noise=[np.nan, 1e-6]), X, y, [300])
+    assert model.process_noise_[1] == pytest.approx(1e-6) and model.process_noise_[0] > 1e-3
