@@ -16,10 +16,8 @@ from common import NO_DATA, binary_tables, preprocessing, run_parts, table, tall
 from networks import standard_splits, uci_table
 from scipy import stats
 from sklearn.base import clone
-from sklearn.datasets import load_diabetes, make_friedman1
 from sklearn.linear_model import LassoCV
-from sklearn.metrics import log_loss
-from sklearn.model_selection import LeaveOneOut, train_test_split
+from sklearn.model_selection import LeaveOneOut
 from statsmodels.tools.sm_exceptions import IterationLimitWarning
 
 from sklearn_blr import (
@@ -281,54 +279,6 @@ def streamed(model: Any, X: Any, y: Any, size: int, **classes: Any) -> Any:
     return model
 
 
-def streams(_: Path | None) -> None:
-    chunks = [f"chunks of {size:,}" for size in CHUNK_SIZES]
-
-    def gaussian() -> Iterator[Any]:
-        tables = {"diabetes": load_diabetes(return_X_y=True, scaled=False)}
-        for name, (X, y) in (tables | {"simulated": tall_table(1500, 20, 0.9)[::2]}).items():
-            whole = BLRRegressor().fit(X, y)
-            wanted = np.array(whole.predict(X, return_std=True))
-            models = (streamed(whole, X, y, size) for size in CHUNK_SIZES)
-            yield name, *(np.abs(m.predict(X, return_std=True) - wanted).max() for m in models)
-
-    def logistic() -> Iterator[Any]:
-        tables = {"simulated": tall_table(3000, 20, 0.9)[:2]}
-        real = binary_tables()
-        for name in ("breast cancer", "swiss labor", "hmda", "credit"):
-            frame, labels = real[name]
-            tables[name] = preprocessing().fit_transform(frame), np.asarray(labels)
-        for name, (X, y) in tables.items():
-            X, X_test, y, y_test = train_test_split(X, y, test_size=0.3, random_state=0)
-            whole = BLRClassifier().fit(X, y)
-            models = [
-                whole,
-                *(streamed(whole, X, y, size, classes=whole.classes_) for size in CHUNK_SIZES),
-            ]
-            loss, *others = (log_loss(y_test, model.predict_proba(X_test)) for model in models)
-            yield name, len(y), f"{loss:.4f}", *(f"{other - loss:+.4f}" for other in others)
-
-    print("Gaussian: the largest gap to `fit` in a predictive mean or sd. Target: 1e-6.\n")
-    table(["table", *chunks], gaussian())
-    print("Logistic: held-out log loss, and what a stream adds to it. Target: 0.003.\n")
-    table(["table", "rows", "fit", *chunks], logistic())
-
-
-def network_stream(_: Path | None) -> None:
-    X, y = make_friedman1(4000, noise=1, random_state=0)
-    (X, X_test), (y, y_test) = np.split(X, [2000]), np.split(y, [2000])
-    model = BLRRegressor(hidden_layer_sizes=20, random_state=0)
-
-    def rows() -> Iterator[Any]:
-        yield "fit", *held_out_scores(model.fit(X, y).predict_dist(X_test), y_test)
-        for size in CHUNK_SIZES:
-            dist = streamed(model, X, y, size).predict_dist(X_test)
-            yield f"chunks of {size:,}", *held_out_scores(dist, y_test)
-
-    print("A network of 20 units, on 2,000 rows of Friedman's first problem.\n")
-    table(["", "log-likelihood", "RMSE", "90% cover"], rows())
-
-
 def held_out_scores(dist: Any, y: Any) -> tuple[float, float, float]:
     error = np.mean((dist.mean() - y) ** 2) ** 0.5
     return dist.logpdf(y).mean(), error, interval_coverage(y, dist, 0.9)
@@ -412,5 +362,5 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", category=IterationLimitWarning)
     warnings.filterwarnings("ignore", "With no more rows than features")  # The table shows why.
     parts = (large, no_dispersion, counts, heteroscedastic, outliers, quantiles, groups, horseshoe)
-    parts += (streams, network_stream, left_out, two_lines, units)
+    parts += (left_out, two_lines, units)
     run_parts(__doc__, {part.__name__: part for part in parts})

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
-import time
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +14,6 @@ from sklearn.linear_model import (
     BayesianRidge,
     LogisticRegression,
     PoissonRegressor,
-    SGDClassifier,
 )
 from sklearn.metrics import log_loss
 
@@ -112,55 +108,6 @@ def wide(_: Path | None) -> None:
     table(("Features", "Ours, s", "BayesianRidge", "Thin SVD of X", "Peak memory / X"), rows)
 
 
-def one_row(_: Path | None) -> None:
-    X, labels, real = tall_table(3000, 50, 0.5)
-
-    def stream(model: Any, y: Any, predicts: bool, **keywords: Any) -> float:
-        start = time.perf_counter()
-        for row in range(len(y)):
-            model.partial_fit(X[row : row + 1], y[row : row + 1], **keywords)
-            if predicts:
-                getattr(model, "predict_proba", model.predict)(X[:1])
-        return (time.perf_counter() - start) / len(y) * 1e6
-
-    rows = []
-    for predicts in (False, True):
-        runs = [
-            (
-                stream(BLRClassifier(), labels, predicts, classes=[0, 1]),
-                stream(BLRRegressor(), real, predicts),
-                stream(SGDClassifier("log_loss"), labels, predicts, classes=[0, 1]),
-            )
-            for _ in range(1 if predicts else 3)
-        ]
-        logistic, gaussian, peer = np.median(runs, axis=0).tolist()
-        work = "partial_fit, then predict" if predicts else "partial_fit"
-        rows.append((work, *map(round, (logistic, gaussian, peer)), logistic / peer))
-    table(("Microseconds a row", "Logistic", "Gaussian", "SGDClassifier", "First / last"), rows)
-
-
-def long_stream(_: Path | None) -> None:
-    """Single rows, with drift and forgetting."""
-    table(
-        ("Updates", "Least eigenvalue", "Mean error of a weight", "Pickle, bytes"), _checkpoints()
-    )
-
-
-def _checkpoints() -> Iterator[tuple[int, float, float, int]]:
-    rng, model = np.random.default_rng(0), BLRClassifier(half_life=5000)
-    weights = rng.standard_normal(10)
-    for done in range(1000, 1_000_001, 1000):
-        weights = 0.999 * weights + 0.045 * rng.standard_normal(10)
-        X = rng.standard_normal((1000, 10))
-        y = (rng.random(1000) < expit(X @ weights)).astype(int)
-        for row in range(1000):
-            model.partial_fit(X[row : row + 1], y[row : row + 1], classes=[0, 1])
-        if not done % 100_000:
-            least = np.linalg.eigvalsh(model.posterior_.covariance())[0]
-            error = np.abs(model.coef_[0] - weights).mean()
-            yield done, float(least), float(error), len(pickle.dumps(model))
-
-
 def left_out(_: Path | None) -> None:
     rows = []
     for n_rows, n_features in ((2000, 20), (400_000, 100)):
@@ -177,5 +124,5 @@ def left_out(_: Path | None) -> None:
 
 
 if __name__ == "__main__":
-    parts = (poisson, quantile, sparse_binary, wide, one_row, left_out, long_stream)
+    parts = (poisson, quantile, sparse_binary, wide, left_out)
     run_parts(__doc__, {part.__name__: part for part in parts})
