@@ -120,9 +120,10 @@ class Cells:
             / (np.bincount(labels, squares)[labels] + 1e-300)
         )
         index = self._clusters(self._coordinates(rows, counts, directions), sizes, labels, n_cells)
-        return replace(
-            self._merged(rows, counts, labels, index), squares=np.bincount(index, squares)
-        )
+        totals, new_labels = np.bincount(index, counts), np.zeros(index.max() + 1, int)
+        new_labels[index] = labels
+        moments = self._merged_moments(rows, counts, index)
+        return type(self)(self.kind, totals, np.bincount(index, squares), new_labels, *moments)
 
     def _coordinates(self, rows: Array, counts: Array, directions: Array | None) -> Array:
         """Return the coordinates in which the earlier means and the new rows are clustered."""
@@ -165,34 +166,36 @@ class Cells:
             leaves[members] = tree.fit(points[used], points[used], weights).apply(points[members])
         return np.unique(labels * (leaves.max() + 1) + leaves, return_inverse=True)[1]
 
-    def _merged(self, rows: Array, counts: Array, labels: Array, index: Array) -> Self:
-        """Return the cells that `index` assigns the earlier cells and then the `rows` to."""
+    def _merged_moments(self, rows: Array, counts: Array, index: Array) -> tuple[Array, Array]:
+        """Return the new `means` and `covariances`.
+
+        `index` gives the new cell of each earlier cell, and then of each of the `rows`.
+        """
         totals, n_earlier = np.bincount(index, counts), self.counts.size
-        new_labels = np.zeros(totals.size, int)
-        new_labels[index] = labels
         shares = counts / totals[index]
         averaging = sparse.csc_array((shares, (index, np.arange(index.size))))
         of_earlier, of_rows = averaging[:, :n_earlier], averaging[:, n_earlier:]
-        means = of_earlier @ self.means + _dense(of_rows @ rows)
+        from_rows = _dense(of_rows @ rows)
+        means = of_earlier @ self.means + from_rows
         gaps = self.means - means[index[:n_earlier]]
         if self.kind == "diag":
             own = index[n_earlier:]
             if sparse.issparse(rows):  # Centring would fill the matrix.
-                offsets = 2 * _dense(of_rows @ rows) - of_rows.sum(axis=1)[:, None] * means
+                offsets = 2 * from_rows - of_rows.sum(axis=1)[:, None] * means
                 squares = np.maximum(_dense(of_rows @ rows.power(2)) - means * offsets, 0.0)
             else:
                 squares = of_rows @ (rows - means[own]) ** 2
             covariances = of_earlier @ (self.covariances + gaps**2) + squares
-            return type(self)(self.kind, totals, totals, new_labels, means, covariances)
+            return means, covariances
         gaps = np.vstack([gaps, rows - means[index[n_earlier:]]])
         if self.kind == "tied":
             scatter = self.total * self.covariances + (gaps.T * counts) @ gaps
-            return type(self)(self.kind, totals, totals, new_labels, means, scatter / totals.sum())
+            return means, scatter / totals.sum()
         covariances = self.combined(_dense(of_earlier).T)
         for cell, covariance in enumerate(covariances):
             own = index == cell
             covariance += (gaps[own].T * shares[own]) @ gaps[own]
-        return type(self)(self.kind, totals, totals, new_labels, means, covariances)
+        return means, covariances
 
     def anonymized(self) -> Self:
         """Return cells that are safe to save.

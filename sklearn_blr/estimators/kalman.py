@@ -195,8 +195,9 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
                 _explaining_overflow(),
             ):
                 if from_start:
-                    if not is_first and (window := self._window) is not None:
-                        X, y = np.concatenate([window.X, to_host(X)]), np.append(window.y, y)
+                    if not is_first and self._window is not None:
+                        window = self._window.including(X, y)
+                        X, y = window.X, window.y
                     fit = self._fit_from_start(device.move(X), y, drift, options, report, is_stream)
                 else:
                     fit = self._continue(device.move(X), y, drift, options, report)

@@ -40,9 +40,8 @@ class State:
     last_inverse: Inverse | None = None  # Read it as `inverse`.
     # An approximate covariance's row variances are multiplied by this, which makes their sum right.
     variance_factor: float = 1.0
-    damping: float = (
-        1.0  # multiplies the steps of the rows' variances, and unchecked ones of the mean
-    )
+    # It multiplies the steps of the rows' variances, and unchecked ones of the mean.
+    damping: float = 1.0
     memory: Anderson = field(default_factory=Anderson)
     change: float = math.inf  # of the last iteration, in standard deviations or standard errors
     n_rejected: int = 0

@@ -62,12 +62,10 @@ def refit_linear(
         problem = build_problem(rows, past.scaling, settings, past)
     is_exact = settings.traits.conjugate and problem.settings.covariance_type != "diag"
     # Without a warm start, these results are exactly those of `fit`, and take no longer.
-    is_cold = is_exact or (
-        past is None and (settings.traits.conjugate or problem.settings.is_large)
-    )
-    is_cold = is_cold or (
-        past is None and previous is not None and not previous.diagnostics.converged
-    )
+    is_cold = is_exact
+    if past is None:
+        has_failed = previous is not None and not previous.diagnostics.converged
+        is_cold = settings.traits.conjugate or problem.settings.is_large or has_failed
     start = None if is_cold else previous
     if cells is None:
         result = _fit(problem, start, discards=discards)
@@ -80,13 +78,10 @@ def refit_linear(
     if settings.traits.conjugate:
         return result, Summary(past)
     if cells is None:
-        size, is_dense = (
-            n_cell_columns(rows, settings),
-            isinstance(past.site.curvature, DenseMatrix),
-        )
-        cells = Cells.empty(
-            kind_for(size, max(settings.n_classes, 1)) if is_dense else "diag", size
-        )
+        size = n_cell_columns(rows, settings)
+        is_dense = isinstance(past.site.curvature, DenseMatrix)
+        kind = kind_for(size, max(settings.n_classes, 1)) if is_dense else "diag"
+        cells = Cells.empty(kind, size)
     return result, Summary(past, cells_with(cells, rows, result))
 
 
@@ -181,11 +176,8 @@ def _trials(
         if trusted < 1:
             rate, last_step = 1.0, 0 * step
         else:
-            rate, last_step, start = (
-                _next_rate(rate, step.ravel(), last_step.ravel(), past),
-                step,
-                result,
-            )
+            rate = _next_rate(rate, step.ravel(), last_step.ravel(), past)
+            last_step, start = step, result
         if rate != 1:
             site, new = carried(rate * _trusted_share(old, rate * step) * step, result)
         past, old = site, new

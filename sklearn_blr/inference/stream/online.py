@@ -34,10 +34,8 @@ def continue_online(
     While `recent` holds them all, the solver starts again on them whenever their number passes a
     power of two. A loaded model has no rows, so its weights are converted to each new scaling.
     """
-    count, is_young = (
-        n_first + rows.n_rows,
-        settings.standardize and (previous is None or n_first > 0),
-    )
+    count = n_first + rows.n_rows
+    is_young = settings.standardize and (previous is None or n_first > 0)
     has_all_rows = is_young and (previous is None or bool(recent))
     kept = appended(recent, rows) if has_all_rows and count < _SCALING_ROWS else ()
     if has_all_rows and count.bit_length() > n_first.bit_length():

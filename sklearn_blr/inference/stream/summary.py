@@ -55,9 +55,7 @@ def cells_with(cells: Cells, rows: Rows, result: FitResult, per_class: int = 1) 
     """
     total, traits = rows.total_weight, result.traits
     stride = (rows.n_entries or rows.n_rows * rows.X.shape[1]) // _CELL_ENTRIES + 1
-    rows = rows.every(
-        stride + 1 - stride % 2
-    )  # An odd stride sees both of two alternating classes.
+    rows = rows.every(stride | 1)  # An odd stride sees both of two alternating classes.
     columns = cell_columns(rows, traits, keeps_sparse=cells.kind == "diag")
     batch = rows.batch(slice(None))
     weight = to_host(batch.weight) * (total / max(rows.total_weight, 1e-300))
