@@ -202,7 +202,7 @@ def _initialize_from_x0(fit: MixtureFit, minima: Minima) -> GaussianMixture:
     with function.reserving(function.remaining // 2):
         start = q.components.means[0] if function.best_point is None else function.best_point
         minima.typical = function.best_value + (minima.max_gap or 0.0)
-        mode, _ = refine(minima, start[None], np.array([DEFAULT_WIDTH]), keep_known=True)
+        mode = refine(minima, start[None], np.array([DEFAULT_WIDTH]), keep_known=True).optima
         _require_finite_mass(function)
         if not mode.values.size:
             return evaluation.q

@@ -116,7 +116,7 @@ def probe_for_continuum(minima: Minima, rng: np.random.Generator) -> None:
     for _ in range(_N_DISTANCES):
         distance = float(np.linalg.norm(offset))
         start, _ = minima.function.domain.reflect(point + offset)
-        optimum, _ = refine(minima, start[None, :], np.array([distance / 4]), keep_known=True)
+        optimum = refine(minima, start[None, :], np.array([distance / 4]), keep_known=True).optima
         if not len(optimum.values):
             return
         if abs(optimum.values[0] - value) > MIN_HILL * minima.resolution(value):

@@ -42,21 +42,15 @@ _INSIDE = 2
 _MAX_COVARIANCE_RATE = 0.5
 # The factor by which a Gaussian shrinks when none of its points has a finite value.
 _SHRINK_WHEN_LOST = 0.5
-# The standard deviations of `follow_funnel`, in unit coordinates. They fall slowly while they still
-# smooth out local minima, and quickly afterwards.
-FUNNEL_STDS = np.concatenate([np.geomspace(0.3, 0.01, 85), np.geomspace(0.01, 0.001, 15)])
-# A step of `follow_funnel` on a linear function, in standard deviations. A step below 1 stays
-# within the region that was sampled.
-_FUNNEL_RATE = 0.5
 
-_Gaussians: TypeAlias = DenseGaussians | DiagonalGaussians
+Gaussians: TypeAlias = DenseGaussians | DiagonalGaussians
 
 
 @dataclass(frozen=True)
 class _Descents:
     """The state of K independent descents. Every array has one row for each."""
 
-    gaussians: _Gaussians
+    gaussians: Gaussians
     # The evolution path: a decaying sum of the mean's steps, with unit variance if they are random.
     path: Array
     initial_stds: Array
@@ -76,27 +70,32 @@ def min_population(size: int) -> int:
     return 2 * (3 + int(1.5 * math.log(size)))
 
 
-def evolve(
-    minima: Minima, points: Array, stds: Array, n_points: int, rng: np.random.Generator
-) -> LocalOptima:
-    """Descend from each of `points`, ``(K, d)``, with `n_points` evaluations in each step.
+def isotropic_gaussians(points: Array, stds: Array) -> Gaussians:
+    """Return a Gaussian at each of `points`, ``(K, d)``. `stds` has one entry each, or one for all.
 
-    `stds` holds the first standard deviation of each descent, or one for all. The result leaves out
-    the descents that run out of evaluations or steps, and those that approach a known minimum.
+    In many dimensions the covariances are diagonal, because a full one would be too slow to learn.
+    """
+    structure = DiagonalGaussians if points.shape[1] > FULL_CURVATURE_DIMENSIONS else DenseGaussians
+    return structure.from_stds(points, np.reshape(stds, (-1, 1)) * np.ones_like(points))
+
+
+def evolve(
+    minima: Minima, gaussians: Gaussians, n_points: int, rng: np.random.Generator
+) -> LocalOptima:
+    """Descend from each of K `gaussians`, with `n_points` evaluations in each step.
+
+    The result leaves out the descents that run out of evaluations or steps, and those that approach
+    a known minimum.
     """
     function = minima.function
+    points, _ = function.domain.reflect(gaussians.means)
     count, size = points.shape
     # The covariance learns more slowly the more parameters it has.
-    structure: type[_Gaussians]
-    if size > FULL_CURVATURE_DIMENSIONS:
-        structure, learning_time = DiagonalGaussians, 3 * size
-    else:
-        structure, learning_time = DenseGaussians, (size + 2) ** 2
-    stds = np.broadcast_to(stds, count)
+    learning_time = 3 * size if size > FULL_CURVATURE_DIMENSIONS else (size + 2) ** 2
     descents = _Descents(
-        gaussians=structure.from_stds(points, np.outer(stds, np.ones(size))),
+        gaussians=gaussians,
         path=np.zeros_like(points),
-        initial_stds=stds,
+        initial_stds=gaussians.stds.max(axis=1),
         best_points=points,
         best_values=np.full(count, math.inf),
         n_stalled=np.zeros(count),
@@ -170,7 +169,7 @@ def _generation(
     return updated, sorted_values
 
 
-def _ranked_moments(gaussians: _Gaussians, z: Array, values: Array) -> tuple[Array, Array, float]:
+def _ranked_moments(gaussians: Gaussians, z: Array, values: Array) -> tuple[Array, Array, float]:
     """Return a downhill direction and a curvature, from the ranks of `values` ``(K, n)``.
 
     Both are in the whitened coordinates of the points `z`, ``(K, n, d)``. Ranks make them invariant
@@ -239,24 +238,3 @@ def _approaches_known(minima: Minima, descents: _Descents) -> Array:
     nearest = minima.optima.select(minima.nearest(means, targets))
     is_inside = np.mean(((nearest.points - means) / stds) ** 2, axis=1) < _INSIDE
     return is_committed & is_inside & (nearest.values <= descents.best_values)
-
-
-def follow_funnel(function: Function, n_pairs: int, rng: np.random.Generator) -> Array:
-    """Return the bottom, ``(1, d)``, of the function's overall shape, by Gaussian smoothing.
-
-    This is gradient descent on the function convolved with an isotropic Gaussian, which narrows on
-    a fixed schedule. Each gradient is estimated from `n_pairs` antithetic pairs of points, and is
-    divided by the standard deviation of their values. No covariance is learnt, because local minima
-    make the curvature too noisy.
-    """
-    domain = function.domain
-    mean = domain.center[None, :]
-    for std in FUNNEL_STDS:
-        z = rng.standard_normal((n_pairs, domain.size))
-        z = np.concatenate([z, -z])
-        values = function.values(domain.reflect(mean + z * std)[0])
-        finite = values[np.isfinite(values)]
-        if finite.size and (value_std := finite.std()) > 0:
-            slope = (np.minimum(values, finite.max()) - finite.mean()) @ z / (len(z) * value_std)
-            mean, _ = domain.reflect(mean - _FUNNEL_RATE * std * np.nan_to_num(slope))
-    return mean

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,10 +49,23 @@ _CONCAVE_GROWTH = 4
 _MAX_SELF_SCALING = 10
 
 
+class Refined(NamedTuple):
+    """Where descents stopped, with one row for each in every field."""
+
+    optima: LocalOptima
+    # A mask of the descents that converged to a minimum. The others stopped at a non-smooth point,
+    # at the edge of the allowed region, or on a plateau.
+    converged: Array
+    # The index of each descent's starting point.
+    starts: Array
+
+
 @dataclass
 class _Descents:
     """The state of K independent descents. Every array has one row for each."""
 
+    # The index of the starting point.
+    starts: Array
     points: Array
     values: Array
     gradients: Array
@@ -78,13 +92,8 @@ class _Descents:
         return np.sqrt(np.abs(np.diagonal(self.inverse_hessians, axis1=1, axis2=2))) + 1e-300
 
 
-def refine(
-    minima: Minima, points: Array, max_step: Array, *, keep_known: bool = False
-) -> tuple[LocalOptima, Array]:
+def refine(minima: Minima, points: Array, max_step: Array, *, keep_known: bool = False) -> Refined:
     """Descend from `points`, ``(K, d)``, with first steps no longer than `max_step`.
-
-    Return where the descents stopped, and a mask of those that converged to a minimum. The others
-    stopped at a non-smooth point, at the edge of the allowed region, or on a plateau.
 
     The result leaves out the descents that run out of evaluations. Unless `keep_known` is set, it
     also leaves out those that are heading for a known minimum.
@@ -95,6 +104,7 @@ def refine(
     max_steps = 200 + 40 * size
     finished = [LocalOptima.empty(size)]
     converged = [np.empty(0, dtype=bool)]
+    starts = [np.empty(0, dtype=int)]
     with suppress(BudgetSpent):
         state = _start(minima, points, np.broadcast_to(max_step, count).copy())
         for n_steps in range(max_steps + 1):
@@ -108,6 +118,7 @@ def refine(
                 optima = LocalOptima(state.points, state.values, state.widths, evolved)
                 finished.append(optima.select(is_done))
                 converged.append(is_minimum[is_done])
+                starts.append(state.starts[is_done])
             is_active = ~is_done
             if not keep_known:
                 is_active &= ~_approaches_known(minima, state, steps, decreases)
@@ -118,7 +129,11 @@ def refine(
             _try_steps(minima, state, steps[is_active])
     optima = LocalOptima.join(finished)
     is_finite = np.isfinite(optima.values)
-    return optima.select(is_finite), np.concatenate(converged)[is_finite]
+    return Refined(
+        optima.select(is_finite),
+        np.concatenate(converged)[is_finite],
+        np.concatenate(starts)[is_finite],
+    )
 
 
 def _start(minima: Minima, points: Array, max_step: Array) -> _Descents:
@@ -127,6 +142,7 @@ def _start(minima: Minima, points: Array, max_step: Array) -> _Descents:
     count, size = points.shape
     values, gradients = function.evaluate(points, gradients=function.has_gradient)
     state = _Descents(
+        starts=np.arange(count),
         points=points.copy(),
         values=values,
         gradients=gradients,

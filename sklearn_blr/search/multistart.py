@@ -19,12 +19,13 @@ from scipy.stats import qmc
 from sklearn_blr.backend import Array
 from sklearn_blr.search.diagnostics import estimate_scale_and_noise, probe_for_continuum, zoom_in
 from sklearn_blr.search.evolution_strategy import (
-    FUNNEL_STDS,
+    Gaussians,
     evolve,
-    follow_funnel,
+    isotropic_gaussians,
     min_population,
 )
 from sklearn_blr.search.function import BudgetSpent
+from sklearn_blr.search.funnel import FUNNEL_PAIRS, N_FUNNEL_STEPS, follow_funnel
 from sklearn_blr.search.local_refinement import refine
 from sklearn_blr.search.minima import SIMILAR_VALUE, LocalOptima, Minima
 from sklearn_blr.search.starts import Starts, outside_known_basins, rank_starts, with_local_draws
@@ -84,8 +85,6 @@ _MAX_COUNTED_MINIMA = 12
 _MIN_FUNNEL_MINIMA = 8
 # The largest share of the budget for `follow_funnel`, which is wasted if there is no funnel.
 _FUNNEL_SHARE = 0.2
-# Its pairs of points for each variable and step. More pairs average out more of the local minima.
-_FUNNEL_PAIRS = 10
 
 
 @dataclass
@@ -300,7 +299,7 @@ class Search:
 
     def _descend_by_refinement(self, starts: Starts) -> None:
         minima = self.minima
-        optima, converged = refine(minima, starts.points, starts.stds)
+        optima, converged, _ = refine(minima, starts.points, starts.stds)
         minima.add(optima.select(converged))
         self._n_stalled += int(np.sum(~converged))
         # The evolution strategy can continue where gradients fail. It is expensive, so it continues
@@ -309,29 +308,31 @@ class Search:
         stalled = optima.select(~converged & is_near_best)
         if len(stalled.values):
             lowest = stalled.select(stalled.values.argmin(keepdims=True))
-            self._evolve(lowest.points, starts.stds.min() / 10, min_population(self.size))
+            self._evolve(isotropic_gaussians(lowest.points, starts.stds.min() / 10))
 
     def _descend_by_evolution(self, starts: Starts) -> None:
         growth = min(1 + self._evolution.n_descents / _DESCENTS_PER_GROWTH, _MAX_GROWTH)
-        n_points = int(min_population(self.size) * growth ** self.rng.random())
-        self._evolve(starts.points, starts.stds, n_points)
+        self._evolve(isotropic_gaussians(starts.points, starts.stds), growth ** self.rng.random())
 
-    def _evolve(self, points: Array, stds: Array, n_points: int) -> None:
-        """Run the evolution strategy, refine its good results locally, and record all of them."""
+    def _evolve(self, gaussians: Gaussians, growth: float = 1.0) -> None:
+        """Run the evolution strategy, refine its good results locally, and record all of them.
+
+        The population is `growth` times the minimal one.
+        """
         minima = self.minima
-        optima = evolve(minima, points, stds, n_points, self.rng)
+        optima = evolve(minima, gaussians, int(growth * min_population(self.size)), self.rng)
         if minima.noise:
             # The lowest of many noisy values is biased, so each point is evaluated afresh.
             minima.add(optima._replace(values=self.function.values(optima.points)))
             return
         # The first step goes about as far as the function takes to rise by a negligible amount.
         step_in_widths = math.sqrt(_AS_GOOD_AS_BEST * minima.value_scale)
-        for index in np.flatnonzero(optima.values <= minima.good_threshold):
-            max_step = np.array([np.linalg.norm(optima.widths[index]) * step_in_widths])
-            refined, _ = refine(minima, optima.points[[index]], max_step, keep_known=True)
-            if len(refined.values):
-                optima.points[index] = refined.points[0]
-                optima.values[index] = refined.values[0]
+        (good,) = np.nonzero(optima.values <= minima.good_threshold)
+        if good.size:
+            max_step = np.linalg.norm(optima.widths[good], axis=1) * step_in_widths
+            refined = refine(minima, optima.points[good], max_step, keep_known=True)
+            optima.points[good[refined.starts]] = refined.optima.points
+            optima.values[good[refined.starts]] = refined.optima.values
         minima.add(optima)
 
     def _zoom_while_steep(self) -> None:
@@ -357,11 +358,10 @@ class Search:
         if self._has_tried_funnel or minima.optima.values.size < required or minima.max_gap:
             return
         self._has_tried_funnel = True
-        affordable_pairs = int(_FUNNEL_SHARE * function.limit) // (2 * FUNNEL_STDS.size)
-        n_pairs = min(affordable_pairs, _FUNNEL_PAIRS * self.size)
-        if n_pairs >= self.size:
-            bottom = follow_funnel(function, n_pairs, self.rng)
-            self._evolve(bottom, FUNNEL_STDS[-1:], min_population(self.size))
+        affordable_pairs = int(_FUNNEL_SHARE * function.limit) // (2 * N_FUNNEL_STEPS)
+        n_pairs = min(affordable_pairs, FUNNEL_PAIRS * self.size)
+        if n_pairs >= max(self.size, 2):
+            self._evolve(follow_funnel(function, n_pairs, self.rng))
 
     def finish(self) -> bool:
         """Descend from the lowest point seen, if need be. Return True if that gives a minimum."""
@@ -372,8 +372,8 @@ class Search:
         with suppress(BudgetSpent):
             if not minima.at_level(minima.best).any():
                 start = function.best_point[None, :]
-                optima, converged = refine(minima, start, step, keep_known=True)
+                optima, converged, _ = refine(minima, start, step, keep_known=True)
                 minima.add(optima.select(converged))
             if not minima.at_level(minima.best).any():
-                self._evolve(function.best_point[None, :], step, min_population(self.size))
+                self._evolve(isotropic_gaussians(function.best_point[None, :], step))
         return bool(minima.at_level(minima.best).any())

@@ -194,11 +194,12 @@ def test_minima_on_bounds_and_a_fixed_variable():
     assert np.all(np.abs(result.mixture.sample(100, 0) - (0, 0.5, 2)) <= (1, 0.5, 0))
 
 
-def test_a_funnel_of_many_minima():
+@pytest.mark.parametrize("axis_ratio", [1, 30])
+def test_a_funnel_of_many_minima(axis_ratio):
     turn, shift = special_ortho_group(6, seed=0).rvs(), np.linspace(-2, 2, 6)
 
     def rastrigin(x):
-        z = (x - shift) @ turn
+        z = (x - shift) @ turn * np.geomspace(1, axis_ratio, 6)
         return np.sum(z**2 + 10 - 10 * np.cos(2 * np.pi * z), axis=1)
 
     result = optimizer().minimize(rastrigin, bounds=[(-5, 5)] * 6, vectorized=True, maxfev=30_000)
