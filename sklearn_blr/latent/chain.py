@@ -9,13 +9,14 @@ states on their first axis, and time on their last.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import reduce
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from sklearn_blr.backend import Array, device_of, like, namespace
-from sklearn_blr.backend.scan import scan
+from sklearn_blr.backend.scan import contiguous, end_to_end, interleaved, scan, side_by_side
 
 # The number of steps in a segment. Longer segments need more Python iterations in each sweep, and
 # shorter ones leave more K x K transfer matrices to store and to scan.
@@ -57,100 +58,88 @@ class Filtered(NamedTuple):
     log_evidence: Array
 
 
-class _Semiring(NamedTuple):
-    """The arithmetic of messages: sum-product for probabilities, or max-sum for Viterbi's logs."""
+class _Step(NamedTuple):
+    """The step at one position of each of the S segments."""
 
-    sum: Callable[..., Array]
-    multiply: Callable[[Array, Array], Array]
-    divide: Callable[[Array, Array], Array]
-    matmul: Callable[[Array, Array], Array]
-    one: float
-    zero: float
+    emissions: Array  # (K, S), as probabilities or as their logs
+    is_first: Array | None  # (S,), or None if no sequence starts here
 
 
-def _sum_product(xp: Any) -> _Semiring:
-    return _Semiring(xp.sum, xp.multiply, xp.divide, xp.matmul, 1.0, 0.0)
+def _steps(emissions: Array, is_first: Array, neutral: float) -> list[_Step]:
+    """Cut the steps into segments. Steps with the `neutral` emission complete the first one.
+
+    They come before the start of the first sequence, and so affect nothing.
+    """
+    n_states, n_steps = emissions.shape
+    # With at least K steps in a segment, the transfer matrices are no larger than the emissions.
+    length = min(max(_SEGMENT_LENGTH, n_states), math.isqrt(n_steps))
+    by_position = side_by_side(emissions, length, fill=neutral, at_start=True)
+    starts = np.stack(side_by_side(is_first, length, at_start=True))
+    on_device = device_of(emissions).move(starts)
+    return [
+        _Step(by_position[t], on_device[t, :] if has_start else None)
+        for t, has_start in enumerate(map(np.any, starts))
+    ]
 
 
-def _max_sum(xp: Any) -> _Semiring:
-    def matmul(left: Array, right: Array) -> Array:
-        best = left[..., :1] + right[..., :1, :]
-        for k in range(1, left.shape[-1]):
-            best = xp.maximum(best, left[..., k, None] + right[..., k, None, :])
-        return best
-
-    return _Semiring(xp.max, xp.add, xp.subtract, matmul, 0.0, -math.inf)
-
-
-def _messages(ring: _Semiring, propagator: Array, emissions: Array, is_first: Array) -> Array:
+def _messages(propagator: Array, emissions: Array, is_first: Array) -> Array:
     """Return the message into each step from the steps before it, with shape (K, T).
 
     ``propagator @ message`` moves a message one step on. Each step's message has its own scale.
     """
     xp = namespace(emissions)
     n_states, n_steps = emissions.shape
-    # With at least K steps in a segment, the transfer matrices are no larger than the emissions.
-    length = min(max(_SEGMENT_LENGTH, n_states), math.isqrt(n_steps))
-    n_segments = -(-n_steps // length)
-    padding = like(np.full((n_states, n_segments * length - n_steps), ring.one), emissions)
-    by_segment = xp.reshape(xp.concat([emissions, padding], axis=1), (n_states, n_segments, length))
-    # Item t holds step t of every segment. The copies make each item contiguous.
-    steps = [xp.asarray(by_segment[..., t], copy=True) for t in range(length)]
-    resets = np.resize(is_first, (n_segments, length)).T
-    has_reset = [row.any() for row in resets]
-    resets_on_device = device_of(emissions).move(resets)
+    steps = _steps(emissions, is_first, 1.0)
 
-    def propagate(message: Array, t: int) -> Array:
-        """Move messages (..., K, segments) on to step t. A new sequence forgets the last state."""
-        following = ring.matmul(propagator, message)
-        if not has_reset[t]:
+    def propagate(message: Array, step: _Step) -> Array:
+        """Move messages (..., K, S) on to this step. A new sequence forgets the last state."""
+        following = propagator @ message
+        if step.is_first is None:
             return following
-        total = ring.sum(message, axis=-2, keepdims=True)
-        return xp.where(resets_on_device[t, :], total, following)
+        return xp.where(step.is_first, xp.sum(message, axis=-2, keepdims=True), following)
 
     def normalize(values: Array, axis: int | tuple[int, ...]) -> Array:
-        return ring.divide(values, ring.sum(values, axis=axis, keepdims=True))
+        return values / xp.sum(values, axis=axis, keepdims=True)
 
     # First sweep: the transfer matrices, with axes (state before, state at the end, segment).
-    transfer = like(np.where(np.eye(n_states), ring.one, ring.zero)[..., None], emissions)
-    for t, emission in enumerate(steps):
-        transfer = normalize(ring.multiply(propagate(transfer, t), emission), (0, 1))
+    transfer = like(np.eye(n_states)[..., None], emissions)
+    for step in steps:
+        transfer = normalize(propagate(transfer, step) * step.emissions, (0, 1))
 
-    # Scan: the message at the end of each segment. The very first step starts a sequence, so every
-    # row of a cumulative product is the same.
+    # Scan: the message at the end of each segment. A sequence starts in the first segment, so the
+    # rows of a cumulative product differ only in scale.
     transfers = xp.permute_dims(transfer, (2, 0, 1))
-    products = scan(lambda early, late: normalize(ring.matmul(early, late), (1, 2)), transfers)
-    end_messages = products[:, 0, :].T
+    end_messages = scan(lambda early, late: normalize(early @ late, (1, 2)), transfers)[:, 0, :].T
 
     # Second sweep: each segment starts from the end of the one before it.
     message = normalize(
-        xp.concat([xp.full_like(end_messages[:, :1], ring.one), end_messages[:, :-1]], axis=1), 0
+        xp.concat([xp.ones_like(end_messages[:, :1]), end_messages[:, :-1]], axis=1), 0
     )
     messages = []
-    for t, emission in enumerate(steps):
-        messages.append(propagate(message, t))
-        message = normalize(ring.multiply(messages[-1], emission), 0)
-    return xp.reshape(xp.stack(messages, axis=2), (n_states, -1))[:, :n_steps]
+    for step in steps:
+        messages.append(propagate(message, step))
+        message = normalize(messages[-1] * step.emissions, 0)
+    return end_to_end(messages)[:, -n_steps:]
 
 
-def _log_potentials(chain: Chain) -> tuple[Array, Array]:
-    """Return the log emissions, plus `log_start` at each first step, and the log transitions."""
-    log_emissions = chain.log_emissions
-    log_start = like(np.maximum(chain.log_start, _LEAST_LOG_TRANSITION), log_emissions)
-    log_transition = like(np.maximum(chain.log_transition, _LEAST_LOG_TRANSITION), log_emissions)
-    is_first = device_of(log_emissions).move(chain.is_first)
-    with_start = log_emissions + log_start[:, None]
-    return namespace(log_emissions).where(is_first, with_start, log_emissions), log_transition
+def _floored(chain: Chain) -> tuple[Array, Array]:
+    """Return the log start (K, 1) and transition (K, K) probabilities, on the emissions' device."""
+    log_start, log_transition = (
+        like(np.maximum(values, _LEAST_LOG_TRANSITION), chain.log_emissions)
+        for values in (chain.log_start[:, None], chain.log_transition)
+    )
+    return log_start, log_transition
 
 
 def forward(chain: Chain) -> Filtered:
     """Run the forward algorithm, which filters the states and gives the log evidence."""
     xp = namespace(chain.log_emissions)
-    log_emissions, log_transition = _log_potentials(chain)
+    log_start, log_transition = _floored(chain)
+    log_emissions = chain.log_emissions + log_start * like(chain.is_first, log_start)
     transition = xp.exp(log_transition)
     largest = xp.max(log_emissions, axis=0)
     emissions = xp.exp(xp.maximum(log_emissions - largest, _LEAST_LOG_EMISSION))
-    predicted = _messages(_sum_product(xp), transition.T, emissions, chain.is_first)
+    predicted = _messages(transition.T, emissions, chain.is_first)
     filtered = predicted * emissions
     evidence = xp.sum(filtered, axis=0)
     filtered /= evidence
@@ -163,7 +152,7 @@ def forward_backward(chain: Chain) -> StatePosterior:
     xp = namespace(emissions)
     # The backward pass is a forward pass over the reversed steps.
     is_last_reversed = np.roll(chain.is_first, -1)[::-1]
-    backward = _messages(_sum_product(xp), transition, xp.flip(emissions, axis=1), is_last_reversed)
+    backward = _messages(transition, xp.flip(emissions, axis=1), is_last_reversed)
     probabilities = filtered * xp.flip(backward, axis=1)
     probabilities /= xp.sum(probabilities, axis=0)
     # The probability of state i and then j is filtered[i] * transition[i, j] * ratios[j].
@@ -176,16 +165,74 @@ def forward_backward(chain: Chain) -> StatePosterior:
 def viterbi(chain: Chain) -> Array:
     """Return the most probable path of states, with shape (T,)."""
     xp = namespace(chain.log_emissions)
-    log_emissions, log_transition = _log_potentials(chain)
-    log_emissions = log_emissions - xp.max(log_emissions, axis=0)
-    best = _messages(_max_sum(xp), log_transition.T, log_emissions, chain.is_first) + log_emissions
-    # The back-pointers give each step's best state, for each state that the next step might have.
-    pointers = [
-        xp.argmax(best + log_transition[:, k, None], axis=0) for k in range(log_emissions.shape[0])
-    ]
-    is_last = device_of(best).move(np.roll(chain.is_first, -1)[:, None])
-    choices = xp.where(is_last, xp.argmax(best, axis=0)[:, None], xp.stack(pointers, axis=1))
-    return xp.flip(follow_choices(xp.flip(choices, axis=0)))
+    log_start, log_transition = _floored(chain)
+    steps = _steps(chain.log_emissions, chain.is_first, 0.0)
+    # An outlier's log densities could otherwise be so large that they round the later ones away.
+    steps = [_Step(values - xp.max(values, axis=0), is_first) for values, is_first in steps]
+
+    def extend(scores: Array, step: _Step) -> Array:
+        """Add a step to the best paths. `scores` are their log probabilities, as in `_joined`."""
+        best = _joined(scores, log_transition.T[..., None])
+        if step.is_first is not None:
+            best = xp.where(step.is_first, xp.max(scores, axis=0) + log_start[..., None], best)
+        best += step.emissions[:, None, :]
+        return best
+
+    # First sweep: the best path through each segment, from each state before it to each last state.
+    certain = like(np.where(np.eye(log_start.shape[0]), 0.0, -math.inf), log_start)
+    unit = certain[..., None] + xp.zeros_like(steps[0].emissions)
+    boundaries = _boundary_states(reduce(extend, steps, unit))
+
+    # Second sweep: only the paths from the state that does come before each segment.
+    before = xp.take(certain, boundaries[:-1], axis=1)[:, None, :]
+    scores = list(accumulate(steps[:-1], extend, initial=before))
+    path = [boundaries[1:]]
+    for step, earlier in zip(steps[:0:-1], scores[:0:-1], strict=True):
+        into_state = xp.take(log_transition, path[-1], axis=1)
+        if step.is_first is not None:
+            into_state = xp.where(step.is_first, 0.0, into_state)
+        path.append(_best_state(earlier[:, 0, :] + into_state))
+    return end_to_end(path[::-1])[-chain.is_first.size :]
+
+
+def _joined(early: Array, late: Array) -> Array:
+    """Return the log probabilities of the best paths through two consecutive runs of steps.
+
+    All three arrays have the axes (last state, state before the run, segment).
+    """
+    xp = namespace(early)
+    best = late[:, :1, :] + early[0, ...]
+    for k in range(1, early.shape[0]):
+        best = xp.maximum(best, late[:, k : k + 1, :] + early[k, ...])
+    return best
+
+
+def _boundary_states(scores: Array) -> Array:
+    """Return the best path's state before the S segments and at the end of each, as (S + 1,).
+
+    Segments are joined in pairs. Once the states around a pair are known, so is the one between its
+    halves. A sequence starts in the first segment, so any state will do before it.
+    """
+    xp, count = namespace(scores), scores.shape[2]
+    if count == 1:
+        last = _best_state(scores[:, 0, :])
+        return xp.concat([xp.zeros_like(last), last])
+    early, late = (contiguous(scores[..., start : count - 1 + start : 2]) for start in (0, 1))
+    pairs = _joined(early, late)
+    outer = _boundary_states(xp.concat([pairs, scores[..., -1:]], axis=2) if count % 2 else pairs)
+    ends = outer[None, None, : count // 2 + 1]
+    into_middle = xp.take_along_axis(early, ends[..., :-1], axis=1)[:, 0, :]
+    from_middle = xp.take_along_axis(late, ends[..., 1:], axis=0)[0, ...]
+    return interleaved(outer, _best_state(into_middle + from_middle))
+
+
+def _best_state(scores: Array) -> Array:
+    """Return ``argmax(scores, axis=0)``, which NumPy is slow to compute along a short axis."""
+    device = device_of(scores)
+    xp, last = device.xp, scores.shape[0] - 1
+    ranks = xp.arange(last, -1, -1, dtype=xp.int16, device=device.handle)[:, None]
+    is_best = xp.astype(scores == xp.max(scores, axis=0), xp.int16)
+    return xp.astype(last - xp.max(is_best * ranks, axis=0), xp.int64)
 
 
 def follow_choices(choices: Array) -> Array:

@@ -76,6 +76,23 @@ def test_inference_is_hmmlearn_s(likelihood, lengths):
     assert ours.bic(X, lengths=lengths) == pytest.approx(theirs.bic(X, lengths))
 
 
+@pytest.mark.parametrize("n_steps", [5, 99, 1000, 2049])
+def test_a_path_among_ties_is_as_probable_as_hmmlearn_s(n_steps):
+    model = truth("categorical")
+    X = model.sample(n_steps)[0]
+    path = model.predict(X)
+    steps = np.append(START[path[0]], TRANSITION[path[:-1], path[1:]])
+    ours = np.log(steps * MEANS["categorical"][path, X[:, 0]]).sum()
+    assert ours == pytest.approx(peer("categorical").decode(X)[0], rel=1e-12)
+
+
+def test_a_far_outlier_does_not_hide_the_states_after_it():
+    model = truth()
+    X = model.sample(200)[0]
+    near, far = (np.insert(X, 100, [size, 0], axis=0) for size in (1e3, 1e12))
+    assert_array_equal(model.predict(far), peer("gaussian").predict(near))
+
+
 @quiet
 @pytest.mark.parametrize("likelihood", MEANS)
 def test_the_iterates_are_hmmlearn_s(likelihood):

@@ -58,7 +58,9 @@ class GaussianEvaluator(ABC):
         """Return each row's log density under each component, with shape (K, n)."""
         distances = self.squared_distances(features)
         if self.tails is None:
-            return self.constants - distances / 2
+            distances *= -0.5
+            distances += self.constants
+            return distances
         power, factor = self.tails
         return self.constants - power * namespace(power).log1p(factor * distances)
 

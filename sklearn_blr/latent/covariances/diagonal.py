@@ -146,7 +146,9 @@ class _ExpandedEvaluator(GaussianEvaluator):
         xp = namespace(features)
         precisions = self.inverse_stds**2
         coefficients = xp.concat([-2 * self.means * precisions, precisions], axis=1)
-        return coefficients @ features + xp.sum(self.means**2 * precisions, axis=1, keepdims=True)
+        distances = coefficients @ features
+        distances += xp.sum(self.means**2 * precisions, axis=1, keepdims=True)
+        return distances
 
     def sums(self, features: Array, responsibilities: Array) -> tuple[Array, ...]:
         n_features = self.means.shape[1]
