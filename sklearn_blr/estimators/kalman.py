@@ -31,6 +31,7 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.latent.kalman.adaptation import WINDOW_ROWS, Window, adapt
+from sklearn_blr.latent.kalman.dispersion import hidden_variance_ratio
 from sklearn_blr.latent.kalman.fit import (
     KalmanFit,
     KalmanResult,
@@ -62,6 +63,8 @@ _LEAST_TESTED_ROWS = 256
 # If an uncentred column's standard deviation is a smaller share of its mean, its square is lost in
 # the smoother's rounding.
 _LEAST_RELATIVE_STD = 1e-6
+# Counts with less than this multiple of the assumed variance draw no warning, as in `BLRRegressor`.
+_HARMFUL_RATIO = 1.5
 _NOTHING_SEEN = "Every y is NaN. At least one row must be observed."
 
 
@@ -203,8 +206,13 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
                     fit = self._continue(device.move(X), y, drift, options, report)
             self._set_fitted_attributes(fit, n_rows, dtype)
             self.likelihood_ = with_learnt_values(likelihood, fit.result.likelihood)
-            n_seen = np.sum(~np.isnan(y))
-            _warn_of_doubts(fit, test_dispersion=from_start or n_seen >= _LEAST_TESTED_ROWS)
+            _warn_of_doubts(fit)
+            if fit.converged and fit.result.traits.overdispersion_advice and not fit.lacks_counts:
+                if from_start:
+                    ratio = hidden_variance_ratio(device.move(X), y, drift, options, fit)
+                    _warn_of_overdispersion(fit, ratio)
+                elif np.sum(~np.isnan(y)) >= _LEAST_TESTED_ROWS:
+                    _warn_of_overdispersion(fit)
         return self
 
     @property
@@ -425,15 +433,28 @@ def _read_variances(value: Any, size: int) -> Array:
     return np.full(size, variances)
 
 
-def _warn_of_doubts(fit: KalmanFit, *, test_dispersion: bool) -> None:
-    """Warn of undetermined weights, of a fit that did not converge, and of overdispersion."""
+def _warn_of_doubts(fit: KalmanFit) -> None:
+    """Warn of undetermined weights, and of a fit that did not converge."""
     if not fit.is_determined:
         _warn_of_offsets(fit)
     if not fit.converged:
         advice = "Raise max_iter or tol, or give process_noise."
         warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
-    elif fit.result.traits.overdispersion_advice and test_dispersion and not fit.lacks_counts:
+
+
+def _warn_of_overdispersion(fit: KalmanFit, hidden_ratio: float = 1.0) -> None:
+    """Warn if the process noise has absorbed extra variance, or else if the residuals show some."""
+    if hidden_ratio <= _HARMFUL_RATIO:
         warn_of_overdispersed_fits(fit.result.likelihood, fit.row_fits())
+        return
+    traits = fit.result.traits
+    warn_caller(
+        f"y is overdispersed: its variance is about {hidden_ratio:.3g} times what "
+        f"likelihood={traits.name!r} assumes. The fit has mistaken that for drift, so "
+        "process_noise_ is too large and the forecasts follow the noise. "
+        f"{traits.overdispersion_advice}",
+        UserWarning,
+    )
 
 
 def _warn_of_offsets(fit: KalmanFit) -> None:

@@ -124,6 +124,7 @@ class KalmanFit(NamedTuple):
     converged: bool
     is_determined: bool  # whether the rows determine every direction of the weights
     row_fits: Callable[[], RowFits]  # It gives the smoothed outputs of the observed steps.
+    q: Path  # the posterior, in scaled units
     lacks_counts: bool = False  # whether too few counts are positive to learn the noises
 
 
@@ -360,14 +361,14 @@ def _outcome(
     """
     xp = namespace(series.X)
     q = fit.evaluation.q
-    mean, covariance, *_ = q.smoothed.marginals
+    mean, covariance = q.smoothed.marginals.moments()
     units = weight_units(summary.scaling, centering)
     variances = xp.linalg.diagonal(covariance)
     if centering is not None:
         to_user = like(centering * units / units[:, None], covariance)
         variances = xp.sum(to_user @ covariance * to_user, axis=2)
     means, variances, last_covariance, n_seen = read_back(
-        (mean[..., 0], variances, covariance[-1, ...], xp.sum(series.seen))
+        (mean, variances, covariance[-1, ...], xp.sum(series.seen))
     )
     normalizer = fit.likelihood.constant(1.0) - math.log(fit.noise) / 2
     result = KalmanResult(
@@ -392,4 +393,5 @@ def _outcome(
         fit.converged,
         is_determined=not q.smoothed.n_unseen,
         row_fits=partial(series.row_fits, q),
+        q=q,
     )

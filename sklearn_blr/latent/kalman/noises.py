@@ -209,6 +209,17 @@ class _Search:
         in_others = np.add(losses, constants).reshape(-1, 2) @ [1, -1] / (2 * _DIFFERENCE_STEP)
         return np.concatenate([(in_variances * q.drift.variances)[self._is_learnt], in_others])
 
+    def standard_errors(self, point: Array, q: Path) -> Array:
+        """Return rough standard errors of the coordinates, of at most 1.
+
+        L-BFGS needs fewer updates in these units. A log variance has an information of half its
+        number of observations. For a random walk that is half of its effective steps.
+        """
+        effective, n_seen = read_back((q.effective_steps(), namespace(q.X).sum(self.series.seen)))
+        information = np.full(point.size, (n_seen - effective.sum()) / 2)
+        information[: self._n_drifts] = effective[self._is_learnt] / 4
+        return np.fmax(information, 1.0) ** -0.5
+
     def run(self) -> NoiseFit:
         """Minimise the free energy, and return the best fit that was evaluated."""
         start, bounds = self.start()
@@ -219,18 +230,21 @@ class _Search:
             self.curve.append(first.free_energy)
             return first
         first_gradient = self.gradient(start, first.evaluation.q)
-        # Dividing the objective by this gives the first step a length of at most 1.
-        unit = max(math.hypot(*first_gradient), 1.0)
+        errors = self.standard_errors(start, first.evaluation.q)
+        # Dividing the objective by this gives the first step a length of at most 1, in the logs.
+        unit = max(math.hypot(*(errors**2 * first_gradient)), 1.0)
         # The free energy falls by this much over the last `tolerance` standard errors.
         least_decrease = self.series.tolerance**2 / 2
 
-        def objective(point: Array) -> tuple[float, Array]:
-            if np.array_equal(point, start):
-                return 0.0, first_gradient / unit
+        def objective(shift: Array) -> tuple[float, Array]:
+            """Evaluate the point that is `shift` standard errors from the start."""
+            if not shift.any():
+                return 0.0, errors * first_gradient / unit
+            point = start + errors * shift
             with suppress(InvalidCandidate):
                 fit = self.evaluate(point)
                 gradient = self.gradient(point, fit.evaluation.q)
-                return (fit.free_energy - first.free_energy) / unit, gradient / unit
+                return (fit.free_energy - first.free_energy) / unit, errors * gradient / unit
             return 1.0, 0 * point  # A value above the start's makes the line search step back.
 
         def after_update(_: Array) -> None:
@@ -245,10 +259,10 @@ class _Search:
 
         result = minimize(
             objective,
-            start,
+            np.zeros(start.size),
             jac=True,
             method="L-BFGS-B",
-            bounds=bounds,
+            bounds=(bounds - start[:, None]) / errors[:, None],
             callback=after_update,
             options={
                 "maxiter": self.series.max_updates - n_earlier_updates,

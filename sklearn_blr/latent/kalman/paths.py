@@ -55,18 +55,11 @@ class Path:
     @cached_property
     def outputs(self) -> tuple[Array, Array]:
         """The mean and the variance of each step's output, each of shape (T, 1)."""
-        rows = self.X[:, None, :]
-        marginals = self.smoothed.marginals
-        return (rows @ marginals.mean)[:, 0, :], (rows @ marginals.covariance @ rows.mT)[:, 0, :]
+        return self.smoothed.marginals.outputs(self.X)
 
     @cached_property
     def _scaled_disturbances(self) -> Array:
-        """The posterior mean of the process noise that enters each step, divided by its variance.
-
-        The shape is (T, d). The first row belongs to the initial distribution.
-        """
-        mean, _, information, precision = self.smoothed.marginals
-        return (information - precision @ mean)[..., 0]
+        return self.smoothed.marginals.disturbances()
 
     def drift_energy(self) -> Array:
         """Return minus the log prior density of the mean path, without its normaliser."""
@@ -86,13 +79,20 @@ class Path:
         effective_parameters = self.sites.parts[1] @ self.outputs[1][:, 0]
         return self.drift_energy() + (self.smoothed.log_determinant - effective_parameters) / 2
 
+    @cached_property
+    def _disturbance_variances(self) -> Array:
+        return self.smoothed.marginals.disturbance_variances()
+
     def variance_gradient(self) -> Array:
         """Return the free energy's gradient in the d process variances, for converged sites."""
-        xp = namespace(self.X)
-        _, covariance, _, precision = self.smoothed.marginals
-        correction = xp.sum((precision @ covariance) * precision.mT, axis=2)
-        terms = xp.linalg.diagonal(precision) - correction - self._scaled_disturbances**2
-        return (xp.sum(terms, axis=0) - terms[0, :]) / 2
+        terms = self._disturbance_variances - self._scaled_disturbances**2
+        return (namespace(terms).sum(terms, axis=0) - terms[0, :]) / 2
+
+    def effective_steps(self) -> Array:
+        """Return each weight's effective number of parameters, beyond its first value."""
+        terms = self._disturbance_variances
+        total = namespace(terms).sum(terms, axis=0) - terms[0, :]
+        return total * like(self.drift.variances, total)
 
 
 @dataclass(frozen=True)

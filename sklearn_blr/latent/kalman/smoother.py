@@ -4,6 +4,8 @@ Neighbouring segments of steps are joined in pairs (Sarkka and Garcia-Fernandez,
 is linear in the number of steps T, and the depth of the recursion is logarithmic. The information
 from later rows is kept as a precision, so a flat initial distribution is exact. The process noise
 is kept as a covariance, so it may be zero.
+
+The first segments are single steps. In a long series of few weights, `sweeps` makes longer ones.
 """
 
 from __future__ import annotations
@@ -17,6 +19,8 @@ from sklearn_blr.backend import Array, like, namespace, read_back
 from sklearn_blr.backend.linalg import identity
 from sklearn_blr.backend.scan import interleaved
 from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.latent.kalman.segments import Marginals, PathMarginals, Segments, log_of_product
+from sklearn_blr.latent.kalman.sweeps import Sweeps
 from sklearn_blr.latent.rounding import RELATIVE_ROUNDING
 
 # A weight whose precision is below this, in scaled units, has no data. Its row and column of the
@@ -25,6 +29,12 @@ _LEAST_PRECISION = 1e-100
 # The variance, in scaled units, of a direction that no row determines. The exact value is infinite.
 # This one is large compared with weights of order 1, and keeps later arithmetic accurate.
 _UNSEEN_VARIANCE = 100.0
+# With more weights than this, the matrix products of BLAS are faster than those of `Sweeps`.
+_MAX_SWEPT_WEIGHTS = 16
+# One iteration of the sweeps has the overhead of joining about this many segments. The total time
+# is least if there are this many segments for each step in one of them.
+_SEGMENTS_PER_STEP = 32
+_MIN_SEGMENT_LENGTH = 3  # Shorter segments save less than their sweeps cost.
 
 
 class Drift(NamedTuple):
@@ -41,34 +51,10 @@ class Drift(NamedTuple):
         return self._replace(start=(self.transition @ mean, predicted))
 
 
-class _Segments(NamedTuple):
-    """Summaries of consecutive runs of steps, one for each index of the first axis.
-
-    Given a segment's rows and its first weights w, the weights that follow the segment are Gaussian
-    with mean ``gain @ w + shift`` and this `covariance`. The rows' likelihood of w is the site
-    ``exp(information' w - w' precision w / 2)``. Vectors are stored as columns, (d, 1).
-    """
-
-    gain: Array
-    shift: Array
-    covariance: Array
-    information: Array
-    precision: Array
-
-
-class Marginals(NamedTuple):
-    """Each step's posterior, and the site that its own and all later rows put on its weights."""
-
-    mean: Array  # (T, d, 1)
-    covariance: Array  # (T, d, d)
-    information: Array  # (T, d, 1), the site's precision times its mean
-    precision: Array  # (T, d, d), of the site
-
-
 class Smoothed(NamedTuple):
     """The result of `smooth`."""
 
-    marginals: Marginals
+    marginals: PathMarginals
     # The log determinant of the path's posterior precision, minus that of its prior precision. It
     # is NaN if the determinant is negative.
     log_determinant: Array
@@ -81,43 +67,57 @@ def smooth(drift: Drift, X: Array, information: Array, curvature: Array) -> Smoo
     Step t has the site ``exp(information[t] * f - curvature[t] * f**2 / 2)``, where f is the output
     ``X[t] @ weights``.
     """
-    xp = namespace(X)
+    n_steps, size = X.shape
+    length = math.isqrt(n_steps // _SEGMENTS_PER_STEP)
+    try:
+        if size > _MAX_SWEPT_WEIGHTS or length < _MIN_SEGMENT_LENGTH:
+            steps = _single_steps(drift, X, information, curvature)
+            return Smoothed(*_smooth_segments(drift, steps))
+        sweeps = Sweeps(drift.transition, drift.variances, X, information, curvature, length)
+        segments, within = sweeps.summaries()
+        starts, between, n_unseen = _smooth_segments(drift, segments)
+        return Smoothed(sweeps.marginals(starts), within + between, n_unseen)
+    except np.linalg.LinAlgError as error:
+        raise InvalidCandidate("The sites do not define a distribution.") from error
+
+
+def _single_steps(drift: Drift, X: Array, information: Array, curvature: Array) -> Segments:
+    """Return a segment for each step."""
     n_steps, size = X.shape
     columns = X[:, :, None]
 
     def for_each_step(matrix: Array) -> Array:
-        return xp.broadcast_to(like(matrix, X), (n_steps, *matrix.shape))
+        return namespace(X).broadcast_to(like(matrix, X), (n_steps, *matrix.shape))
 
-    steps = _Segments(
+    return Segments(
         gain=for_each_step(drift.transition),
         shift=for_each_step(np.zeros((size, 1))),
         covariance=for_each_step(np.diag(drift.variances)),
         information=information[:, None, None] * columns,
         precision=(curvature[:, None, None] * columns) * columns.mT,
     )
-    try:
-        return _smooth_segments(drift, steps)
-    except np.linalg.LinAlgError as error:
-        raise InvalidCandidate("The sites do not define a distribution.") from error
 
 
-def _smooth_segments(drift: Drift, segments: _Segments) -> Smoothed:
-    """Return the marginals at the start of each segment, by recursion on pairs of segments."""
+def _smooth_segments(drift: Drift, segments: Segments) -> tuple[Marginals, Array, int]:
+    """Return the marginals at the start of each segment, by recursion on pairs of segments.
+
+    The other two results are as in `Smoothed`.
+    """
     xp = namespace(segments.information)
     count = segments.information.shape[0]
     if count == 1:
         return _first_marginal(drift, segments)
-    early = _Segments(*(part[: count - 1 : 2, ...] for part in segments))
-    late = _Segments(*(part[1::2, ...] for part in segments))
+    early = Segments(*(part[: count - 1 : 2, ...] for part in segments))
+    late = Segments(*(part[1::2, ...] for part in segments))
     pairs, log_determinant = _join(early, late)
     if count % 2:  # The last segment has no partner, and goes to the next level as it is.
-        pairs = _Segments(
+        pairs = Segments(
             *(xp.concat([a, b[-1:, ...]]) for a, b in zip(pairs, segments, strict=True))
         )
     even, pairs_log_determinant, n_unseen = _smooth_segments(drift, pairs)
     odd = _late_marginals(early, late, even)
     marginals = Marginals(*map(interleaved, even, odd))
-    return Smoothed(marginals, log_determinant + pairs_log_determinant, n_unseen)
+    return marginals, log_determinant + pairs_log_determinant, n_unseen
 
 
 def _update_matrix(covariance: Array, precision: Array) -> Array:
@@ -129,7 +129,7 @@ def _update_matrix(covariance: Array, precision: Array) -> Array:
     return covariance @ precision + identity(covariance.shape[-1], covariance)
 
 
-def _join(early: _Segments, late: _Segments) -> tuple[_Segments, Array]:
+def _join(early: Segments, late: Segments) -> tuple[Segments, Array]:
     """Join each early segment to its late one, by integrating out the weights between them.
 
     The second result is what those integrals add to the log determinant.
@@ -140,19 +140,17 @@ def _join(early: _Segments, late: _Segments) -> tuple[_Segments, Array]:
     late_gain = late.gain @ shrinkage
     early_gain = shrinkage @ early.gain
     residual = late.information - late.precision @ early.shift
-    pairs = _Segments(
+    pairs = Segments(
         gain=late.gain @ early_gain,
         shift=late_gain @ (early.shift + early.covariance @ late.information) + late.shift,
         covariance=late_gain @ early.covariance @ late.gain.mT + late.covariance,
         information=early_gain.mT @ residual + early.information,
         precision=early_gain.mT @ (late.precision @ early.gain) + early.precision,
     )
-    signs, log_determinants = xp.linalg.slogdet(update)
-    is_positive = xp.sum(xp.astype(signs < 0, xp.int64)) % 2 == 0
-    return pairs, xp.where(is_positive, xp.sum(log_determinants), math.nan)
+    return pairs, log_of_product(*xp.linalg.slogdet(update))
 
 
-def _late_marginals(early: _Segments, late: _Segments, even: Marginals) -> Marginals:
+def _late_marginals(early: Segments, late: Segments, even: Marginals) -> Marginals:
     """Return the marginals at the start of each late segment, from those at each pair's start."""
     xp = namespace(late.information)
     count = late.information.shape[0]
@@ -175,7 +173,7 @@ def _late_marginals(early: _Segments, late: _Segments, even: Marginals) -> Margi
     return Marginals(mean, covariance, information, precision)
 
 
-def _first_marginal(drift: Drift, whole: _Segments) -> Smoothed:
+def _first_marginal(drift: Drift, whole: Segments) -> tuple[Marginals, Array, int]:
     """Return the first step's marginal, from the one segment that covers all steps."""
     information, precision = read_back((whole.information[0, :, 0], whole.precision[0, ...]))
     if not np.isfinite(precision).all():
@@ -197,7 +195,7 @@ def _first_marginal(drift: Drift, whole: _Segments) -> Smoothed:
         information=whole.information,
         precision=whole.precision,
     )
-    return Smoothed(marginals, like(log_determinant, whole.information), n_unseen)
+    return marginals, like(log_determinant, whole.information), n_unseen
 
 
 def _flat_start(precision: Array) -> tuple[Array, float, int]:

@@ -449,3 +449,14 @@ def test_true_poisson_counts_draw_no_warning(level, step, process_noise):
     y = rng.poisson(level * np.exp(step * rng.standard_normal(600).cumsum()))
     model = BLRKalmanRegressor("poisson", process_noise=process_noise, fit_intercept=False)
     model.fit(X[:300], y[:300]).partial_fit(X[300:], y[300:])
+
+
+@pytest.mark.parametrize(("level", "step"), [(7, 0), (1000, 0), (20, 0.1)])
+def test_overdispersion_that_the_process_noise_absorbs_draws_a_warning(level, step):
+    rng, X = np.random.default_rng(0), np.ones((150, 1))
+    rates = level * np.exp(step * rng.standard_normal(150).cumsum())
+    y = rng.poisson(rates * rng.gamma(2, 0.5, 150))
+    with pytest.warns(UserWarning, match="mistaken that for drift.*negative_binomial"):
+        mistaken = BLRKalmanRegressor("poisson", fit_intercept=False).fit(X, y)
+    advised = BLRKalmanRegressor("negative_binomial", fit_intercept=False).fit(X, y)
+    assert advised.process_noise_[0] < 0.03 < 0.3 < mistaken.process_noise_[0]
