@@ -1,6 +1,6 @@
 """scikit-learn estimators that say how sure they are, from the Bayesian learning rule."""
 
-from sklearn_blr import likelihoods, metrics, plots, priors, solvers
+from sklearn_blr import likelihoods, metrics, plots, priors, solvers, terms
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.experts import BLRExpertAggregator
 from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
@@ -31,4 +31,5 @@ __all__ = [
     "save",
     "solvers",
     "summary",
+    "terms",
 ]

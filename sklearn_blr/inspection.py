@@ -13,6 +13,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from sklearn_blr.backend import Array, checks
+from sklearn_blr.estimators.attributes import reporting_matrix
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.leave_one_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
@@ -176,10 +177,8 @@ def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summa
     if of == "hyperparameters":
         return _hyperparameter_summary(result, coverage)
     estimator._warn_without_posterior()
-    names = feature_names(estimator, _column_names(transformers, estimator))
-    if result.scaling.intercept:
-        names.append("intercept")
-    weights = weight_distribution(result)
+    names = weight_names(transformers, estimator)
+    weights = weight_distribution(result, reporting_matrix(result, estimator._encoding))
     mean, std = weights.mean(), weights.std()
     low, high = weights.interval(coverage)
     n_blocks = mean.size // len(names)
@@ -210,6 +209,15 @@ def _hyperparameter_summary(result: FitResult, coverage: float) -> Summary:
     mean, std = np.reshape([marginal.mean_and_std() for marginal in marginals], (-1, 2)).T
     low, high, median = np.reshape([each.quantiles(levels) for each in marginals], (-1, 3)).T
     return Summary(feature=features, mean=mean, std=std, low=low, high=high, median=median)
+
+
+def weight_names(transformers: list[Any], estimator: Any) -> list[str]:
+    """Return the name of each reported weight of one output, with any intercept last."""
+    if estimator._encoding is None:
+        names = feature_names(estimator, _column_names(transformers, estimator))
+    else:
+        names = estimator._encoding.names()
+    return names + ["intercept"] * estimator._result.scaling.intercept
 
 
 def _column_names(transformers: list[Any], estimator: Any) -> list[str]:

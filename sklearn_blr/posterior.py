@@ -79,6 +79,10 @@ class GaussianPart:
             self.common_shift.dense_after(self.units), (self.n_classes,) * 2
         )
 
+    def transformed(self, matrix: Array) -> GaussianPart:
+        mean = (matrix @ self.mean.reshape(-1, matrix.shape[1]).T).T.ravel()
+        return replace(self, mean=mean, units=matrix @ self.units)
+
     def centered_draws(self) -> Array:
         """Return all draws, (d, draws), of a component that consists of draws."""
         covariance = self.uncertainty.covariance
@@ -105,6 +109,10 @@ class BernoulliPart:
     @cached_property
     def mean(self) -> Array:
         return self.matrix @ self.weights.mean + self.offset
+
+    def transformed(self, matrix: Array) -> BernoulliPart:
+        by_output = sparse.block_diag([matrix] * (self.offset.size // matrix.shape[1]), "csr")
+        return BernoulliPart(self.weights, by_output @ self.matrix, by_output @ self.offset)
 
     @cached_property
     def _loadings(self) -> Array:
@@ -148,18 +156,24 @@ class KroneckerPart:
         return self.mean + self.kronecker.unwhiten_shifts(whitened)
 
 
-def part_of(result: FitResult, member: Member) -> Part:
-    """Return the distribution of one component's weights, in the units that `Posterior` reports."""
+def part_of(result: FitResult, member: Member, matrix: Array | None = None) -> Part:
+    """Return the distribution of one component's weights, in the units that `Posterior` reports.
+
+    For a linear model, a sparse `matrix` may multiply each output's weights.
+    """
     component, outputs = member
     q = component.q
-    if isinstance(q, BernoulliWeights):
-        return _bernoulli_part(result, q, outputs)
+    part: GaussianPart | BernoulliPart
     if component.kronecker is not None:
         return KroneckerPart(q.mean, component.kronecker)
-    if not result.model.is_linear:
+    if isinstance(q, BernoulliWeights):
+        part = _bernoulli_part(result, q, outputs)
+    elif result.model.is_linear:
+        part = _linear_part(result, component, result.weights_of(component))
+    else:
         units = sparse.eye_array(q.mean.size, format="csr")
-        return GaussianPart(q.mean, WeightUncertainty(result.reported_covariance(component)), units)
-    return _linear_part(result, component, result.weights_of(component))
+        part = GaussianPart(q.mean, WeightUncertainty(result.reported_covariance(component)), units)
+    return part if matrix is None else part.transformed(matrix)
 
 
 def _linear_part(result: FitResult, component: Component, outputs: LinearOutputs) -> GaussianPart:
@@ -230,8 +244,8 @@ class Posterior:
     mean, std : ndarray of shape (d,)
     """
 
-    def __init__(self, result: FitResult) -> None:
-        self._parts = [part_of(result, member) for member in result.members]
+    def __init__(self, result: FitResult, matrix: Array | None = None) -> None:
+        self._parts = [part_of(result, member, matrix) for member in result.members]
         self._weights = result.member_weights
         means = np.stack([part.mean for part in self._parts])
         self.mean = self._weights @ means

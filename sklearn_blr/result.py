@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from sklearn_blr.backend import Array, like
 from sklearn_blr.backend.arrays import suits_float32
@@ -43,6 +44,8 @@ from sklearn_blr.models.network.outputs import (
 )
 from sklearn_blr.models.new_levels import NewLevels
 from sklearn_blr.models.outputs import Outputs
+from sklearn_blr.priors.correlations import Correlation, coupling
+from sklearn_blr.priors.gaussian import coupling_site
 from sklearn_blr.priors.marginal import Marginal
 
 
@@ -67,6 +70,7 @@ class PriorValues:
     scales: dict[str, float]  # the scale of each `PriorTerm`, by name
     reported: Array | dict[Any, Array]  # in the units of the estimator's `prior_precision`
     mean: Array | None = None  # of all weights, if it is not zero
+    correlations: tuple[Correlation, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -169,6 +173,12 @@ class FitResult:
         return self.plug_in or self.components[0]
 
     @property
+    def n_reported_outputs(self) -> int:
+        """The number of outputs that users see. Each class has one, even if contrasts are fitted."""
+        basis = self.likelihood.class_basis
+        return self.model.sizes[-1] if basis is None else basis.shape[1]
+
+    @property
     def is_mixture(self) -> bool:
         return len(self.components) > 1
 
@@ -227,7 +237,13 @@ class FitResult:
             return component.q.covariance
         assert not isinstance(component.q, LowRankGaussian)  # Its fit applies the class weights.
         scores = 1 / (self.loss_divisor * self.design_effect) * component.score_variance
-        return component.q.covariance.sandwich(component.prior.precisions, scores)
+        prior = component.prior
+        if prior.correlations:
+            by_output = [coupling(prior.correlations, prior.precisions)] * self.model.sizes[-1]
+            scores += coupling_site(sparse.block_diag(by_output, "csr"), component.gaussian).parts[
+                1
+            ]
+        return component.q.covariance.sandwich(prior.precisions, scores)
 
     def _noise_of(self, component: Component) -> tuple[Array, float | None]:
         """Return the prior precisions that do not scale with the noise, and the noise's dof."""

@@ -76,7 +76,7 @@ def column_in_memory(name: str, column: Any) -> Array:
 def stand_in(X: Any) -> Any:
     """Return a dummy row of ones, with the columns of X and the dtype of its partitions.
 
-    A frame's columns that are not numeric keep their own dtypes, so that they can be refused before
+    A frame's columns that are not numeric keep their own dtypes, so that they can be judged before
     any partition is read.
     """
     _refuse_without_rows("X", X)

@@ -41,10 +41,16 @@ class Indicators:
     groups: Array
 
     @classmethod
-    def of(cls, columns: ColumnStatistics, groups: Array | None) -> Self:
-        """Select the indicators. `groups` has each column's group, if the user gave groups."""
+    def of(
+        cls, columns: ColumnStatistics, groups: Array | None, among: Array | None = None
+    ) -> Self:
+        """Select the indicators, `among` the columns that a mask marks.
+
+        `groups` has each column's group, if the user gave groups.
+        """
         groups = np.zeros(columns.mean.size, dtype=int) if groups is None else groups
         found = np.flatnonzero(columns.is_two_valued | ((columns.low == 0) & (columns.high == 0)))
+        found = found if among is None else found[among[found]]
         found = found[np.argsort(groups[found], kind="stable")]
         absent = absent_values(columns)[found]
         shares = np.abs(columns.mean[found] - absent) / columns.scale[found]

@@ -12,6 +12,7 @@ from sklearn_blr.backend import Array
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.posterior import Posterior, mean_layers
 from sklearn_blr.result import FitResult
+from sklearn_blr.terms.encoding import Encoding
 
 # A wide fit gives up its rows at once, so that a saved copy predicts the same digits. Sparse rows
 # whose basis would have more entries than this stay until the model is saved, as they are smaller.
@@ -23,10 +24,12 @@ def as_kept(result: FitResult) -> FitResult:
     return result.without_rows(_MAX_BASIS_ENTRIES)
 
 
-def fitted_attributes(result: FitResult, likelihood: Likelihood, dtype: str) -> dict[str, Any]:
+def fitted_attributes(
+    result: FitResult, likelihood: Likelihood, dtype: str, encoding: Encoding | None
+) -> dict[str, Any]:
     """Return all the attributes of an estimator's own fit. `dtype` is that of X."""
     diagnostics = result.diagnostics
-    attributes: dict[str, Any] = posterior_attributes(result, dtype) | {
+    attributes: dict[str, Any] = posterior_attributes(result, dtype, encoding) | {
         "prior_precision_": _as_reported(result.mode.prior.reported),
         "likelihood_": likelihood,
         "solver_": result.solver,
@@ -49,9 +52,14 @@ def fitted_attributes(result: FitResult, likelihood: Likelihood, dtype: str) -> 
     return attributes
 
 
-def posterior_attributes(result: FitResult, dtype: str) -> dict[str, Any]:
+def posterior_attributes(
+    result: FitResult, dtype: str, encoding: Encoding | None
+) -> dict[str, Any]:
     """Return the attributes that a mixture has too: the result, and a summary of the weights."""
-    dtype, posterior = output_dtype(result, dtype), Posterior(result)
+    dtype, posterior = (
+        output_dtype(result, dtype),
+        Posterior(result, reporting_matrix(result, encoding)),
+    )
     attributes = {"_result": result, "_dtype": dtype, "posterior_": posterior}
     if result.model.is_linear:
         coef, intercept = _coefficients(result, posterior.mean, dtype)
@@ -62,6 +70,13 @@ def posterior_attributes(result: FitResult, dtype: str) -> dict[str, Any]:
     return attributes
 
 
+def reporting_matrix(result: FitResult, encoding: Encoding | None) -> Array | None:
+    """Return the matrix from one output's weights to those that the user sees, if they differ."""
+    if encoding is None or not result.model.is_linear:
+        return None
+    return encoding.reporting_matrix(intercept=result.scaling.intercept)
+
+
 def output_dtype(result: FitResult, dtype: str) -> str:
     """Return `dtype`, unless it is float32 and that would round the model's intervals."""
     return "float64" if dtype == "float32" and not result.suits_float32 else dtype
@@ -69,8 +84,8 @@ def output_dtype(result: FitResult, dtype: str) -> str:
 
 def _coefficients(result: FitResult, weights: Array, dtype: str) -> tuple[Array, Any]:
     """Return a linear model's flat weights in the shapes of `coef_` and `intercept_`."""
-    by_output = weights.reshape(-1, result.scaling.design.width)
-    slopes, intercepts = _split_layer(by_output, result.model.sizes[0], dtype)
+    by_output = weights.reshape(result.n_reported_outputs, -1)
+    slopes, intercepts = _split_layer(by_output, by_output.shape[1] - result.model.biases, dtype)
     return (slopes, intercepts) if result.n_classes else (slopes[0], intercepts[0])
 
 

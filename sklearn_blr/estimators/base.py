@@ -16,6 +16,7 @@ from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.validation.inputs import check_features, check_values
 from sklearn_blr.predictive.arguments import check_levels
+from sklearn_blr.terms.encoding import Encoding
 
 F = TypeVar("F")
 # scikit-learn's decorator has no annotations, and would erase those of the methods.
@@ -27,6 +28,8 @@ class BLREstimator(BaseEstimator):
 
     # The position in X of the exposure column, which only a regressor of counts can have.
     _exposure_index: int | None = None
+    # How X becomes the model's columns, if it has terms or categories.
+    _encoding: Encoding | None = None
     _fits_dask: ClassVar[bool] = False
     # The attributes that a Dask worker needs in order to predict.
     _needed_to_predict: ClassVar[tuple[str, ...]] = ()

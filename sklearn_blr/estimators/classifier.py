@@ -59,6 +59,10 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     likelihood : str or an object from `likelihoods`, default="logistic"
         That is softmax for three or more classes. For two there are also "probit", "hinge" and your
         own `likelihoods.Likelihood`; the last two give no probabilities.
+    terms : list of objects from `terms`, default=None
+        `Linear`, `Group` and `Smooth` give some columns of a linear model a prior of their own. A
+        categorical or text column that no term names is a `Group`, or a 0/1 column if it has two
+        levels. The other columns share the `prior`.
     hidden_layer_sizes : int or sequence of int, default=()
         Empty is a linear model; otherwise a multilayer perceptron with these hidden layers.
     activation : "tanh", "relu" or "gelu", default="tanh"
@@ -122,6 +126,8 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         weights that are centred to sum to zero over the classes, as softmax cannot see a shift that
         is common to all.
     intercept_, intercept_std_ : ndarray of shape (1,), or (K,) for K > 2
+    coef_names_ : ndarray of str
+        The name of each column of `coef_`. With terms or categories these are not those of X.
     coefs_, intercepts_ : list of ndarray
         In their place for a network: each layer's mean weights, shaped as in scikit-learn's MLPs.
         They lead from raw X to the output. Predictions that average over draws differ from theirs.
@@ -173,6 +179,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         self,
         likelihood: str | BaseEstimator = "logistic",
         *,
+        terms: Any = None,
         hidden_layer_sizes: int | Sequence[int] = (),
         activation: str = "tanh",
         prior: str | BaseEstimator = "gaussian",
@@ -195,6 +202,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         device: str | None = None,
     ) -> None:
         self.likelihood = likelihood
+        self.terms = terms
         self.hidden_layer_sizes = hidden_layer_sizes
         self.activation = activation
         self.prior = prior
@@ -377,9 +385,9 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         if checks.count("n_classes", n_classes) < 2:
             raise ValueError(f"n_classes must be at least 2; got {n_classes}.")
         model = self._or_prior(X, n_classes)
-        with model._predicting(X, with_uncertainty=True) as X:
-            proba = sample_probabilities(model._result, X, n_samples, rng)
-            return as_float(proba, result_dtype(X))
+        with model._predicting(X, with_uncertainty=True) as checked:
+            proba = sample_probabilities(model._result, checked, n_samples, rng, model._new_rows(X))
+            return as_float(proba, result_dtype(checked))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of `predict`."""

@@ -15,9 +15,9 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from sklearn_blr.backend import HOST, Array, to_host
-from sklearn_blr.data import Rows
+from sklearn_blr.data import Rows, table
 from sklearn_blr.data.columns import ColumnStatistics, column_statistics
-from sklearn_blr.data.dask import Blocks, Table
+from sklearn_blr.data.dask import Blocks, Table, stand_in
 from sklearn_blr.data.partitions import PartitionMetadata, Partitions
 from sklearn_blr.data.scaling import Scaling, scaling_of
 from sklearn_blr.estimators.state import FROM_RESULT
@@ -31,6 +31,7 @@ from sklearn_blr.estimators.validation.inputs import (
 )
 from sklearn_blr.estimators.validation.labels import check_labels, known_labels
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.terms.observed import Observed
 
 Statistics = TypeVar("Statistics", Scaling, ColumnStatistics)
 
@@ -95,6 +96,29 @@ def _first_pass(
         return summarize(parts) if parts[0].shape[0] else _Summary(PartitionMetadata((0,)), None)
 
     return blocks.reduce(on_partition, _Summary.merged)
+
+
+def observe_partitions(X: Any, observe: Callable[[table.Table], Observed]) -> Observed:
+    """Make the pass from which terms learn their levels and ranges."""
+
+    def on_partition(parts: tuple[Any, ...]) -> Observed | None:
+        return observe(table.Table.of(parts[0])).thinned() if parts[0].shape[0] else None
+
+    def merged(first: Observed | None, second: Observed | None) -> Observed | None:
+        return first.merged(second) if first and second else first or second
+
+    observed = Table.of(X).blocks.reduce(on_partition, merged)
+    check_totals(observed.n_rows if observed else 0, 1.0)
+    assert observed is not None
+    return observed
+
+
+def example_row(estimator: Any, X: Any) -> Any:
+    """Return a made-up row with the columns of a Dask X, which the estimator accepts."""
+    row, encoding = stand_in(X), estimator._encoding
+    if encoding is None or row.shape[1] != estimator.n_features_in_:
+        return row
+    return encoding.with_known_levels(row)
 
 
 def check_totals(n_rows: int, total_weight: float) -> None:

@@ -14,9 +14,9 @@ from sklearn.utils.multiclass import unique_labels
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.random import Seed, generator
-from sklearn_blr.data.dask import Table, is_dask, stand_in
+from sklearn_blr.data.dask import Table, is_dask
 from sklearn_blr.data.source import add
-from sklearn_blr.estimators.dask import EstimatorSnapshot, check_totals
+from sklearn_blr.estimators.dask import EstimatorSnapshot, check_totals, example_row
 from sklearn_blr.estimators.validation.inputs import check_target, check_weights
 from sklearn_blr.estimators.validation.labels import check_labels
 
@@ -28,7 +28,7 @@ class LazyRows:
 
     def __init__(self, estimator: Any, X: Any) -> None:
         self.X = X
-        self.one_row = stand_in(X)
+        self.one_row = example_row(estimator, X)
         with estimator._predicting(self.one_row):
             self.snapshot = EstimatorSnapshot.of(estimator, *estimator._needed_to_predict)
 

@@ -88,7 +88,7 @@ class BLRMixtureOptimizer(MixturePredictions):
         The number of steps on the whole mixture. For networks, the most steps that any one took.
     converged_ : bool
         Whether all components met `tol`.
-    classes_, n_features_in_, feature_names_in_
+    classes_, coef_names_, n_features_in_, feature_names_in_
         These have the same meaning as in the estimator.
 
     Examples
@@ -185,7 +185,7 @@ class BLRMixtureOptimizer(MixturePredictions):
         if len(estimators) > 1:
             components = tuple(each._result.mode for each in estimators)
             mixture = replace(model._result, components=components, weights=weights)
-            vars(model).update(posterior_attributes(mixture, model._dtype))
+            vars(model).update(posterior_attributes(mixture, model._dtype, model._encoding))
         kept = {name: value for name, value in vars(self).items() if name not in FROM_COMPONENTS}
         derived = {name: value for name, value in vars(model).items() if name in FROM_COMPONENTS}
         self.__dict__ = kept | derived

@@ -44,6 +44,11 @@ class MixturePredictions(BLREstimator):
         check_is_fitted(self, "_model")
         return self._model
 
+    @property
+    def coef_names_(self) -> Array:
+        """The name of each entry of `coef_`."""
+        return self._fitted_model().coef_names_
+
     def predict(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
     ) -> Any:

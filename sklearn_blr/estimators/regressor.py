@@ -41,6 +41,10 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
     likelihood : str or an object from `likelihoods`, default="gaussian"
         Also "student_t", "quantile", "heteroscedastic", "poisson", "negative_binomial", "gamma", or
         your own `likelihoods.Likelihood`. Parameters that an object leaves at None are learnt.
+    terms : list of objects from `terms`, default=None
+        `Linear`, `Group` and `Smooth` give some columns of a linear model a prior of their own. A
+        categorical or text column that no term names is a `Group`, or a 0/1 column if it has two
+        levels. The other columns share the `prior`.
     hidden_layer_sizes : int or sequence of int, default=()
         Empty is a linear model; otherwise a multilayer perceptron with these hidden layers.
     activation : "tanh", "relu" or "gelu", default="tanh"
@@ -96,6 +100,8 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
     coef_, coef_std_ : ndarray of shape (n_features,)
         Posterior means and standard deviations, in the units of X and y.
     intercept_, intercept_std_ : float
+    coef_names_ : ndarray of str
+        The name of each column of `coef_`. With terms or categories these are not those of X.
     coefs_, intercepts_ : list of ndarray
         In their place for a network: each layer's mean weights, shaped as in scikit-learn's MLPs.
         They lead from raw X to the output. Predictions that average over draws differ from theirs.
@@ -147,6 +153,7 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         self,
         likelihood: str | BaseEstimator = "gaussian",
         *,
+        terms: Any = None,
         hidden_layer_sizes: int | Sequence[int] = (),
         activation: str = "tanh",
         prior: str | BaseEstimator = "gaussian",
@@ -168,6 +175,7 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         device: str | None = None,
     ) -> None:
         self.likelihood = likelihood
+        self.terms = terms
         self.hidden_layer_sizes = hidden_layer_sizes
         self.activation = activation
         self.prior = prior
@@ -253,11 +261,11 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         def draw(
             model: Self, X: Any, rng: np.random.Generator, noise: np.random.Generator
         ) -> Array:
-            with model._predicting(X, with_uncertainty=True) as X:
-                rows = split_exposure(model, X)
+            with model._predicting(X, with_uncertainty=True) as checked:
+                rows, new_rows = split_exposure(model, checked), model._new_rows(X)
                 noise_rng = None if epistemic else noise
-                draws = sample_targets(model._result, *rows, n_samples, rng, noise_rng)
-                return as_float(draws, model._result_dtype(X))
+                draws = sample_targets(model._result, *rows, n_samples, rng, noise_rng, new_rows)
+                return as_float(draws, model._result_dtype(checked))
 
         if is_dask(X):
             return LazyRows(self, X).draws(draw, rng)

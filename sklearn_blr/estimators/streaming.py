@@ -24,6 +24,7 @@ from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import with_learnt_values
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVERS, spec_of
+from sklearn_blr.terms.encoding import Encoding
 
 
 def can_stream(estimator: Any) -> bool:
@@ -75,6 +76,7 @@ class DeferredAttributes:
     likelihood: Likelihood
     dtype: str
     device: Device
+    encoding: Encoding | None
 
     @cached_property
     def _result(self) -> FitResult:
@@ -84,7 +86,7 @@ class DeferredAttributes:
     @cached_property
     def _all(self) -> dict[str, Any]:
         likelihood = with_learnt_values(self.likelihood, self._result.likelihood)
-        return fitted_attributes(self._result, likelihood, self.dtype)
+        return fitted_attributes(self._result, likelihood, self.dtype, self.encoding)
 
     def including(self, name: str) -> dict[str, Any]:
         """Return attributes by name, with `name` among them if the model has it.

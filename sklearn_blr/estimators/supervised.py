@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -16,14 +17,15 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.dask import is_dask, stand_in
 from sklearn_blr.data.scaling import Scaling, scaling_of
+from sklearn_blr.data.table import Table
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.attributes import as_kept, fitted_attributes, output_dtype
 from sklearn_blr.estimators.base import BLREstimator, device_for
-from sklearn_blr.estimators.dask import read_partitions
+from sklearn_blr.estimators.dask import example_row, observe_partitions, read_partitions
 from sklearn_blr.estimators.streaming import DeferredAttributes, stream_to_continue
-from sklearn_blr.estimators.validation.exposure import exposure_index, split_exposure
-from sklearn_blr.estimators.validation.groups import read_groups, with_groups
+from sklearn_blr.estimators.validation.exposure import exposure_index, feature_names, split_exposure
 from sklearn_blr.estimators.validation.inputs import (
+    check_columns,
     check_features,
     check_target,
     check_values,
@@ -36,6 +38,12 @@ from sklearn_blr.estimators.validation.parameters import (
     PRIORS,
     check_prior_columns,
     read_settings,
+)
+from sklearn_blr.estimators.validation.terms import (
+    check_batch,
+    learn_encoding,
+    needs_encoding,
+    with_priors,
 )
 from sklearn_blr.inference.fit import fit
 from sklearn_blr.inference.integration import integrate
@@ -55,10 +63,12 @@ from sklearn_blr.likelihoods.registry import (
     with_learnt_values,
 )
 from sklearn_blr.likelihoods.traits import Traits
+from sklearn_blr.models.new_levels import NewRows
 from sklearn_blr.models.outputs import NonFiniteOutput
 from sklearn_blr.predictive.calibration import calibrated
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVERS
+from sklearn_blr.terms.observed import Observed
 
 
 class PreparedFit(NamedTuple):
@@ -80,8 +90,9 @@ class SupervisedEstimator(BLREstimator):
     _needed_to_predict = ("_result", "solver_")
     _result: FitResult
     _dtype: str
-    # A user's subclass may have a constructor that does not pass this parameter on.
+    # A user's subclass may have a constructor that does not pass these parameters on.
     half_life: float | None = None
+    terms: Any = None
 
     # What a subclass defines.
 
@@ -186,13 +197,12 @@ class SupervisedEstimator(BLREstimator):
         likelihood, settings = self._read_parameters()
         device = device_for(self.device, X)
         previous = self._result if self.warm_start and self._is_fitted else None
-        previous_exposure = self._exposure_index
-        example = stand_in(X) if is_dask(X) else X  # A Dask X is judged by its schema alone.
-        checked, settings = self._read_columns(example, settings, reset=previous is None)
+        previous_columns = previous and self._model_columns
+        checked, settings = self._read_columns(X, settings, reset=previous is None, encodes=True)
         if previous is not None:
             _check_warm_start(previous, settings)
             is_same_likelihood = settings.likelihood.is_like(previous.likelihood)
-            if not is_same_likelihood or previous_exposure != self._exposure_index:
+            if not is_same_likelihood or previous_columns != self._model_columns:
                 previous = None
         with device.active():
             if is_dask(X):
@@ -209,18 +219,56 @@ class SupervisedEstimator(BLREstimator):
             problem = build_problem(rows, scaling, settings)
             yield PreparedFit(problem, previous, likelihood, result_dtype(checked))
 
-    def _read_columns(self, X: Any, settings: Settings, *, reset: bool) -> tuple[Array, Settings]:
-        """Return X as an array, and the settings with the parameters that name its columns."""
-        X = check_features(self, X, reset=reset)
+    def _read_columns(
+        self, X: Any, settings: Settings, *, reset: bool, encodes: bool
+    ) -> tuple[Array, Settings]:
+        """Return X as an array, and the settings with the parameters that name its columns.
+
+        `reset` records the columns, and `encodes` learns their encoding anew. Of a Dask X, only a
+        made-up row is returned.
+        """
+        is_lazy = is_dask(X) and not settings.is_stream
+        checked = stand_in(X) if is_lazy else X
+        if encodes:
+            self.__dict__.pop("_encoding", None)
+        learns = encodes and needs_encoding(self, checked)
+        if learns:
+            check_columns(self, checked, reset=reset)
+        else:
+            checked = check_features(self, checked, reset=reset)
         if hasattr(self, "exposure_col"):
             self._exposure_index = exposure_index(self, settings.traits.link)
         check_prior_columns(self, settings.prior_precision)
-        return X, with_groups(settings, read_groups(self))
+        if learns:
+
+            def observe(function: Callable[[Table], Observed]) -> Observed:
+                return observe_partitions(X, function) if is_lazy else function(Table.of(X))
+
+            self._encoding = learn_encoding(self, settings, observe)
+            checked = check_features(self, example_row(self, X) if is_lazy else X, reset=False)
+        return checked, with_priors(self, settings)
+
+    @property
+    def _model_columns(self) -> tuple[Any, ...]:
+        """What must be equal for one fit's weights to mean the same as another's."""
+        encoding = self._encoding
+        return self._exposure_index, encoding and (encoding.terms, encoding.width, encoding.names())
 
     @property
     def _n_features(self) -> int:
-        """The number of columns of X that have weights, which leaves out an exposure."""
-        return self.n_features_in_ - (self._exposure_index is not None)
+        """The number of the model's columns, which have weights. An exposure has none."""
+        if self._encoding is not None:
+            return self._encoding.width
+        return len(feature_names(self, range(self.n_features_in_)))
+
+    @property
+    def coef_names_(self) -> Array:
+        """The name of each entry of `coef_`."""
+        self.coef_  # noqa: B018 - This raises the error of an unfitted model, or of a network.
+        if self._encoding is not None:
+            return np.array(self._encoding.names(), dtype=object)
+        unnamed = (f"x{index}" for index in range(self.n_features_in_))
+        return np.array(feature_names(self, getattr(self, "feature_names_in_", unnamed)), object)
 
     def _read_memory(
         self, X: Array, y: Any, weight: Any, settings: Settings, device: Device
@@ -258,7 +306,10 @@ class SupervisedEstimator(BLREstimator):
             device = resolve_device(self.device, X)
             is_first = not self._is_fitted
             previous_exposure = self._exposure_index
-            X, settings = self._read_columns(X, settings, reset=is_first)
+            raw, settings = X, replace(settings, is_stream=True)
+            X, settings = self._read_columns(X, settings, reset=is_first, encodes=is_first)
+            if not is_first:
+                check_batch(self, raw)
             if not is_first and previous_exposure != self._exposure_index:
                 raise ValueError("exposure_col has changed. Call fit, or start from a clone.")
             check_values(self, X)
@@ -291,14 +342,16 @@ class SupervisedEstimator(BLREstimator):
     def _set_fitted_attributes(self, result: FitResult, likelihood: Likelihood, dtype: str) -> None:
         """Set every attribute that `result` implies, in place of those of an earlier fit."""
         self._drop_fitted_attributes()
-        self.__dict__.update(fitted_attributes(as_kept(result), likelihood, dtype))
+        self.__dict__.update(fitted_attributes(as_kept(result), likelihood, dtype, self._encoding))
 
     def _defer_attributes(
         self, settings: Settings, likelihood: Likelihood, dtype: str, device: Device
     ) -> None:
         """Let `__getattr__` supply the stream's attributes, in place of any earlier ones."""
         self._drop_fitted_attributes()
-        self._deferred = DeferredAttributes(self._stream, settings, likelihood, dtype, device)
+        self._deferred = DeferredAttributes(
+            self._stream, settings, likelihood, dtype, device, self._encoding
+        )
 
     def _drop_fitted_attributes(self) -> None:
         for name in state.FROM_RESULT:
@@ -325,7 +378,7 @@ class SupervisedEstimator(BLREstimator):
         likelihood, settings = self._read_parameters()
         classes = getattr(self, "classes_", np.zeros(0))
         settings = replace(settings, class_weights=self._class_weights(classes, None))
-        settings = with_groups(settings, read_groups(self))
+        settings = with_priors(self, settings)
         structure = self._stream.structure
         return plan_stream(settings, structure, 1, self._n_features, classes.size), likelihood
 
@@ -365,10 +418,19 @@ class SupervisedEstimator(BLREstimator):
             return self
         model = object.__new__(type(self))
         model.__dict__.update(vars(self))
-        settings = model._read_columns(X, model._read_parameters()[1], reset=True)[1]
+        if needs_encoding(self, X):
+            raise NotFittedError(
+                "The priors of terms and categorical columns depend on the rows, so there is "
+                "nothing to draw from yet. Call fit or partial_fit first."
+            )
+        settings = model._read_columns(X, model._read_parameters()[1], reset=True, encodes=False)[1]
         settings = plan_stream(settings, {}, 1, model._n_features, n_classes)
         model._result = prior_result(settings, model._n_features)
         return model
+
+    def _new_rows(self, X: Any) -> list[NewRows] | None:
+        """Return the rows of the user's X that have new levels, or None if there are no terms."""
+        return None if self._encoding is None else list(self._encoding.new_rows(Table.of(X)))
 
     def _result_dtype(self, X: Array) -> str:
         """Return the dtype of predictions for X."""

@@ -160,7 +160,8 @@ def prior_values(problem: Problem, scale: float) -> PriorValues:
     reported: Any = np.asarray(scale * prior.unit) if given is None else given
     if groups is not None and (settings.named_precisions or not reported.ndim):
         reported = groups.by_label(np.broadcast_to(reported, groups.index.shape))
-    return PriorValues(prior.precisions_at(scale), {SHARED_SCALE: scale}, reported, prior.mean)
+    precisions = prior.precisions_at(scale)
+    return PriorValues(precisions, {SHARED_SCALE: scale}, reported, prior.mean, prior.correlations)
 
 
 def data_site_at(evaluation: Evaluation) -> DataSite:

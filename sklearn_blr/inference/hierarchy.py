@@ -1,4 +1,4 @@
-"""Fit a linear model under a hierarchical prior: groups, ARD or the horseshoe.
+"""Fit a linear model under a hierarchical prior: groups, terms, ARD or the horseshoe.
 
 The prior is represented by one Gaussian site for each weight. Each outer iteration has two stages:
 
@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.inference.hyperparameters.marginals import (
     Marginals,
     PosteriorGivenPrior,
@@ -30,13 +29,16 @@ from sklearn_blr.inference.hyperparameters.shrinkage import (
     NoUpdate,
     PriorSites,
     PriorUpdate,
+    SplitUpdate,
     odds_against_feature,
+    updated_covariance,
 )
 from sklearn_blr.inference.initialize import FIRST_NOISE_SHARE, first_scales
 from sklearn_blr.inference.linear import fit_fixed
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.loop import Progress, run, silent
-from sklearn_blr.priors.features import SHARED_SCALE
+from sklearn_blr.priors.correlations import Correlation
+from sklearn_blr.priors.features import SHARED_NAME, SHARED_SCALE, FeaturePrior, term_stds
 from sklearn_blr.result import Component, FitResult
 
 # The value of tol="auto" for the inner iterations. A change is measured in posterior standard
@@ -85,6 +87,20 @@ class Hierarchy:
         return self.problem.prior.shrunk[self.shrunk_indices] ** -0.5
 
     @cached_property
+    def term_index(self) -> Array:
+        """The term's scale that each shrunk feature has, or -1 if the estimator's prior applies."""
+        terms = self.problem.settings.terms
+        return np.full(self.unit.size, -1) if terms is None else terms.index[self.shrunk_indices]
+
+    @cached_property
+    def shared(self) -> Array:
+        """The positions among the sites of the features that the estimator's prior applies to."""
+        return np.flatnonzero(self.term_index < 0)
+
+    def _sites_of(self, columns: Array) -> Array:
+        return np.searchsorted(self.shrunk_indices, columns)
+
+    @cached_property
     def excess_width(self) -> float:
         """The factor by which a horseshoe has too many features to tell their weights from noise.
 
@@ -93,21 +109,36 @@ class Hierarchy:
         problem = self.problem
         if not problem.noise.is_learnt and problem.likelihood.learnt is None:
             return 1.0
-        return max(self.shrunk_indices.size / problem.total_weight / _FREE_FEATURES_PER_ROW, 1.0)
+        return max(self.shared.size / problem.total_weight / _FREE_FEATURES_PER_ROW, 1.0)
 
     @cached_property
     def prior_update(self) -> PriorUpdate:
-        """The update that belongs to the user's choice of prior."""
+        """The update of all scales but those of correlated weights."""
+        if (terms := self.problem.settings.terms) is None:
+            return self._shared_update()
+        is_independent = self.term_index >= 0
+        for effects in terms.correlated:
+            is_independent[self._sites_of(effects.columns)] = False
+        index = np.unique(self.term_index[is_independent], return_inverse=True)[1]
+        parts = (
+            (self.shared, self._shared_update()),
+            (np.flatnonzero(is_independent), GroupUpdate(index, has_hyperprior=True)),
+        )
+        return SplitUpdate(tuple(part for part in parts if part[0].size))
+
+    def _shared_update(self) -> PriorUpdate:
+        """Return the update that belongs to the user's choice of prior."""
         problem, settings = self.problem, self.problem.settings
-        if not settings.has_hierarchy:  # A large fit learns a shared scale as one group.
-            if not problem.prior.scale.is_learnt:
-                return NoUpdate()
-            return GroupUpdate(np.zeros_like(self.shrunk_indices), has_hyperprior=True)
         if settings.prior == "horseshoe":
             return HorseshoeEP(problem.prior.scale.is_learnt, math.log(self.excess_width))
-        if settings.groups is None:
+        if settings.prior == "ard":
             return ARDUpdate(problem.traits.link == "identity", problem.total_weight)
-        return GroupUpdate(settings.groups.index[self.shrunk_indices], not problem.traits.conjugate)
+        if not problem.prior.scale.is_learnt:
+            return NoUpdate()
+        if settings.groups is None:
+            return GroupUpdate(np.zeros_like(self.shared), has_hyperprior=True)
+        index = settings.groups.index[self.shrunk_indices[self.shared]]
+        return GroupUpdate(index, not problem.traits.conjugate)
 
     def _by_output(self, values: Array) -> Array:
         """Select the shrunk weights' values from a flat array, as ``(outputs, features)``."""
@@ -116,7 +147,7 @@ class Hierarchy:
     def first_state(self, start: FitResult | None) -> HierarchyState:
         """Return the initial sites and noise precision, using those of `start` where they apply."""
         problem = self.problem
-        n_shrunk, n_rows = self.shrunk_indices.size, problem.total_weight
+        n_shrunk, n_rows = self.shared.size, problem.total_weight
         n_outputs = problem.likelihood.n_outputs
         learns_global = problem.settings.prior == "horseshoe" and problem.prior.scale.is_learnt
         # A wide table starts sparse. Features that fitted the noise early on would otherwise stay.
@@ -124,8 +155,14 @@ class Hierarchy:
         first = global_precision
         if problem.settings.prior == "ard" and odds_against_feature(n_shrunk, n_rows) > 1:
             first = float(n_shrunk)  # Under a precision of 1, so many weights would fit the noise.
+        terms = problem.settings.terms
         sites = PriorSites(
-            np.full(n_shrunk, first), np.zeros((n_outputs, n_shrunk)), global_precision
+            np.where(self.term_index < 0, first, 1.0),
+            np.zeros((n_outputs, self.unit.size)),
+            global_precision,
+            correlations=tuple(Correlation.none(e.columns) for e in terms.correlated)
+            if terms
+            else (),
         )
         noise = first_scales(problem, start).noise
         if start is None or start.mode.prior.precisions.size != problem.prior.width:
@@ -134,20 +171,34 @@ class Hierarchy:
             )
         earlier = start.mode.prior
         precisions = earlier.precisions[self.shrunk_indices] * self.unit**2
-        sites = replace(sites, precisions=np.where(precisions > 0, precisions, first))
+        is_learnt = (self.term_index >= 0) | problem.prior.scale.is_learnt
+        is_kept = (precisions > 0) & (is_learnt | (problem.settings.prior != "gaussian"))
+        sites = replace(sites, precisions=np.where(is_kept, precisions, sites.precisions))
+        if len(earlier.correlations) == len(sites.correlations):
+            sites = replace(sites, correlations=earlier.correlations)
         if earlier.mean is not None and start.model.sizes[-1] == n_outputs:
             sites = replace(sites, center=self._by_output(earlier.mean) / self.unit)
         if learns_global:
             sites = replace(sites, global_precision=earlier.scales[SHARED_SCALE])
         return HierarchyState(sites, noise)
 
-    def prior(self, sites: PriorSites) -> tuple[Array, Array]:
-        """Return one output's `shrunk` precisions, and the prior mean of all weights."""
-        shrunk = np.zeros_like(self.problem.prior.shrunk)
-        center = np.zeros((len(sites.center), shrunk.size))
+    def _values(self, sites: PriorSites) -> dict[str, Any]:
+        """Return the prior of these `sites`, as `FeaturePrior.fixed_at` takes it."""
+        prior = self.problem.prior
+        shrunk = np.zeros_like(prior.shrunk)
         shrunk[self.shrunk_indices] = sites.precisions / self.unit**2
+        center = np.zeros((len(sites.center), shrunk.size))
         center[:, self.shrunk_indices] = sites.center * self.unit
-        return shrunk, center.ravel()
+        mean = center.ravel() + (0.0 if prior.mean is None else prior.mean)
+        return {
+            "prior_precisions": shrunk,
+            "prior_mean": mean if mean.any() else None,
+            "prior_correlations": sites.correlations,
+        }
+
+    def prior(self, sites: PriorSites) -> FeaturePrior:
+        """Return the problem's prior, fixed at these `sites`."""
+        return self.problem.prior.fixed_at(self._values(sites))
 
     def fit_at(self, state: HierarchyState, start: FitResult | None, n_steps: int = 0) -> Component:
         """Fit q with the prior and the noise fixed at the `state`.
@@ -159,25 +210,22 @@ class Hierarchy:
             problem = replace(
                 problem, settings=replace(settings, max_iter=settings.max_iter - n_steps)
             )
-        shrunk, center = self.prior(state.sites)
-        values = {
-            "prior_precisions": shrunk,
-            "prior_mean": center if center.any() else None,
-            "noise_precision": state.noise,
-        }
+        values = self._values(state.sites) | {"noise_precision": state.noise}
         return fit_fixed(problem, values, start)
 
     def update(self, posterior_for: PosteriorGivenPrior, state: HierarchyState) -> HierarchyState:
         """Take one inner iteration: compute the marginals, then update the sites and the noise."""
         problem, temperature = self.problem, self.problem.temperature
-        shrunk, center = self.prior(state.sites)
-        precisions = np.tile(problem.prior.fixed + shrunk, problem.likelihood.n_outputs)
-        marginals = posterior_for(precisions, center, state.noise / temperature)
+        prior = self.prior(state.sites)
+        marginals = posterior_for(prior, state.noise / temperature)
         mean, variance = self._by_output(marginals.mean), self._by_output(marginals.variance)
         sites, change = self.prior_update.updated(
             state.sites, mean / self.unit, variance / self.unit**2, state.noise
         )
-        n_effective = float(np.sum(effective_parameters(precisions, marginals.variance)))
+        for index in range(len(sites.correlations)):
+            sites, own_change = self._with_updated_correlation(sites, index, marginals)
+            change = max(change, own_change)
+        n_effective = float(np.sum(np.maximum(marginals.effective_parameters(prior), 0.0)))
         best = problem.noise.best(
             max(marginals.loss, 0) / temperature, problem.noise.count - n_effective
         )
@@ -187,19 +235,56 @@ class Hierarchy:
         noise = state.noise * growth ** min(2 * abs(sites.rate), 1.0)
         return HierarchyState(sites, noise, marginals, change)
 
+    def _with_updated_correlation(
+        self, sites: PriorSites, index: int, marginals: Marginals
+    ) -> tuple[PriorSites, float]:
+        """Return the sites with a new covariance for one `Group`, and the size of its change."""
+        old, size = sites.correlations[index], len(sites.correlations[index].matrix)
+        own = self._sites_of(old.columns)
+        units, stds = self.unit[own], sites.precisions[own[0]] ** -0.5
+        covariances = marginals.level_covariances[index] / (units[:, :, None] * units[:, None, :])
+        covariance, change = updated_covariance(
+            stds[:, None] * old.matrix * stds,
+            (self._by_output(marginals.mean)[:, own] / units).reshape(-1, size),
+            covariances.reshape(-1, size, size),
+        )
+        precisions, stds = sites.precisions.copy(), np.sqrt(np.diagonal(covariance))
+        precisions[own] = stds**-2
+        correlations = list(sites.correlations)
+        correlations[index] = Correlation(old.columns, covariance / np.outer(stds, stds))
+        return replace(sites, precisions=precisions, correlations=tuple(correlations)), change
+
+    def _with_term_precisions(self, shared: Any, sites: PriorSites) -> Any:
+        """Return `prior_precision_`, given what it would be without the terms' scales."""
+        settings, terms = self.problem.settings, self.problem.settings.terms
+        if terms is None or not terms.labels:
+            return shared
+        firsts = np.unique(self.term_index, return_index=True)[1][-len(terms.labels) :]
+        precisions = sites.precisions[firsts] / term_stds(terms, self.problem.scaling) ** 2
+        by_label = dict(zip(terms.labels, map(np.asarray, precisions), strict=True))
+        if isinstance(shared, dict) or not terms.is_shared.any():
+            return (shared if terms.is_shared.any() else {}) | by_label
+        if settings.prior == "gaussian" and settings.prior_precision is None:
+            shared = np.asarray(shared.max())
+        return {SHARED_NAME: shared[terms.is_shared] if shared.ndim else shared} | by_label
+
     def with_learnt_values(self, component: Component, state: HierarchyState) -> Component:
         """Return the last fit's component, with its fixed hyperparameters reported as learnt."""
         problem, settings, sites = self.problem, self.problem.settings, state.sites
         reported: Any = np.zeros(problem.model.sizes[0])
-        reported[self.shrunk_indices] = sites.precisions * problem.prior.unit
+        shared = self.shared
+        reported[self.shrunk_indices[shared]] = sites.precisions[shared] * problem.prior.unit
         if settings.prior == "horseshoe":
             given = settings.prior_precision
             reported = (
                 np.asarray(sites.global_precision * problem.prior.unit) if given is None else given
             )
             component = component.with_diagnostics(elbo=None)  # EP gives no evidence bound.
+        elif settings.prior_precision is not None:
+            reported = component.prior.reported
         elif settings.groups is not None:
             reported = settings.groups.by_label(reported)
+        reported = self._with_term_precisions(reported, sites)
         assert component.data_site is not None
         energy = max(component.data_site.loss, 0.0) / problem.temperature
         likelihood = problem.likelihood.with_values(component.likelihood.values)

@@ -27,6 +27,7 @@ from sklearn_blr.inference.hyperparameters.second_optimum import try_weaker_prio
 from sklearn_blr.inference.initialize import first_diagonal_gaussian
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.models.least_squares import diagonalize, root_by_gram, root_by_qr, root_of_site
+from sklearn_blr.priors.correlations import precision_root
 from sklearn_blr.result import Component, FitResult
 from sklearn_blr.solvers.full_batch import solve
 from sklearn_blr.solvers.objective import Objective
@@ -76,14 +77,15 @@ def _fit(problem: Problem, start: FitResult | None, reduced_rows: Array) -> Comp
     X, y = reduced_rows[:, :-1], reduced_rows[:, -1]
     center = prior.mean + np.zeros_like(prior.base)
     ratio = 1.0 if problem.noise.is_learnt else problem.temperature / problem.noise.value
-    basis = diagonalize(np.concat([X, (y - X @ center)[:, None]], axis=1), prior.base, ratio)
+    prior_root = precision_root(problem.prior.correlations, prior.base).toarray()
+    basis = diagonalize(np.concat([X, (y - X @ center)[:, None]], axis=1), prior_root, ratio)
     digits = surviving_digits(math.sqrt(basis.inflation)) - _DIGITS_MARGIN
     # In the new basis, every coordinate may have some of the prior's precision.
     term = replace(prior.terms[0], indices=np.arange(prior.base.size))
     objective = Objective(
         basis.model,
         basis.rows,
-        replace(prior, base=basis.prior_precisions, terms=(term,), mean=0.0),
+        replace(prior, base=basis.prior_precisions, terms=(term,), mean=0.0, coupling=None),
         problem.noise,
         problem.temperature,
         constant=problem.constant - basis.log_determinant,

@@ -65,6 +65,7 @@ def plan(settings: Settings, n_rows: int, n_features: int, n_classes: int) -> Se
         _check_network(settings, network_for(settings, n_features, n_classes), n_rows)
     _check_likelihood(settings, n_classes)
     _check_prior(settings)
+    _check_terms(settings, n_features)
     if settings.solver.is_stochastic:
         _check_stochastic(settings)
         return replace(settings, covariance_type="diag" if settings.solver.has_posterior else None)
@@ -78,7 +79,8 @@ def uses_row_space(settings: Settings, n_rows: int, n_features: int) -> bool:
     width = n_features + settings.fit_intercept
     is_wide = width > max(min(2 * n_rows, AUTO_FULL_WEIGHTS), n_rows, _ROW_SPACE_WEIGHTS)
     is_single = settings.n_outputs == 1 and settings.covariance_type != "diag"
-    return is_wide and is_single and not (settings.may_have_past or settings.is_partitioned)
+    has_all_rows = not (settings.may_have_past or settings.is_partitioned)
+    return is_wide and is_single and has_all_rows and not settings.has_correlations
 
 
 def _covariance_type(settings: Settings, n_rows: int, n_features: int) -> str:
@@ -215,6 +217,29 @@ def _check_prior(settings: Settings) -> None:
             f"{name} is learnt from a posterior that solver={settings.solver.name!r} does not "
             f"measure well enough. Use solver={other!r}, or prior='gaussian' without groups."
         )
+
+
+def _check_terms(settings: Settings, n_features: int) -> None:
+    """Refuse terms whose priors this model cannot have."""
+    if (terms := settings.terms) is None:
+        return
+    if settings.n_classes > 2 and terms.mean.any():
+        raise ValueError(
+            "With three or more classes a column has a weight for each class, so one prior mean "
+            "cannot describe it. Leave Linear's mean at 0."
+        )
+    if settings.has_correlations and settings.covariance_type == "diag":
+        raise ValueError(
+            "covariance_type='diag' cannot learn how a Group's slopes are correlated. Leave it at "
+            "'auto', or give the Group correlated=False."
+        )
+    if terms.has_slopes and settings.is_stream:
+        n_weights = settings.n_outputs * (n_features + settings.fit_intercept)
+        if n_weights > AUTO_FULL_WEIGHTS:
+            raise ValueError(
+                f"With random slopes, partial_fit is limited to {AUTO_FULL_WEIGHTS:,} weights, and "
+                f"this model has {n_weights:,}. Use fit, which also takes a Dask frame."
+            )
 
 
 def with_solver(settings: Settings, name: str) -> Settings:

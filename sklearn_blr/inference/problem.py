@@ -83,9 +83,14 @@ class Problem:
 
     @cached_property
     def factors(self) -> tuple[Array, ...]:
-        """The columns of each factor of which every row has a level, the largest first."""
-        groups = self.settings.groups
-        indicators = Indicators.of(self.scaling.columns, groups and groups.index)
+        """The columns of each factor of which every row has a level, the largest first.
+
+        Those of terms are left out, because they have columns for a new level.
+        """
+        groups, terms = self.settings.groups, self.settings.terms
+        indicators = Indicators.of(
+            self.scaling.columns, groups and groups.index, terms and terms.is_shared
+        )
         return indicators.complete_factors(self.rows)
 
     @property
@@ -189,14 +194,16 @@ class Problem:
 
 def feature_prior(scaling: Scaling, settings: Settings) -> FeaturePrior:
     """Return a linear model's prior in the scaled coordinates, before anything is learnt."""
-    return FeaturePrior.of(
+    prior = FeaturePrior.of(
         scaling,
         settings.prior_precision,
         settings.groups,
+        settings.terms,
         standardize=settings.standardize,
         flat_intercept=settings.traits.flat_intercept,
         flat_unshrunk=settings.traits.flat_intercept and settings.traits.link == "identity",
     )
+    return prior.with_term_means(settings.terms, scaling, settings.n_outputs)
 
 
 def build_problem(

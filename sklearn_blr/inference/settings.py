@@ -13,6 +13,7 @@ from sklearn_blr.families.covariance import Dense, Diagonal, Structure
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.features import Groups
+from sklearn_blr.priors.terms import TermPriors
 from sklearn_blr.solvers.table import SolverSpec
 
 
@@ -55,7 +56,8 @@ class Settings:
     is_partitioned: bool = False  # whether the rows are a Dask collection
     calibration_is_auto: bool = False
     is_large: bool = False  # whether `inference.large` fits the model
-    eliminated: Array | None = None  # the columns of a factor that it eliminates
+    eliminated: Array | None = None  # the columns (levels, k) of a factor that it eliminates
+    terms: TermPriors | None = None  # if the columns come from terms, or from categories
 
     @property
     def traits(self) -> Traits:
@@ -74,9 +76,26 @@ class Settings:
 
     @property
     def has_hierarchy(self) -> bool:
-        """Whether the prior is ARD, the horseshoe, or has groups whose precisions are learnt."""
+        """Whether the prior is ARD, the horseshoe, or has groups or terms with learnt scales."""
         has_groups = self.groups is not None and bool(self.groups.labels)
-        return self.prior != "gaussian" or (has_groups and self.prior_precision is None)
+        has_terms = self.terms is not None and bool(self.terms.labels)
+        return (
+            self.prior != "gaussian" or has_terms or (has_groups and self.prior_precision is None)
+        )
+
+    @property
+    def has_correlations(self) -> bool:
+        """Whether the prior has correlated random slopes."""
+        return self.terms is not None and bool(self.terms.correlated)
+
+    @property
+    def group_index(self) -> Array | None:
+        """For each feature, a number that is the same for those that share a scale, or else -1."""
+        groups, terms = self.groups, self.terms
+        if terms is None:
+            return None if groups is None else groups.index
+        shared = np.where(terms.is_shared, 0 if groups is None else groups.index, -1)
+        return np.where(terms.index >= 0, terms.index + shared.max() + 1, shared)
 
     @property
     def n_outputs(self) -> int:

@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from sklearn_blr.backend import Array, like, namespace
-from sklearn_blr.backend.linalg import identity, invert_upper, weighted_gram
+from sklearn_blr.backend.linalg import invert_upper, weighted_gram
 from sklearn_blr.backend.sparse import dense, times_rows
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.data.scaling import Design
@@ -117,24 +117,24 @@ class Eigenbasis:
     inflation: float  # the largest variance inflation factor: about the condition number squared
 
 
-def diagonalize(root: Array, prior_precisions: Array, ratio: float) -> Eigenbasis:
+def diagonalize(root: Array, prior_root: Array, ratio: float) -> Eigenbasis:
     """Diagonalise the data and the prior together, by a generalised singular value decomposition.
 
-    `root` is what `root_by_gram` or `root_by_qr` returns. `ratio` is a guess at the prior's
-    precision scale divided by the noise's precision, and affects only rounding.
+    `root` is what `root_by_gram` or `root_by_qr` returns, and `prior_root` is a square root of the
+    prior's precision. `ratio` is a guess at the prior's precision scale divided by the noise's
+    precision, and affects only rounding.
     """
     xp = namespace(root)
-    size = prior_precisions.shape[0]
+    size = prior_root.shape[0]
     data, y = root[:, :size], root[:, size]
-    prior = xp.sqrt(ratio * prior_precisions) * identity(size, root)
-    orthogonal, upper = xp.linalg.qr(xp.concat([data, prior]))
+    orthogonal, upper = xp.linalg.qr(xp.concat([data, ratio**0.5 * prior_root]))
     if not bool(xp.all(xp.linalg.diagonal(upper) != 0)):
         raise InvalidCandidate("Neither the rows nor the prior determine some weight.")
     n_rows = data.shape[0]
     left, singular, right = xp.linalg.svd(orthogonal[:n_rows, :], full_matrices=n_rows < size)
     projection = y @ left
     error = y - left @ projection
-    padding = xp.zeros_like(prior_precisions[singular.shape[0] - 1 : -1])
+    padding = xp.zeros_like(prior_root[0, singular.shape[0] - 1 : -1])
     prior_rows = orthogonal[n_rows:, :] @ right.T
     basis = invert_upper(upper) @ right.T
     return Eigenbasis(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 from scipy.special import ndtri
 
 from sklearn_blr.backend import HOST, Array, Device, device_of, like, namespace
@@ -16,7 +17,7 @@ from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families.covariance import RowVariance, StoredCovariance
 from sklearn_blr.families.fitted import Draws
 from sklearn_blr.likelihoods.gaussian import variance_inflation
-from sklearn_blr.models.new_levels import NewLevels
+from sklearn_blr.models.new_levels import NewLevels, NewRows
 from sklearn_blr.models.outputs import Outputs, Summaries, finite, map_rows, unchanged
 
 
@@ -147,7 +148,14 @@ class LinearOutputs(Outputs):
         covariance = self.uncertainty.noise_dependent
         return self.map_moments(X, lambda _, variance: (variance[:, 0],), covariance)[0]
 
-    def sample(self, X: Array, noise_ratios: Array, rng: np.random.Generator) -> Array:
+    def sample(
+        self,
+        X: Array,
+        noise_ratios: Array,
+        rng: np.random.Generator,
+        new_rows: Sequence[NewRows] | None = None,
+    ) -> Array:
+        """Draw outputs as any `Outputs` does. `new_rows` is None unless the model has terms."""
         n_samples = noise_ratios.size
         shifts = self.uncertainty.sample(rng, noise_ratios).reshape(*self.weights.shape, n_samples)
         weights = (self.weights[..., None] + shifts).mT.reshape(-1, self.design.width)
@@ -168,7 +176,15 @@ class LinearOutputs(Outputs):
             outputs = outputs + is_new @ device.move(
                 effects.swapaxes(0, 1).reshape(is_new.shape[1], -1)
             )
-        return namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))
+        outputs = namespace(outputs).reshape(outputs, (X.shape[0], -1, n_samples))
+        seed = 0 if new_rows is None else int(rng.integers(2**63))
+        for each in new_rows or ():
+            selector = sparse.eye_array(self.design.width, format="csr")[each.columns]
+            covariance = self.uncertainty.covariance.dense_after(selector)
+            changes = np.zeros(outputs.shape)
+            changes[each.rows] = each.changes(shifts[:, each.columns], covariance, seed)
+            outputs = outputs + like(changes, outputs)
+        return outputs
 
 
 class DrawnOutputs(LinearOutputs):

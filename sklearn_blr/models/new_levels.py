@@ -2,12 +2,16 @@
 
 Such a row is of a new level, as `OneHotEncoder(handle_unknown="ignore")` encodes one. That level's
 weight is one more draw from the factor's prior, so its variance adds to that of the row's outputs.
+
+A term has columns for a new level, so it needs none of that. Only its draws need `NewRows`, so that
+different new levels get different effects.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
+from zlib import crc32
 
 import numpy as np
 
@@ -64,3 +68,28 @@ class NewLevels:
     def effects(self, scores: Array) -> Array:
         """Turn standard normal `scores` (outputs, F, draws) into effects of new levels."""
         return np.sqrt(self.variances)[..., None] * scores
+
+
+class NewRows(NamedTuple):
+    """The r rows that have new levels of a term's factor, which has m weights for each level."""
+
+    rows: Array  # (r,)
+    codes: Array  # (r,), their positions in `labels`
+    labels: list[Any]
+    values: Array  # (r, m), which multiply the level's weights
+    columns: Array  # (m,), of the weights that stand for a new level
+
+    def changes(self, shifts: Array, covariance: Array, seed: int) -> Array:
+        """Return what to add to these rows' outputs, (r, outputs, draws), to part their levels.
+
+        All levels now share the draws `shifts`, (outputs, m, draws), which have this `covariance`.
+        A level's own draws depend only on its label and the `seed`, so Dask partitions agree.
+        """
+        variances, axes = np.linalg.eigh(covariance)
+        root, shape = axes * np.sqrt(np.maximum(variances, 0.0)), (len(axes), shifts.shape[2])
+        keys = ([seed, int(self.columns[0]), crc32(repr(label).encode())] for label in self.labels)
+        own = root @ np.stack([np.random.default_rng(key).standard_normal(shape) for key in keys])
+        gaps = own.reshape(-1, *shifts.shape) - shifts
+        return sum(
+            values[:, None, None] * gaps[self.codes, :, j] for j, values in enumerate(self.values.T)
+        )

@@ -20,8 +20,9 @@ from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.families.fitted import Draws
 from sklearn_blr.families.pieces import piece_moments, piece_weights
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxDraws
-from sklearn_blr.models.linear_outputs import DrawnOutputs, noise_variance_ratios
+from sklearn_blr.models.linear_outputs import DrawnOutputs, LinearOutputs, noise_variance_ratios
 from sklearn_blr.models.network.outputs import SampledOutputs
+from sklearn_blr.models.new_levels import NewRows
 from sklearn_blr.models.outputs import Summaries, unchanged
 from sklearn_blr.posterior import GaussianPart, part_of
 from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y
@@ -147,11 +148,14 @@ def target_distribution(
     return MixedRegressionDistribution(parts, weights, dtype, overlap=result.plug_in is not None)
 
 
-def weight_distribution(result: FitResult) -> RegressionDistribution:
-    """Return the distribution of each weight of a linear model, centred over any classes."""
+def weight_distribution(result: FitResult, matrix: Array | None) -> RegressionDistribution:
+    """Return the distribution of each weight of a linear model, centred over any classes.
+
+    With a sparse `matrix`, it is that of the matrix times each output's weights.
+    """
     parts, weights = [], []
     for weight, member in zip(result.member_weights, result.members, strict=True):
-        part = part_of(result, member)
+        part = part_of(result, member, matrix)
         if isinstance(member.component.q, Draws):
             assert isinstance(part, GaussianPart)
             draws = part.centered_draws()
@@ -188,6 +192,18 @@ def _sample_members(
     return device.xp.take(device.xp.concat(draws, axis=-1), device.move(order), axis=-1)
 
 
+def _sample_outputs(
+    member: Member,
+    X: Array,
+    noise_ratios: Array,
+    rng: np.random.Generator,
+    new_rows: Sequence[NewRows] | None,
+) -> Array:
+    if isinstance(member.outputs, LinearOutputs):
+        return member.outputs.sample(X, noise_ratios, rng, new_rows)
+    return member.outputs.sample(X, noise_ratios, rng)
+
+
 def sample_targets(
     result: FitResult,
     X: Array,
@@ -195,6 +211,7 @@ def sample_targets(
     n_samples: int,
     rng: np.random.Generator,
     noise_rng: np.random.Generator | None,
+    new_rows: Sequence[NewRows] | None = None,
 ) -> Array:
     """Return draws of y, of shape (n, draws), or without `noise_rng` of its expected value.
 
@@ -204,7 +221,7 @@ def sample_targets(
     def draw(member: Member, count: int) -> Array:
         likelihood = member.component.likelihood
         noise_ratios = noise_variance_ratios(likelihood.noise_dof, count, rng)
-        outputs = member.outputs.sample(X, noise_ratios, rng)
+        outputs = _sample_outputs(member, X, noise_ratios, rng, new_rows)
         if noise_rng is None or not likelihood.traits.conjugate:
             outputs = outputs if offset is None else outputs + offset[:, None, None]
             return draws_of_y(likelihood, outputs, noise_rng)
@@ -216,12 +233,18 @@ def sample_targets(
 
 
 def sample_probabilities(
-    result: FitResult, X: Array, n_samples: int, rng: np.random.Generator
+    result: FitResult,
+    X: Array,
+    n_samples: int,
+    rng: np.random.Generator,
+    new_rows: Sequence[NewRows] | None = None,
 ) -> Array:
     """Return draws of a classifier's probabilities, of shape (n, K, draws)."""
-    outputs = _sample_members(
-        result, lambda member, count: member.outputs.sample(X, np.ones(count), rng), n_samples, rng
-    )
+
+    def draw(member: Member, count: int) -> Array:
+        return _sample_outputs(member, X, np.ones(count), rng, new_rows)
+
+    outputs = _sample_members(result, draw, n_samples, rng)
     logits = result.likelihood.to_logits(outputs)
     if result.n_classes == 2:
         return expit(namespace(logits).concat([-logits, logits], axis=1))

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from sklearn_blr.backend import Array, Device, device_of, like, namespace, to_host
-from sklearn_blr.families import Gaussian
+from sklearn_blr.families import Gaussian, MeanOnlyGaussian
 from sklearn_blr.priors.hyperparameters import Precision
 from sklearn_blr.rule import Natural
 
@@ -40,6 +40,8 @@ class GaussianPrior:
     # The part of minus the log density that depends on neither the weights nor the scales.
     normalizer: float
     mean: Array = 0.0
+    # A sparse matrix that is added to the precision, to correlate weights whose scales are fixed.
+    coupling: Array | None = None
 
     @classmethod
     def of(
@@ -110,7 +112,21 @@ class GaussianPrior:
 
     def site(self, q: Gaussian, precisions: Array) -> Natural:
         """Return the prior's site at q, for these precisions of the weights."""
-        return q.diagonal_site(precisions * (q.mean - self.mean), precisions)
+        site = q.diagonal_site(precisions * (q.mean - self.mean), precisions)
+        return site if self.coupling is None else site + coupling_site(self.coupling, q)
+
+    def times(self, vector: Array, precisions: Array) -> Array:
+        """Multiply a vector by the prior's precision matrix, given the weights' `precisions`."""
+        return precisions * vector + (0.0 if self.coupling is None else self.coupling @ vector)
+
+    def energies_under(self, q: Gaussian, *, at_mean: bool = False) -> list[float]:
+        """Return the `energies` averaged over q, or at its mean. The last includes the coupling."""
+        energies = self.energies((q.mean - self.mean) ** 2 + (0.0 if at_mean else q.variance))
+        if self.coupling is not None:
+            linear, *curvature = coupling_site(self.coupling, q).parts
+            spread = q.covariance.trace_with(*curvature) if curvature and not at_mean else 0.0
+            energies[-1] += (spread - float(linear @ q.mean)) / 2
+        return energies
 
     def term_sums(self, values: Array) -> list[float]:
         """Return the sum of `values` ``(weights,)`` within each term.
@@ -148,3 +164,13 @@ class GaussianPrior:
         for term in self.terms:
             by_label.setdefault(term.label, []).append(term.scale.value * term.unit)
         return {label: np.asarray(v if len(v) > 1 else v[0]) for label, v in by_label.items()}
+
+
+def coupling_site(coupling: Array, q: Gaussian) -> Natural:
+    """Return the site of a prior's sparse `coupling` at q. The weights in it have a mean of 0."""
+    structure, gradient = q.covariance.structure, coupling @ q.mean
+    if isinstance(q, MeanOnlyGaussian):
+        return Natural((-gradient,))
+    size = structure.block_size(q.mean.size)
+    blocks = [coupling[at : at + size, at : at + size] for at in range(0, q.mean.size, size)]
+    return Natural((-gradient, structure.matrix(np.stack([each.toarray() for each in blocks]))))

@@ -1,7 +1,8 @@
-"""The posterior distribution of one positive hyperparameter."""
+"""The posterior distribution of one hyperparameter: a positive one, or a correlation."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -33,6 +34,7 @@ class Marginal:
 
     name: Any  # "weights", a group's label, or the name of a likelihood's parameter
     log_quantiles: Array
+    is_correlation: bool = False  # If so, the inverse hyperbolic tangent stands in for the log.
 
     @classmethod
     def of_points(cls, name: Any, logs: Array, weights: Array) -> Self:
@@ -48,14 +50,16 @@ class Marginal:
         return cls(name, np.log(median) + std * scores)
 
     def _at_scores(self, scores: Array) -> Array:
-        return np.exp(make_interp_spline(NORMAL_SCORES, self.log_quantiles, k=1)(scores))
+        logs = make_interp_spline(NORMAL_SCORES, self.log_quantiles, k=1)(scores)
+        return np.tanh(logs) if self.is_correlation else np.exp(logs)
 
     def quantiles(self, levels: Array) -> Array:
         levels = np.asarray(levels, dtype=float)
         inside = self._at_scores(ndtri(np.clip(levels, 1e-16, 1 - 1e-16)))
-        return np.where(levels == 0, 0.0, np.where(levels == 1, np.inf, inside))
+        low, high = (-1.0, 1.0) if self.is_correlation else (0.0, np.inf)
+        return np.where(levels == 0, low, np.where(levels == 1, high, inside))
 
     def mean_and_std(self) -> tuple[float, float]:
         values = self._at_scores(_NODES)
         mean = float(_NODE_WEIGHTS @ values)
-        return mean, mean * float(np.sqrt(_NODE_WEIGHTS @ (values / mean - 1) ** 2))
+        return mean, math.hypot(*(np.sqrt(_NODE_WEIGHTS) * (values - mean)))

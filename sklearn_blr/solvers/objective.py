@@ -98,7 +98,7 @@ class Objective:
 
     def energies_at_mean(self, q: Gaussian) -> list[float]:
         """Return the prior's `energies` for weights that equal q's mean."""
-        return self.prior.energies((q.mean - self.prior.mean) ** 2)
+        return self.prior.energies_under(q, at_mean=True)
 
     def _prior_loss(self, energies: list[float], scale: float) -> float:
         return self.prior.loss_at(energies, (scale,)) + self.prior_scale.hyperprior_loss(scale)
@@ -109,7 +109,7 @@ class Objective:
 
     def evaluation(self, q: Gaussian, data_term: DataTerm) -> Evaluation:
         """Evaluate the objective at `q`, given its data term. Raise unless the value is finite."""
-        energies = self.prior.energies((q.mean - self.prior.mean) ** 2 + q.variance)
+        energies = self.prior.energies_under(q)
         data_energy = data_term.loss / self.temperature
         if not math.isfinite(data_energy + energies[0] * energies[0]):
             raise InvalidCandidate("The loss is not finite.")
@@ -191,7 +191,9 @@ class Objective:
         prior_precisions = self.prior.precisions_at((scales.prior,))
         data_scale = scales.noise / self.temperature
         shift = conjugate_gradients(
-            lambda vector: data_scale * product(vector) + prior_precisions * vector,
+            lambda vector: (
+                data_scale * product(vector) + self.prior.times(vector, prior_precisions)
+            ),
             q.covariance.solve,
             linear,
             tolerance=self.solve_tolerance,

@@ -108,6 +108,24 @@ def _with_scale(record: Plain) -> Plain:
     return record | {"scaling": record["scaling"] | {"columns": columns, "target": target}}
 
 
+def _from_format_4(state: Plain) -> Plain:
+    """Format 4 has no terms, and so no correlated random slopes."""
+    uncorrelated = {"prior_correlations": ()}
+
+    def record(old: Plain) -> Plain:
+        low_rank, marginals, integrated = old["low_rank"], old["marginals"], old["integrated"]
+        return (old | uncorrelated) | {
+            "low_rank": low_rank and low_rank | {"levels": None},
+            "marginals": marginals and tuple(m | {"is_correlation": False} for m in marginals),
+            "integrated": integrated and tuple(each | uncorrelated for each in integrated),
+        }
+
+    fit, stream = state["fit"], state["stream"]
+    fit = fit and fit | {"record": record(fit["record"])}
+    stream = stream and stream | {"fitted": stream["fitted"] and record(stream["fitted"])}
+    return state | {"fit": fit, "stream": stream}
+
+
 # By the format that they start from, and by estimator. One that is not listed did not change.
 MIGRATIONS: dict[int, dict[str, Callable[[Plain], Plain]]] = {
     1: {"BLRRegressor": _from_format_1, "BLRClassifier": _from_format_1},
@@ -117,4 +135,5 @@ MIGRATIONS: dict[int, dict[str, Callable[[Plain], Plain]]] = {
         "BLRClassifier": _from_format_3,
         "BLRKalmanRegressor": _kalman_from_format_3,
     },
+    4: {"BLRRegressor": _from_format_4, "BLRClassifier": _from_format_4},
 }

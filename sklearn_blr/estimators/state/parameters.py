@@ -1,7 +1,7 @@
 """Convert an estimator's parameters to their saved form, and back.
 
-A *component* is one of the library's likelihood, prior or solver objects. It is saved as its public
-name and its parameters, so that its class can move.
+A *component* is one of the library's likelihood, prior, solver or term objects. It is saved as its
+public name and its parameters, so that its class can move.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 from copy import copy
 from typing import Any
 
-from sklearn_blr import likelihoods, priors, solvers
+from sklearn_blr import likelihoods, priors, solvers, terms
 from sklearn_blr.backend import to_host
 
 _COMPONENTS = {
     f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
-    for module in (likelihoods, priors, solvers)
+    for module in (likelihoods, priors, solvers, terms)
     for name in module.__all__
 }
 _COMPONENT_NAMES = {kind: name for name, kind in _COMPONENTS.items()}
@@ -42,9 +42,13 @@ def on_host(value: Any) -> Any:
 
 
 def export_component(value: Any) -> Any:
-    """Return the saved form of a component, and any other value as it is."""
-    name = _COMPONENT_NAMES.get(type(value))
-    return value if name is None else {"component": name, "parameters": value.get_params()}
+    """Return the saved form of a component or a list of them, and any other value as it is."""
+    if type(value) in (list, tuple) and any(type(item) in _COMPONENT_NAMES for item in value):
+        return type(value)(map(export_component, value))
+    if (name := _COMPONENT_NAMES.get(type(value))) is None:
+        return value
+    parameters = {key: export_component(each) for key, each in value.get_params(deep=False).items()}
+    return {"component": name, "parameters": parameters}
 
 
 def is_saved_component(value: Any) -> bool:
@@ -53,6 +57,9 @@ def is_saved_component(value: Any) -> bool:
 
 def restore_component(value: Any) -> Any:
     """Reverse `export_component`."""
-    if is_saved_component(value):
-        return _COMPONENTS[value["component"]](**value["parameters"])
-    return value
+    if type(value) in (list, tuple) and any(map(is_saved_component, value)):
+        return type(value)(map(restore_component, value))
+    if not is_saved_component(value):
+        return value
+    parameters = {key: restore_component(each) for key, each in value["parameters"].items()}
+    return _COMPONENTS[value["component"]](**parameters)

@@ -136,6 +136,7 @@ def _integrated_to_saved(result: FitResult) -> tuple[dict[str, Any], ...] | None
         record = {
             "weight": float(weight),
             "prior_precisions": component.prior.precisions,
+            "prior_correlations": component.prior.correlations,
             "noise_precision": values.pop("noise_precision", 1.0),
             "noise_dof": component.likelihood.noise_dof,
             "likelihood_values": values,
@@ -171,7 +172,9 @@ def _component_from_saved(mode: Component, record: dict[str, Any]) -> Component:
     require(record["prior_precisions"].shape == mode.prior.precisions.shape)
     likelihood = mode.likelihood.with_values(record["likelihood_values"])
     likelihood = likelihood.with_noise(record["noise_precision"], record["noise_dof"])
-    component = replace(mode.varied(q, record["prior_precisions"]), likelihood=likelihood)
+    component = mode.varied(q, record["prior_precisions"])
+    prior = replace(component.prior, correlations=record["prior_correlations"])
+    component = replace(component, prior=prior, likelihood=likelihood)
     # A dense component of a fit in the row space has any sandwich estimate in its covariance.
     is_like_mode = isinstance(q, RowSpaceGaussian) == isinstance(mode.q, RowSpaceGaussian)
     return component if is_like_mode else replace(component, score_variance=None)
@@ -194,6 +197,7 @@ def fit_to_saved(result: FitResult) -> dict[str, Any]:
         "prior_scales": prior.scales,
         "prior_precision": prior.reported,
         "prior_mean": prior.mean,
+        "prior_correlations": prior.correlations,
         "solver": result.solver,
         "covariance_type": result.covariance_type,
         "elbo": diagnostics.elbo,
@@ -231,7 +235,10 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
     component = Component(
         _weights_from_saved(record),
         replace(record["likelihood"], log_stds=record["likelihood_stds"]),
-        PriorValues(*values("prior_precisions", "prior_scales", "prior_precision", "prior_mean")),
+        PriorValues(
+            *values("prior_precisions", "prior_scales", "prior_precision", "prior_mean"),
+            record["prior_correlations"],
+        ),
         record["data_site"],
         Diagnostics(*values("elbo", "loss_curve", "converged", "n_rejected")),
         record["score_variance"],

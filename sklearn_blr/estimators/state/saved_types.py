@@ -291,6 +291,25 @@ class RecordOr(SavedType):
 
 
 @dataclass(frozen=True)
+class OneOf(SavedType):
+    """An object of one of several classes. The further key "kind" says which record it is."""
+
+    records: Mapping[str, Record]
+
+    def write(self, value: Any) -> Any:
+        kind = next(kind for kind, record in self.records.items() if type(value) is record.build)
+        return self.records[kind].write(value) | {"kind": kind}
+
+    def read(self, plain: Any) -> Any:
+        return self.records[plain["kind"]].read(plain)
+
+    def check(self, plain: Any, at: Location) -> None:
+        is_known = isinstance(plain, dict) and plain.get("kind") in tuple(self.records)
+        at.expect(is_known, f"a dict whose kind is one of {list(self.records)}", plain)
+        self.records[plain["kind"]].check(plain, at)
+
+
+@dataclass(frozen=True)
 class Parameter(SavedType):
     """A value that the user gave. It may be invalid, so only `check` relies on its type."""
 
@@ -313,7 +332,7 @@ class Component(SavedType):
     keys: Mapping[str, tuple[Key, ...]]
 
     def check(self, plain: Any, at: Location) -> None:
-        at.expect(is_saved_component(plain), "a likelihood, a prior or a solver", plain)
+        at.expect(is_saved_component(plain), "a likelihood, a prior, a solver or a term", plain)
         name, parameters = plain["component"], plain["parameters"]
         at.child("component").expect(isinstance(name, str), "a string", name)
         Record(dict, *self.keys.get(name, ())).check(parameters, at.child("parameters"))

@@ -38,6 +38,7 @@ from sklearn_blr.estimators.state.saved_types import (
     NotNone,
     Nullable,
     Numbers,
+    OneOf,
     Parameter,
     Positional,
     Record,
@@ -47,16 +48,20 @@ from sklearn_blr.estimators.state.saved_types import (
 )
 from sklearn_blr.families.covariance import Gram, GramCurvature, LowRankCovariance, RowSpace
 from sklearn_blr.families.covariance.kronecker import KroneckerBlock
+from sklearn_blr.families.covariance.low_rank import LevelCorrelations
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.summary import Summary
 from sklearn_blr.latent.mixture_stream import MixtureStream
+from sklearn_blr.priors.correlations import Correlation
 from sklearn_blr.priors.marginal import Marginal
 from sklearn_blr.result import Calibration
+from sklearn_blr.terms import covariates
+from sklearn_blr.terms.encoding import Block, Encoding
 
-FORMAT = 4
+FORMAT = 5
 
 # Values that a fit computes. They must be finite, except those that are only reported.
 
@@ -126,6 +131,52 @@ COMPONENT = Component(
 )
 NAME_OR_COMPONENT = Either(str, TEXT, COMPONENT)
 
+# How X becomes the columns of a model with terms or categories.
+
+_POSITIONS = SequenceOf(tuple, COUNT)
+_LEVEL = Nullable(Instance(str | Real, "text or a number"))
+FACTOR = Record(
+    covariates.Factor,
+    Key("name", "name", TEXT),
+    Key("columns", "columns", _POSITIONS),
+    Key("levels", "levels", SequenceOf(list, Either(tuple, SequenceOf(tuple, _LEVEL), _LEVEL))),
+)
+NUMERIC_COLUMNS = Record(
+    covariates.Numbers, Key("columns", "columns", _POSITIONS), Key("center", "center", NUMBER)
+)
+INDICATOR = Record(
+    covariates.Indicator,
+    Key("factor", "factor", FACTOR),
+    Key("level", "level", Nullable(COUNT)),
+    Key("if_new", "if_new", Nullable(NUMBER)),
+    Key("center", "center", NUMBER),
+)
+SPLINES = Record(
+    covariates.Splines,
+    Key("column", "column", COUNT),
+    Key("knots", "knots", VECTOR),
+    Key("heights", "heights", MATRIX),
+    Key("is_periodic", "is_periodic", FLAG),
+)
+_COVARIATE = OneOf({"numbers": NUMERIC_COLUMNS, "indicator": INDICATOR, "splines": SPLINES})
+BLOCK = Record(
+    Block,
+    Key("term", "term", TEXT),
+    Key("label", "label", TEXT),
+    Key("names", "names", SequenceOf(list, TEXT)),
+    Key("prior", "prior", TEXT),
+    Key("covariates", "covariates", SequenceOf(tuple, _COVARIATE)),
+    Key("factor", "factor", Nullable(FACTOR)),
+    Key("mean", "mean", Nullable(VECTOR)),
+    Key("std", "std", Nullable(NOT_NEGATIVE_VECTOR)),
+)
+ENCODING = Record(
+    Encoding,
+    Key("blocks", "blocks", SequenceOf(tuple, BLOCK)),
+    Key("passed", "passed", _POSITIONS),
+    Key("terms", "terms", TEXT),
+)
+
 # The result of a fit, in scaled coordinates.
 
 COLUMN_STATISTICS = Record(
@@ -180,6 +231,17 @@ ROW_SPACE_FIT = Record(
     Key("prior_precisions", "prior", NOT_NEGATIVE_VECTOR),
 )
 _STACKED = Numbers((3,))  # one matrix for each output
+_LEVEL_COLUMNS = Numbers((2,), "iu", least=0)
+LEVEL_CORRELATIONS = Record(
+    LevelCorrelations,
+    Key("columns", "columns", _LEVEL_COLUMNS),
+    Key("matrices", "matrices", Numbers((4,))),
+    Key("offsets", "offsets", MATRIX),
+    Key("scales", "scales", MATRIX),
+)
+CORRELATION = Record(
+    Correlation, Key("columns", "columns", _LEVEL_COLUMNS), Key("matrix", "matrix", MATRIX)
+)
 LOW_RANK_COVARIANCE = Record(
     LowRankCovariance,
     Key("stds", "stds", Numbers((2,), least=0.0)),
@@ -188,6 +250,7 @@ LOW_RANK_COVARIANCE = Record(
     Key("left", "left", Nullable(_STACKED)),
     Key("basis", "basis", Nullable(MATRIX)),
     Key("row_factor", "row_factor", POSITIVE),
+    Key("levels", "levels", Nullable(LEVEL_CORRELATIONS)),
 )
 CALIBRATION = Record(Calibration, Key("factor", "factor", POSITIVE), Key("base", "base", VECTOR))
 _LIKELIHOOD_PARAMETERS = DictOf(TEXT, POSITIVE)
@@ -204,7 +267,10 @@ _UNITS_AND_LIKELIHOOD = (
     Key("noise_dof", "noise_dof", _NOISE_DOF),
 )
 MARGINAL = Record(
-    Marginal, Key("name", "name", LABEL), Key("log_quantiles", "log_quantiles", VECTOR)
+    Marginal,
+    Key("name", "name", LABEL),
+    Key("log_quantiles", "log_quantiles", VECTOR),
+    Key("is_correlation", "is_correlation", FLAG),
 )
 _INNER_GAUSSIAN = Record(
     dict, Key("mean", "mean", VECTOR), Key("prior_precisions", "prior", NOT_NEGATIVE_VECTOR)
@@ -221,6 +287,7 @@ _INTEGRATED_COMPONENT = Record(
     Key("weight", "weight", POSITIVE),
     Key("gaussian", "gaussian", Nullable(_GAUSSIAN)),
     Key("draws", "draws", Nullable(MATRIX)),
+    Key("prior_correlations", "prior_correlations", SequenceOf(tuple, CORRELATION)),
     Key("prior_precisions", "prior_precisions", NOT_NEGATIVE_VECTOR),
     Key("likelihood_parameters", "likelihood_values", _LIKELIHOOD_PARAMETERS),
     Key("noise_precision", "noise_precision", POSITIVE),
@@ -248,6 +315,7 @@ _FIT_FIELDS = Record(
     Key("converged", "converged", FLAG),
     Key("n_rejected", "n_rejected", COUNT),
     Key("prior_center", "prior_mean", Nullable(VECTOR)),
+    Key("prior_correlations", "prior_correlations", SequenceOf(tuple, CORRELATION)),
     Key("tangent", "tangent", Nullable(VECTOR)),
     Key("kronecker", "kronecker", Nullable(SequenceOf(tuple, KRONECKER_BLOCK))),
     Key("low_rank", "low_rank", Nullable(LOW_RANK_COVARIANCE)),
@@ -437,6 +505,11 @@ _SUPERVISED = _ITERATION + parameters(
     warm_start=FLAG,
     random_state=SEED,
 )
+_TERMS = Either(
+    list, SequenceOf(list, COMPONENT), Either(tuple, SequenceOf(tuple, COMPONENT), COMPONENT)
+)
+_SUPERVISED += (Key("terms", "terms", Parameter(Nullable(_TERMS)), required_from=None),)
+_ENCODING = Key("_encoding", "_encoding", Nullable(ENCODING), required_from=None)
 _EM = _ITERATION + parameters(
     n_components=INTEGER,
     covariance_type=TEXT,
@@ -451,6 +524,7 @@ REGRESSOR = Attributes(
     _SUPERVISED + parameters(exposure_col=Nullable(Instance(str | Integral, "a name or an index"))),
     learnt=(
         *_FEATURES,
+        _ENCODING,
         Key("_exposure_index", "_exposure_index", Nullable(COUNT), required_from=None),
     ),
     fitted_if=("n_features_in_",),
@@ -466,6 +540,7 @@ CLASSIFIER = Attributes(
     ),
     learnt=(
         *_FEATURES,
+        _ENCODING,
         Key("classes_", "classes_", Labels(LABEL)),
         Key("_class_weight", "_class_weight", Parameter(_CLASS_WEIGHT)),
     ),

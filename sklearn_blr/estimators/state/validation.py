@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from sklearn_blr.data.cells import Cells
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.estimators.state.records import weights_to_saved
@@ -22,6 +24,8 @@ from sklearn_blr.inference.stream import Stream
 from sklearn_blr.models.network.activations import ACTIVATIONS
 from sklearn_blr.priors.marginal import NORMAL_SCORES
 from sklearn_blr.result import Component, FitResult
+from sklearn_blr.terms.covariates import Splines
+from sklearn_blr.terms.encoding import PRIOR_KINDS, Encoding
 
 
 def _check_vectors(size: int, *vectors: Any) -> None:
@@ -67,11 +71,36 @@ def _check_low_rank(covariance: LowRankCovariance, n_outputs: int, width: int) -
     )
     require(left.shape == covariance.dual.shape)
     require(covariance.basis is None or covariance.basis.shape == (width, width))
+    if (levels := covariance.levels) is not None:
+        _check_level_columns(levels.columns, width)
+        require(levels.offsets.shape == levels.scales.shape == levels.columns.shape)
+        require(
+            levels.matrices.shape == (n_outputs, *levels.columns.shape, levels.columns.shape[1])
+        )
+
+
+def _check_level_columns(columns: Any, width: int) -> None:
+    require(columns.size and columns.max() < width)
+
+
+def _check_encoding(encoding: Encoding, n_columns: int) -> None:
+    """Require blocks that read columns of X, and give as many values as they have names."""
+    for block in encoding.blocks:
+        require(block.prior in PRIOR_KINDS and (block.covariates or block.factor))
+        require(len(block.names) == max((each.width for each in block.covariates), default=1))
+        _check_vectors(block.width, block.mean, block.std)
+        for part in (*block.covariates, *filter(None, [block.factor])):
+            require(part.columns and max(part.columns) < n_columns)
+            if isinstance(part, Splines):
+                require(len(part.heights) == part.knots.size and np.all(np.diff(part.knots) > 0))
+    require(all(column < n_columns for column in encoding.passed))
 
 
 def check_shapes(result: FitResult, estimator: Any) -> None:
     """Require that a result's arrays fit each other and the estimator's attributes."""
     model, component = result.model, result.mode
+    if estimator._encoding is not None:
+        _check_encoding(estimator._encoding, estimator.n_features_in_)
     _check_scaling(result.scaling, estimator._n_features)
     require(
         model.sizes[-1] == result.likelihood.n_outputs
@@ -89,6 +118,9 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
         size = q.inner_mean.size
     if isinstance(q, LowRankGaussian):
         _check_low_rank(q.covariance, model.sizes[-1], width)
+    for correlation in component.prior.correlations:
+        _check_level_columns(correlation.columns, width)
+        require(correlation.matrix.shape == correlation.columns.shape[1:] * 2)
     if result.calibration is not None:
         _check_vectors(model.sizes[-1], result.calibration.base)
     require(model.is_linear or not (result.calibration or result.factors))
@@ -136,7 +168,8 @@ def check_stream(stream: Stream, estimator: Any) -> None:
             _check_alike(curvature.entries, past.score_variance)
     if (cells := stream.summary.cells) is not None:
         n_classes = len(getattr(estimator, "classes_", ()))
-        check_cells(cells, estimator.n_features_in_ + (not n_classes))
+        n_columns = estimator._n_features + (estimator._exposure_index is not None)
+        check_cells(cells, n_columns + (not n_classes))
         require(cells.labels.max() < max(n_classes, 1))
     if stream.result is not None:
         check_shapes(stream.result, estimator)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, device_of, is_sparse, namespace, to_host
 from sklearn_blr.data.source import take_columns
+from sklearn_blr.terms.resolution import column_position
 
 
 def exposure_index(estimator: Any, link: str) -> int | None:
@@ -24,36 +24,22 @@ def exposure_index(estimator: Any, link: str) -> int | None:
         )
     if count < 2:
         raise ValueError("X holds only exposure_col. Add a feature, if only a constant one.")
-    if (
-        isinstance(column, Integral)
-        and not isinstance(column, bool)
-        and -count <= int(column) < count
-    ):
-        return int(column) % count
-    names = list(getattr(estimator, "feature_names_in_", ()))
-    if isinstance(column, str) and column in names:
-        return names.index(column)
-    if not isinstance(column, str):
-        raise ValueError(
-            f"exposure_col must be the name or the index of one of X's {count} columns; "
-            f"got {column!r}."
-        )
-    if not names:
-        raise ValueError(
-            f"exposure_col={column!r} is a name, but X has no column names. Give its index, or in "
-            "a Pipeline call set_output(transform='pandas')."
-        )
-    similar = [name for name in names if name.endswith(column)]
-    raise ValueError(
-        f"exposure_col={column!r} is not a column of X. "
-        + (f"Is it {similar[0]!r}?" if similar else f"The first are {names[:10]}.")
-    )
+    names = getattr(estimator, "feature_names_in_", None)
+    return column_position("exposure_col", column, names, count)
+
+
+def reserved_columns(estimator: Any) -> dict[int, str]:
+    """Return the position of each column of X that is no feature, with the parameter naming it."""
+    index = estimator._exposure_index
+    return {} if index is None else {index: "exposure_col"}
 
 
 def split_exposure(estimator: Any, X: Array) -> tuple[Array, Array | None]:
     """Return X without its exposure column, and the log exposure (n,) or None."""
     if (index := estimator._exposure_index) is None:
         return X, None
+    if estimator._encoding is not None:
+        index = estimator._encoding.width
     with device_of(X).active():  # The fit may run on another device.
         log_exposure = _log_exposure(estimator, take_columns(X, np.array([index])))
         return take_columns(X, np.delete(np.arange(X.shape[1]), index)), log_exposure

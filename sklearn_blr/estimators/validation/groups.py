@@ -34,7 +34,9 @@ def group_labels(estimator: Any) -> list[Any] | None:
             "prior__groups must be None, a list with one label for each feature, or a function "
             f"from a feature's name to its label; got {groups!r:.60}."
         )
-    if len(groups) != (n_features := estimator._n_features):
+    if len(groups) != (
+        n_features := len(feature_names(estimator, range(estimator.n_features_in_)))
+    ):
         raise ValueError(
             f"prior__groups holds {len(groups)} labels, but X has {n_features} features. Give one "
             "for each, and none for exposure_col."

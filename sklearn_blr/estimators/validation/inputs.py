@@ -29,8 +29,9 @@ from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.checks import real_target
 from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.data.dask import column_in_memory, is_dask
+from sklearn_blr.data.frames import check_column_types
+from sklearn_blr.data.table import Table
 from sklearn_blr.estimators.validation.exposure import feature_names
-from sklearn_blr.estimators.validation.frames import check_column_types
 from sklearn_blr.likelihoods.traits import Traits
 
 # The largest magnitude accepted in X or y. A sum of the squares of larger values may overflow.
@@ -41,8 +42,16 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
     """Return X as a 2-D array of real numbers, or as a CSR matrix. Its values are not checked.
 
     A dense array of real numbers keeps its dtype and is not copied. With `reset`, the estimator
-    records the number and names of the columns. Otherwise they are compared with those recorded.
+    records the number and names of the columns. Otherwise they are compared with those recorded,
+    and any terms and categories are encoded.
     """
+    _refuse_dask(X)
+    encoding = None if reset else estimator._encoding
+    if encoding is not None and not encoding.is_identity:
+        check_columns(estimator, X, reset=False)
+        device = device_of(X) if is_device_array(X) or is_cupy_sparse(X) else HOST
+        with device.active(), np.errstate(all="ignore"):
+            return device.move(encoding.transform(Table.of(X)))
     if is_device_array(X):
         real = namespace(X).isdtype(X.dtype, ("bool", "integral", "real floating"))
         if X.ndim != 2 or 0 in X.shape or not real:
@@ -50,11 +59,6 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
                 "X must be a 2-D array of real numbers with at least one row and one column; "
                 f"got shape {X.shape} and dtype {X.dtype}."
             )
-    elif is_dask(X):
-        raise TypeError(
-            "X is a Dask collection, which only fit, the predictions and the scores take. Use fit, "
-            "give one partition at a time, or call X.compute() if it fits in memory."
-        )
     elif is_cupy_sparse(X):
         with (device := device_of(X)).active():
             return device.move(_converted(estimator, X.get(), reset=reset))
@@ -65,6 +69,26 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
     if unnamed and X.shape[1] == estimator.n_features_in_:
         return X
     return validate_data(estimator, X, reset=reset, skip_check_array=True)
+
+
+def _refuse_dask(X: Any) -> None:
+    if is_dask(X):
+        raise TypeError(
+            "X is a Dask collection, which only fit, the predictions and the scores take. Use fit, "
+            "give one partition at a time, or call X.compute() if it fits in memory."
+        )
+
+
+def check_columns(estimator: BaseEstimator, X: Any, *, reset: bool) -> None:
+    """Record or compare the number and names of the columns, without converting X."""
+    _refuse_dask(X)
+    shape = X.shape if hasattr(X, "shape") else Table.of(X).shape
+    if len(shape) != 2 or 0 in shape:
+        raise ValueError(
+            f"X must be a table with at least one row and one column; got the shape {shape}. "
+            "Reshape your data, and keep a single row or column as a frame."
+        )
+    validate_data(estimator, X, reset=reset, skip_check_array=True)
 
 
 def _converted(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
@@ -118,7 +142,9 @@ def refuse_tiny_columns(estimator: BaseEstimator, columns: ColumnStatistics) -> 
     """Raise if a column would seem constant because its tiny variance underflows."""
     (tiny,) = np.nonzero((columns.variance < _LARGEST_VALUE**-2) & np.isnan(columns.low))
     if tiny.size:
-        index = feature_names(estimator, range(estimator.n_features_in_))[tiny[0]]
+        index = tiny[0]
+        if estimator._encoding is None:
+            index = feature_names(estimator, range(estimator.n_features_in_))[index]
         raise ValueError(
             f"Input X varies too little to square in {_column_name(estimator, index)}. "
             "Rescale the column."
@@ -126,8 +152,11 @@ def refuse_tiny_columns(estimator: BaseEstimator, columns: ColumnStatistics) -> 
 
 
 def _column_name(estimator: BaseEstimator, index: int) -> str:
+    """Return how to refer to the column of X that a column of `check_features` comes from."""
+    if (encoding := estimator._encoding) is not None:
+        index = int(np.append(encoding.sources, encoding.passed)[index])
     names = getattr(estimator, "feature_names_in_", None)
-    return f"column {index if names is None else names[index]!r}"
+    return f"column {int(index) if names is None else names[index]!r}"
 
 
 def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:

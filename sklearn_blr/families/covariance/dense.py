@@ -348,7 +348,14 @@ class DenseCovariance:
         return np.concatenate([np.sum((units @ block) ** 2, axis=1) for block in by_output])
 
     def dense_after(self, units: Array) -> Array:
-        return self.rescaled(units).dense()
+        by_output = self.root.reshape(-1, units.shape[1], self.root.shape[-1])
+        roots = np.stack([units @ block for block in by_output])
+        return type(self)(roots.reshape(len(self.root), -1, roots.shape[-1])).dense()
+
+    def of_levels(self, columns: Array, width: int) -> Array:
+        """Return the covariance of each row of `columns`, (levels, k), for each output."""
+        roots = self.root.reshape(-1, width, self.root.shape[-1])[:, columns]
+        return roots @ roots.mT
 
     def scaled(self, output_scales: Array) -> Self:
         if np.all(output_scales == 1):

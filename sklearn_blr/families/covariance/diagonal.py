@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from sklearn_blr.backend import Array, Device, as_float, namespace
 from sklearn_blr.backend.linalg import identity
@@ -197,8 +198,8 @@ class DiagonalCovariance:
         return (units.power(2) @ self._variances.reshape(-1, units.shape[1]).T).T.ravel()
 
     def dense_after(self, units: Array) -> Array:
-        by_output = self.stds.reshape(-1, units.shape[1], 1) * np.eye(units.shape[1])
-        return DenseCovariance(by_output).dense_after(units)
+        by_output = self._variances.reshape(-1, units.shape[1])
+        return block_diag(*((units * each @ units.T).toarray() for each in by_output))
 
     def scaled(self, output_scales: Array) -> Self:
         return type(self)(self.stds * output_scales.repeat(self.stds.size // output_scales.size))

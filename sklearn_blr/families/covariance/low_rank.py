@@ -2,9 +2,9 @@
 
 Each of K outputs has d weights, which are independent of the other outputs'. Their deviation from
 the mean is ``(I - left @ dual.T) @ base + root @ z``. Here z is standard normal, and `base` has
-independent coordinates. The first term removes the chosen directions from `base`, and the second
-gives them their own covariance. No d x d matrix is stored, except an optional basis that all
-outputs share.
+independent coordinates, except within a level that has random slopes. The first term removes the
+chosen directions from `base`, and the second gives them their own covariance. No d x d matrix is
+stored, except an optional basis that all outputs share.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy.linalg import block_diag
 
-from sklearn_blr.backend import HOST, Array, Device, namespace
+from sklearn_blr.backend import Array, Device, namespace
 from sklearn_blr.backend.blocks import even_slices
 from sklearn_blr.backend.sparse import SparseRows, squared
 
@@ -24,6 +24,55 @@ from sklearn_blr.backend.sparse import SparseRows, squared
 # product then stays in the processor's cache.
 _SPARSE_PANEL = 32
 _NEGLIGIBLE_CHANGE = 1e-9  # of a direction's precision, relative to the diagonal part's
+
+
+@dataclass(frozen=True)
+class LevelCorrelations:
+    """The correlations within each level, between the base coordinates of its k weights.
+
+    A row has values in the columns of one level only. Its raw values there are its design row's
+    less the `offsets`, times the `scales`.
+    """
+
+    columns: Array  # (levels, k)
+    matrices: Array  # (K, levels, k, k)
+    offsets: Array  # (levels, k)
+    scales: Array  # (levels, k)
+
+    def covariances(self, stds: Array) -> Array:
+        """Return the base's covariance in each level, (K, levels, k, k), less its diagonal."""
+        own = stds[:, self.columns]
+        return own[..., None] * (self.matrices - np.eye(own.shape[2])) * own[..., None, :]
+
+    def raw_sums(self, weights: Array, slot: int, width: int) -> Array:
+        """Return vectors (K, width) that sum `weights` (K, levels) times one slot's scaled values.
+
+        Multiplied by a design row, they give that sum for the row's own level. The last column must
+        be the intercept's, unless the `offsets` are zero.
+        """
+        vectors = np.zeros((len(weights), width))
+        vectors[:, self.columns[:, slot]] = weights
+        vectors[:, -1] -= weights @ self.offsets[:, slot]
+        return vectors
+
+    def row_pairs(self, stds: Array) -> tuple[Array, Array]:
+        """Return a pair as in `LowRankCovariance._pairs`, which gives rows these correlations.
+
+        The pair is no covariance of the weights, as it relies on a row having only one level.
+        """
+        covariances, (n_outputs, width) = self.covariances(stds), stds.shape
+        firsts, seconds = [], []
+        for a, b in zip(*np.triu_indices(self.columns.shape[1], 1), strict=True):
+            scales = np.tile(self.scales[:, b], (n_outputs, 1))
+            firsts.append(self.raw_sums(2 * covariances[..., a, b] / scales, a, width))
+            seconds.append(self.raw_sums(scales, b, width))
+        # These two add the terms that involve the offsets, of which every row has all.
+        shifted, constant = np.zeros((2, n_outputs, width))
+        products = np.vecdot(covariances, self.offsets[:, None, :])
+        shifted[:, self.columns] = 2 * products
+        shifted[:, -1] -= np.sum(products * self.offsets, axis=(1, 2))
+        constant[:, -1] = 1.0
+        return np.stack([*firsts, shifted], axis=2), np.stack([*seconds, constant], axis=2)
 
 
 @dataclass(frozen=True)
@@ -38,6 +87,7 @@ class LowRankCovariance:
     # Independent coordinates with the right variances overstate the variance of a row, if the true
     # ones are correlated so as to cancel in it. This factor on their variances corrects that.
     row_factor: float = 1.0
+    levels: LevelCorrelations | None = None  # There is then no `basis`.
     keeps_correlations: ClassVar[bool] = True
 
     def for_rows(self) -> Self:
@@ -50,9 +100,14 @@ class LowRankCovariance:
 
     def _base_times(self, columns: Array) -> Array:
         variances = self.stds[..., None] ** 2
-        if self.basis is None:
-            return variances * columns
-        return self.basis @ (variances * (self.basis.T @ columns))
+        if self.basis is not None:
+            return self.basis @ (variances * (self.basis.T @ columns))
+        products = variances * columns
+        if (levels := self.levels) is not None:
+            products[:, levels.columns] += (
+                levels.covariances(self.stds) @ columns[:, levels.columns]
+            )
+        return products
 
     def times(self, columns: Array) -> Array:
         """Multiply each output's columns, of shape (K, d, n), by its covariance."""
@@ -130,7 +185,8 @@ class LowRankCovariance:
         def by_weight(array: Array) -> Array:
             return device.move(np.ascontiguousarray(array.swapaxes(0, 1)))
 
-        for first, second in self._pairs():
+        within_levels = [] if self.levels is None else [self.levels.row_pairs(self.stds)]
+        for first, second in within_levels + self._pairs():
             moved = by_weight(first)
             pairs.append((moved, moved if second is first else by_weight(second)))
         basis = None if self.basis is None else device.move(self.basis)
@@ -139,21 +195,40 @@ class LowRankCovariance:
     def sample(
         self, rng: np.random.Generator, n_samples: int, std_factors: Array | None = None
     ) -> Array:
-        draws = self.stds[..., None] * rng.standard_normal((*self.stds.shape, n_samples))
+        draws = rng.standard_normal((*self.stds.shape, n_samples))
+        if (levels := self.levels) is not None:
+            draws[:, levels.columns] = (
+                np.linalg.cholesky(levels.matrices) @ draws[:, levels.columns]
+            )
+        draws *= self.stds[..., None]
         draws = draws if self.basis is None else self.basis @ draws
         draws -= self._left @ (self.dual.mT @ draws)
         draws += self.root @ rng.standard_normal((len(self.root), self.root.shape[2], n_samples))
         return draws.reshape(-1, n_samples) * (1.0 if std_factors is None else std_factors)
 
     def variances_after(self, units: Array) -> Array:
-        """Return the variances after a change of `units`.
+        rows = units if self.basis is None else units @ self.basis
+        variances = (rows**2 @ self.stds.T**2).T
+        if (levels := self.levels) is not None:
+            covariances = levels.covariances(self.stds)
+            for a, b in zip(*np.triu_indices(levels.columns.shape[1], 1), strict=True):
+                both = units[:, levels.columns[:, a]] * units[:, levels.columns[:, b]]
+                variances += 2 * (both @ covariances[..., a, b].T).T
+        for first, second in self._pairs():
+            for output, (one, other) in enumerate(zip(first, second, strict=True)):
+                for panel in even_slices(one.shape[1], -(-one.shape[1] // _SPARSE_PANEL)):
+                    variances[output] += np.vecdot(units @ one[:, panel], units @ other[:, panel])
+        return np.maximum(variances, 0.0).ravel()
 
-        `units` must be diagonal, except for its last row, which may be an intercept's.
-        """
-        variances = units.diagonal() ** 2 * self._variances.reshape(self.stds.shape)
-        last_row = units[[-1]].toarray()
-        variances[:, -1] = self.output_variance(len(self.stds), HOST).variance(last_row)[0]
-        return variances.ravel()
+    def of_levels(self, columns: Array, width: int) -> Array:
+        """Return the covariance of each row of `columns`, (levels, k), for each output."""
+        total = self.stds[:, columns][..., None] ** 2 * np.eye(columns.shape[1])
+        if self.levels is not None and np.array_equal(self.levels.columns, columns):
+            total += self.levels.covariances(self.stds)
+        for first, second in self._pairs():
+            products = first[:, columns] @ second[:, columns].mT
+            total += (products + products.mT) / 2
+        return total
 
     def dense_after(self, units: Array) -> Array:
         columns = np.broadcast_to(units.T.toarray(), (len(self.stds), *units.shape))

@@ -19,6 +19,7 @@ import numpy as np
 from scipy import sparse
 
 from sklearn_blr.backend import HOST, Array, Device, device_of, like, namespace
+from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.sparse import (
     SparseRows,
     column_forms,
@@ -210,18 +211,18 @@ class RowSpaceCovariance:
         return inside + self._outside_std * self.space.outside(rng.standard_normal(inside.shape))
 
     def variances_after(self, units: Array) -> Array:
-        """Return the variances after a change of `units`.
-
-        `units` must be diagonal, except for its last row, which may be an intercept's.
-        """
-        variances = units.diagonal() ** 2 * self.diagonal()
-        variances[-1] = self.output_variance(1, HOST).variance(units[[-1]].toarray())[0, 0]
+        variances = units.power(2) @ self.diagonal()
+        mixed = np.flatnonzero(np.diff(units.indptr) > 1)  # Other rows only scale one weight.
+        forms = self.output_variance(1, HOST)
+        for some in row_blocks(mixed.size, 8 * units.shape[1], HOST) if mixed.size else ():
+            variances[mixed[some]] = forms.variance(units[mixed[some]].toarray())[:, 0]
         return variances
 
     def dense_after(self, units: Array) -> Array:
-        outside = self._outside_std * self.space.outside(np.eye(units.shape[1]))
-        factor = units @ np.hstack([self.space.to_weights(self.inner.root[0]), outside])
-        return factor @ factor.T
+        space = self.space
+        inside = units @ space.to_weights(self.inner.root[0])
+        outside = units @ space.outside(space.prior_std[:, None] * units.T.toarray())
+        return inside @ inside.T + self._outside_std**2 * (outside + outside.T) / 2
 
     def densified(self) -> DenseCovariance:
         """Return the same covariance as a dense one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.inference.row_space import row_space_device
+from sklearn_blr.priors.features import FeaturePrior
 from sklearn_blr.result import Component
 from sklearn_blr.rule import Natural
 
@@ -31,11 +32,21 @@ class Marginals(NamedTuple):
     mean: Array
     variance: Array
     loss: float
+    # For each of the prior's correlations: the covariance (outputs, levels, k, k) of its weights.
+    level_covariances: tuple[Array, ...] = ()
+
+    def effective_parameters(self, prior: FeaturePrior) -> Array:
+        """Return how far the rows determine each weight, (outputs, width), under this prior."""
+        precisions = prior.precisions_at(1.0)
+        counts = 1 - precisions * self.variance.reshape(-1, prior.width)
+        for each, covariances in zip(prior.correlations, self.level_covariances, strict=True):
+            counts[:, each.columns] = each.effective_parameters(precisions, covariances)
+        return counts
 
 
-# The arguments are each weight's prior precision, each weight's prior mean, and the factor on the
-# data site, which is the noise precision over the temperature.
-PosteriorGivenPrior: TypeAlias = Callable[[Array, Array, float], Marginals]
+# The arguments are the prior of one output, and the factor on the data site, which is the noise
+# precision over the temperature.
+PosteriorGivenPrior: TypeAlias = Callable[[FeaturePrior, float], Marginals]
 
 
 def posterior_given_prior(component: Component, problem: Problem) -> PosteriorGivenPrior:
@@ -49,13 +60,15 @@ def posterior_given_prior(component: Component, problem: Problem) -> PosteriorGi
     return partial(_marginals, site, Gaussian.unit(site.anchor, site.curvature.structure))
 
 
-def _marginals(
-    site: DataSite, q: Gaussian, precisions: Array, prior_mean: Array, data_scale: float
-) -> Marginals:
+def _marginals(site: DataSite, q: Gaussian, features: FeaturePrior, data_scale: float) -> Marginals:
     """Multiply the prior by the data site. `q` supplies only the site's anchor and structure."""
-    prior = q.diagonal_site(precisions * (q.mean - prior_mean), precisions)
-    q = q.with_natural(prior + data_scale * Natural((site.linear, site.curvature)))
-    return Marginals(q.mean, q.variance, site.at(q.mean).loss)
+    prior = features.over_outputs(q.mean.size // features.width)
+    q = q.with_natural(
+        prior.site(q, prior.base) + data_scale * Natural((site.linear, site.curvature))
+    )
+    covariance: Any = q.covariance
+    levels = (covariance.of_levels(c.columns, features.width) for c in features.correlations)
+    return Marginals(q.mean, q.variance, site.at(q.mean).loss, tuple(levels))
 
 
 def _marginals_in_row_space(
@@ -63,8 +76,7 @@ def _marginals_in_row_space(
     space: RowSpace,
     std: Array,
     origin: Array | None,
-    precisions: Array,
-    prior_mean: Array,
+    prior: FeaturePrior,
     data_scale: float,
 ) -> Marginals:
     """Return the marginals by Woodbury's identity, for a site in the row space.
@@ -74,6 +86,8 @@ def _marginals_in_row_space(
     """
     device = device_of(space.loadings)
     xp, rank = device.xp, space.rank
+    precisions = prior.precisions_at(1.0)
+    prior_mean = np.zeros(prior.width) if prior.mean is None else prior.mean
 
     # Express the new prior in the whitened coordinates of the old one.
     origin = 0.0 if origin is None else origin

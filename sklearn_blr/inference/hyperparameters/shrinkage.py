@@ -18,6 +18,7 @@ from sklearn_blr.backend import HOST, Array
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.special import softmax
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
+from sklearn_blr.priors.correlations import Correlation
 from sklearn_blr.priors.hyperpriors import GammaPrior, HalfStudent
 
 # The shape of a nearly flat gamma hyperprior, and its rate in units of the noise variance. It keeps
@@ -39,6 +40,7 @@ _FIRST_SHARED_SHARE = 0.5
 # A group's change is counted in tenths of a standard error of its log precision. Users read these
 # precisions as variance components, so they should converge more tightly than the rest.
 _GROUP_CHANGE_FACTOR = 10
+_LEAST_COUNT = 1e-6  # of effective parameters in one direction, which rounding can make negative
 
 # The grid on which a horseshoe's local scale is integrated out, in natural logs. It reaches further
 # up than down, because a strong signal can need a very large scale.
@@ -68,6 +70,7 @@ class PriorSites:
     rate: float = _FIRST_RATE
     # The part of each ARD variance that all features share, or None before the first update.
     shared_variance: float | None = None
+    correlations: tuple[Correlation, ...] = ()  # of random slopes; their columns are the problem's
 
 
 class PriorUpdate(Protocol):
@@ -124,6 +127,44 @@ class GroupUpdate:
         errors = np.abs(np.log(best / old.precisions)) * np.sqrt(counts / 2)[self.index]
         change = _GROUP_CHANGE_FACTOR * float(errors.max())
         return replace(old, precisions=best, center=0 * mean), change
+
+
+@dataclass(frozen=True)
+class SplitUpdate:
+    """Applies each of several updates to its own features. Any other feature keeps its site."""
+
+    parts: tuple[tuple[Array, PriorUpdate], ...]  # the features' positions, and their update
+
+    def updated(
+        self, old: PriorSites, mean: Array, variance: Array, noise: float
+    ) -> tuple[PriorSites, float]:
+        precisions, center, sites, largest = old.precisions.copy(), old.center.copy(), old, 0.0
+        for own, update in self.parts:
+            sites = replace(sites, precisions=old.precisions[own], center=old.center[:, own])
+            sites, change = update.updated(sites, mean[:, own], variance[:, own], noise)
+            precisions[own], center[:, own] = sites.precisions, sites.center
+            largest = max(largest, change)
+        return replace(sites, precisions=precisions, center=center), largest
+
+
+def updated_covariance(covariance: Array, means: Array, covariances: Array) -> tuple[Array, float]:
+    """Return the prior covariance (k, k) of a level's weights after one update, and its change.
+
+    `means` (levels, k) and `covariances` (levels, k, k) are those of the posterior. This is the
+    matrix form of `GroupUpdate` with its hyperprior, which keeps the correlations away from 1.
+    """
+    root = np.linalg.cholesky(covariance)
+    whitening, unit = np.linalg.inv(root), np.eye(len(root))
+    whitened = means @ whitening.T
+    counts = len(means) * unit - whitening @ covariances.sum(axis=0) @ whitening.T
+    variances = np.diagonal(covariance)
+    prior_counts = root.T * ((1 - 2 * HalfStudent().slope(1 / variances)) / variances) @ root
+    values, vectors = np.linalg.eigh(counts + prior_counts)
+    divisor = vectors / np.sqrt(np.maximum(values, _LEAST_COUNT)) @ vectors.T
+    growth = divisor @ (whitened.T @ whitened + unit) @ divisor
+    logs, axes = np.linalg.eigh(growth)
+    errors = np.abs(np.log(logs)) * np.sqrt(np.abs(np.vecdot(axes.T @ counts, axes.T)) / 2)
+    return root @ growth @ root.T, _GROUP_CHANGE_FACTOR * float(errors.max())
 
 
 def odds_against_feature(n_features: int, n_rows: float) -> float:
@@ -246,7 +287,13 @@ class HorseshoeEP:
         clipped = float(np.clip(log_step, -_MAX_GLOBAL_STEP, _MAX_GLOBAL_STEP))
         global_precision = old.global_precision * math.exp(rate * clipped)
         signed_rate = math.copysign(rate, log_step)
-        sites = PriorSites(precisions, linear / precisions, global_precision, signed_rate)
+        sites = replace(
+            old,
+            precisions=precisions,
+            center=linear / precisions,
+            global_precision=global_precision,
+            rate=signed_rate,
+        )
         return sites, abs(log_step)
 
     def _sparsity_count(self, variance_ratios: Array) -> float:

@@ -8,7 +8,8 @@ together as one matrix. A *sweep* makes each of these Metropolis-Hastings moves 
 2. Each prior scale, given the weights.
 3. A prior scale and its weights stretched together. Moves 2 and 3 mix well in opposite cases
    (Yu and Meng, 2011), and this one crosses the long tail that separable classes give.
-4. A random walk on the likelihood's hyperparameters.
+4. The covariance of correlated slopes given the weights, and its angles together with them.
+5. A random walk on the likelihood's hyperparameters.
 """
 
 from __future__ import annotations
@@ -23,7 +24,9 @@ from scipy.spatial.distance import cdist
 from sklearn_blr.backend import Array
 from sklearn_blr.families.covariance import DenseMatrix
 from sklearn_blr.inference.integration.nodes import partition
+from sklearn_blr.inference.integration.scales import Correlated
 from sklearn_blr.inference.integration.target import Target
+from sklearn_blr.priors.correlations import correlation_roots, hyperprior_loss, log_det_at
 
 N_CHAINS = 256
 # The chains keep 8,192 draws. That puts a median within about 0.03 standard deviations.
@@ -47,6 +50,7 @@ _LEAST_STRETCH = 0.15
 _MOST_STRETCH = 2.0
 _STRETCHES_PER_SWEEP = 4  # With more scales, they take turns.
 _WALKS_PER_SWEEP = 2
+_COVARIANCE_STEPS = 8  # in one sweep. They read no rows, so they are cheap.
 _WALK_SCALE = 2.4  # over the root of the dimension (Gelman, Roberts and Gilks, 1996)
 
 
@@ -56,14 +60,15 @@ class State(NamedTuple):
     weights: Array  # (C, d)
     log_scales: Array  # (C, G), of the prior's precisions
     points: Array  # (C, P), as in `Target`
+    angles: Array  # (C, Q), of the prior's correlations
 
 
 class _Preconditioners(NamedTuple):
     """Approximate posterior covariances of the weights, at B typical values of the rest."""
 
     median_scales: Array  # (G,), which define `_coordinates`
-    spreads: Array  # (G + P,), of those coordinates
-    centers: Array  # (B, G + P)
+    spreads: Array  # (G + P + Q,), of those coordinates
+    centers: Array  # (B, G + P + Q)
     axes: list[Array]  # Each maps rows of whitened coordinates to rows of weights.
     curvatures: Array  # (B, d), the diagonal of the loss's
     precisions: Array  # (B, d), the prior's
@@ -72,7 +77,7 @@ class _Preconditioners(NamedTuple):
 def _coordinates(state: State, median_scales: Array) -> Array:
     """Return the hyperparameters in coordinates where all tiny sds lie close together."""
     relative_stds = np.exp((median_scales - state.log_scales) / 2)
-    return np.hstack([np.arcsinh(2 * relative_stds), state.points])
+    return np.hstack([np.arcsinh(2 * relative_stds), state.points, state.angles])
 
 
 @dataclass
@@ -101,13 +106,14 @@ class _Sampler:
         clusters = partition(coordinates, np.full(N_CHAINS, 1 / N_CHAINS), _N_PRECONDITIONERS, 1e-6)
         axes, curvatures, precisions = [], [], []
         for cluster in clusters:
-            weights, log_scales, points = (part[cluster] for part in state)
+            weights, log_scales, points, angles = (part[cluster] for part in state)
             curvature = target.mean_curvature(weights, points.mean(axis=0))
-            prior = target.scales.precisions(1 / np.exp(-log_scales).mean(axis=0))
-            covariance = DenseMatrix((curvature + np.diag(prior))[None]).factorize()
-            axes.append(covariance.unwhiten_shifts(np.eye(prior.size)))
+            values = 1 / np.exp(-log_scales).mean(axis=0)
+            prior = target.scales.precision_matrix(values, angles.mean(axis=0))
+            covariance = DenseMatrix((curvature + prior)[None]).factorize()
+            axes.append(covariance.unwhiten_shifts(np.eye(len(prior))))
             curvatures.append(np.diag(curvature))
-            precisions.append(prior)
+            precisions.append(np.diag(prior))
         centers = np.stack([coordinates[cluster].mean(axis=0) for cluster in clusters])
         self.preconditioners = _Preconditioners(
             median_scales, spreads, centers, axes, np.stack(curvatures), np.stack(precisions)
@@ -134,7 +140,10 @@ class _Sampler:
         The preconditioner depends only on the hyperparameters, which this move leaves alone.
         """
         state, tuned, rng = self.state, self.preconditioners, self.rng
-        prior = self.target.scales.precisions(np.exp(state.log_scales))
+        scales, values = self.target.scales, np.exp(state.log_scales)
+        prior = scales.precisions(values)
+        for each, inverse in scales.inverses(state.angles):
+            prior[:, each.weights] *= np.linalg.diagonal(inverse)[:, None, :]
         coordinates = _coordinates(state, tuned.median_scales) / tuned.spreads
         nearest = np.zeros(N_CHAINS, dtype=int)
         if coordinates.size:
@@ -151,12 +160,18 @@ class _Sampler:
                 products[own] = rows[own] @ (axes.T if transposed else axes)
             return products
 
+        def prior_gradient(weights: Array) -> Array:
+            if scales.correlated:
+                return scales.gradient(values, state.angles, weights)
+            return prior * (weights - scales.mean)
+
         def kick(weights: Array) -> Array:
-            gradient = self.target.gradient(weights, state.points) + prior * weights
+            gradient = self.target.gradient(weights, state.points) + prior_gradient(weights)
             return times_axes(steps * gradient, transposed=True)
 
         def energy(weights: Array, momenta: Array) -> Array:
-            return (np.vecdot(prior * weights, weights) + np.vecdot(momenta, momenta)) / 2
+            potential = np.vecdot(prior_gradient(weights), weights - scales.mean)
+            return (potential + np.vecdot(momenta, momenta)) / 2
 
         # This form of the leapfrog starts and ends with half a drift, which saves a gradient.
         n_steps = min(math.ceil(_PATH_LENGTH / self.step_size), _MAX_LEAPFROG_STEPS)
@@ -178,7 +193,7 @@ class _Sampler:
         energies = state.weights**2 @ scales.patterns.T / 2
         proposed = self.rng.gamma(scales.counts / 2, size=energies.shape) / energies
         rise = scales.hyperprior.loss(proposed) - scales.hyperprior.loss(np.exp(state.log_scales))
-        accepted = self.rng.exponential(size=rise.shape) > rise
+        accepted = (self.rng.exponential(size=rise.shape) > rise) & ~scales.is_correlated
         log_scales = np.where(accepted, np.log(proposed), state.log_scales)
         self.state = state._replace(log_scales=log_scales)
 
@@ -195,11 +210,54 @@ class _Sampler:
         log_scales = state.log_scales - 2 * logs * chosen
         # Under a scale, the Jacobian cancels the change in the prior. For other weights both count.
         n_unscaled = is_moved.sum() - chosen @ scales.counts
-        rise = (weights**2 - state.weights**2) @ scales.fixed / 2 - n_unscaled * logs[:, 0]
+        squares = (weights - scales.mean) ** 2 - (state.weights - scales.mean) ** 2
+        rise = squares @ scales.fixed / 2 - n_unscaled * logs[:, 0]
         losses = (scales.hyperprior.loss(np.exp(u)) for u in (log_scales, state.log_scales))
         rise += np.subtract(*losses).sum(axis=1)
-        proposal = State(weights, log_scales, state.points)
+        proposal = state._replace(weights=weights, log_scales=log_scales)
         self._accept(proposal, self.target.loss(weights, state.points), rise)
+
+    def move_covariance(self, group: Correlated) -> None:
+        """Take steps of a random walk on one group's scales and angles, given its weights."""
+        state, scales, (n_levels, size) = self.state, self.target.scales, group.weights.shape
+        own = state.weights[:, group.weights] * np.sqrt(scales.patterns.sum(axis=0)[group.weights])
+        scatter = own.mT @ own
+
+        def loss(point: Array) -> Array:
+            logs, angles = np.hsplit(point, [size])
+            whitening = np.linalg.inv(correlation_roots(angles)) * np.exp(logs / 2)[:, None, :]
+            energy = np.sum(whitening @ scatter * whitening, axis=(1, 2))
+            normalizer = n_levels * (log_det_at(angles) - logs.sum(axis=1))
+            hyperprior = scales.hyperprior.loss(np.exp(logs)).sum(axis=1) + hyperprior_loss(angles)
+            return (energy + normalizer) / 2 + hyperprior
+
+        point = np.hstack([state.log_scales[:, group.scales], state.angles[:, group.angles]])
+        value, step = loss(point), _WALK_SCALE / math.sqrt(n_levels * point.shape[1])
+        for _ in range(_COVARIANCE_STEPS):
+            proposal = point + step * self.rng.standard_normal(point.shape)
+            proposed = loss(proposal)
+            accepted = self.rng.exponential(size=N_CHAINS) > proposed - value
+            point[accepted], value[accepted] = proposal[accepted], proposed[accepted]
+        log_scales, angles = state.log_scales.copy(), state.angles.copy()
+        log_scales[:, group.scales], angles[:, group.angles] = np.hsplit(point, [size])
+        self.state = state._replace(log_scales=log_scales, angles=angles)
+
+    def turn(self, group: Correlated) -> None:
+        """Move one group's angles, and its weights so that their whitened values stay."""
+        state, scales = self.state, self.target.scales
+        old = state.angles[:, group.angles]
+        sizes = np.exp(self.rng.uniform(math.log(_LEAST_STRETCH), 0.0, (N_CHAINS, 1)))
+        new = old + sizes * self.rng.standard_normal(old.shape)
+        roots = np.sqrt(scales.precisions(np.exp(state.log_scales))[:, group.weights])
+        mixing = correlation_roots(new) @ np.linalg.inv(correlation_roots(old))
+        weights, angles = state.weights.copy(), state.angles.copy()
+        weights[:, group.weights] = (roots * weights[:, group.weights]) @ mixing.mT / roots
+        angles[:, group.angles] = new
+        self._accept(
+            state._replace(weights=weights, angles=angles),
+            self.target.loss(weights, state.points),
+            hyperprior_loss(new) - hyperprior_loss(old),
+        )
 
     def move_points(self) -> None:
         state, target = self.state, self.target
@@ -217,6 +275,9 @@ class _Sampler:
         for _ in range(min(len(choices), _STRETCHES_PER_SWEEP)):
             self.stretch(choices[self.n_stretches % len(choices)])
             self.n_stretches += 1
+        for group in self.target.scales.correlated:
+            self.move_covariance(group)
+            self.turn(group)
         for _ in range(min(self.state.points.shape[1], _WALKS_PER_SWEEP)):
             self.move_points()
         return acceptance

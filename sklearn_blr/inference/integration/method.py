@@ -15,7 +15,8 @@ from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import RowSpaceCovariance
 from sklearn_blr.families.fitted import RowSpaceGaussian
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
-from sklearn_blr.inference.integration.fixed_site import FixedSite
+from sklearn_blr.inference.integration.fixed_site import FixedSite, has_free_noise
+from sklearn_blr.inference.integration.importance import ImportanceSampler
 from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.inference.integration.refit import N_NODES, refitted_nodes
 from sklearn_blr.inference.integration.sampled import sampled_posterior
@@ -24,6 +25,7 @@ from sklearn_blr.inference.integration.target import Target
 from sklearn_blr.inference.problem import Problem, feature_prior
 from sklearn_blr.inference.row_space import in_row_space, mapped_back, projected
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.result import Component, FitResult
 
 # The mode stays if integration moves no interval's end by this many sds: 1% of a 90% interval.
@@ -47,6 +49,9 @@ _MAX_SAMPLED_OUTPUTS = 3000
 _MAX_SAMPLED_WEIGHTS = 257  # That covers every wide table that is not fitted in its row space.
 # Refitting takes up to about a second within this many multiplications in a pass.
 _MAX_REFIT_WORK = 5e8
+# With more rows than this, the noise's variance is known to 5%, so what scales with it matters
+# little.
+_KNOWN_NOISE_ROWS = 1000
 # Several scales need a dense covariance at each of many points, which is too slow past this size.
 _MAX_GROUPED_WEIGHTS = 1024
 
@@ -116,9 +121,12 @@ def _integrate(
     """
     mode = result.mode
     likelihood = settings.likelihood_for(result.scaling, result.total_weight)
+    scales = _with_given_priors(scales, result, settings, likelihood)
     site = FixedSite(mode, scales, likelihood, result.loss_divisor)
     marginals = site.marginals_if_slight()
-    nodes = site.nodes() if marginals is None else None
+    nodes = None
+    if marginals is None:
+        nodes = site.grid_nodes() if len(scales) == 1 else ImportanceSampler(site).nodes()
     rough = _with_nodes(result, nodes) if nodes else replace(result, marginals=marginals)
     if not site.learns_noise:
         rough = replace(rough, marginals=(*(rough.marginals or ()), *mode.likelihood.marginals()))
@@ -136,6 +144,21 @@ def _integrate(
         if target is None or not needs_more:
             return rough
     return _sampled(target, rough, keeps_draws=keeps_draws)
+
+
+def _with_given_priors(
+    scales: PriorScales, result: FitResult, settings: Settings, likelihood: ObservationModel
+) -> PriorScales:
+    """Return the scales with one for the terms' given priors, if a learnt noise makes that matter.
+
+    Every other prior's variance can be taken as proportional to the noise's.
+    """
+    terms, mode = settings.terms, result.mode
+    if terms is None or not terms.std.any() or mode.q.mean.size != result.model.n_weights:
+        return scales
+    if not has_free_noise(mode, likelihood) or likelihood.noise.count > _KNOWN_NOISE_ROWS:
+        return scales
+    return scales.with_scale_for(np.append(terms.std > 0, False)[: result.model.n_weights])
 
 
 def _with_nodes(result: FitResult, nodes: Nodes) -> FitResult:
@@ -220,6 +243,7 @@ def _integrate_in_row_space(
     is_shrunk = np.arange(inner.q.mean.size) < space.rank
     inner_scales = replace(
         scales,
+        mean=0.0,
         values=inner.prior.precisions[: len(scales)],
         patterns=np.tile(is_shrunk.astype(float), (len(scales), 1)),
         fixed=np.where(is_shrunk & bool(len(scales)), 0.0, inner.prior.precisions),

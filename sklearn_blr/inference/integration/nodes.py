@@ -73,6 +73,7 @@ class Nodes:
     # From a coefficient for each node to that combination of their covariances, of shape (d, d).
     combine: Callable[[Array], Array]
     prior_variances: Array  # (M, G), the inverse of each learnt scale
+    angles: Array  # (M, Q)
     marginals: tuple[Marginal, ...]
     # For a learnt Gaussian noise: each node's mean precision, and mean variance, as multiples of
     # the mode's. `variances` and `combine` are at the mode's noise, and proportional to it.
@@ -131,6 +132,6 @@ class Nodes:
             covariance = covariance / inflation
         q = self.mode.gaussian
         mean = q.mean + q.covariance.unwhiten_shifts(shift)
-        precisions = self.scales.precisions(1 / (shares @ self.prior_variances))
         merged = Gaussian(mean, q.covariance.unwhitened(DenseMatrix(covariance[None])))
-        return replace(self.mode.varied(merged, precisions), likelihood=likelihood)
+        prior = shares @ self.prior_variances, shares @ self.angles
+        return replace(self.scales.component(self.mode, merged, *prior), likelihood=likelihood)

@@ -79,7 +79,9 @@ def _fit_together(problem: Problem, rough: Nodes, values: Array) -> tuple[Array,
             _Replicated(rough.mode.likelihood, values.size),
         ),
         problem.rows,
-        GaussianPrior.of(precisions.ravel(), [no_scale], 0.0),
+        GaussianPrior.of(
+            precisions.ravel(), [no_scale], 0.0, np.resize(rough.scales.mean, precisions.size)
+        ),
         problem.noise,
         problem.temperature,
     )
@@ -138,6 +140,7 @@ def refitted_nodes(problem: Problem, rough: Nodes) -> Nodes:
         variances=variances,
         combine=lambda coefficients: np.tensordot(coefficients, whitened, axes=1),
         prior_variances=1 / values[:, None],
+        angles=np.zeros((N_NODES, 0)),
         marginals=(
             scales.marginal(0, -2 * (math.log(knee) + np.log(np.sinh(fine))), fine_weights),
         ),

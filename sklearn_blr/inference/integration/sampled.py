@@ -13,6 +13,7 @@ from sklearn_blr.families.covariance import DenseCovariance
 from sklearn_blr.families.fitted import Draws, FittedWeights
 from sklearn_blr.inference.integration.chains import N_CHAINS, State, sample
 from sklearn_blr.inference.integration.nodes import partition
+from sklearn_blr.inference.integration.scales import angles_of
 from sklearn_blr.inference.integration.target import Target
 from sklearn_blr.inference.integration.thinning import balanced_half, quantile_features
 from sklearn_blr.priors.marginal import Marginal
@@ -36,12 +37,13 @@ def _start(target: Target, result: FitResult, rng: np.random.Generator) -> State
     """Return a draw from the `result`'s Gaussians for each chain."""
     mode, scales = result.mode, target.scales
     chosen = np.searchsorted(np.cumsum(result.weights), (np.arange(N_CHAINS) + 0.5) / N_CHAINS)
-    weights, log_scales = [], []
+    weights, log_scales, angles = [], [], []
     for index, count in zip(*np.unique(chosen, return_counts=True), strict=True):
         q, precisions = result.components[index].gaussian, result.components[index].prior.precisions
         weights.append(q.mean + q.covariance.sample(rng, count).T)
         values = precisions[scales.patterns.argmax(axis=1)] / scales.patterns.max(axis=1)
         log_scales.append(np.tile(np.log(values), (count, 1)))
+        angles.append(np.tile(angles_of(result.components[index]), (count, 1)))
     points = mode_point = np.zeros((N_CHAINS, 0))
     if (learnt := mode.likelihood.learnt) is not None:
         mode_point = np.tile(learnt.point, (N_CHAINS, 1))
@@ -54,7 +56,7 @@ def _start(target: Target, result: FitResult, rng: np.random.Generator) -> State
         if not (is_far := target.loss(start, mode_point) > limit).any():
             break
         start[is_far] = (start[is_far] + mode.q.mean) / 2
-    return State(start, np.concatenate(log_scales), points)
+    return State(start, np.concatenate(log_scales), points, np.concatenate(angles))
 
 
 def _features(target: Target, draws: State, rng: np.random.Generator) -> Array:
@@ -82,7 +84,8 @@ def _probabilities(target: Target, weights: Array, rows: Array) -> Array:
 
 def _component(mode: Component, target: Target, draws: State, q: FittedWeights) -> Component:
     """Return a component with this q, and the mean hyperparameters of these draws."""
-    component = mode.varied(q, target.scales.precisions(1 / np.exp(-draws.log_scales).mean(axis=0)))
+    variances = np.exp(-draws.log_scales).mean(axis=0)
+    component = target.scales.component(mode, q, variances, draws.angles.mean(axis=0))
     if not draws.points.size:
         return component
     return replace(component, likelihood=mode.likelihood.moved_to(draws.points.mean(axis=0)))
@@ -114,7 +117,7 @@ def sampled_posterior(
     rng, scales = np.random.default_rng(_SEED), target.scales
     draws, converged = sample(target.for_chains(), _start(target, result, rng), rng)
     equal = np.ones(len(draws.weights))
-    marginals = [scales.marginal(g, draws.log_scales[:, g], equal) for g in range(len(scales))]
+    marginals = scales.marginals(draws.log_scales[:, None], draws.angles, equal[:, None])
     for name, values in target.values(draws.points).items():
         marginals.append(Marginal.of_points(name, np.log(values), equal))
     if keeps_draws:

@@ -13,6 +13,7 @@ from sklearn_blr.families.covariance import DenseCovariance, DenseMatrix
 from sklearn_blr.families.covariance.dense import FLOAT32_INFLATION
 from sklearn_blr.inference.large.rows import EvaluatedRows, row_curvatures
 from sklearn_blr.inference.large.structure import Inverse, Inverter
+from sklearn_blr.priors.features import FeaturePrior
 
 # A block of rows has this many for each column, so that its products outweigh adding its sums.
 _ROWS_PER_COLUMN = 4
@@ -49,15 +50,18 @@ class Blocks:
     def inverter(self, rows: EvaluatedRows) -> Inverter:
         curvature = curvature_blocks(rows, self.dtype).entries
 
-        def invert(prior: Array, scale: Array, is_final: bool) -> Inverse:
+        def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
+            prior = features.precision_matrix()
             roots = np.empty_like(curvature)
             for output, block in enumerate(curvature):  # One at a time needs less memory.
                 roots[output] = (
-                    DenseMatrix(scale[output] * block[None] + np.diag(prior)).factorize().root
+                    DenseMatrix(scale[output] * block[None] + prior.toarray()).factorize().root
                 )
             covariance = DenseCovariance(roots, is_upper=True)
             variances = covariance.diagonal().reshape(len(roots), -1)
-            inflation = np.max(variances * (scale * np.linalg.diagonal(curvature) + prior))
+            inflation = np.max(
+                variances * (scale * np.linalg.diagonal(curvature) + prior.diagonal())
+            )
             is_safe = self.allows_float32 and inflation < FLOAT32_INFLATION
             self.dtype = "float32" if is_safe else "float64"
             return Inverse(

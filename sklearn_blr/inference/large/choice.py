@@ -29,10 +29,14 @@ _SPARSE_BLOCK_WIDTH = 512  # With more sparse columns, inverting the blocks is m
 # A factor is eliminated only from a wider table than this. A narrower table's dense covariance is
 # cheap, and can be averaged over hyperparameters exactly.
 _LEAST_ELIMINATED_WIDTH = 512
+# With random slopes that average takes more points, so it is slow from this width on.
+_LEAST_SLOPES_WIDTH = 256
 _MOST_CORE_SHARE = 0.8  # of the columns that may remain. With more, elimination saves too little.
 # The most numbers in blocks, or in the covariance of a factor with the other weights: 64 MB. A fit
 # holds about four such arrays. A sparse X with more stored entries raises the limit to that number.
 _MAX_ENTRIES = 2**23
+# Correlated slopes need an exact covariance, so they may take this many: 512 MB.
+_MAX_CORRELATED_ENTRIES = 2**26
 # Blocks are kept if a pass takes at most this many multiplications, or a fifth of a second.
 _MAX_BLOCK_WORK = 1e10
 # A rotation makes the rows dense, so it is used only if at least this share of X is not zero.
@@ -87,9 +91,19 @@ def with_large_structure(settings: Settings, rows: Source, scaling: Scaling) -> 
         has_blocks = is_full or (
             work <= _MAX_BLOCK_WORK and (is_dense or width <= _SPARSE_BLOCK_WIDTH)
         )
-    if has_blocks and n_weights * width <= _MAX_ENTRIES:
+    if (has_blocks or settings.has_correlations) and n_weights * width <= _most_entries(settings):
         return replace(large, covariance_type="block" if n_outputs > 1 else "full")
+    if settings.has_correlations:
+        raise ValueError(
+            "Correlated slopes need an exact covariance, and this model's would hold more than "
+            f"{_MAX_CORRELATED_ENTRIES:,} numbers: it has {n_weights:,} weights, and too many lie "
+            "outside its largest Group. Give each Group correlated=False."
+        )
     return _with_implicit_structure(settings, scaling)
+
+
+def _most_entries(settings: Settings) -> int:
+    return _MAX_CORRELATED_ENTRIES if settings.has_correlations else _MAX_ENTRIES
 
 
 def _most_full_weights(settings: Settings) -> int:
@@ -132,17 +146,22 @@ def with_structure_of(past: AccumulatedSite, settings: Settings) -> Settings:
 
 
 def _eliminated_factor(settings: Settings, rows: Source, scaling: Scaling) -> Array | None:
-    """Return the columns of X's largest factor, if eliminating them is the cheapest exact way."""
-    width = scaling.design.width
-    indicators = Indicators.of(scaling.columns, settings.groups and settings.groups.index)
-    most_core = max(_MAX_ENTRIES, rows.n_entries or 0) // (settings.n_outputs * width)
-    most_core = min(most_core, AUTO_FULL_WEIGHTS, int(_MOST_CORE_SHARE * width))
-    most_core = min(most_core, rows.n_rows)  # With more, the row space is smaller.
-    if width <= _LEAST_ELIMINATED_WIDTH or width - indicators.columns.size > most_core:
+    """Return the largest factor's columns (levels, k), if eliminating them is the cheapest way."""
+    width, terms = scaling.design.width, settings.terms
+    if width <= (_LEAST_SLOPES_WIDTH if terms and terms.has_slopes else _LEAST_ELIMINATED_WIDTH):
         return None
-    if not scaling.intercept and indicators.absent.any():
-        return None  # Only an intercept can absorb the value that the other levels have.
-    levels = indicators.largest_factor(rows)
+    most_core = max(_most_entries(settings), rows.n_entries or 0) // (settings.n_outputs * width)
+    most_core = min(most_core, int(_MOST_CORE_SHARE * width))
+    if not settings.has_correlations:
+        most_core = min(most_core, AUTO_FULL_WEIGHTS, rows.n_rows)  # Else the row space is smaller.
+    candidates = [each.columns for each in terms.random_effects] if terms else []
+    among = None if terms is None else terms.index < 0
+    indicators = Indicators.of(scaling.columns, settings.group_index, among)
+    # Only an intercept can absorb the value that the other levels have.
+    can_absorb = scaling.intercept or not indicators.absent.any()
+    if can_absorb and width - indicators.columns.size <= most_core:
+        candidates.append(indicators.largest_factor(rows)[:, None])
+    levels = max(candidates, key=np.size, default=np.zeros(0))
     return levels if 0 < width - levels.size <= most_core else None
 
 
@@ -183,7 +202,9 @@ def _common_shifts(problem: Problem, most: int) -> Array:
 
     Adding one number to all levels of such a factor changes no row's output.
     """
-    factors = problem.factors[:most]
+    terms = problem.settings.terms
+    intercepts = [each.columns[:-1, 0] for each in terms.random_effects] if terms else []
+    factors = [*problem.factors, *intercepts][:most]
     shifts = np.zeros((problem.prior.width, len(factors)))
     for index, levels in enumerate(factors):
         shifts[levels, index] = 1.0
@@ -196,13 +217,13 @@ def _chosen(problem: Problem, most: int) -> tuple[Array, int]:
     These are the weights that the others are most correlated with, as far as `most` allows: small
     groups, unshrunk weights, and the few dense columns of a sparse table. The intercept comes last.
     """
-    design, groups = problem.scaling.design, problem.settings.groups
+    design, groups = problem.scaling.design, problem.settings.group_index
     columns: list[int] = []
     if groups is not None and problem.settings.has_hierarchy:
-        sizes = np.bincount(groups.index[groups.index >= 0])
+        sizes = np.bincount(groups[groups >= 0])
         for group in np.argsort(sizes, kind="stable"):
             if len(columns) + sizes[group] <= most:
-                columns += np.flatnonzero(groups.index == group).tolist()
+                columns += np.flatnonzero(groups == group).tolist()
     n_always = len(columns)
     is_unshrunk = problem.prior.shrunk[: design.scale.size] == 0
     for is_wanted in (is_unshrunk, problem.scaling.columns.nonzero >= _DENSE_SHARE):

@@ -84,12 +84,13 @@ def _mode(state: State, diagnostics: Diagnostics) -> Component:
     """Return the component at the most probable hyperparameters. Its site has no curvature yet."""
     problem, hyper = state.problem, state.hyper
     site = _site(state, DiagonalMatrix(np.zeros(state.mean.size)))
-    scale = float(hyper.sites.precisions[0]) if problem.prior.scale.is_learnt else 1.0
-    precisions, center = state.prior_precisions, state.prior_mean
+    shared = hyper.sites.precisions[state.hierarchy.shared]
+    scale = float(shared[0]) if problem.prior.scale.is_learnt else 1.0
     prior = replace(
         prior_values(problem, scale),
-        precisions=precisions,
-        mean=center.ravel() if center.any() else None,
+        precisions=state.prior_precisions,
+        mean=state.prior.mean,
+        correlations=state.prior.correlations,
     )
     dof = 2 * problem.noise.evidence_curvature(
         hyper.noise, max(site.loss, 0.0) / problem.temperature

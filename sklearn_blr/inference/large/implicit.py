@@ -25,6 +25,7 @@ from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.families.covariance import DiagonalMatrix, LowRankCovariance
 from sklearn_blr.inference.large.rows import EvaluatedRows
 from sklearn_blr.inference.large.structure import Inverse, Inverter
+from sklearn_blr.priors.features import FeaturePrior
 
 _SEED = 0  # It is fixed, so that a fit repeats whatever its `random_state`.
 # The eigenvectors get one power iteration in each of the fit's first few iterations. They then stay
@@ -183,7 +184,8 @@ class Implicit:
     def inverter(self, rows: EvaluatedRows) -> Inverter:
         diagonal = rows.diagonal()
 
-        def invert(prior: Array, scale: Array, is_final: bool) -> Inverse:
+        def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
+            prior = features.precisions_at(1.0)
             precision = Precision(rows.times, scale * diagonal + prior, prior, scale)
             return self.inverse(precision, is_final=is_final)
 

@@ -18,6 +18,7 @@ from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.inference.large.rows import MEAN, VARIANCE, EvaluatedRows
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.likelihoods.softmax import JointSoftmax, SeparateSoftmax
+from sklearn_blr.priors.correlations import precision_root
 from sklearn_blr.result import FitResult
 
 # The most weights for which the step costs about as much as the fit before it.
@@ -59,7 +60,8 @@ def with_joint_covariance(problem: Problem, result: FitResult, rows: EvaluatedRo
         for each in (mode.q.mean, mode.data_site.anchor, mode.data_site.linear)
     )
     site = DataSite(anchor, mode.data_site.loss, linear, _joint_curvature(rows, basis))
-    prior = Dense().embed(np.tile(mode.prior.precisions, len(basis)))
+    root = precision_root(mode.prior.correlations, mode.prior.precisions)
+    prior = DenseMatrix(np.kron(np.eye(len(basis)), (root.T @ root).toarray())[None])
     covariance = (prior + 1 / problem.temperature * DenseMatrix(site.curvature.entries)).factorize()
     component = replace(
         mode, q=Gaussian(mean, covariance.compact()), likelihood=likelihood, data_site=site

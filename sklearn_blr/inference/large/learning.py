@@ -9,8 +9,6 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.inference.hyperparameters.likelihood import updated_likelihood
-from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
-from sklearn_blr.inference.hyperparameters.marginals import Marginals
 from sklearn_blr.inference.large.state import State, uses_variances
 from sklearn_blr.likelihoods.base import ERRORS_PER_LOG
 
@@ -22,7 +20,7 @@ _NEGLIGIBLE_LOG = 0.02  # A change of a learnt value's log that matters to no on
 def _with_plain_update(state: State) -> State:
     """Return the state with every learnt value at MacKay's update, or at its best for this q."""
     problem, rows = state.problem, state.rows
-    marginals = Marginals(state.mean.ravel(), state.variances.ravel(), rows.loss)
+    marginals = state.marginals
     hyper = state.hierarchy.update(lambda *_: marginals, state.hyper._replace(marginals=None))
     likelihood, factor = state.likelihood, state.variance_factor
     if likelihood.learnt is not None:
@@ -48,15 +46,21 @@ def _point(state: State) -> Array:
     learnt = state.likelihood.learnt
     scalars = [state.hyper.noise, state.variance_factor, state.total_curvature]
     logs = np.log(np.append(state.hyper.sites.precisions, scalars))
-    return logs if learnt is None else np.append(logs, learnt.point)
+    angles = [each.angles for each in state.hyper.sites.correlations]
+    return np.concatenate([logs, *angles, *([] if learnt is None else [learnt.point])])
 
 
 def _moved_to(state: State, point: Array) -> State:
     """Reverse `_point`. Values that the user fixed keep all their digits."""
     problem, hyper, size = state.problem, state.hyper, state.hyper.sites.precisions.size
-    logs, values = np.split(point, [size + 3])
+    correlations = hyper.sites.correlations
+    ends = np.cumsum([size + 3, *(each.angles.size for each in correlations)])
+    logs, *angles, values = np.split(point, ends)
+    correlations = tuple(each.at(own) for each, own in zip(correlations, angles, strict=True))
     precisions, (noise, factor, total) = np.split(np.exp(logs), [size])
-    hyper = hyper._replace(sites=replace(hyper.sites, precisions=precisions))
+    hyper = hyper._replace(
+        sites=replace(hyper.sites, precisions=precisions, correlations=correlations)
+    )
     if problem.noise.is_learnt:
         hyper = hyper._replace(noise=min(float(noise), problem.noise.high))
     return replace(
@@ -71,9 +75,12 @@ def _moved_to(state: State, point: Array) -> State:
 def _inverse_errors(state: State) -> Array:
     """Return weights for a `_point`, under which its length is in standard errors."""
     likelihood = state.likelihood
-    counts = effective_parameters(state.prior_precisions, state.variances).sum(axis=0)
+    counts = np.maximum(state.counts, 0.0)
     spare = max(state.problem.noise.count - counts.sum(), 1.0)
     scalars = [math.sqrt(spare / 2), _FACTOR_ERRORS_PER_LOG, math.sqrt(counts.sum() / 2)]
+    for correlation in state.prior.correlations:
+        count = counts[correlation.columns].sum(axis=0).min()
+        scalars += [math.sqrt(count)] * correlation.angles.size
     for each in likelihood.learnt.parameters if likelihood.learnt else ():
         scalars.append(1 / likelihood.log_stds.get(each.name, 1 / ERRORS_PER_LOG))
     return np.append(np.sqrt(counts[state.hierarchy.shrunk_indices] / 2), scalars)

@@ -44,11 +44,13 @@ def _first_hyper(hierarchy: Hierarchy, start: FitResult | None) -> HierarchyStat
     if problem.settings.prior != "gaussian" or (start is not None and is_learnt):
         return hyper
     columns = problem.scaling.columns
-    variance = (columns.variance / columns.scale**2)[hierarchy.shrunk_indices] @ hierarchy.unit**2
+    variances = (columns.variance / columns.scale**2)[hierarchy.shrunk_indices] * hierarchy.unit**2
+    variance = variances[hierarchy.shared].sum()
     signal = _FIRST_LOGIT_SIGNAL if problem.settings.n_classes else _FIRST_SIGNAL
-    precisions = np.full_like(
-        hyper.sites.precisions, variance / signal if is_learnt and variance else 1
-    )
+    precisions = hyper.sites.precisions.copy()
+    precisions[hierarchy.shared] = variance / signal if is_learnt and variance else 1
+    if start is None and (is_term := hierarchy.term_index >= 0).any():
+        precisions[is_term] = (hierarchy.term_index.max() + 1) / signal
     return hyper._replace(sites=replace(hyper.sites, precisions=precisions))
 
 

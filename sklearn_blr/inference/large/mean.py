@@ -31,13 +31,14 @@ _ROUNDING = 1e-7  # The relative error of a sum of losses, which may be integrat
 
 def solve(state: State, vector: Array, tolerance: float) -> Array:
     """Solve the system of the whole precision, which may couple the outputs."""
-    shape, covariance, prior = state.mean.shape, state.inverse.covariance, state.prior_precisions
+    shape, covariance = state.mean.shape, state.inverse.covariance
     if state.inverse.is_exact and state.problem.traits.conjugate:
         return covariance.solve(vector)
 
     def product(vector: Array) -> Array:
         weights = vector.reshape(shape)
-        return (state.data_scale * state.rows.coupled_times(weights) + prior * weights).ravel()
+        of_rows = state.data_scale * state.rows.coupled_times(weights)
+        return (of_rows + state.prior_times(weights)).ravel()
 
     def centered(vector: Array) -> Array:
         """Remove a shift that the loss ignores, in which the covariance is a poor guide."""
@@ -57,7 +58,7 @@ def _newton_shift(state: State) -> tuple[Array, float]:
     """Return Newton's step from the rows' own mean, and its squared length under the precision."""
     rows = state.rows
     gradient = state.data_scale * rows.gradient
-    gradient = (gradient + state.prior_precisions * (rows.weights - state.prior_mean)).ravel()
+    gradient = (gradient + state.prior_times(rows.weights - state.prior_mean)).ravel()
     shift = solve(state, -gradient, _SOLVE_TOLERANCE)
     return shift, -float(shift @ gradient)
 

@@ -19,6 +19,7 @@ from sklearn_blr.inference.large.implicit import Implicit, Precision
 from sklearn_blr.inference.large.rows import EvaluatedRows
 from sklearn_blr.inference.large.structure import Inverse, Inverter
 from sklearn_blr.inference.problem import Problem
+from sklearn_blr.priors.features import FeaturePrior
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Rotated:
         def times(columns: Array) -> Array:
             return _rotate(basis.T, rows.times(_rotate(basis, columns)))
 
-        def invert(prior: Array, scale: Array, is_final: bool) -> Inverse:
+        def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
+            prior = features.precisions_at(1.0)
             inner_prior = prior @ basis**2
             precision = Precision(times, scale * diagonal + inner_prior, inner_prior, scale)
             inverse = self.inner.inverse(precision, is_final=is_final)

@@ -1,8 +1,8 @@
 """The exact covariance of a model with one large factor, by eliminating that factor's levels.
 
-No row has two levels of a factor, so their block of the precision is diagonal. The other weights
-are the *core*. Its precision, with the levels integrated out, is a Schur complement. Given the
-core, the levels are independent.
+No row has two levels of a factor, so their part of the precision is diagonal or, with random
+slopes, has a small block for each level. The other weights are the *core*. Its precision, with the
+levels integrated out, is a Schur complement. Given the core, the levels are independent.
 
 Centring the levels' columns would fill their block. So the work is done for uncentred levels, and
 for the intercept that goes with them. That intercept gets the weak prior of the centred one.
@@ -10,7 +10,7 @@ for the intercept that goes with them. That intercept gets the weak prior of the
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,13 +22,15 @@ from sklearn_blr.data import Batch, BlockHint
 from sklearn_blr.data.factors import absent_values
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families.covariance import DenseMatrix, DiagonalMatrix, LowRankCovariance
+from sklearn_blr.families.covariance.low_rank import LevelCorrelations
 from sklearn_blr.inference.large.rows import EvaluatedRows, row_curvatures
 from sklearn_blr.inference.large.structure import Inverse, Inverter
+from sklearn_blr.priors.features import FeaturePrior
 
 
 @dataclass(frozen=True)
 class Schur:
-    """The `LargeStructure` that eliminates the columns `levels`."""
+    """The `LargeStructure` that eliminates the columns `levels`, of shape (levels, k)."""
 
     scaling: Scaling
     levels: Array
@@ -43,28 +45,42 @@ class Schur:
         design, absent = self.scaling.design, absent_values(self.scaling.columns)
         return ((absent - design.center) / design.scale)[self.levels]
 
+    @cached_property
+    def _layout(self) -> LevelCorrelations:
+        """The levels' columns and units, without any correlations yet."""
+        scales = self.scaling.design.scale[self.levels]
+        return LevelCorrelations(self.levels, np.zeros(0), self.offsets, scales)
+
     def _sums(self, rows: EvaluatedRows) -> tuple[Array, Array, Array]:
         """Return the curvature of the uncentred levels, of those with the core, and of the core.
 
-        The shapes are (K, levels), (K, levels, core) and (K, core, core).
+        The shapes are (K, levels, k, k), (K, levels, k, core) and (K, core, core).
         """
-        design, core = rows.design, self.core
+        design, core, layout = rows.design, self.core, self._layout
+        size, n_outputs = self.levels.shape[1], rows.n_outputs
+        # A design row times these gives the raw values that the row has in its level's columns.
+        readers = [layout.raw_sums(layout.scales.T[[a]], a, design.width) for a in range(size)]
+        reader = rows.source.device.move(np.concatenate(readers).T)
 
         def block(batch: Batch) -> tuple[Array, ...]:
             scaled, curvatures = design.rows(batch.X), row_curvatures(batch)
-            outputs = namespace(curvatures).unstack(curvatures, axis=1)
-            grams = (gram_columns(scaled, each, core) for each in outputs)
-            return times_rows(curvatures.T, scaled), *grams
+            xp = namespace(curvatures)
+            grams = (gram_columns(scaled, each, core) for each in xp.unstack(curvatures, axis=1))
+            factors = xp.concat([xp.ones_like(curvatures[:, :1]), scaled @ reader], axis=1)
+            weighted = xp.reshape(curvatures[:, :, None] * factors[:, None, :], (batch.y.size, -1))
+            return times_rows(weighted.T, scaled), *grams
 
         # A block has as many dense rows as its sums have columns, so that adding them costs little.
         hint = BlockHint(8 * design.width, 2 * core.size, design.width * core.size // 8)
         totals, *by_output = rows.rows.sum(block, hint)
-        own, cross = totals[:, self.levels], np.stack([gram[self.levels] for gram in by_output])
+        totals = totals.reshape(n_outputs, 1 + size, -1)
+        own = np.moveaxis(totals[:, 1:, self.levels], 1, 3)
+        cross = np.stack([gram[self.levels] for gram in by_output])
         if self.scaling.intercept:
-            own -= self.offsets * totals[:, -1:]
-            cross -= self.offsets[:, None] * totals[:, None, core]
-        # An uncentred level is 0 or else 1 or -1, so its sum of squares is the size of its sum.
-        return np.abs(own), cross, np.stack([gram[core] for gram in by_output])
+            own = own - self.offsets[..., None] * totals[:, None, None, 1:, -1]
+            cross -= self.offsets[..., None] * totals[:, 0, core][:, None, None, :]
+        own = own / layout.scales[:, None, :]
+        return (own + own.mT) / 2, cross, np.stack([gram[core] for gram in by_output])
 
     def inverter(self, rows: EvaluatedRows) -> Inverter:
         own, cross, within = self._sums(rows)
@@ -73,20 +89,45 @@ class Schur:
         # The centred intercept is the uncentred one less ``offsets @ levels``.
         left, dual = np.zeros((2, *shape, 1))
         left[:, -1], dual[:, levels, 0] = self.scaling.intercept, self.offsets
+        pairs = np.broadcast_arrays(levels[:, :, None], levels[:, None, :])
 
-        def invert(prior: Array, scale: Array, is_final: bool) -> Inverse:
-            given_core = DiagonalMatrix(scale * own + prior[levels]).factorize().stds[..., None]
-            loadings = cross * (scale[..., None] * given_core)
-            precision = scale[..., None] * within + np.diag(prior[core])
-            marginal = DenseMatrix(precision - loadings.mT @ loadings).factorize()
+        def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
+            prior = features.precision_matrix()
+            of_levels = prior[pairs[0].ravel(), pairs[1].ravel()].reshape(pairs[0].shape)
+            given_core = _roots(scale[..., None, None] * own + of_levels)
+            loadings = _times(scale[..., None, None] * given_core.mT, cross)
+            precision = scale[..., None] * within + prior[core][:, core].toarray()
+            stacked = loadings.reshape(shape[0], -1, core.size)
+            marginal = DenseMatrix(precision - stacked.mT @ stacked).factorize()
             inflation = np.max(marginal.diagonal() * np.linalg.diagonal(precision).ravel())
-            loadings *= -given_core
+            stacked = _times(-given_core, loadings).reshape(stacked.shape)
+            del loadings
             root, stds = np.empty((*shape, core.size)), np.zeros(shape)
-            root[:, core], root[:, levels] = marginal.root, times_upper(loadings, marginal.root)
+            root[:, core] = marginal.root
+            root[:, levels.ravel()] = times_upper(stacked, marginal.root)
             root[:, -1] -= self.scaling.intercept * (dual.mT @ root)[:, 0]
-            stds[:, levels] = given_core[..., 0]
+            stds[:, levels] = np.linalg.norm(given_core, axis=3)
             covariance = LowRankCovariance(stds, root, dual, left)
-            log_det = -marginal.log_det() - 2 * float(np.log(given_core).sum())
+            if levels.shape[1] > 1:
+                rows = given_core / stds[:, levels, None]
+                covariance = replace(
+                    covariance, levels=replace(self._layout, matrices=rows @ rows.mT)
+                )
+            log_det = -marginal.log_det() - 2 * float(np.log(np.linalg.diagonal(given_core)).sum())
             return Inverse(covariance, covariance.diagonal().reshape(shape), log_det, inflation)
 
         return invert
+
+
+def _roots(precisions: Array) -> Array:
+    """Return a triangular square root of the inverse of each small matrix, (..., k, k)."""
+    size = precisions.shape[-1]
+    if size == 1:  # LAPACK's overhead for each matrix would be most of the work.
+        return DiagonalMatrix(precisions).factorize().stds
+    return (
+        DenseMatrix(precisions.reshape(-1, size, size)).factorize().root.reshape(precisions.shape)
+    )
+
+
+def _times(matrices: Array, columns: Array) -> Array:
+    return matrices * columns if matrices.shape[-1] == 1 else matrices @ columns

@@ -12,10 +12,13 @@ from sklearn_blr.backend import Array
 from sklearn_blr.families.covariance import DenseCovariance
 from sklearn_blr.inference.full_batch import surviving_digits
 from sklearn_blr.inference.hierarchy import Hierarchy, HierarchyState
+from sklearn_blr.inference.hyperparameters.marginals import Marginals
 from sklearn_blr.inference.large.rows import EvaluatedRows, RowVariances
 from sklearn_blr.inference.large.structure import Inverse, Inverter
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.priors import correlations
+from sklearn_blr.priors.features import FeaturePrior
 from sklearn_blr.solvers.anderson import Anderson
 
 
@@ -57,17 +60,28 @@ class State:
         return self.last_inverse
 
     @cached_property
-    def _prior(self) -> tuple[Array, Array]:
+    def prior(self) -> FeaturePrior:
+        """The prior at the present hyperparameters, which all outputs share."""
         return self.hierarchy.prior(self.hyper.sites)
 
-    @property
+    @cached_property
     def prior_precisions(self) -> Array:
-        """The prior precisions (d,), which all outputs share."""
-        return self.problem.prior.fixed + self._prior[0]
+        return self.prior.precisions_at(1.0)
 
     @property
     def prior_mean(self) -> Array:
-        return self._prior[1].reshape(self.mean.shape)
+        mean = self.prior.mean
+        return np.zeros_like(self.mean) if mean is None else mean.reshape(self.mean.shape)
+
+    def prior_times(self, weights: Array) -> Array:
+        """Multiply each output's `weights`, (K, d), by the prior's precision matrix."""
+        if not self.prior.correlations:
+            return self.prior_precisions * weights
+        return weights @ self._prior_matrix
+
+    @cached_property
+    def _prior_matrix(self) -> Array:
+        return self.prior.precision_matrix()
 
     @property
     def share(self) -> float:
@@ -88,21 +102,42 @@ class State:
         """The factor on the rows' cached curvatures in each output's own precision."""
         return self.data_scale / self.share
 
+    @cached_property
+    def _independent_marginals(self) -> Marginals:
+        """The marginals if the outputs were independent."""
+        covariance, width = self.inverse.covariance, self.prior.width
+        levels = tuple(covariance.of_levels(c.columns, width) for c in self.prior.correlations)
+        return Marginals(self.mean.ravel(), self.inverse.variances.ravel(), self.rows.loss, levels)
+
     @property
-    def variances(self) -> Array:
-        """Each weight's variance (K, d), including the prior's in a shift that the loss ignores."""
-        prior = np.where(self.prior_precisions > 0, self.prior_precisions, np.inf)
-        return self.share * self.inverse.variances + (1 - self.share) / prior
+    def marginals(self) -> Marginals:
+        """The weights' marginals, with the prior's variance in a shift that the loss ignores."""
+        own, precisions, share = self._independent_marginals, self.prior_precisions, self.share
+        prior = np.where(precisions > 0, precisions, np.inf)
+        levels = zip(own.level_covariances, self.prior.correlations, strict=True)
+        return own._replace(
+            variance=(share * self.inverse.variances + (1 - share) / prior).ravel(),
+            level_covariances=tuple(
+                share * covariances + (1 - share) * each.prior_covariances(precisions)
+                for covariances, each in levels
+            ),
+        )
+
+    @property
+    def counts(self) -> Array:
+        """How far the rows determine each column's weights, (d,), summed over the outputs."""
+        return self.marginals.effective_parameters(self.prior).sum(axis=0)
 
     @property
     def n_effective(self) -> float:
         """The effective number of parameters of all the independent outputs."""
-        return float(np.sum(1 - self.prior_precisions * self.inverse.variances))
+        return float(self._independent_marginals.effective_parameters(self.prior).sum())
 
     @property
     def penalized_loss(self) -> float:
         """The part of the free energy that depends on the mean."""
-        energy = float(np.sum(self.prior_precisions * (self.mean - self.prior_mean) ** 2)) / 2
+        gaps = self.mean - self.prior_mean
+        energy = float(np.sum(gaps * self.prior_times(gaps))) / 2
         return self.data_scale * self.rows.loss + energy
 
     @property
@@ -112,13 +147,14 @@ class State:
         value = self.penalized_loss - self.data_scale * self.rows.variance_loss + problem.constant
         value -= problem.noise.count / 2 * math.log(self.hyper.noise)
         log_det = float(np.sum(np.log(np.where(prior > 0, prior, 2 * math.pi))))
+        log_det -= 2 * correlations.normalizer(self.prior.correlations)
         normalizer = len(self.mean) * (problem.prior.flat_normalizer - log_det / 2)
         return value + self.share * (normalizer + self.inverse.log_det / 2)
 
     def inverted(self, factors: Array = 1.0, *, is_final: bool = False) -> State:
         """Return the state with its precision inverted. `factors` multiply the rows' curvature."""
         scale = np.full((len(self.mean), 1), self.curvature_scale) * factors
-        inverse = self.inverter(self.prior_precisions, scale, is_final)
+        inverse = self.inverter(self.prior, scale, is_final)
         surviving_digits(inverse.inflation)  # This refuses a precision that is singular.
         return replace(self, last_inverse=inverse)
 

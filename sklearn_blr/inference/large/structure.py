@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from sklearn_blr.backend import Array
 from sklearn_blr.families.covariance import DenseCovariance, LowRankCovariance
 from sklearn_blr.inference.large.rows import EvaluatedRows
+from sklearn_blr.priors.features import FeaturePrior
 
 
 class Inverse(NamedTuple):
@@ -22,9 +23,9 @@ class Inverse(NamedTuple):
     dtype: str = "float64"  # that is accurate enough for the rows' variances
 
 
-# The arguments are one output's prior precisions (d,), the factor (K, 1) on each output's
-# curvature, and whether the result is the one to keep, which may cost more.
-Inverter: TypeAlias = Callable[[Array, Array, bool], Inverse]
+# The arguments are one output's prior, the factor (K, 1) on each output's curvature, and whether
+# the result is the one to keep, which may cost more.
+Inverter: TypeAlias = Callable[[FeaturePrior, Array, bool], Inverse]
 
 
 class LargeStructure(Protocol):

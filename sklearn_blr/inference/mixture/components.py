@@ -157,6 +157,7 @@ def fit_components(
     values = {
         "prior_precisions": np.zeros(problem.prior.width),
         "prior_mean": problem.prior.mean,
+        "prior_correlations": single.prior.correlations,
         "noise_precision": single.likelihood.noise.value,
     }
     fixed = problem.fixed_at(values)

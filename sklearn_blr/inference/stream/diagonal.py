@@ -38,7 +38,8 @@ def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitRes
         "prior_mean": earlier.prior.mean,
         "noise_precision": noise,
     }
-    plain = replace(problem, settings=replace(problem.settings, prior="gaussian", groups=None))
+    settings = replace(problem.settings, prior="gaussian", groups=None, terms=None)
+    plain = replace(problem, settings=settings)
     component = fit_quietly(plain.fixed_at(values), start).mode.with_diagnostics(elbo=None)
     likelihood = problem.likelihood.with_values(component.likelihood.values)
     component = replace(

@@ -18,12 +18,29 @@ from scipy import sparse
 from sklearn_blr.backend.checks import TEMPORAL_TYPES, refuse_masked
 
 _ENCODE = "Encode it, for example with a OneHotEncoder in a ColumnTransformer, or drop it."
+_CATEGORY_TYPES = (nw.String, nw.Categorical, nw.Enum, nw.Object)
 _CONVERT = "Convert dates and times to numbers, such as days since a fixed date."
+
+
+def is_frame(X: Any) -> bool:
+    return nw.dependencies.is_into_dataframe(X)
+
+
+def may_hold_categories(X: Any) -> bool:
+    """Return whether X is a frame with a column whose type allows text or categories."""
+    if not is_frame(X):
+        return False
+    frame = nw.from_native(X, eager_only=True)
+    return any(
+        frame.get_column(name).null_count() if dtype == nw.Boolean else dtype in _CATEGORY_TYPES
+        for name, dtype in frame.schema.items()
+        if not dtype.is_numeric()
+    )
 
 
 def check_column_types(X: Any) -> None:
     """Raise unless every column of a frame, list or array on the host is numeric or boolean."""
-    if nw.dependencies.is_into_dataframe(X):
+    if is_frame(X):
         _check_frame(nw.from_native(X, eager_only=True))
     elif not sparse.issparse(X):
         _check_array(X)
