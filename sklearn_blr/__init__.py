@@ -1,6 +1,8 @@
 """scikit-learn estimators that say how sure they are, from the Bayesian learning rule."""
 
 from sklearn_blr import likelihoods, metrics, plots, priors, solvers, terms
+from sklearn_blr.checking import compare, diagnose
+from sklearn_blr.effects import contrast, effect
 from sklearn_blr.estimators.classifier import BLRClassifier
 from sklearn_blr.estimators.experts import BLRExpertAggregator
 from sklearn_blr.estimators.gaussian_mixture import BLRGaussianMixture
@@ -8,6 +10,7 @@ from sklearn_blr.estimators.hidden_markov import BLRHiddenMarkovModel
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.regressor import BLRRegressor
+from sklearn_blr.exports import to_arviz
 from sklearn_blr.inspection import leave_one_out, predict_dist, summary
 from sklearn_blr.persistence import load, save
 
@@ -21,6 +24,10 @@ __all__ = [
     "BLRKalmanRegressor",
     "BLRMixtureOptimizer",
     "BLRRegressor",
+    "compare",
+    "contrast",
+    "diagnose",
+    "effect",
     "leave_one_out",
     "likelihoods",
     "load",
@@ -32,4 +39,5 @@ __all__ = [
     "solvers",
     "summary",
     "terms",
+    "to_arviz",
 ]

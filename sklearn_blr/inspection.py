@@ -53,7 +53,7 @@ def final_estimator(model: Any) -> Any:
     return final_estimator(final.regressor_) if is_wrapper else final
 
 
-def _unwrap(model: Any) -> tuple[list[Any], Any]:
+def unwrap(model: Any) -> tuple[list[Any], Any]:
     """Return the transformers and the final estimator. Raise unless it has a posterior."""
     transformers, final = _split_wrappers(model)
     if isinstance(final, SupervisedEstimator | BLRKalmanRegressor):
@@ -84,14 +84,14 @@ def predict_dist(model: Any, X: Any) -> Any:
 
 def reach(model: Any, X: Any) -> tuple[SupervisedEstimator, Any]:
     """Return the final estimator, and X after the transformers that precede that estimator."""
-    transformers, estimator = _unwrap(model)
+    transformers, estimator = unwrap(model)
     for transformer in transformers:
         X = transformer.transform(X)
     return estimator, X
 
 
 def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
-    """Score each training row of a linear model as if it had been left out, without refitting.
+    """Score each training row as if it had been left out, without refitting.
 
     `model` is as in `predict_dist`, and the other arguments are those that it was fitted on.
 
@@ -102,13 +102,11 @@ def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict
         `influence` is the KL divergence, in nats, from the full posterior to that posterior.
     """
     estimator, X = reach(model, X)
-    _refuse_drift(
-        estimator, "leave_one_out", "Score each row with predict_dist before partial_fit."
-    )
+    refuse_drift(estimator, "leave_one_out", "Score each row with predict_dist before partial_fit.")
     return left_out_scores(estimator, X, y, sample_weight)
 
 
-def _refuse_drift(estimator: Any, what: str, instead: str) -> None:
+def refuse_drift(estimator: Any, what: str, instead: str) -> None:
     """Raise if the estimator's weights change from row to row."""
     if isinstance(estimator, BLRKalmanRegressor):
         raise TypeError(
@@ -117,7 +115,7 @@ def _refuse_drift(estimator: Any, what: str, instead: str) -> None:
 
 
 class Summary(dict[str, Array]):
-    """A table of weights, as a dict of columns. ``pandas.DataFrame(table)`` converts it."""
+    """A table, as a dict of columns. ``pandas.DataFrame(table)`` converts it."""
 
     def _rows(self) -> list[tuple[str, ...]]:
         """Return the header and then each row, as formatted cells."""
@@ -145,7 +143,16 @@ class Summary(dict[str, Array]):
         return f"<table><thead>{line(head, 'th')}</thead><tbody>{cells}</tbody></table>"
 
 
-_NUMERIC_COLUMNS = ("mean", "std", "low", "high", "median")
+_NUMERIC_COLUMNS = (
+    "mean",
+    "std",
+    "low",
+    "high",
+    "median",
+    "log_density",
+    "difference",
+    "std_error",
+)
 
 
 def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summary:
@@ -157,8 +164,8 @@ def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summa
     `predict_dist`, and must be linear.
 
     With ``of="hyperparameters"`` the table has a row for each value that the fit learnt, and also
-    the column `median`. The row "weights" is the sd of the weights' shared prior, a group's label
-    is that group's sd, and a name such as "scale" is a parameter of the likelihood.
+    the column `median`. The row "weights" is the sd of the weights' shared prior, the label of a
+    group or a term is its sd, and a name such as "scale" is a parameter of the likelihood.
 
     Returns
     -------
@@ -166,14 +173,8 @@ def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summa
         The result prints as a table, and ``pandas.DataFrame(table)`` converts it.
     """
     checks.one_of(("weights", "hyperparameters"), "of", of)
-    transformers, estimator = _unwrap(model)
-    _refuse_drift(estimator, "summary", "Read its coef_path_ and coef_path_std_.")
+    transformers, estimator = linear_estimator(model, "summary")
     result = estimator._result
-    if not result.model.is_linear:
-        raise ValueError(
-            "summary describes a linear model, and this one has hidden_layer_sizes. Use "
-            "sklearn.inspection for the effects of its features, or posterior_ for its weights."
-        )
     if of == "hyperparameters":
         return _hyperparameter_summary(result, coverage)
     estimator._warn_without_posterior()
@@ -183,12 +184,8 @@ def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summa
     low, high = weights.interval(coverage)
     n_blocks = mean.size // len(names)
     table = Summary()
-    if n_blocks > 1:
-        if result.n_classes:
-            table["class"] = np.repeat(estimator.classes_, len(names))
-        else:
-            outputs = np.array(result.traits.output_names, dtype=object)
-            table["output"] = np.repeat(outputs, len(names))
+    if (outputs := output_labels(estimator)) is not None:
+        table[outputs[0]] = np.repeat(outputs[1], len(names))
     features = np.array(names * n_blocks, dtype=object)
     table.update(feature=features, mean=mean, std=std, low=low, high=high)
     return table
@@ -209,6 +206,28 @@ def _hyperparameter_summary(result: FitResult, coverage: float) -> Summary:
     mean, std = np.reshape([marginal.mean_and_std() for marginal in marginals], (-1, 2)).T
     low, high, median = np.reshape([each.quantiles(levels) for each in marginals], (-1, 3)).T
     return Summary(feature=features, mean=mean, std=std, low=low, high=high, median=median)
+
+
+def linear_estimator(model: Any, what: str) -> tuple[list[Any], Any]:
+    """Return what `unwrap` does. Raise unless the estimator is a linear model of fixed weights."""
+    transformers, estimator = unwrap(model)
+    refuse_drift(estimator, what, "Read its coef_path_ and coef_path_std_.")
+    if not estimator._result.model.is_linear:
+        raise ValueError(
+            f"{what} describes a linear model, and this one has hidden_layer_sizes. Use effect or "
+            "sklearn.inspection for the effects of its features, or posterior_ for its weights."
+        )
+    return transformers, estimator
+
+
+def output_labels(estimator: Any) -> tuple[str, Array] | None:
+    """Return what a model's outputs are and the label of each, or None if it has only one."""
+    result = estimator._result
+    if result.n_reported_outputs == 1:
+        return None
+    if result.n_classes:
+        return "class", estimator.classes_
+    return "output", np.array(result.traits.output_names, dtype=object)
 
 
 def weight_names(transformers: list[Any], estimator: Any) -> list[str]:

@@ -174,7 +174,7 @@ class FitResult:
 
     @property
     def n_reported_outputs(self) -> int:
-        """The number of outputs that users see. Each class has one, even if contrasts are fitted."""
+        """The number of outputs that users see: one for each class, even with contrasts."""
         basis = self.likelihood.class_basis
         return self.model.sizes[-1] if basis is None else basis.shape[1]
 

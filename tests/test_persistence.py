@@ -382,8 +382,12 @@ def test_damaged_and_foreign_files_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["npz", "pkl"])
-@pytest.mark.parametrize("path", sorted(DATA.glob("format_4/*.npz")), ids=lambda path: path.stem)
-def test_files_of_format_4_open(path, suffix):
+@pytest.mark.parametrize(
+    "path",
+    sorted(DATA.glob("format_[45]/*.npz")),
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
+)
+def test_files_of_formats_4_and_5_open(path, suffix):
     """These files are never regenerated."""
     expected = json.loads((path.parent / "expected.json").read_text())
     model = load(path) if suffix == "npz" else pickle.loads(path.with_suffix(".pkl").read_bytes())

@@ -1,4 +1,4 @@
-"""Refuse columns of X that are not numbers, before any conversion could disguise them.
+"""Recognise frames, and refuse columns that are not numbers before a conversion disguises them.
 
 Converted, a date becomes a count of days or of microseconds depending on its type, and the
 categories 10, 20 and 30 become a quantity.
@@ -24,6 +24,27 @@ _CONVERT = "Convert dates and times to numbers, such as days since a fixed date.
 
 def is_frame(X: Any) -> bool:
     return nw.dependencies.is_into_dataframe(X)
+
+
+def column_names(X: Any) -> list[Any] | None:
+    return nw.from_native(X, eager_only=True).columns if is_frame(X) else None
+
+
+def with_column(X: Any, position: int, values: Any) -> Any:
+    """Return a copy of a table on the host, with one value or an array (n,) in one column."""
+    if is_frame(X):
+        frame = nw.from_native(X, eager_only=True)
+        values = values if isinstance(values, np.ndarray) else [values] * len(frame)
+        column = nw.new_series(frame.columns[position], values, backend=frame.implementation)
+        return frame.with_columns(column).to_native()
+    if sparse.issparse(X):
+        X = sparse.csc_array(X, dtype=np.float64)
+        column = sparse.csc_array(np.broadcast_to(values, X.shape[:1])[:, None], dtype=np.float64)
+        return sparse.hstack([X[:, :position], column, X[:, position + 1 :]], format="csr")
+    is_numeric = np.asarray(X).dtype.kind in "biuf" and not isinstance(values, str)
+    changed = np.array(X, dtype=np.float64 if is_numeric else object)
+    changed[:, position] = values
+    return changed
 
 
 def may_hold_categories(X: Any) -> bool:

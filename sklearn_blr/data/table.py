@@ -30,6 +30,13 @@ def plain_label(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int) else str(value)
 
 
+def label_order(label: Any) -> Any:
+    """Return a key that sorts numbers first, then text, and a missing label last."""
+    if isinstance(label, tuple):
+        return tuple(map(label_order, label))
+    return (2, 0) if label is None else (isinstance(label, str), label)
+
+
 class Table(ABC):
     """Rows on the host, whose columns are known by their positions."""
 
@@ -55,6 +62,12 @@ class Table(ABC):
     def declared_labels(self, column: int) -> list[Any]:
         """Return the labels that the column's type lists, in their order. Most types list none."""
         return []
+
+    def levels(self, column: int) -> list[Any]:
+        """Return the labels that occur in a column, in their declared order or else sorted."""
+        present = set(self.labels([column])[1])
+        declared = [label for label in self.declared_labels(column) if label in present]
+        return declared + sorted(present.difference(declared), key=label_order)
 
     def vector(self, column: int) -> Array:
         """Return one column of numbers, of shape (n,)."""

@@ -17,6 +17,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from sklearn_blr.backend import Array, checks, like, namespace
+from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.data.scaling import scaling_of
 from sklearn_blr.likelihoods.integration import quadrature_terms
@@ -450,6 +451,13 @@ class ObservationModel:
     def probabilities(self, mean: Array, variance: Array) -> Probabilities:
         """Return the class probabilities of rows whose outputs are Gaussian."""
         raise NotImplementedError
+
+    def class_probabilities(self, outputs: Array) -> Array:
+        """Turn draws of the outputs, ``(n, outputs, draws)``, into those of each class."""
+        logits = self.to_logits(outputs)
+        if logits.shape[1] == 1:
+            return expit(namespace(logits).concat([-logits, logits], axis=1))
+        return softmax(logits, axis=1)
 
     def to_logits(self, outputs: Array) -> Array:
         """Turn draws of the outputs, ``(n, outputs, draws)``, into logits.

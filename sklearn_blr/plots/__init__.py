@@ -5,6 +5,7 @@ from sklearn_blr.plots.calibration import CalibrationDisplay
 from sklearn_blr.plots.coefficients import CoefficientDisplay
 from sklearn_blr.plots.convergence import ConvergenceDisplay
 from sklearn_blr.plots.mixture import MixtureDisplay
+from sklearn_blr.plots.term import TermDisplay
 
 __all__ = [
     "CalibrationDisplay",
@@ -12,4 +13,5 @@ __all__ = [
     "ConvergenceDisplay",
     "MixtureDisplay",
     "PredictiveBandDisplay",
+    "TermDisplay",
 ]

@@ -52,10 +52,14 @@ def left_out(
     likelihood = result.likelihood if is_rough else result.likelihood.configured(context)
     likelihood = likelihood.with_values(component.values)
     at_mean = SOLVER_SPECS[result.solver].at_mean
-    q = component.q
-    covariance = q.covariance.for_rows() if isinstance(q, LowRankGaussian) else q.covariance
-    outputs = LinearOutputs(scaling, q.mean, covariance, component.prior.precisions, None)
-    means, variances = outputs.training_moments(rows.X)
+    q, outputs = component.q, result.outputs_of(component)
+    if result.model.is_linear:
+        covariance = q.covariance.for_rows() if isinstance(q, LowRankGaussian) else q.covariance
+        outputs = LinearOutputs(scaling, q.mean, covariance, component.prior.precisions, None)
+        means, variances = outputs.training_moments(rows.X)
+    else:  # These are the moments of the linearised network.
+        means, variances = outputs.map_moments(rows.X)
+    is_implicit = result.covariance_type in _IMPLICIT_TYPES
     scale, center = like(outputs.output_scales, means), like(outputs.output_centers, means)
     variance_scale = scale[:, None] * scale if likelihood.is_joint else scale**2
 
@@ -76,7 +80,7 @@ def left_out(
 
         terms, of_new_row = terms_at(variance), variance
         # An implicit covariance does not know single rows, so each row's own site is added first.
-        for _ in range(_IMPLICIT_ITERATIONS * (result.covariance_type in _IMPLICIT_TYPES)):
+        for _ in range(_IMPLICIT_ITERATIONS * is_implicit):
             variance = of_new_row / (1 + weight[:, None] * abs(terms.curvature) * of_new_row)
             terms = terms_at(variance)
         remove = _remove_joint if likelihood.is_joint else _remove_separate

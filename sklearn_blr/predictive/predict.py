@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array, device_of, like, namespace
+from sklearn_blr.backend import Array, device_of, namespace
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.families.fitted import Draws
 from sklearn_blr.families.pieces import piece_moments, piece_weights
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxDraws
@@ -27,6 +26,7 @@ from sklearn_blr.models.outputs import Summaries, unchanged
 from sklearn_blr.posterior import GaussianPart, part_of
 from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y
 from sklearn_blr.predictive.drawn import DrawnProbabilities
+from sklearn_blr.predictive.given_outputs import draws_given
 from sklearn_blr.predictive.mixed import (
     MixedProbabilities,
     MixedRegressionDistribution,
@@ -148,29 +148,32 @@ def target_distribution(
     return MixedRegressionDistribution(parts, weights, dtype, overlap=result.plug_in is not None)
 
 
-def weight_distribution(result: FitResult, matrix: Array | None) -> RegressionDistribution:
+def weight_distribution(
+    result: FitResult, matrix: Array | None, *, first_output_only: bool = False
+) -> RegressionDistribution:
     """Return the distribution of each weight of a linear model, centred over any classes.
 
     With a sparse `matrix`, it is that of the matrix times each output's weights.
     """
     parts, weights = [], []
+    kept = slice(matrix.shape[0] if first_output_only and matrix is not None else None)
     for weight, member in zip(result.member_weights, result.members, strict=True):
         part = part_of(result, member, matrix)
         if isinstance(member.component.q, Draws):
             assert isinstance(part, GaussianPart)
-            draws = part.centered_draws()
+            draws = part.centered_draws()[kept]
             means, variances = (moment[:, 0].T for moment in piece_moments(draws[:, None, :]))
             pairs = zip(means, variances, strict=True)
             parts += [RegressionDistribution(mean, variance, 0.0, None) for mean, variance in pairs]
             weights += list(weight * piece_weights(draws.shape[1]))
             continue
         dof = member.component.likelihood.noise_dof
-        variance = part.centered_variance()
+        variance = part.centered_variance()[kept]
         if dof is not None:
             assert isinstance(part, GaussianPart)
             dependent = part.uncertainty.noise_dependent.variances_after(part.units)
             dof = student_dof(dof, variance, dependent)
-        parts.append(RegressionDistribution(part.mean, variance, 0.0, dof))
+        parts.append(RegressionDistribution(part.mean[kept], variance, 0.0, dof))
         weights.append(weight)
     return MixedRegressionDistribution(parts, np.array(weights)) if len(parts) > 1 else parts[0]
 
@@ -192,16 +195,20 @@ def _sample_members(
     return device.xp.take(device.xp.concat(draws, axis=-1), device.move(order), axis=-1)
 
 
-def _sample_outputs(
+def sample_outputs(
     member: Member,
     X: Array,
+    offset: Array | None,
     noise_ratios: Array,
     rng: np.random.Generator,
     new_rows: Sequence[NewRows] | None,
 ) -> Array:
+    """Return draws (n, outputs, draws) of one member's outputs, with one for each noise ratio."""
     if isinstance(member.outputs, LinearOutputs):
-        return member.outputs.sample(X, noise_ratios, rng, new_rows)
-    return member.outputs.sample(X, noise_ratios, rng)
+        outputs = member.outputs.sample(X, noise_ratios, rng, new_rows)
+    else:
+        outputs = member.outputs.sample(X, noise_ratios, rng)
+    return outputs if offset is None else outputs + offset[:, None, None]
 
 
 def sample_targets(
@@ -221,13 +228,10 @@ def sample_targets(
     def draw(member: Member, count: int) -> Array:
         likelihood = member.component.likelihood
         noise_ratios = noise_variance_ratios(likelihood.noise_dof, count, rng)
-        outputs = _sample_outputs(member, X, noise_ratios, rng, new_rows)
-        if noise_rng is None or not likelihood.traits.conjugate:
-            outputs = outputs if offset is None else outputs + offset[:, None, None]
-            return draws_of_y(likelihood, outputs, noise_rng)
-        means = outputs[:, 0, :]
-        noise_std = (likelihood.noise_variance * noise_ratios) ** 0.5
-        return means + like(noise_std * noise_rng.standard_normal(means.shape), means)
+        outputs = sample_outputs(member, X, offset, noise_ratios, rng, new_rows)
+        if noise_rng is None:
+            return draws_of_y(likelihood, outputs, None)
+        return draws_given(likelihood, outputs, noise_ratios, noise_rng)
 
     return _sample_members(result, draw, n_samples, rng)
 
@@ -242,13 +246,10 @@ def sample_probabilities(
     """Return draws of a classifier's probabilities, of shape (n, K, draws)."""
 
     def draw(member: Member, count: int) -> Array:
-        return _sample_outputs(member, X, np.ones(count), rng, new_rows)
+        outputs = sample_outputs(member, X, None, np.ones(count), rng, new_rows)
+        return member.component.likelihood.class_probabilities(outputs)
 
-    outputs = _sample_members(result, draw, n_samples, rng)
-    logits = result.likelihood.to_logits(outputs)
-    if result.n_classes == 2:
-        return expit(namespace(logits).concat([-logits, logits], axis=1))
-    return softmax(logits, axis=1)
+    return _sample_members(result, draw, n_samples, rng)
 
 
 def _is_sampled(result: FitResult) -> bool:

@@ -150,6 +150,11 @@ class RegressionDistribution:
         """Return the probability of at most `y`, which is a scalar or one value for each row."""
         return self._result(self._standard_cdf(self._standardize(y)))
 
+    def _level_range(self, y: Array) -> tuple[Array, Array]:
+        """Return the probabilities of less than each y, and of at most that y."""
+        mass = self.cdf(y)
+        return self.cdf(y - self._unit) if self._unit else mass, mass
+
     @on_own_device
     def logpdf(self, y: Any) -> Array:
         """Return the log density at `y`, which is a scalar or one value for each row."""

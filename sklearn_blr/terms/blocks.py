@@ -99,8 +99,8 @@ class BlockBuilder:
             ]
         # An unknown value lies between the two, and has a weight of its own for what is not known.
         last = Indicator(factor, len(factor.levels) - 1, if_new=len(factor.levels) ** -1)
-        blocks = [Block(name, "", [f"{name}[{level_name(factor.levels[-1])}]"], "shared", (last,))]
-        unknown = Block(name, "", [name], "unknown", (Indicator(factor, None, if_new=1.0),))
+        blocks = [Block("", "", [f"{name}[{level_name(factor.levels[-1])}]"], "shared", (last,))]
+        unknown = Block("", "", [name], "unknown", (Indicator(factor, None, if_new=1.0),))
         return [*blocks, unknown] if self.learns_groups else blocks
 
     def _fixed_factor(self, column: int) -> Factor:

@@ -251,7 +251,7 @@ class Encoding:
 
     def priors(self, given_stds: dict[Any, float]) -> TermPriors:
         """Return the columns' priors. `given_stds` fixes some learnt scales, by their labels."""
-        kinds = np.repeat(*zip(*((block.prior, block.width) for block in self.blocks), strict=True))
+        kinds = np.repeat([b.prior for b in self.blocks], [b.width for b in self.blocks])
         index, mean, std = np.full(self.width, -1), np.zeros(self.width), np.zeros(self.width)
         labels: list[str] = []
         hyperprior_scales = []

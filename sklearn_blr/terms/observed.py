@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.data.table import Table
+from sklearn_blr.data.table import Table, label_order
 from sklearn_blr.terms.resolution import Columns, GroupTerm, SmoothTerm, Term
 
 # A Dask partition reports at most so many of a column's values. They place a knot to about 1%.
@@ -23,13 +23,6 @@ class Labels(NamedTuple):
 
     present: frozenset[Any]
     declared: list[Any]  # by the column's type
-
-
-def _label_order(label: Any) -> Any:
-    """Return a key that sorts numbers first, then text, and a missing label last."""
-    if isinstance(label, tuple):
-        return tuple(map(_label_order, label))
-    return (2, 0) if label is None else (isinstance(label, str), label)
 
 
 def _thinned(values: Array) -> Array:
@@ -103,4 +96,4 @@ class Observed:
         """Return a factor's levels: those `given` or declared in their order, and then the rest."""
         present, declared = self.labels[columns]
         listed = [each for each in (*given, *declared) if each in present or not only_present]
-        return list(dict.fromkeys([*listed, *sorted(present, key=_label_order)]))
+        return list(dict.fromkeys([*listed, *sorted(present, key=label_order)]))

@@ -205,7 +205,7 @@ def _smooth(term: Smooth, columns: Columns) -> SmoothTerm:
         value = getattr(term, name)
         if value is None or len(positions) == 1:
             return [value] * len(positions)
-        if not (np.iterable(value) and len(value) == 2):
+        if not (np.iterable(value) and len(list(value)) == 2):
             raise ValueError(
                 f"With two columns, Smooth's {name} must be a pair, with a value or None for "
                 f"each; got {value!r}."

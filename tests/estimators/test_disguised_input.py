@@ -21,12 +21,14 @@ from tests.tables import make_table, streamed
 
 SHOPS, DAYS = [10, 20, 30] * 2, [datetime.date(2020, 1, day) for day in range(1, 7)]
 DIGITS, TARGET = list(map(str, SHOPS)), np.arange(6.0)
+DATES = pd.Series(DAYS)
+CATEGORIES = ("category", "Categorical", "Enum", "object", "str", "String")
 NOT_NUMERIC = [
     pd.Series(SHOPS, dtype="category"),
     pd.Series(DIGITS),
     pd.Series(DIGITS, dtype=object),
     pd.Series([10, "20", 30] * 2),
-    pd.Series(DAYS),
+    DATES,
     pd.Series(pd.to_datetime(DAYS)),
     pd.Series(pd.to_timedelta(SHOPS, "s")),
     pd.Series(pd.period_range("2020", periods=6)),
@@ -46,14 +48,16 @@ def frame_with(column):
 
 
 @pytest.mark.parametrize("column", NOT_NUMERIC, ids=lambda column: str(column.dtype))
-def test_a_column_that_is_no_number_is_refused_everywhere(column):
+def test_a_column_that_is_no_number_is_never_read_as_one(column):
     X, fitted = frame_with(column), BLRRegressor().fit(frame_with(pd.Series(SHOPS)), TARGET)
-    for call in (
+    supervised = [
         lambda: BLRRegressor().fit(X, TARGET),
         lambda: BLRClassifier().partial_fit(X, TARGET > 2),
-        lambda: BLRGaussianMixture().fit(X),
-        lambda: fitted.predict(X),
-    ):
+    ]
+    refused = [lambda: BLRGaussianMixture().fit(X), lambda: fitted.predict(X)]
+    if is_category := str(column.dtype).startswith(CATEGORIES) and column is not DATES:
+        assert all("shop[10]" in call().coef_names_ for call in supervised)
+    for call in refused + supervised * (not is_category):
         with pytest.raises(ValueError, match="Column 'shop' of X is not numeric"):
             call()
 

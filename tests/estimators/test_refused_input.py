@@ -39,7 +39,7 @@ def test_bad_values_name_their_column(task, value, word):
         model.fit(sparse.csr_array(X.to_numpy()), y)
 
 
-@pytest.mark.parametrize("column", ["red", pd.Timestamp("2020-01-01"), pd.Categorical(["x"] * 120)])
+@pytest.mark.parametrize("column", [pd.Timestamp("2020-01-01"), pd.Timedelta(1), 1j])
 def test_a_column_that_is_not_numeric_is_named(column):
     X, y = frame_for("binary")
     with pytest.raises(ValueError, match="'b' of X is not numeric"):

@@ -8,7 +8,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor, leave_one_out
+from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out
 from sklearn_blr.likelihoods import Gamma, NegativeBinomial, StudentT
 from tests.tables import Pinball, estimator_for, make_table, streamed, unit_regressor
 
@@ -115,8 +115,10 @@ def test_a_streamed_model():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (BLRRegressor(hidden_layer_sizes=1, random_state=0), "hidden_layer_sizes"),
-        (BLRMixtureOptimizer(BLRRegressor(), n_components=2, random_state=0), "mixture"),
+        (
+            BLRRegressor(hidden_layer_sizes=1, solver="ivon", tol=1e3, random_state=0),
+            "correlations",
+        ),
         (BLRRegressor("quantile"), "no likelihood"),
         (BLRRegressor(Pinball()), "no likelihood"),
         (BLRClassifier("hinge"), "no likelihood"),

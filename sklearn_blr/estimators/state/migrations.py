@@ -123,7 +123,8 @@ def _from_format_4(state: Plain) -> Plain:
     fit, stream = state["fit"], state["stream"]
     fit = fit and fit | {"record": record(fit["record"])}
     stream = stream and stream | {"fitted": stream["fitted"] and record(stream["fitted"])}
-    return state | {"fit": fit, "stream": stream}
+    attributes = state["attributes"] | {"terms": None}
+    return state | {"attributes": attributes, "fit": fit, "stream": stream}
 
 
 # By the format that they start from, and by estimator. One that is not listed did not change.

@@ -232,13 +232,17 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
     def values(*keys: str) -> Iterator[Any]:
         return (record[key] for key in keys)
 
+    prior_keys = (
+        "prior_precisions",
+        "prior_scales",
+        "prior_precision",
+        "prior_mean",
+        "prior_correlations",
+    )
     component = Component(
         _weights_from_saved(record),
         replace(record["likelihood"], log_stds=record["likelihood_stds"]),
-        PriorValues(
-            *values("prior_precisions", "prior_scales", "prior_precision", "prior_mean"),
-            record["prior_correlations"],
-        ),
+        PriorValues(*values(*prior_keys)),
         record["data_site"],
         Diagnostics(*values("elbo", "loss_curve", "converged", "n_rejected")),
         record["score_variance"],

@@ -508,7 +508,7 @@ _SUPERVISED = _ITERATION + parameters(
 _TERMS = Either(
     list, SequenceOf(list, COMPONENT), Either(tuple, SequenceOf(tuple, COMPONENT), COMPONENT)
 )
-_SUPERVISED += (Key("terms", "terms", Parameter(Nullable(_TERMS)), required_from=None),)
+_SUPERVISED += (Key("terms", "terms", Parameter(Nullable(_TERMS)), required_from=5),)
 _ENCODING = Key("_encoding", "_encoding", Nullable(ENCODING), required_from=None)
 _EM = _ITERATION + parameters(
     n_components=INTEGER,

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import ClassVar, Self
 
 import numpy as np
@@ -62,7 +63,7 @@ class LevelCorrelations:
         """
         covariances, (n_outputs, width) = self.covariances(stds), stds.shape
         firsts, seconds = [], []
-        for a, b in zip(*np.triu_indices(self.columns.shape[1], 1), strict=True):
+        for a, b in combinations(range(self.columns.shape[1]), 2):
             scales = np.tile(self.scales[:, b], (n_outputs, 1))
             firsts.append(self.raw_sums(2 * covariances[..., a, b] / scales, a, width))
             seconds.append(self.raw_sums(scales, b, width))
@@ -211,7 +212,7 @@ class LowRankCovariance:
         variances = (rows**2 @ self.stds.T**2).T
         if (levels := self.levels) is not None:
             covariances = levels.covariances(self.stds)
-            for a, b in zip(*np.triu_indices(levels.columns.shape[1], 1), strict=True):
+            for a, b in combinations(range(levels.columns.shape[1]), 2):
                 both = units[:, levels.columns[:, a]] * units[:, levels.columns[:, b]]
                 variances += 2 * (both @ covariances[..., a, b].T).T
         for first, second in self._pairs():

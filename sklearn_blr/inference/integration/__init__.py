@@ -8,6 +8,6 @@ it by a mixture, in the cheapest of three ways that is accurate enough:
 - `chains` samples the weights and all hyperparameters by Markov chain Monte Carlo.
 """
 
-from sklearn_blr.inference.integration.method import integrate
+from sklearn_blr.inference.integration.method import exact_posterior, integrate
 
-__all__ = ["integrate"]
+__all__ = ["exact_posterior", "integrate"]

@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import RowSpaceCovariance
-from sklearn_blr.families.fitted import RowSpaceGaussian
+from sklearn_blr.families.fitted import Draws, RowSpaceGaussian
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.inference.integration.fixed_site import FixedSite, has_free_noise
 from sklearn_blr.inference.integration.importance import ImportanceSampler
@@ -81,6 +81,23 @@ def integrate(result: FitResult, settings: Settings, problem: Problem | None = N
     if found.plug_in is None:
         return replace(result, marginals=found.marginals)
     return result.integrated(found.components, found.weights, found.marginals)
+
+
+def exact_posterior(result: FitResult, problem: Problem) -> FitResult | None:
+    """Return a posterior that assumes no shape, given a fit's mode, or None if that costs too much.
+
+    With a Gaussian likelihood, integration is exact already. Any other is sampled.
+    """
+    settings, integrated = problem.settings, integrate(result, problem.settings, problem)
+    if not _applies(result, settings) or problem.class_weights is not None:
+        return integrated if problem.traits.conjugate and settings.prior == "gaussian" else None
+    if problem.traits.conjugate or isinstance(integrated.components[0].q, Draws):
+        return integrated
+    if not (_can_sample(problem, result.mode) and isinstance(result.mode.q, Gaussian)):
+        return None
+    target = Target.of(problem, result.likelihood, PriorScales.of(result, settings))
+    sampled, converged = sampled_posterior(target, integrated, keeps_draws=True)
+    return sampled if converged else None
 
 
 def _applies(result: FitResult, settings: Settings) -> bool:

@@ -112,7 +112,9 @@ def _normal_marginals(scales: PriorScales, root: Array) -> dict[Any, Marginal]:
     if not scales.correlated:
         stds = np.exp(scales.log_units) / np.sqrt(scales.values)
         triples = zip(scales.names, stds, np.linalg.norm(root, axis=1) / 2, strict=False)
-        return {name: Marginal.log_normal(name, *both, 0.0, math.inf) for name, *both in triples}
+        return {
+            name: Marginal.log_normal(name, sd, error, 0.0, math.inf) for name, sd, error in triples
+        }
     draws = ndtri(sobol_points(_N_POINTS, len(root))) @ root.T
     logs, shifts, _ = np.hsplit(draws, np.cumsum([len(scales), scales.angles.size]))
     found = scales.marginals(

@@ -274,7 +274,7 @@ def test_a_field_of_another_type_is_refused(kind):
 @pytest.mark.parametrize("kind", EVERY_ESTIMATOR)
 def test_a_missing_field_is_refused(kind):
     # Not every model has these keys, and the keys within these dicts depend on the model.
-    optional = {"feature_names_in_", "_exposure_index"}
+    optional = {"feature_names_in_", "_exposure_index", "_encoding"}
     variable = {"requests", "prior_precision", "prior_strengths", "class_weight"}
     description = described(kind)
     for route, value in [((), description), *fields_of(description)]:
