@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ UCI_SPLITS = dict.fromkeys(("yacht", "energy", "concrete", "wine-red"), 20)
 UCI_SPLITS |= dict.fromkeys(("kin8nm", "power", "naval", "protein"), 5)
 TRAINING_ROWS = {"letter": 16_000, "adult": 32_561}
 SOLVERS = ("sgd", "rmsprop", "adam", "vogn", "vadam", "ivon", "dropout", "bayesbinn")
+SEEDS = range(3)
+EPOCH_HEADER = ["an epoch, ms", "MLPClassifier", "adam", "share", "ivon", "share"]
 
 
 def uci_table(data: Path, name: str) -> list[Any]:
@@ -126,24 +129,54 @@ def solvers(_: Path | None) -> None:
     table(["digits", "linear: accuracy", "log loss", "100 units: accuracy", "log loss"], rows())
 
 
+def defaults(_: Path | None) -> None:
+    """Five folds, fitted and scored. Times are those of the seed with the worst ratio."""
+
+    def measured(X: Any, y: Any, seed: int) -> list[float]:
+        folds, losses = StratifiedKFold(5, shuffle=True, random_state=seed), []
+
+        def score(model: Any) -> None:
+            pipeline = make_pipeline(StandardScaler(), model.set_params(random_state=seed))
+            losses.append(-cross_val_score(pipeline, X, y, cv=folds, scoring="neg_log_loss").mean())
+
+        models = BLRClassifier(hidden_layer_sizes=100), MLPClassifier((100,))
+        ours, peer = seconds(*(partial(score, model) for model in models), repeats=1)
+        return [ours / 5, peer / 5, ours / peer, *losses]
+
+    def rows() -> Iterator[Any]:
+        for name, load in (("breast cancer", load_breast_cancer), ("digits", load_digits)):
+            results = np.array([measured(*load(return_X_y=True), seed) for seed in SEEDS])
+            yield name, *results[results[:, 2].argmax(), :3], *results[:, 3:].mean(axis=0)
+
+    header = ["100 units", "ours, s", "MLPClassifier, s", "ratio"]
+    table([*header, "our log loss", "its log loss"], rows())
+
+
+def epoch_times(data: Path, dtype: str, activation: str, seed: int) -> list[float]:
+    """Milliseconds for MLPClassifier, and then Adam's and IVON's with their shares of those."""
+    X, y = (part[:16_000] for part in read_table(data / "classification" / "letter.csv.gz"))
+    options = {"hidden_layer_sizes": (128, 128), "batch_size": 200, "max_iter": 20}
+    options |= {"activation": activation, "random_state": seed}
+    models = [BLRClassifier(solver=name, **options) for name in ("adam", "ivon")]
+    models.append(MLPClassifier(n_iter_no_change=1000, **options))
+    fits = (partial(model.fit, scale(X).astype(dtype), y) for model in models)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        adam, ivon, peer = (1000 * total / 20 for total in seconds(*fits, repeats=3))
+    return [peer, adam, adam / peer, ivon, ivon / peer]
+
+
+def epochs(data: Path | None) -> None:
+    if data is None:
+        return print(NO_DATA)
+    rows = ([f"relu, seed {seed}", *epoch_times(data, "float64", "relu", seed)] for seed in SEEDS)
+    table(EPOCH_HEADER, rows)
+
+
 def speed(data: Path | None) -> None:
     if data is None:
         return print(NO_DATA)
-    X, y = (part[:16_000] for part in read_table(data / "classification" / "letter.csv.gz"))
-    shared = {"hidden_layer_sizes": (128, 128), "batch_size": 200, "max_iter": 20}
-
-    def rows() -> Iterator[Any]:
-        for dtype in ("float64", "float32"):
-            for activation in ("tanh", "relu"):
-                options = shared | {"activation": activation, "random_state": 0}
-                models = [BLRClassifier(solver=name, **options) for name in ("adam", "ivon")]
-                models.append(MLPClassifier(n_iter_no_change=1000, **options))
-                fits = (partial(model.fit, scale(X).astype(dtype), y) for model in models)
-                adam, ivon, peer = (1000 * total / 20 for total in seconds(*fits, repeats=3))
-                yield f"{dtype}, {activation}", peer, adam, adam / peer, ivon, ivon / peer
-
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        table(["an epoch, ms", "MLPClassifier", "adam", "share", "ivon", "share"], rows())
+    cases = product(("float64", "float32"), ("tanh", "relu"))
+    table(EPOCH_HEADER, ([", ".join(case), *epoch_times(data, *case, 0)] for case in cases))
     X, y = uci_table(data, "concrete")
     kernel = 1.0 * RBF(np.ones(X.shape[1])) + WhiteKernel()
     models = (
@@ -169,5 +202,5 @@ def memory(_: Path | None) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="sklearn[.]")  # The peers' iteration limits.
-    parts = (uci, noise, classification, solvers, speed, memory)
+    parts = (uci, noise, classification, solvers, defaults, epochs, speed, memory)
     run_parts(__doc__, {part.__name__: part for part in parts})

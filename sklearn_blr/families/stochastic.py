@@ -102,7 +102,10 @@ class MeanField:
     def draw(self, rng: np.random.Generator, n_rows: float) -> Draw:
         noise = normal_like(rng, self.mean)
         inverse_std = namespace(noise).sqrt(n_rows * self.precision)
-        return Draw(self.mean + noise / inverse_std, score=noise * inverse_std)
+        weights = noise / inverse_std
+        weights += self.mean
+        inverse_std *= noise  # This is the score. In place, it takes half the time.
+        return Draw(weights, score=inverse_std)
 
     def dispersion(self, n_rows: float) -> tuple[Array, float]:
         precision = DiagonalMatrix(n_rows * as_float(self.precision))

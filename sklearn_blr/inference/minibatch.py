@@ -40,6 +40,7 @@ from sklearn_blr.result import Component, Diagnostics, FitResult
 from sklearn_blr.solvers.minibatch.epochs import Diverged, State, solve
 from sklearn_blr.solvers.minibatch.options import MinibatchOptions, StepOptions
 from sklearn_blr.solvers.minibatch.tempering import LEAST_VARIANCE_SCALE, hold_out
+from sklearn_blr.solvers.minibatch.transforms import stein
 from sklearn_blr.solvers.table import Exact, Online
 
 # The value of tol="auto": the root mean square of the averaged gradient, in standard errors. A
@@ -59,11 +60,22 @@ _BATCHES_PER_EPOCH = 64
 _SMALLEST_BATCH = 32  # rows. Smaller batches have noisy gradients, and are hardly faster.
 _LARGEST_BATCH = 256  # rows. Larger batches give fewer steps for the same work.
 
+# A short fit takes this many steps, with this many rows in a batch. See `_suits_short_fit`.
+_SHORT_FIT_STEPS = 1200
+_SHORT_FIT_BATCH = 64
+_SHORT_FIT_ROWS = 2048  # the most rows, at which those steps still make about 40 epochs
+# With more rows for each feature, a boundary can have fine detail that takes many steps to learn.
+_SHORT_FIT_ROWS_PER_FEATURE = 50
+
 # curvature_decay="auto" averages the curvature over 1 / this of all steps, within the two limits
 # below. A short average is noisy, and a long one keeps the curvature of the initial weights.
 _CURVATURE_MEMORIES_PER_FIT = 10
 _SLOWEST_CURVATURE_RATE = 1e-3  # an average over 1,000 steps
 _FASTEST_CURVATURE_RATE = 0.1  # an average over 10 steps
+
+# The limit on a row's gradient in a predicted noise, in standard deviations. It is reached by a
+# residual of 5.4 times the noise, which normal noise gives in under one row in ten million.
+_MAX_SCORE = 20.0
 
 # The largest initial mean of a binary weight, as a share of its magnitude. At 1 its logit would be
 # infinite.
@@ -81,11 +93,8 @@ def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
     model, host_prior, noise = network_start(problem, start)
     past = problem.past_site(problem.likelihood)
     n_rows = rows.n_rows
-    batch_size = settings.batch_size or min(
-        max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
-    )
+    batch_size, n_epochs = _batch_size_and_epochs(problem, n_rows)
     steps_per_epoch = -(-n_rows // batch_size)
-    n_epochs = settings.max_iter or _automatic_epochs(problem, steps_per_epoch)
     validation = None
     if _learns_tempering(problem):
         baseline = _constant_misfit(problem, model)
@@ -141,6 +150,31 @@ def fit_by_minibatches(problem: Problem, start: FitResult | None) -> Component:
     return component
 
 
+def _batch_size_and_epochs(problem: Problem, n_rows: int) -> tuple[int, int]:
+    """Return the batch size and the number of epochs, with "auto" resolved."""
+    if _suits_short_fit(problem, n_rows):
+        return _SHORT_FIT_BATCH, math.ceil(_SHORT_FIT_STEPS / math.ceil(n_rows / _SHORT_FIT_BATCH))
+    batch_size = problem.settings.batch_size or min(
+        max(n_rows // _BATCHES_PER_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH
+    )
+    steps_per_epoch = -(-n_rows // batch_size)
+    return batch_size, problem.settings.max_iter or _automatic_epochs(problem, steps_per_epoch)
+
+
+def _suits_short_fit(problem: Problem, n_rows: int) -> bool:
+    """Return whether this is IVON at its defaults, on a classifier with few rows for each feature.
+
+    So few rows determine only a coarse boundary, which a network finds early. More steps would fit
+    their noise. The other solvers take smaller steps, and need more of them.
+    """
+    settings = problem.settings
+    is_given = settings.batch_size or settings.max_iter or settings.learning_rate
+    if is_given or settings.is_stream or problem.model.is_linear or not settings.n_classes:
+        return False
+    most_rows = min(_SHORT_FIT_ROWS, _SHORT_FIT_ROWS_PER_FEATURE * problem.model.sizes[0])
+    return settings.solver.curvature is stein and n_rows <= most_rows
+
+
 def _automatic_epochs(problem: Problem, steps_per_epoch: int) -> int:
     """Return the number of epochs for max_iter="auto"."""
     is_short = problem.model.is_linear or problem.settings.is_stream
@@ -186,7 +220,19 @@ def _step_options(problem: Problem, n_steps: int, auto_variance_scale: float) ->
         transforms=solver.transforms(parameters),
         schedule=parameters.schedule,
         rate=problem.settings.learning_rate or solver.rate or 0.0,
+        max_score=_MAX_SCORE if _has_explosive_gradients(problem) else None,
     )
+
+
+def _has_explosive_gradients(problem: Problem) -> bool:
+    """Return whether IVON fits a network that predicts the log of its noise.
+
+    A draw that predicts too little noise for one row has an exponentially large gradient. In
+    Stein's estimate, that one value would dominate the curvature for the rest of the fit.
+    """
+    settings = problem.settings
+    predicts_noise = not settings.n_classes and problem.traits.n_outputs > 1
+    return predicts_noise and not problem.model.is_linear and settings.solver.curvature is stein
 
 
 def _first_q(

@@ -1,5 +1,7 @@
 """What every row of the table owes its users, on linear models and networks."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
@@ -34,17 +36,24 @@ def test_nothing_learns_without_the_one_update(monkeypatch, task, solver, sizes)
     assert not depends_on_the_rows()
 
 
+@cache
+def split_and_scores(task):
+    """Return training and test rows, and the scores of guessing and of the default linear model."""
+    X, y = make_table(task, 1200, 8)
+    train, test = (X[:400], y[:400]), (X[400:], y[400:])
+    chance = 0 if task == "regression" else np.bincount(y).max() / len(y)
+    return train, test, chance, estimator_for(task).fit(*train).score(*test)
+
+
 @short
 @pytest.mark.parametrize("sizes", [(), 16])
 @pytest.mark.parametrize("solver", NETWORK_SOLVERS)
 @pytest.mark.parametrize("task", TASKS)
 def test_every_solver_learns_at_its_default_rate(task, solver, sizes):
-    X, y = make_table(task, 1200, 8)
-    train, test = (X[:400], y[:400]), (X[400:], y[400:])
-    model = estimator_for(task, solver=solver, hidden_layer_sizes=sizes, max_iter=60)
+    train, test, chance, best = split_and_scores(task)
+    max_iter = 60 if solver == "bayesbinn" else 20
+    model = estimator_for(task, solver=solver, hidden_layer_sizes=sizes, max_iter=max_iter)
     score = model.set_params(random_state=0).fit(*train).score(*test)
-    chance = 0 if task == "regression" else np.bincount(y).max() / len(y)
-    best = estimator_for(task).fit(*train).score(*test)
     assert model.solver_ == solver
     assert score - chance > (0.5 if solver == "bayesbinn" else 0.8) * (best - chance)
 

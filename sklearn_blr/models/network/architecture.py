@@ -20,12 +20,14 @@ class Trace(NamedTuple):
     """The record of a forward pass, with one entry for each layer in each list.
 
     `layers` holds the weight matrices, `inputs` the rows' inputs to each layer, and `sums` the
-    pre-activations.
+    pre-activations. `extended` holds the inputs with a column of ones for the biases, if the pass
+    was made `for_gradient`.
     """
 
     layers: list[Array]
     inputs: list[Array]
     sums: list[Array]
+    extended: list[Array]
 
     @property
     def outputs(self) -> Array:
@@ -69,18 +71,22 @@ class Network:
     def _without_biases(self, layer: Array) -> Array:
         return layer[..., :-1] if self.biases else layer
 
-    def forward(self, weights: Array, X: Array) -> Trace:
+    def forward(self, weights: Array, X: Array, *, for_gradient: bool = False) -> Trace:
         """Run a forward pass over the rows of X.
 
         For several draws of the weights, ``(draws, n_weights)``, the sums are ``(draws, rows,
-        units)``.
+        units)``. A pass `for_gradient` takes one draw, and keeps what `gradient` needs.
         """
-        trace = Trace(self.layers(weights), [], [])
+        trace = Trace(self.layers(weights), [], [], [])
         for layer in trace.layers:
             inputs = ACTIVATIONS[self.activation].value(trace.sums[-1]) if trace.sums else X
-            sums = inputs @ self._without_biases(layer).mT
-            if self.biases:
-                sums += layer[..., None, :, -1]
+            if for_gradient:  # The column of ones is needed anyway, and saves adding the biases.
+                trace.extended.append(self.with_constant(inputs, 1.0))
+                sums = trace.extended[-1] @ layer.T
+            else:
+                sums = inputs @ self._without_biases(layer).mT
+                if self.biases:
+                    sums += layer[..., None, :, -1]
             trace.inputs.append(inputs)
             trace.sums.append(sums)
         return trace
@@ -116,13 +122,13 @@ class Network:
             deltas.insert(0, delta)
         return deltas
 
-    def gradient(self, inputs: list[Array], deltas: list[Array], *, square: bool = False) -> Array:
+    def gradient(self, trace: Trace, deltas: list[Array], *, square: bool = False) -> Array:
         """Return the sum of the rows' gradients with respect to the weights, as a flat vector.
 
         With `square`, and with `deltas` that are already squared, return the sum of their squares.
         """
         xp = namespace(deltas[0])
-        extended = (self.with_constant(layer, 1.0) for layer in inputs)
+        extended = trace.extended or (self.with_constant(layer, 1.0) for layer in trace.inputs)
         pieces = (
             times_rows(d.T, squared(a) if square else a)
             for a, d in zip(extended, deltas, strict=True)
@@ -152,7 +158,7 @@ class Network:
         xp, activation = namespace(directions), ACTIVATIONS[self.activation]
         direction_layers = self.layers(directions)
         last = len(deltas) - 1
-        trace = trace._replace(inputs=list(map(dense, trace.inputs)))
+        trace = trace._replace(inputs=list(map(dense, trace.inputs)), extended=[])
         slopes = list(map(activation.slope, trace.sums, trace.inputs[1:]))
         # Forward: the derivatives of each layer's inputs and sums along the rows' directions.
         input_tangents, sum_tangents = [xp.zeros_like(trace.inputs[0])], []
@@ -181,4 +187,4 @@ class Network:
             xp.reshape(delta.T @ self.with_constant(tangent, 0.0), (-1,))
             for delta, tangent in zip(deltas, input_tangents, strict=True)
         ]
-        return self.gradient(trace.inputs, adjoints) + xp.concat(through_tangents)
+        return self.gradient(trace, adjoints) + xp.concat(through_tangents)

@@ -48,11 +48,14 @@ class NetworkModel:
     # The site of a stream's discarded rows. Only `loss` and `linearized` include it.
     past: DataSite | None = None
 
-    def _forward(self, weights: Array, batch: Batch) -> tuple[Trace, RowTerms]:
+    def _forward(
+        self, weights: Array, batch: Batch, *, for_gradient: bool = False
+    ) -> tuple[Trace, RowTerms]:
         """Return the forward pass over a batch, and each row's loss with its derivatives."""
         xp = namespace(weights)
         dtype = "float32" if weights.dtype == xp.float32 else "float64"
-        trace = self.network.forward(weights, self.design.features(batch.X, dtype))
+        features = self.design.features(batch.X, dtype)
+        trace = self.network.forward(weights, features, for_gradient=for_gradient)
         outputs = xp.astype(batch.shifted(trace.outputs), weights.dtype, copy=False)
         return trace, self.likelihood.terms(as_float(batch.y, dtype), outputs)
 
@@ -60,18 +63,29 @@ class NetworkModel:
         """Return each row's loss and its derivatives in the outputs, at these weights."""
         return self._forward(weights, batch)[1]
 
-    def backpropagate(self, weights: Array, batch: Batch, *, squares: bool = False) -> LossGradient:
-        """Return a batch's loss and negative gradient. The gradient has the dtype of `weights`."""
+    def backpropagate(
+        self, weights: Array, batch: Batch, *, squares: bool = False, max_score: float | None = None
+    ) -> LossGradient:
+        """Return a batch's loss and negative gradient. The gradient has the dtype of `weights`.
+
+        With `max_score`, a row's gradient in its outputs is shortened to at most that many
+        standard deviations. That needs a likelihood whose curvature is a diagonal Fisher matrix.
+        """
         xp = namespace(weights)
-        trace, terms = self._forward(weights, batch)
+        trace, terms = self._forward(weights, batch, for_gradient=True)
         weight = xp.astype(batch.weight[:, None], weights.dtype, copy=False)
-        deltas = self.network.backward(trace, -weight * terms.gradient)
-        negative_gradient = self.network.gradient(trace.inputs, deltas)
+        gradient = terms.gradient
+        if max_score is not None:
+            stds = xp.sqrt(xp.maximum(terms.curvature, xp.finfo(weights.dtype).smallest_normal))
+            scores = xp.max(xp.abs(gradient) / stds, axis=1, keepdims=True)
+            gradient = gradient / xp.maximum(scores / max_score, 1.0)
+        deltas = self.network.backward(trace, -weight * gradient)
+        negative_gradient = self.network.gradient(trace, deltas)
         row_squares = None
         if squares:  # A sample weight counts copies of a row, so it must not be squared.
             inverse_weight = 1 / xp.where(weight > 0, weight, 1.0)
             deltas = [delta * inverse_weight * delta for delta in deltas]
-            row_squares = self.network.gradient(trace.inputs, deltas, square=True)
+            row_squares = self.network.gradient(trace, deltas, square=True)
         return LossGradient(batch.weight @ as_float(terms.loss), negative_gradient, row_squares)
 
     def backprop_hint(self, rows: Source) -> BlockHint:
@@ -135,7 +149,7 @@ class NetworkModel:
             grams = (jacobian.T @ jacobian for jacobian in jacobians)
             return (
                 batch.weight @ terms.loss,
-                network.gradient(trace.inputs, deltas),
+                network.gradient(trace, deltas),
                 sum(grams, next(grams)),
             )
 
@@ -173,7 +187,7 @@ class NetworkModel:
                 leverages.append(xp.vecdot(jacobian, directions))
             if slopes:
                 seed = xp.stack(leverages, axis=1) @ like(slopes, weights) / 2
-                total = total + network.gradient(trace.inputs, network.backward(trace, seed))
+                total = total + network.gradient(trace, network.backward(trace, seed))
             return (total,)
 
         return rows.sum(block, BlockHint(16 * network.n_weights, _MIN_JACOBIAN_ROWS))[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -68,6 +68,14 @@ class State:
     change: float = math.inf  # the result of the last convergence test
 
 
+class _Prior(NamedTuple):
+    """The prior as the steps of one epoch use it, in the dtype of the weights."""
+
+    precisions: Array  # divided by the effective number of rows
+    negated: Array  # minus those precisions
+    mean: Array | None  # None stands for zero.
+
+
 # Updates the hyperparameters in the state after an epoch. It is also given the expected square of
 # each weight, and the rate of the update.
 HyperparameterUpdate: TypeAlias = Callable[[State, Array, float], State]
@@ -120,9 +128,9 @@ def _epoch(
     n_steps = options.steps_per_epoch
     n_rows = options.effective_rows(state.noise, state.unit)
     precisions, center = options.combined_prior(state.prior, state.noise)
-    prior = tuple(
-        None if part is None else xp.astype(part, q.mean.dtype)
-        for part in (precisions / n_rows, center)
+    precisions = xp.astype(precisions / n_rows, q.mean.dtype)
+    prior = _Prior(
+        precisions, -precisions, None if center is None else xp.astype(center, q.mean.dtype)
     )
     rows = options.rows_for(state.n_epochs)
     is_tested = options.is_tested(state.n_epochs)
@@ -140,7 +148,7 @@ def _epoch(
         draws = [q.draw(draw_rng, n_rows / state.variance_scale) for _ in range(method.n_draws)]
         draws = draws or [Draw(q.mean)]
         mean_loss, statistics, target = _target(
-            options, state.model, q, done + 1, batch, draws, *prior
+            options, state.model, q, done + 1, batch, draws, prior
         )
         update = StepArguments(target, method.rate * schedule(done / (options.n_epochs * n_steps)))
         for index, transform in enumerate(method.transforms):
@@ -173,21 +181,22 @@ def _target(
     count: int,
     batch: Batch,
     draws: list[Draw],
-    prior: Array,
-    center: Array | None,
+    prior: _Prior,
 ) -> tuple[Array, MinibatchStatistics, Natural]:
     """Return a minibatch's mean loss, its statistics and the rule's target, averaged over `draws`.
 
-    `count` numbers this step from 1. `prior` holds the prior precisions divided by the effective
-    number of rows, and `center` is the prior's mean, or None for zero.
+    `count` numbers this step from 1.
     """
     curvature = options.method.curvature
-    prior_negative_gradient = prior * (q.mean if center is None else q.mean - center)
-    prior_negative_gradient *= -1.0
+    distance = q.mean if prior.mean is None else q.mean - prior.mean
+    prior_negative_gradient = prior.negated * distance
     losses, per_draw = [], []
     for weights, chain, score in draws:
         loss, negative_gradient, squares = model.backpropagate(
-            weights, batch, squares=curvature is squared_row_gradients
+            weights,
+            batch,
+            squares=curvature is squared_row_gradients,
+            max_score=options.method.max_score,
         )
         if chain is not None:
             negative_gradient = chain * negative_gradient
@@ -196,13 +205,22 @@ def _target(
         losses.append(loss)
         per_draw.append(
             MinibatchStatistics(
-                q, count, negative_gradient, total, prior_negative_gradient, prior, squares, score
+                q,
+                count,
+                negative_gradient,
+                total,
+                prior_negative_gradient,
+                prior.precisions,
+                squares,
+                score,
             )
         )
-    statistics = per_draw[0]._replace(
-        negative_gradient=_mean([each.negative_gradient for each in per_draw]),
-        total_negative_gradient=_mean([each.total_negative_gradient for each in per_draw]),
-    )
+    statistics = per_draw[0]
+    if len(per_draw) > 1:
+        statistics = statistics._replace(
+            negative_gradient=_mean([each.negative_gradient for each in per_draw]),
+            total_negative_gradient=_mean([each.total_negative_gradient for each in per_draw]),
+        )
     precision = () if curvature is None else (_mean([curvature(each) for each in per_draw]),)
     return _mean(losses), statistics, Natural((statistics.total_negative_gradient, *precision))
 

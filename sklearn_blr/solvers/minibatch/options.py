@@ -32,6 +32,7 @@ class StepOptions:
     schedule: str
     rate: float
     variance_scale: float  # the factor on q's variance, or its initial value if it is learnt
+    max_score: float | None  # the limit on a row's gradient, as in `NetworkModel.backpropagate`
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ class StepArguments(NamedTuple):
     def with_part(self, index: int, part: Array) -> StepArguments:
         """Return these arguments with the target's linear part (0) or precision (1) replaced."""
         parts = self.target.parts
-        return self._replace(target=Natural((*parts[:index], part, *parts[index + 1 :])))
+        target = Natural((*parts[:index], part, *parts[index + 1 :]))
+        return StepArguments(target, self.rate, self.read)
 
 
 class UpdateTransform(Protocol):
@@ -130,7 +131,7 @@ class SeparateRates:
         self, update: StepArguments, statistics: MinibatchStatistics, memory: Any
     ) -> tuple[StepArguments, Any]:
         linear = (update.rate / self.rate) * update.target.parts[0]
-        return update.with_part(0, linear)._replace(rate=self.rate), None
+        return StepArguments(update.with_part(0, linear).target, self.rate, update.read), None
 
 
 def keep_positive(
@@ -144,7 +145,9 @@ def keep_positive(
     gap = target - current
     gap *= gap
     gap /= current
-    return update.with_part(1, target + (update.rate / 2) * gap), None
+    gap *= update.rate / 2
+    gap += target
+    return update.with_part(1, gap), None
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,7 @@ class SquareRoot:
             root += floor
             return statistics.q.moved(linear / root, precision)
 
-        return update._replace(read=read), None
+        return StepArguments(update.target, update.rate, read), None
 
 
 @dataclass(frozen=True)
@@ -199,4 +202,4 @@ class Clipped:
             linear, precision = value.parts
             return statistics.q.moved(clip(linear / precision, -bound, bound), precision)
 
-        return update._replace(read=read), None
+        return StepArguments(update.target, update.rate, read), None

@@ -45,7 +45,7 @@ def test_derivatives(activation, sizes, biases):
 
     expected = differences(lambda w: (seed * outputs(network, w, X)).sum(axis=1), weights)
     assert_allclose(network.jacobian(trace, deltas), expected, atol=1e-7)
-    assert_allclose(network.gradient(trace.inputs, deltas), expected.sum(axis=0), atol=1e-7)
+    assert_allclose(network.gradient(trace, deltas), expected.sum(axis=0), atol=1e-7)
 
     def along_directions(w):
         trace = network.forward(w, X)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_equal
 from scipy import sparse, stats
 from scipy.special import softmax
 from sklearn.base import clone
-from sklearn.datasets import load_diabetes, make_moons
+from sklearn.datasets import load_diabetes, load_wine, make_moons
 from sklearn.linear_model import BayesianRidge
 from sklearn.metrics import log_loss, root_mean_squared_error
 
@@ -52,6 +52,30 @@ def test_pure_noise_is_predicted_as_noise(solver):
     model = BLRRegressor(hidden_layer_sizes=20, solver=solver, random_state=0).fit(X[:300], y[:300])
     truth = stats.norm.logpdf(y[300:]).mean()
     assert model.predict_dist(X[300:]).logpdf(y[300:]).mean() > truth - 0.03
+
+
+def test_a_deep_relu_network_learns_its_noise_at_ivon_s_default_rate():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((3000, 3))
+    truth = stats.norm(X[:, 0] * X[:, 1], 0.3 * np.exp(X[:, 2] / 2))
+    y = truth.rvs(random_state=rng)
+    options = {"hidden_layer_sizes": (50, 50), "activation": "relu", "max_iter": 20}
+    model = BLRRegressor("heteroscedastic", solver="ivon", random_state=0, **options)
+    dist = model.fit(X[:2000], y[:2000]).predict_dist(X[2000:])
+    assert dist.logpdf(y[2000:]).mean() > truth.logpdf(y)[2000:].mean() - 0.2
+    assert stats.spearmanr(dist.std(), truth.std()[2000:]).statistic > 0.7
+    assert 0.86 < interval_coverage(y[2000:], dist) < 0.94
+
+
+def test_few_rows_for_each_feature_get_a_short_fit_that_is_enough():
+    X, y = load_wine(return_X_y=True)
+    network = BLRClassifier(hidden_layer_sizes=20, random_state=0)
+    ours, linear = (
+        log_loss(y[1::2], model.fit(X[::2], y[::2]).predict_proba(X[1::2]))
+        for model in (network, BLRClassifier())
+    )
+    assert network.n_iter_ == 1200 / 2  # The 89 rows make two batches.
+    assert ours < linear
 
 
 def test_diabetes_is_not_overfitted():
