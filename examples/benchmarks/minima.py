@@ -138,18 +138,49 @@ def ackley(z: Any) -> float:
     return 20 + np.e - 20 * np.exp(-0.2 * np.sqrt(np.mean(z**2))) - ripples
 
 
+def bohachevsky(z: Any) -> float:
+    ripples = 0.3 * np.cos(3 * np.pi * z[:-1]) + 0.4 * np.cos(4 * np.pi * z[1:])
+    return np.sum(z[:-1] ** 2 + 2 * z[1:] ** 2 + 0.7 - ripples)
+
+
+def griewank(z: Any) -> float:
+    return 1 + z @ z / 4000 - np.prod(np.cos(z / np.sqrt(np.arange(1, z.size + 1))))
+
+
+def levy(z: Any) -> float:
+    """Levy's function, shifted so that its minimum is at zero."""
+    w = z / 4
+    weights = np.append(
+        1 + 10 * np.sin(np.pi * w[:-1] + 1) ** 2, 1 + np.sin(2 * np.pi * w[-1]) ** 2
+    )
+    return np.sin(np.pi * w[0]) ** 2 + w**2 @ weights
+
+
+def schaffer(z: Any) -> float:
+    """Schaffer's seventh function."""
+    radii = np.hypot(z[:-1], z[1:])
+    return np.mean(np.sqrt(radii) * (1 + np.sin(50 * radii**0.2) ** 2)) ** 2
+
+
+# Each function has the half-width of its box, and the ratio of its longest axis to its shortest.
 RUGGED = {
-    "Rastrigin": (rastrigin, 5.12),
-    "Ackley": (ackley, 32.768),
-    "Rastrigin, axes 1:10": (lambda z: rastrigin(z * np.logspace(0, 1, z.size)), 5.12),
+    "Rastrigin": (rastrigin, 5.12, 1),
+    "Ackley": (ackley, 32.768, 1),
+    "Rastrigin, axes 1:10": (rastrigin, 5.12, 10),
+    "Ackley, axes 1:10": (ackley, 32.768, 10),
+    "Bohachevsky, axes 1:10": (bohachevsky, 15, 10),
+    "Griewank, axes 1:10": (griewank, 600, 10),
+    "Levy, axes 1:10": (levy, 10, 10),
+    "Schaffer, axes 1:10": (schaffer, 100, 10),
 }
 
 
 def is_solved(name: str, method: Callable[..., Any], seed: int) -> bool:
     warnings.simplefilter("ignore")
-    (function, edge), rng = RUGGED[name], np.random.default_rng(100 + seed)
+    (function, edge, ratio), rng = RUGGED[name], np.random.default_rng(100 + seed)
     shift, turn = rng.uniform(-0.6, 0.6, 10) * edge, special_ortho_group(10, seed=rng).rvs()
-    f = Budgeted(lambda x: function((x - shift) @ turn), [(-edge, edge)] * 10, 100_000, ACCURACY)
+    axes = turn * np.geomspace(1, ratio, 10)
+    f = Budgeted(lambda x: function((x - shift) @ axes), [(-edge, edge)] * 10, 100_000, ACCURACY)
     with suppress(Spent):
         method(f, seed)
     return f.best < ACCURACY

@@ -34,7 +34,7 @@ _ROUGH_RANGE = 1e-4
 # The number of steps between tests for stopping, which cost about as much arithmetic as a step.
 _CHECK_EVERY = 4
 # A Gaussian that has shrunk to this fraction of its first size is unlikely to change its basin.
-_COMMITTED_SIZE = 0.1
+_COMMITTED_SIZE = 0.25
 # A known minimum lies inside a Gaussian if its mean squared z-score is below this. A typical sample
 # has 1.
 _INSIDE = 2
@@ -85,7 +85,7 @@ def evolve(
     """Descend from each of K `gaussians`, with `n_points` evaluations in each step.
 
     The result leaves out the descents that run out of evaluations or steps, and those that approach
-    a known minimum.
+    one of the best known minima.
     """
     function = minima.function
     points, _ = function.domain.reflect(gaussians.means)
@@ -228,9 +228,12 @@ def _stopped(
 
 
 def _approaches_known(minima: Minima, descents: _Descents) -> Array:
-    """Return a mask of the descents that have narrowed around a minimum which is already known."""
+    """Return a mask of the descents that have narrowed around one of the best known minima.
+
+    Around any other minimum a descent continues, because a lower one may lie close beside it.
+    """
     stds = descents.gaussians.stds
-    targets = minima.not_worth_evolving()
+    targets = minima.at_level(minima.best)
     is_committed = stds.max(axis=1) < _COMMITTED_SIZE * descents.initial_stds
     if not (targets.any() and is_committed.any()):
         return np.zeros_like(is_committed)

@@ -113,7 +113,11 @@ class Function:
 
     def _run(self, function: Callable[..., Any], *arrays: Array) -> Any:
         """Call the user's code on copies of the arrays, so that it may overwrite them."""
-        return function(*(self.device.move(x.copy()) for x in arrays), *self.callables.args)
+        copies = [x.copy() for x in arrays]
+        # On the host, moving would change nothing, but would take longer than a cheap function.
+        if not self.device.is_host:
+            copies = [self.device.move(x) for x in copies]
+        return function(*copies, *self.callables.args)
 
     def _call(self, x: Array, gradients: bool) -> tuple[Any, Any]:
         """Return the checked value, and the gradient or None, at one point or a batch."""

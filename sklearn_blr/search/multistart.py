@@ -28,7 +28,15 @@ from sklearn_blr.search.function import BudgetSpent
 from sklearn_blr.search.funnel import FUNNEL_PAIRS, N_FUNNEL_STEPS, follow_funnel
 from sklearn_blr.search.local_refinement import refine
 from sklearn_blr.search.minima import SIMILAR_VALUE, LocalOptima, Minima
-from sklearn_blr.search.starts import Starts, outside_known_basins, rank_starts, with_local_draws
+from sklearn_blr.search.starts import (
+    Starts,
+    distant_starts,
+    most_isolated_first,
+    outside_known_basins,
+    random_starts,
+    rank_starts,
+    with_local_draws,
+)
 
 # The default budget, in evaluations for each variable. Easy functions stop long before it.
 EVALUATIONS_PER_DIMENSION = 10_000
@@ -44,6 +52,11 @@ _MIN_LAST_POINTS = 256
 
 # The fraction of descents that start at random points, in case the ranking of starts misleads.
 _RANDOM_FRACTION = 0.2
+# A method that seeks funnels starts far from the known minima instead, with this fraction for each
+# variable. In more dimensions, more of the promising starts lie on the slopes of the widest basins.
+_DISTANT_FRACTION = 0.05
+# That fraction is at most this, so that the promising starts are still tried.
+_MAX_DISTANT_FRACTION = 0.5
 # The most descents times variables in one batch. A descent avoids only the minima that earlier
 # batches have found, so a larger batch would repeat more work.
 _MAX_BATCH_COORDINATES = 256
@@ -94,6 +107,8 @@ class _Method:
     descend: Callable[[Starts], None]
     # Returns a mask of the minima whose basins this method need not enter again.
     known_basins: Callable[[], Array]
+    # Whether its starts are chosen to reach new funnels, and not the next lowest minima.
+    seeks_funnels: bool
     # A moving average of the evaluations that one descent takes.
     cost: float
     # The evaluations that it may still spend. Overspending is deducted from later rounds.
@@ -131,11 +146,14 @@ class Search:
         self._refinement = _Method(
             descend=self._descend_by_refinement,
             known_basins=lambda: np.ones_like(minima.optima.evolved),
+            seeks_funnels=False,
             cost=_REFINEMENT_STEPS * (1 if self.function.has_gradient else self.size + 1),
         )
         self._evolution = _Method(
             descend=self._descend_by_evolution,
             known_basins=minima.not_worth_evolving,
+            # A density needs all of its heavy modes, and not only the highest of each funnel.
+            seeks_funnels=not minima.max_gap,
             cost=_EVOLUTION_COST * self.size,
         )
 
@@ -186,7 +204,10 @@ class Search:
         # Descents cost more in more dimensions, so they get more evaluations for each point.
         descent_evaluations = max(2, self.size / 2)
         uniform = self._sobol.random(self._batch_size(descent_evaluations))
-        points = with_local_draws(minima, function.domain.starting_points(uniform), self.rng)
+        # Isolated minima matter on a rugged function, where the evolution strategy's share is high.
+        isolated_fraction = self._evolution_share() / 2 if self._evolution.seeks_funnels else 0.0
+        points = function.domain.starting_points(uniform)
+        points = with_local_draws(minima, points, isolated_fraction, self.rng)
         if start is not None:
             points[0] = start
         values = function.values(points)
@@ -253,6 +274,10 @@ class Search:
         """Spend about `allowance` evaluations on batches of descents by one method."""
         function, minima = self.function, self.minima
         method.credit = min(method.credit, allowance) + allowance
+        exploring_fraction = _RANDOM_FRACTION
+        if method.seeks_funnels and allowance:
+            promising = most_isolated_first(minima, promising)
+            exploring_fraction = min(_DISTANT_FRACTION * self.size, _MAX_DISTANT_FRACTION)
         # While all tested starts lie in known basins, more of them are tested at once.
         test_factor = 1
         # A small remainder waits for the next round, as a small batch is as slow as a large one.
@@ -260,17 +285,23 @@ class Search:
             spent_before = function.n_values
             values_before = minima.optima.values
             count = self._n_descents_in_batch(method)
-            has_promising = len(promising.values) > 0
-            n_random = self.rng.binomial(count, _RANDOM_FRACTION) if has_promising else count
-            n_tested = (count - n_random) * test_factor
+            n_exploring = count
+            if len(promising.values):
+                n_exploring = self.rng.binomial(count, exploring_fraction)
+            n_tested = (count - n_exploring) * test_factor
             tested = promising.select(slice(n_tested))
             promising = promising.select(slice(n_tested, None))
             chosen = outside_known_basins(minima, tested, method.known_basins())
             test_factor = 1 if len(chosen.values) else min(4 * test_factor, _MAX_POINTS)
-            random = all_starts.select(self.rng.integers(len(all_starts.values), size=n_random))
-            if not len(chosen.values) and len(promising.values):
-                random = random.select(slice(0))
-            starts = Starts._make(map(np.concatenate, zip(chosen, random, strict=True)))
+            if method.seeks_funnels:
+                exploring = distant_starts(minima, all_starts, n_exploring, self.rng)
+            else:
+                exploring = random_starts(all_starts, n_exploring, self.rng)
+                # Random starts wait while the test rejects promising ones, or they would crowd out
+                # the promising starts that remain.
+                if len(promising.values) and not len(chosen.values):
+                    exploring = exploring.select(slice(0))
+            starts = Starts._make(map(np.concatenate, zip(chosen, exploring, strict=True)))
             if len(starts.values):
                 self._descend(method, starts)
             method.credit -= function.n_values - spent_before
@@ -361,7 +392,8 @@ class Search:
         affordable_pairs = int(_FUNNEL_SHARE * function.limit) // (2 * N_FUNNEL_STEPS)
         n_pairs = min(affordable_pairs, FUNNEL_PAIRS * self.size)
         if n_pairs >= max(self.size, 2):
-            self._evolve(follow_funnel(function, n_pairs, self.rng))
+            # The largest population continues, because the function may be rugged at every scale.
+            self._evolve(follow_funnel(function, n_pairs, self.rng), _MAX_GROWTH)
 
     def finish(self) -> bool:
         """Descend from the lowest point seen, if need be. Return True if that gives a minimum."""

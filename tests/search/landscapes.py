@@ -1,7 +1,7 @@
 """Functions whose minima are known. Each takes one point or a batch of points."""
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 from scipy.stats import multivariate_normal, special_ortho_group
 
 from sklearn_blr import BLRMixtureOptimizer
@@ -16,14 +16,14 @@ def optimizer(**parameters):
 
 
 def himmelblau(point):
-    x, y = point[..., 0], point[..., 1]
+    x, y = point.T
     return (x**2 + y - 11) ** 2 + (x + y**2 - 7) ** 2
 
 
 def himmelblau_gradient(point):
-    x, y = point[..., 0], point[..., 1]
+    x, y = point.T
     a, b = x**2 + y - 11, x + y**2 - 7
-    return np.stack([4 * x * a + 2 * b, 2 * a + 4 * y * b], axis=-1)
+    return np.array([4 * x * a + 2 * b, 2 * a + 4 * y * b]).T
 
 
 def himmelblau_hessian(point):
@@ -46,7 +46,7 @@ class Recorder:
         self.function, self.points = function, []
 
     def __call__(self, x):
-        self.points.extend(np.atleast_2d(x).copy())
+        self.points.extend([x.copy()] if x.ndim == 1 else x.copy())
         return self.function(x)
 
 
@@ -61,13 +61,14 @@ class GaussianModes:
         rotations = special_ortho_group(size, seed=rng).rvs(count)
         self.covariances = rotations * rng.uniform(0.3, 1.2, (count, 1, size)) ** 2 @ rotations.mT
         self.parts = list(map(multivariate_normal, self.means, self.covariances))
+        self.precisions = np.linalg.inv(self.covariances)
 
     def _terms(self, x):
         return np.log(self.weights) + np.column_stack([part.logpdf(x) for part in self.parts])
 
     def logpdf(self, x):
-        return logsumexp(self._terms(x), axis=1)
+        return np.logaddexp.reduce(self._terms(x), axis=1)
 
     def gradient(self, x):
-        scores = (self.means[:, None] - x) @ np.linalg.inv(self.covariances)
+        scores = (self.means[:, None] - x) @ self.precisions
         return np.einsum("nk,knd->nd", softmax(self._terms(x), axis=1), scores)

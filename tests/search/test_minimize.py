@@ -45,8 +45,8 @@ def test_every_way_of_asking_finds_all_four_minima(given, where, vectorized):
 
 
 def test_widths_and_masses_are_those_of_a_grid():
-    result = optimizer(temperature=2.0).minimize(himmelblau, bounds=BOX)
-    grid = np.stack(np.meshgrid(*[np.linspace(-6, 6, 801)] * 2), axis=-1).reshape(-1, 2)
+    result = optimizer(temperature=2.0).minimize(himmelblau, bounds=BOX, vectorized=True)
+    grid = np.stack(np.meshgrid(*[np.linspace(-6, 6, 241)] * 2), axis=-1).reshape(-1, 2)
     mass = np.exp(-himmelblau(grid) / 2)
     basin = np.linalg.norm(grid[:, None] - result.xl, axis=2).argmin(axis=1)
     assert_allclose(result.mixture.weights, np.bincount(basin, mass) / mass.sum(), atol=0.01)
@@ -104,16 +104,17 @@ def test_a_callback_can_stop_the_search():
 def test_minimize_is_repeatable_and_leaves_the_optimizer_unchanged():
     model = optimizer()
     before = pickle.dumps(model)
-    first, second = (model.minimize(himmelblau, bounds=BOX) for _ in range(2))
+    first, second = (model.minimize(himmelblau, bounds=BOX, vectorized=True) for _ in range(2))
     assert_array_equal(first.xl, second.xl)
     assert_array_equal(first.mixture.weights, pickle.loads(pickle.dumps(second)).mixture.weights)
     assert pickle.dumps(model) == before
 
 
 def test_n_components_is_a_maximum_and_weights_can_be_fixed():
-    result = optimizer(n_components=3, learn_weights=False).minimize(himmelblau, bounds=BOX)
+    arguments = {"fun": himmelblau, "bounds": BOX, "vectorized": True, "maxfev": 2000}
+    result = optimizer(n_components=3, learn_weights=False).minimize(**arguments)
     assert_allclose(result.mixture.weights, [1 / 3] * 3)
-    assert len(optimizer(n_components=9).minimize(himmelblau, bounds=BOX).xl) == 4
+    assert len(optimizer(n_components=9).minimize(**arguments).xl) == 4
 
 
 @pytest.mark.parametrize("given", ["values", "gradient"])
@@ -158,7 +159,7 @@ def test_awkward_functions(fun, seed):
 @pytest.mark.parametrize("scale", [(1e-6, 1e6), (1e6, 1e6), (1e-6, 1e-6)])
 def test_axes_of_any_scale(scale):
     bounds = np.array(BOX) * np.array(scale)[:, None]
-    result = optimizer().minimize(lambda x: himmelblau(x / scale), bounds=bounds)
+    result = optimizer().minimize(lambda x: himmelblau(x / scale), bounds=bounds, vectorized=True)
     matches(result.xl / scale, MINIMA)
 
 
@@ -169,9 +170,11 @@ def test_huge_typical_values_do_not_hide_the_minima(where):
 
 def test_least_squares_of_an_exponential():
     t = np.linspace(0, 10, 30)
-    result = optimizer().minimize(
-        lambda p: np.sum((p[0] * np.exp(p[1] * t) - 2 * np.exp(0.3 * t)) ** 2), bounds=[(0, 10)] * 2
-    )
+
+    def squared_error(p):
+        return np.sum((p[:, :1] * np.exp(p[:, 1:] * t) - 2 * np.exp(0.3 * t)) ** 2, axis=1)
+
+    result = optimizer().minimize(squared_error, bounds=[(0, 10)] * 2, vectorized=True)
     matches(result.xl, [(2, 0.3)])
 
 
@@ -320,12 +323,13 @@ def through_scipy(method=None, **options):
     return optimize.minimize(himmelblau, [0, 0], method=method, bounds=BOX, options=options)
 
 
-@pytest.mark.parametrize("maxiter", [1, 2.0])
-def test_scipy_s_maxiter_replaces_max_iter(maxiter):
+def test_scipy_s_maxiter_replaces_max_iter():
     search = optimizer(max_iter=50)
-    result = through_scipy(search.minimize, maxiter=maxiter)
-    assert result.nit == maxiter < through_scipy(search.minimize).nit
-    assert "max_iter" in result.message
+    results = {maxiter: through_scipy(search.minimize, maxiter=maxiter) for maxiter in (1, 2.0)}
+    unlimited = through_scipy(search.minimize)
+    for maxiter, result in results.items():
+        assert result.nit == maxiter < unlimited.nit
+        assert "max_iter" in result.message
     assert search.max_iter == 50
 
 
@@ -347,5 +351,5 @@ def test_scipy_s_disp_prints_the_outcome(capsys):
 @pytest.mark.parametrize("method", [None, "Nelder-Mead"], ids=["ours", "scipy's"])
 def test_an_unknown_option_is_ignored_with_scipy_s_warning(method):
     with pytest.warns(optimize.OptimizeWarning, match="^Unknown solver options: gtol, eps"):
-        result = through_scipy(method, gtol=1e-3, eps=0.1)
-    assert_array_equal(result.x, through_scipy(method).x)
+        result = through_scipy(method, maxfev=500, gtol=1e-3, eps=0.1)
+    assert_array_equal(result.x, through_scipy(method, maxfev=500).x)
