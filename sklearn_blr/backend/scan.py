@@ -39,7 +39,7 @@ def side_by_side(
 ) -> tuple[Array, ...]:
     """Cut the last axis into segments of this `length`, to process them all at once.
 
-    Item t of the result holds step t of every segment, and has the shape ``(..., segments)``.
+    Item t of the result is a copy of step t of every segment, with the shape ``(..., segments)``.
     Steps with the value `fill` complete the last segment or, if `at_start`, the first.
     """
     device = device_of(values)
@@ -57,6 +57,6 @@ def end_to_end(steps: Sequence[Array]) -> Array:
 
 
 def contiguous(values: Array) -> Array:
-    """Return the values with their last axis contiguous in memory, copied if they are not."""
+    """Return a copy of the values whose last axis is contiguous in memory."""
     xp = namespace(values)
-    return xp.reshape(xp.reshape(values, (-1,)), values.shape)
+    return xp.reshape(xp.reshape(values, (-1,), copy=True), values.shape)

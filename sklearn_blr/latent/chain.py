@@ -168,7 +168,8 @@ def viterbi(chain: Chain) -> Array:
     log_start, log_transition = _floored(chain)
     steps = _steps(chain.log_emissions, chain.is_first, 0.0)
     # An outlier's log densities could otherwise be so large that they round the later ones away.
-    steps = [_Step(values - xp.max(values, axis=0), is_first) for values, is_first in steps]
+    for log_emissions, _ in steps:
+        log_emissions -= xp.max(log_emissions, axis=0)
 
     def extend(scores: Array, step: _Step) -> Array:
         """Add a step to the best paths. `scores` are their log probabilities, as in `_joined`."""
