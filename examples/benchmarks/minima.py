@@ -168,10 +168,10 @@ RUGGED = {
     "Ackley": (ackley, 32.768, 1),
     "Rastrigin, axes 1:10": (rastrigin, 5.12, 10),
     "Ackley, axes 1:10": (ackley, 32.768, 10),
+    "Schaffer, axes 1:10": (schaffer, 100, 10),
     "Bohachevsky, axes 1:10": (bohachevsky, 15, 10),
     "Griewank, axes 1:10": (griewank, 600, 10),
     "Levy, axes 1:10": (levy, 10, 10),
-    "Schaffer, axes 1:10": (schaffer, 100, 10),
 }
 
 
