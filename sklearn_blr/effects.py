@@ -25,6 +25,7 @@ from sklearn_blr.predictive.predict import (
     sample_targets,
     weight_distribution,
 )
+from sklearn_blr.terms.covariates import Factor
 from sklearn_blr.terms.resolution import column_position
 
 __all__ = ["Estimate", "contrast", "effect"]
@@ -162,13 +163,15 @@ def effect(model: Any, X: Any, column: str | int, values: Any = None) -> Estimat
     if is_dask(X):
         raise TypeError("effect needs its rows in memory. Call compute() on a sample of them.")
     X = to_host(X)
-    table, estimator = Table.of(X), reach(model, X)[0]
+    table, (estimator, reached) = Table.of(X), reach(model, X)
     refuse_drift(estimator, "effect", "Read its coef_path_ and coef_path_std_.")
     position = column_position("column", column, column_names(X), table.shape[-1])
-    before, after, distance = _column_values(table, position, column, values)
+    factors = estimator._encoding.factors if estimator._encoding else []
+    # X may hold only some of the model's levels, as the treated rows do.
+    levels = next((f.levels for f in factors if reached is X and f.columns == (position,)), None)
+    before, after, distance = _column_values(table, position, column, values, levels)
     ends = [reach(model, with_column(X, position, each))[1] for each in (before, after)]
-    if values is None and distance != 1:
-        _refuse_slope_of_levels(estimator, ends, column)
+    _refuse_new_levels(factors, reached, ends, column, is_slope=np.ndim(before) > 0)
     estimator._warn_without_posterior()
     result = estimator._result
     if not (result.model.is_linear and result.traits.link == "identity"):
@@ -179,15 +182,19 @@ def effect(model: Any, X: Any, column: str | int, values: Any = None) -> Estimat
     return Estimate(distribution)
 
 
-def _column_values(table: Table, position: int, column: Any, values: Any) -> tuple[Any, Any, float]:
+def _column_values(
+    table: Table, position: int, column: Any, values: Any, levels: list[Any] | None
+) -> tuple[Any, Any, float]:
     """Return the column's values before and after the change, and what to divide the change by."""
     if values is not None:
         if isinstance(values, str) or not np.iterable(values) or len(pair := list(values)) != 2:
             raise ValueError(f"values must be None or a pair, such as (0, 1); got {values!r:.60}.")
         return pair[0], pair[1], 1.0
-    levels = table.levels(position)
-    if table.is_categorical(position) or any(isinstance(level, bool) for level in levels):
-        levels = levels if table.is_categorical(position) else [False, True]
+    if levels is None and table.is_categorical(position):
+        levels = table.levels(position)
+    elif levels is None and any(isinstance(level, bool) for level in table.levels(position)):
+        levels = [False, True]
+    if levels is not None:
         if len(levels) != 2:
             raise ValueError(
                 f"Column {column!r} holds categories, so it has no slope. Name two of its levels "
@@ -199,14 +206,17 @@ def _column_values(table: Table, position: int, column: Any, values: Any) -> tup
     return x - step, x + step, 2 * step
 
 
-def _refuse_slope_of_levels(estimator: Any, ends: list[Any], column: Any) -> None:
-    """Raise if changing the column slightly changes the level of a `Group`."""
-    tables = [Table.of(rows) for rows in ends]
-    for factor in estimator._encoding.factors if estimator._encoding else ():
-        if factor.codes(tables[0])[1] != factor.codes(tables[1])[1]:
+def _refuse_new_levels(
+    factors: list[Factor], X: Any, ends: list[Any], column: Any, *, is_slope: bool
+) -> None:
+    """Raise if changing the column makes up a level, as a misspelling or a Group's slope would."""
+    # Known levels of two columns may form a new combination, which is no mistake.
+    for factor in (each for each in factors if is_slope or len(each.columns) == 1):
+        known, *changed = (set(factor.codes(Table.of(rows))[1]) for rows in (X, *ends))
+        if new := set.union(*changed) - known:
             raise ValueError(
-                f"Column {column!r} holds the levels of a Group, so it has no slope. Name two of "
-                "them as values=(before, after)."
+                f"Column {column!r} holds categories, and {new.pop()!r} is none of them. Name two "
+                f"of {factor.levels!r:.100} as values=(before, after)."
             )
 
 

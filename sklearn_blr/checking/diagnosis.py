@@ -17,7 +17,7 @@ from sklearn_blr.data.table import Table
 from sklearn_blr.estimators.attributes import reporting_matrix
 from sklearn_blr.estimators.leave_one_out import left_out_distribution, obstacle, training_rows
 from sklearn_blr.inference.fit import fit
-from sklearn_blr.inference.integration import exact_posterior, integrate
+from sklearn_blr.inference.integration import exact_posterior, integrate, uncorrected_group
 from sklearn_blr.inspection import reach, refuse_drift
 from sklearn_blr.predictive.predict import weight_distribution
 
@@ -124,6 +124,13 @@ def _check_posterior(report: Diagnosis, estimator: Any, X: Any, y: Any, weight: 
         mode = fit(problem)
         exact = exact_posterior(mode, problem)
         default._set_new_result(exact or integrate(mode, problem.settings, problem), prepared)
+    if not exact and (group := uncorrected_group(mode, problem)):
+        report.problems.append(
+            f"Each level of {group!r} has too few rows for a Gaussian posterior, and this model "
+            "is beyond the methods that correct for that. The group's sd and the other weights "
+            "are probably too small. Use fewer slopes, groups or classes, the default prior and no "
+            "class_weight, or check the result with MCMC."
+        )
     if not estimator._result.has_posterior or default._model_columns != estimator._model_columns:
         return default
     found, expected = (
@@ -184,7 +191,9 @@ def _check_rows(report: Diagnosis, estimator: Any, X: Any, y: Any, weight: Any) 
             )
             return
         columns = _numeric_columns(estimator, X, kept)
-        if result.n_classes:
+        if estimator.get_params().get("class_weight") is not None:
+            report.notes.append("The probabilities were not checked, as class_weight shifts them.")
+        elif result.n_classes:
             _check_classes(report, mean[kept], target[kept], columns)
         else:
             scores = residuals.normal_scores(distribution, target)[kept]

@@ -232,7 +232,7 @@ class LowRankCovariance:
         return total
 
     def dense_after(self, units: Array) -> Array:
-        columns = np.broadcast_to(units.T.toarray(), (len(self.stds), *units.shape))
+        columns = np.broadcast_to(units.T.toarray(), (len(self.stds), *units.T.shape))
         return block_diag(*(units @ block for block in self.times(columns)))
 
     def scaled(self, output_scales: Array) -> Self:

@@ -21,11 +21,13 @@ from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.inference.integration.refit import N_NODES, refitted_nodes
 from sklearn_blr.inference.integration.sampled import sampled_posterior
 from sklearn_blr.inference.integration.scales import PriorScales
+from sklearn_blr.inference.integration.small_levels import SkewedGroup, with_integrated_levels
 from sklearn_blr.inference.integration.target import Target
 from sklearn_blr.inference.problem import Problem, feature_prior
 from sklearn_blr.inference.row_space import in_row_space, mapped_back, projected
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.priors.terms import RandomEffects
 from sklearn_blr.result import Component, FitResult
 
 # The mode stays if integration moves no interval's end by this many sds: 1% of a 90% interval.
@@ -54,6 +56,8 @@ _MAX_REFIT_WORK = 5e8
 _KNOWN_NOISE_ROWS = 1000
 # Several scales need a dense covariance at each of many points, which is too slow past this size.
 _MAX_GROUPED_WEIGHTS = 1024
+# Past this `variance` of a `SkewedGroup`, a Gaussian understates its sd by several percent.
+_BIASING_VARIANCE = 0.7
 
 
 def integrate(result: FitResult, settings: Settings, problem: Problem | None = None) -> FitResult:
@@ -62,6 +66,8 @@ def integrate(result: FitResult, settings: Settings, problem: Problem | None = N
     Without the `problem`, as for a stream, no row is read. A model that this does not apply to is
     returned as it is.
     """
+    if problem is not None and (effects := _group_to_integrate(result, problem)):
+        return _by_quadrature(integrate(result, settings), problem, effects)
     if not _applies(result, settings):
         return result
     scales = PriorScales.of(result, settings)
@@ -113,6 +119,30 @@ def _applies(result: FitResult, settings: Settings) -> bool:
         )
         and not result.traits.needs_sandwich  # A loss that is no likelihood has no evidence.
     )
+
+
+def _group_to_integrate(result: FitResult, problem: Problem) -> RandomEffects | None:
+    """Return a `Group` that needs quadrature over its levels, and is too large for chains."""
+    settings = problem.settings
+    applies = (
+        settings.solver_is_auto
+        and settings.prior == "gaussian"
+        and result.diagnostics.converged
+        and result.covariance_type in ("full", "schur")
+        and not (result.traits.needs_sandwich or isinstance(result.mode.q, RowSpaceGaussian))
+        and _may_read_rows(problem)
+        and not (_applies(result, settings) and _can_sample(problem, result.mode))
+    )
+    group = SkewedGroup.of(result, problem) if applies else None
+    return group.effects if group and group.suits_quadrature(problem) else None
+
+
+def uncorrected_group(result: FitResult, problem: Problem) -> str | None:
+    """Return the name of a `Group` whose sd a mode understates, if quadrature cannot correct it."""
+    group = SkewedGroup.of(result, problem)
+    if group is None or group.variance < _BIASING_VARIANCE or _group_to_integrate(result, problem):
+        return None
+    return group.effects.label
 
 
 def _may_read_rows(problem: Problem) -> bool:
@@ -236,6 +266,19 @@ def _sampled(target: Target, rough: FitResult, *, keeps_draws: bool) -> FitResul
         "The posterior is far from Gaussian, and the Markov chains that would correct it did not "
         "converge, so its intervals may be too narrow. Use more rows or fewer columns, or give a "
         "larger prior_precision.",
+        ConvergenceWarning,
+    )
+    return replace(rough, diagnostics=replace(rough.diagnostics, converged=False))
+
+
+def _by_quadrature(rough: FitResult, problem: Problem, effects: RandomEffects) -> FitResult:
+    """Return the posterior with a group's levels integrated out. If that fails, warn."""
+    with suppress(InvalidCandidate, LinAlgError):
+        return with_integrated_levels(rough, problem, effects)
+    warn_caller(
+        f"The levels of {effects.label!r} have posteriors that are far from Gaussian, and the "
+        "quadrature that would correct them did not converge, so the group's sd may be too small. "
+        "Check whether y ever varies within a level, or use fewer slopes.",
         ConvergenceWarning,
     )
     return replace(rough, diagnostics=replace(rough.diagnostics, converged=False))

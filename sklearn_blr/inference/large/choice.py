@@ -29,8 +29,9 @@ _SPARSE_BLOCK_WIDTH = 512  # With more sparse columns, inverting the blocks is m
 # A factor is eliminated only from a wider table than this. A narrower table's dense covariance is
 # cheap, and can be averaged over hyperparameters exactly.
 _LEAST_ELIMINATED_WIDTH = 512
-# With random slopes that average takes more points, so it is slow from this width on.
-_LEAST_SLOPES_WIDTH = 256
+# A `Group` is eliminated past this width, where chains no longer run, if it has slopes or the
+# likelihood is not Gaussian. The dense fit and its average would then take seconds.
+_LEAST_GROUP_WIDTH = 257
 _MOST_CORE_SHARE = 0.8  # of the columns that may remain. With more, elimination saves too little.
 # The most numbers in blocks, or in the covariance of a factor with the other weights: 64 MB. A fit
 # holds about four such arrays. A sparse X with more stored entries raises the limit to that number.
@@ -148,7 +149,8 @@ def with_structure_of(past: AccumulatedSite, settings: Settings) -> Settings:
 def _eliminated_factor(settings: Settings, rows: Source, scaling: Scaling) -> Array | None:
     """Return the largest factor's columns (levels, k), if eliminating them is the cheapest way."""
     width, terms = scaling.design.width, settings.terms
-    if width <= (_LEAST_SLOPES_WIDTH if terms and terms.has_slopes else _LEAST_ELIMINATED_WIDTH):
+    is_slow = terms and terms.random_effects and (terms.has_slopes or not settings.traits.conjugate)
+    if width <= (_LEAST_GROUP_WIDTH if is_slow else _LEAST_ELIMINATED_WIDTH):
         return None
     most_core = max(_most_entries(settings), rows.n_entries or 0) // (settings.n_outputs * width)
     most_core = min(most_core, int(_MOST_CORE_SHARE * width))
