@@ -15,8 +15,8 @@ from sklearn_blr.data.dask import is_dask
 from sklearn_blr.data.frames import column_names, with_column
 from sklearn_blr.data.table import Table
 from sklearn_blr.estimators.attributes import reporting_matrix
-from sklearn_blr.estimators.validation.exposure import split_exposure
 from sklearn_blr.estimators.validation.inputs import check_values
+from sklearn_blr.estimators.validation.reserved import reserved_columns, split_reserved
 from sklearn_blr.inspection import linear_estimator, reach, refuse_drift, weight_names
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import central_levels, check_levels
@@ -174,7 +174,8 @@ def effect(model: Any, X: Any, column: str | int, values: Any = None) -> Estimat
     _refuse_new_levels(factors, reached, ends, column, is_slope=np.ndim(before) > 0)
     estimator._warn_without_posterior()
     result = estimator._result
-    if not (result.model.is_linear and result.traits.link == "identity"):
+    is_linear = result.model.is_linear and result.traits.link == "identity"
+    if not (is_linear and _has_same_reserved(estimator, ends)):
         return Estimate(_Draws(_drawn_changes(estimator, ends) / distance))
     first, second = (_mean_row(estimator, rows) for rows in ends)
     row = np.append(second - first, 0.0)[None, : result.scaling.design.width] / distance
@@ -220,11 +221,18 @@ def _refuse_new_levels(
             )
 
 
+def _has_same_reserved(estimator: Any, ends: list[Any]) -> bool:
+    """Return whether both tables agree in the columns that are no features, such as an offset."""
+    before, after = map(Table.of, ends)
+    positions = reserved_columns(estimator)
+    return all(np.array_equal(before.vector(k), after.vector(k)) for k in positions)
+
+
 def _mean_row(estimator: Any, X: Any) -> Array:
     """Return the mean of the model's columns over the rows."""
     with estimator._predicting(X) as checked:
         check_values(estimator, checked)
-        return np.asarray(split_exposure(estimator, checked)[0].astype(np.float64).mean(axis=0))
+        return np.asarray(split_reserved(estimator, checked)[0].astype(np.float64).mean(axis=0))
 
 
 def _drawn_changes(estimator: Any, ends: list[Any]) -> Array:
@@ -241,7 +249,7 @@ def _drawn_changes(estimator: Any, ends: list[Any]) -> Array:
     for X in ends:
         new_rows, batches = estimator._new_rows(X), []
         with estimator._predicting(X) as checked:
-            rows = split_exposure(estimator, checked)
+            rows = split_reserved(estimator, checked)
             # Both tables get the same seeds, and so the same draws of the weights.
             for rng in map(np.random.default_rng, range(-(-n_draws // at_once))):
                 if result.n_classes:

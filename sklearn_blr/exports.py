@@ -11,11 +11,12 @@ import numpy as np
 from sklearn_blr.backend import Array, checks, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.estimators.attributes import reporting_matrix
-from sklearn_blr.estimators.validation.exposure import split_exposure
 from sklearn_blr.estimators.validation.inputs import check_target
+from sklearn_blr.estimators.validation.reserved import split_reserved
 from sklearn_blr.inspection import output_labels, reach, refuse_drift, unwrap, weight_names
 from sklearn_blr.models.linear_outputs import noise_variance_ratios
 from sklearn_blr.posterior import part_of
+from sklearn_blr.predictive.compound import sized
 from sklearn_blr.predictive.given_outputs import draws_given, log_likelihoods_given
 from sklearn_blr.predictive.predict import sample_outputs
 
@@ -75,12 +76,12 @@ def _joint_draws(
     estimator: Any, X: Any, y: Any, n_samples: int, rng: np.random.Generator
 ) -> tuple[dict[str, Array], Array | None]:
     """Return draws by name, each along its first axis, and the y that has been validated."""
-    result, draws = estimator._result, defaultdict[str, list[Array]](list)
+    result, draws = estimator._result.over_values, defaultdict[str, list[Array]](list)
     matrix = reporting_matrix(result, estimator._encoding)
     rows = new_rows = encoded = None
     if X is not None:
         with estimator._predicting(X) as checked:
-            rows, new_rows = split_exposure(estimator, checked), estimator._new_rows(X)
+            rows, new_rows = split_reserved(estimator, checked), estimator._new_rows(X)
         if y is not None:
             y = check_target(estimator, y, checked.shape[0])
             encoded = estimator._encode_target(y, None, result.traits, None)[0]
@@ -104,6 +105,7 @@ def _joint_draws(
             continue
         with estimator._predicting(X):
             outputs = sample_outputs(member, *rows, ratios, own, new_rows)
+        likelihood = sized(likelihood, rows[1].size)
         draws["y"].append(draws_given(likelihood, outputs, ratios, noise_rng).T)
         if encoded is not None:
             logs = log_likelihoods_given(likelihood, encoded, outputs, ratios)

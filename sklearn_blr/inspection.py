@@ -18,9 +18,11 @@ from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.leave_one_out import left_out_scores
 from sklearn_blr.estimators.mixture_optimizer import BLRMixtureOptimizer
 from sklearn_blr.estimators.supervised import SupervisedEstimator
-from sklearn_blr.estimators.validation.exposure import feature_names
+from sklearn_blr.estimators.targets import matching
+from sklearn_blr.estimators.validation.reserved import feature_names
 from sklearn_blr.predictive.arguments import central_levels
 from sklearn_blr.predictive.predict import weight_distribution
+from sklearn_blr.predictive.stacked import stack_targets
 from sklearn_blr.result import FitResult
 
 __all__ = ["Summary", "leave_one_out", "predict_dist", "summary"]
@@ -97,13 +99,22 @@ def leave_one_out(model: Any, X: Any, y: Any, sample_weight: Any = None) -> dict
 
     Returns
     -------
-    dict of arrays of shape (n,)
+    dict of arrays of shape (n,), or (n, n_targets)
         `log_density` is the row's log predictive density under the posterior without that row.
         `influence` is the KL divergence, in nats, from the full posterior to that posterior.
     """
     estimator, X = reach(model, X)
     refuse_drift(estimator, "leave_one_out", "Score each row with predict_dist before partial_fit.")
-    return left_out_scores(estimator, X, y, sample_weight)
+    if not (models := targets_of(estimator)):
+        return left_out_scores(estimator, X, y, sample_weight)
+    pairs = zip(models.values(), matching(estimator, y), strict=True)
+    scores = [left_out_scores(each, X, own, sample_weight) for each, own in pairs]
+    return {name: stack_targets(each[name] for each in scores) for name in scores[0]}
+
+
+def targets_of(estimator: Any) -> dict[Any, Any]:
+    """Return each target's model by name, which is an empty dict unless there are several."""
+    return vars(estimator).get("_targets", {})
 
 
 def refuse_drift(estimator: Any, what: str, instead: str) -> None:
@@ -159,9 +170,9 @@ def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summa
     """Return each weight's posterior mean, standard deviation and central credible interval.
 
     The columns are `feature`, `mean`, `std`, `low` and `high`. A column `class` comes first for
-    three or more classes, and a column `output` for a heteroscedastic model. In a pipeline, the
-    features have the names and the units that the preceding steps give them. `model` is as in
-    `predict_dist`, and must be linear.
+    three or more classes, `output` for a likelihood with two outputs, and `target` for several
+    targets. In a pipeline, the features have the names and the units that the preceding steps give
+    them. `model` is as in `predict_dist`, and must be linear.
 
     With ``of="hyperparameters"`` the table has a row for each value that the fit learnt, and also
     the column `median`. The row "weights" is the sd of the weights' shared prior, the label of a
@@ -174,6 +185,16 @@ def summary(model: Any, coverage: float = 0.95, *, of: str = "weights") -> Summa
     """
     checks.one_of(("weights", "hyperparameters"), "of", of)
     transformers, estimator = linear_estimator(model, "summary")
+    if not (models := targets_of(estimator)):
+        return _summary(transformers, estimator, coverage, of)
+    tables = [_summary(transformers, each, coverage, of) for each in models.values()]
+    names = np.fromiter(models, dtype=object).repeat([len(each["mean"]) for each in tables])
+    return Summary(
+        target=names, **{key: np.concatenate([t[key] for t in tables]) for key in tables[0]}
+    )
+
+
+def _summary(transformers: list[Any], estimator: Any, coverage: float, of: str) -> Summary:
     result = estimator._result
     if of == "hyperparameters":
         return _hyperparameter_summary(result, coverage)
@@ -212,7 +233,7 @@ def linear_estimator(model: Any, what: str) -> tuple[list[Any], Any]:
     """Return what `unwrap` does. Raise unless the estimator is a linear model of fixed weights."""
     transformers, estimator = unwrap(model)
     refuse_drift(estimator, what, "Read its coef_path_ and coef_path_std_.")
-    if not estimator._result.model.is_linear:
+    if not next(iter(targets_of(estimator).values()), estimator)._result.model.is_linear:
         raise ValueError(
             f"{what} describes a linear model, and this one has hidden_layer_sizes. Use effect or "
             "sklearn.inspection for the effects of its features, or posterior_ for its weights."

@@ -11,7 +11,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.checks import real_target
-from sklearn_blr.data.dask import is_dask
+from sklearn_blr.data.dask import column_in_memory, is_dask
 from sklearn_blr.estimators.kalman import BLRKalmanRegressor
 from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, distribution_of
 from sklearn_blr.estimators.validation.inputs import check_weights
@@ -88,13 +88,20 @@ def _require_regression(dist: Any, what: str, instead: str) -> RegressionDistrib
 
 def _negative_crps(dist: Any, y: Any) -> Array:
     dist = _require_regression(dist, "neg_crps_scorer", "Use log_density_scorer.")
-    return -to_host(dist.crps(y))
+    scores = to_host(dist.crps(y))
+    return -scores.reshape(len(scores), -1).mean(axis=1)
 
 
-log_density_scorer = _Scorer("log_density_scorer", lambda dist, y: dist.logpdf(y))
+def _log_density(dist: Any, y: Any) -> Array:
+    logs = to_host(dist.logpdf(y))
+    return logs.reshape(len(logs), -1).sum(axis=1)
+
+
+log_density_scorer = _Scorer("log_density_scorer", _log_density)
 """The mean log density of y under the predictive distribution, or log probability of its label.
 
 Call it as ``scorer(model, X, y, sample_weight=None)``, or give it as `scoring`. Higher is better.
+The log densities of several targets are added.
 With metadata routing it asks for `sample_weight`, and ``set_score_request(sample_weight=...)``
 returns a copy that asks otherwise.
 """
@@ -116,10 +123,11 @@ def interval_coverage(y: Any, dist: RegressionDistribution, coverage: float = 0.
 
 
 def _is_covered(coverage: float, dist: Any, y: Any) -> Array:
-    """Return whether each y lies in its central interval, as a boolean array of shape (n,)."""
+    """Return the share of each row's targets that lie in their central intervals, (n,)."""
     _require_regression(dist, "interval_coverage", "Pass predict_dist(regressor, X).")
     low, high = map(to_host, dist.interval(coverage))
-    values = real_target(one_per_row(y, len(dist)))
+    values = column_in_memory("y", y)
+    values = real_target(values if values.shape == low.shape else one_per_row(y, len(dist)))
     if np.isnan(values).any():
         raise ValueError("y contains NaN. Drop those rows.")
-    return (low <= values) & (values <= high)
+    return ((low.T <= values.T) & (values.T <= high.T)).reshape(-1, len(low)).mean(axis=0)

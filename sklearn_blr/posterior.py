@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import block_diag
 
 from sklearn_blr.backend import Array
 from sklearn_blr.backend.random import Seed, generator
@@ -181,7 +182,7 @@ def _linear_part(result: FitResult, component: Component, outputs: LinearOutputs
     mean = outputs.weights
     uncertainty = outputs.uncertainty
     common_shift = None
-    n_classes = result.n_classes if result.n_classes > 2 else 0
+    n_classes = result.n_classes if result.traits.is_softmax(result.n_classes) else 0
     if (basis := component.likelihood.class_basis) is not None:
         assert isinstance(uncertainty.covariance, DenseCovariance)
         mean = basis.T @ mean
@@ -208,7 +209,9 @@ def _bernoulli_part(result: FitResult, q: BernoulliWeights, outputs: Outputs) ->
         signs = replace(q, on=q.on / gain, off=q.off / gain)
         return BernoulliPart(signs, sparse.eye_array(q.mean.size), offset)
     offset.reshape(n_outputs, -1)[:, -1] = outputs.output_centers * result.model.biases
-    centering = np.diag(outputs.output_scales) - (result.n_classes > 2) / n_outputs
+    centering = (
+        np.diag(outputs.output_scales) - result.traits.is_softmax(result.n_classes) / n_outputs
+    )
     return BernoulliPart(q, sparse.kron(centering, outputs.design.to_user_units()), offset)
 
 
@@ -283,3 +286,26 @@ class Posterior:
 
     def __repr__(self) -> str:
         return f"Posterior({self.mean.size} weights)"
+
+
+class JoinedPosterior(Posterior):
+    """The `Posterior` of several targets, whose weights follow one another and are independent."""
+
+    def __init__(self, parts: Sequence[Posterior]) -> None:
+        self._targets = parts
+        self.mean = np.concatenate([part.mean for part in parts])
+
+    @cached_property
+    def std(self) -> Array:
+        return np.concatenate([part.std for part in self._targets])
+
+    @cached_property
+    def centered_std(self) -> Array:
+        return self.std
+
+    def covariance(self) -> Array:
+        return block_diag(*(part.covariance() for part in self._targets))
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
+        rng = generator(random_state)
+        return np.hstack([part.sample(n_samples, rng) for part in self._targets])

@@ -15,6 +15,7 @@ from scipy import sparse
 
 from sklearn_blr.backend import Array, like
 from sklearn_blr.backend.arrays import suits_float32
+from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import (
@@ -25,6 +26,7 @@ from sklearn_blr.families.covariance import (
 )
 from sklearn_blr.families.covariance.kronecker import KroneckerCovariance
 from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.families.directions import with_directions
 from sklearn_blr.families.fitted import (
     BernoulliWeights,
     Draws,
@@ -47,6 +49,10 @@ from sklearn_blr.models.outputs import Outputs
 from sklearn_blr.priors.correlations import Correlation, coupling
 from sklearn_blr.priors.gaussian import coupling_site
 from sklearn_blr.priors.marginal import Marginal
+
+# A mixture over a likelihood's values has at least so many pairs of them. Its intervals are then
+# within a few percent, and a prediction costs in proportion.
+_LEAST_VALUE_PAIRS = 8
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,18 @@ class PriorValues:
 
 
 @dataclass(frozen=True)
+class ValueUncertainty:
+    """How a likelihood's P learnt values vary, and the weights with them.
+
+    For a standard normal z, the values' logs move by ``root @ z``, and q's mean by ``shifts @ z``.
+    """
+
+    names: tuple[str, ...]
+    root: Array  # (P, P)
+    shifts: Array  # (d, P)
+
+
+@dataclass(frozen=True)
 class Component:
     """An approximate posterior q over the weights, at one value of each hyperparameter."""
 
@@ -89,6 +107,8 @@ class Component:
     tangent: Array | None = None  # the weights at which a network is linearised, if not q's mean
     # If set, a network predicts with this covariance. A later fit continues from q's diagonal one.
     kronecker: KroneckerCovariance | None = None
+    # If set, q is the posterior given the likelihood's values, and the weights vary by more.
+    value_uncertainty: ValueUncertainty | None = None
 
     @property
     def values(self) -> dict[str, float]:
@@ -108,6 +128,18 @@ class Component:
         """
         prior = replace(self.prior, precisions=precisions[: self.prior.precisions.size])
         return replace(self, q=q, prior=prior, data_site=None)
+
+    def at_scores(self, scores: Array) -> Component:
+        """Return the component at the likelihood's values that have these normal scores (P,)."""
+        uncertainty, likelihood = self.value_uncertainty, self.likelihood
+        assert uncertainty is not None and isinstance(self.q, Gaussian | LowRankGaussian)
+        bounds = {p.name: (p.low, p.high) for p in likelihood.hyperparameters}
+        values = {
+            name: float(np.clip(likelihood.values[name] * math.exp(change), *bounds[name]))
+            for name, change in zip(uncertainty.names, uncertainty.root @ scores, strict=True)
+        }
+        q = replace(self.q, mean=self.q.mean + uncertainty.shifts @ scores)
+        return replace(self, q=q, likelihood=likelihood.with_values(values), value_uncertainty=None)
 
     def with_diagnostics(self, **changes: Any) -> Component:
         """Return the component with these fields of its `Diagnostics` replaced."""
@@ -231,7 +263,38 @@ class FitResult:
         components, plug_in = tuple(map(changed, self.components)), self.plug_in
         return replace(self, components=components, plug_in=plug_in and changed(plug_in))
 
+    @cached_property
+    def over_values(self) -> FitResult:
+        """The same posterior, as a mixture over the likelihood's values if those are uncertain.
+
+        Predictions that depend directly on those values need this. Pairs of opposite quasi-Monte
+        Carlo points are shared among the components, in proportion to their weights.
+        """
+        uncertainty = self.components[0].value_uncertainty
+        if uncertainty is None or isinstance(self.components[0].q, Draws):
+            return self
+        size = len(uncertainty.names)
+        n_pairs = 2 ** math.ceil(math.log2(max(_LEAST_VALUE_PAIRS, size)))
+        points = normal_points(size, 2 * n_pairs, cover_tails=False)[0][:n_pairs]
+        counts = np.maximum(np.round(n_pairs * self.weights), 1).astype(int)
+        owners = np.arange(counts.size).repeat(counts)
+        components = tuple(
+            self.components[owner].at_scores(sign * points[index % n_pairs])
+            for index, owner in enumerate(owners)
+            for sign in (1, -1)
+        )
+        weights = (self.weights / counts / 2)[owners].repeat(2)
+        return self.integrated(components, weights, self.marginals)
+
     def reported_covariance(self, component: Component) -> StoredCovariance:
+        """Return the weights' covariance, with the part that the likelihood's values add."""
+        covariance, uncertainty = self._given_values(component), component.value_uncertainty
+        if uncertainty is None or isinstance(component.q, Draws):
+            return covariance
+        assert isinstance(covariance, DenseCovariance | LowRankCovariance)
+        return with_directions(covariance, uncertainty.shifts)
+
+    def _given_values(self, component: Component) -> StoredCovariance:
         """Return q's covariance or, with class weights, the sandwich estimate that replaces it."""
         if component.score_variance is None:
             return component.q.covariance
@@ -372,7 +435,7 @@ class FitResult:
             variance = self.scaling.target_scale**2 / component.likelihood.noise.value
         size = np.abs(mean[:, 0]).max() + self.scaling.target_scale
         std = np.sqrt(variance)
-        if self.traits.link == "log":
+        if self.traits.link != "identity":
             size, std = np.exp(size), np.exp(size) * std
         return suits_float32(float(size), float(std))
 

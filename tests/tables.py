@@ -14,6 +14,8 @@ LOG_LINKS = ("poisson", "negative_binomial", "gamma")
 IDENTITY_LINKS = ("student_t", "quantile", "heteroscedastic")
 # All but the two defaults, which `TASKS` stands for.
 LIKELIHOODS = (*IDENTITY_LINKS, *LOG_LINKS, "probit", "hinge")
+# These share the code of the others, so most tests of that code leave them out.
+FURTHER_LIKELIHOODS = ("binomial", "beta", "log_normal", "weibull", "tweedie")
 
 
 class Pinball(Likelihood):
@@ -49,7 +51,7 @@ def make_table(task, n_rows=120, n_features=4, seed=0, correlation=0.5):
     distance = np.abs(np.subtract.outer(np.arange(n_features), np.arange(n_features)))
     X = rng.standard_normal((n_rows, n_features)) @ np.linalg.cholesky(correlation**distance).T
     outputs = X @ rng.standard_normal((n_features, 3)) * 2 / np.sqrt(n_features)
-    if task in LIKELIHOODS:
+    if task in LIKELIHOODS + FURTHER_LIKELIHOODS:
         return X, draw_targets(task, outputs[:, 0] / 2, rng, noise=np.exp(X[:, 0] / 2))
     if task == "regression":
         return X, 3 + outputs[:, 0] + rng.standard_normal(n_rows)
@@ -68,6 +70,11 @@ def draw_targets(likelihood, f, rng, noise=1.0):
         "poisson": lambda: rng.poisson(rate),
         "negative_binomial": lambda: rng.poisson(rng.gamma(3, rate / 3)),
         "gamma": lambda: rng.gamma(4, rate / 4),
+        "binomial": lambda: rng.binomial(1, expit(f)),
+        "beta": lambda: rng.beta(20 * expit(f), 20 * expit(-f)),
+        "log_normal": lambda: rate * rng.lognormal(0, 0.5, len(f)),
+        "weibull": lambda: rate * rng.weibull(1.5, len(f)),
+        "tweedie": lambda: rng.gamma(rng.poisson(rate**0.5), rate**0.5),
         "probit": lambda: (rng.random(len(f)) < ndtr(f)).astype(int),
         "hinge": lambda: (rng.random(len(f)) < ndtr(2 * f)).astype(int),
     }

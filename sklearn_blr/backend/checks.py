@@ -114,10 +114,12 @@ def probabilities(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def component(name: str, value: object, classes: Mapping[str, type[BaseEstimator]]) -> Any:
+def component(
+    name: str, value: object, classes: Mapping[str, type[BaseEstimator]], role: str = ""
+) -> Any:
     """Return a new likelihood, prior or solver object, given such an object or its name.
 
-    `classes` maps each accepted name to its class.
+    `classes` maps each accepted name to its class. An error refers to the value by its `role`.
     """
     if isinstance(value, str) and value in classes:
         return classes[value]()
@@ -125,8 +127,8 @@ def component(name: str, value: object, classes: Mapping[str, type[BaseEstimator
         return clone(value)
     class_names = dict.fromkeys(cls.__name__ for cls in classes.values())
     raise ValueError(
-        f"{name} must be {' or '.join(map(repr, classes))}, or a {' or '.join(class_names)} "
-        f"object from sklearn_blr.{name}s; got {value!r}."
+        f"{role or name} must be {' or '.join(map(repr, classes))}, or a "
+        f"{' or '.join(class_names)} object from sklearn_blr.{name}s; got {value!r}."
     )
 
 

@@ -32,9 +32,12 @@ def _special(name: str, *, in_cupy: bool = True) -> Callable[..., Array]:
 
 
 betainc = _special("betainc")
+betaincinv = _special("betaincinv")
 betaln = _special("betaln")
+digamma = _special("digamma")
 expit = _special("expit")
 gammainc = _special("gammainc")
+gammaincc = _special("gammaincc")
 gammaincinv = _special("gammaincinv")
 gammaln = _special("gammaln")
 normal_cdf = _special("ndtr")

@@ -31,6 +31,7 @@ from sklearn_blr.backend.sparse import (
 )
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.columns import ColumnStatistics, column_statistics
+from sklearn_blr.data.target import has_sizes, values_of
 
 # The smallest scale of a constant y, in its own units. The square of a smaller one may underflow.
 _SMALLEST_SCALE = 1e-150
@@ -163,6 +164,9 @@ class Scaling:
     columns: ColumnStatistics
     target: ColumnStatistics | None
     intercept: bool
+    mean_size: float = (
+        1.0  # of the rows. In the statistics, each row counts in proportion to its own.
+    )
 
     @cached_property
     def design(self) -> Design:
@@ -190,6 +194,13 @@ class Scaling:
         offset = float(self.target.mean[0]) - self.target_center if self.target else 0.0
         return 1 + (offset / self.target_scale) ** 2
 
+    def scaled_y(self, y: Array) -> Array:
+        """Return y centred and scaled, if the link is the identity. Any sizes stay as they are."""
+        if self.target is None:
+            return y
+        scaled = (y - self.target_center) / self.target_scale
+        return namespace(y).stack([scaled[:, 0], y[:, 1]], axis=1) if has_sizes(y) else scaled
+
     def least_noise(self, total_weight: float) -> float:
         """Return the smallest sd of the noise that may be learnt, in scaled units.
 
@@ -215,25 +226,41 @@ class Scaling:
 
     def merged(self, other: Scaling, share: float, *, forgets: bool) -> Scaling:
         """Return the scaling of both sets of rows. See `ColumnStatistics.merged`."""
+        size = self.mean_size + share * (other.mean_size - self.mean_size)
+        share *= other.mean_size / size
         target = (
             self.target
             and other.target
             and self.target.merged(other.target, share, forgets=forgets)
         )
         return Scaling(
-            self.columns.merged(other.columns, share, forgets=forgets), target, self.intercept
+            self.columns.merged(other.columns, share, forgets=forgets), target, self.intercept, size
         )
 
 
 def scaling_of(rows: Rows, link: str, intercept: bool) -> Scaling:
     """Measure the columns of X and, if the link is the identity, also y."""
-    target = column_statistics(replace(rows, X=rows.y[:, None])) if link == "identity" else None
-    return Scaling(column_statistics(rows), target, intercept)
+    sized = _weighted_by_sizes(rows)
+    size = sized.total_weight / rows.total_weight if has_sizes(rows.y) else 1.0
+    return Scaling(column_statistics(sized), target_statistics(rows, link), intercept, size)
+
+
+def _weighted_by_sizes(rows: Rows) -> Rows:
+    if not has_sizes(rows.y):
+        return rows
+    return replace(rows, weight=rows.batch(slice(None)).weight * rows.y[:, 1])
+
+
+def target_statistics(rows: Rows, link: str) -> ColumnStatistics | None:
+    if link != "identity":
+        return None
+    return column_statistics(replace(_weighted_by_sizes(rows), X=values_of(rows.y)[:, None]))
 
 
 def scaled_target(rows: Source, scaling: Scaling) -> Source:
     """Return the rows with y centred and scaled, if the link is the identity."""
     if scaling.target is None:
         return rows
-    center, scale = scaling.target_center, scaling.target_scale
-    return rows.altered(lambda part: replace(part, y=(part.y - center) / scale))
+    # Dask sends this function to every worker, so it leaves out the statistics of the columns.
+    of_target = replace(scaling, columns=ColumnStatistics.standard(0))
+    return rows.altered(lambda part: replace(part, y=of_target.scaled_y(part.y)))

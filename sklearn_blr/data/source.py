@@ -16,6 +16,7 @@ import numpy as np
 from sklearn_blr.backend import Array, Device, device_of, is_sparse, read_back, to_host
 from sklearn_blr.backend.blocks import share_blocks
 from sklearn_blr.backend.sparse import blocks_of, row_slice
+from sklearn_blr.data.target import added_offset, values_of
 
 T = TypeVar("T")
 Combine: TypeAlias = Callable[[T, T], T]
@@ -35,8 +36,8 @@ class Batch(NamedTuple):
     cache: Array | None = None  # What an earlier pass stored for each row. See `with_cache`.
 
     def shifted(self, outputs: Array) -> Array:
-        """Add the rows' offsets, if there are any, to a model's outputs of shape (n, 1)."""
-        return outputs if self.offset is None else outputs + self.offset[:, None]
+        """Add the rows' offsets, if there are any, to a model's outputs of shape (n, k)."""
+        return added_offset(outputs, self.offset)
 
 
 class BlockHint(NamedTuple):
@@ -144,7 +145,7 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Rows(Source):
-    """A `Source` in memory. X has shape (n, n_features), and the other arrays have shape (n,).
+    """A `Source` in memory. X has shape (n, n_features), and y a form of `target`.
 
     Without `weight`, every row counts once. `offset` is a known term of each row's output.
 
@@ -189,9 +190,11 @@ class Rows(Source):
 
     def batch(self, rows: slice) -> Batch:
         """Return a slice of the rows, with weights of 1 if they have none."""
-        y = self.y[rows]
-        weight = self.device.xp.ones_like(y) if self.weight is None else self.weight[rows]
-        offset = None if self.offset is None else self.offset[rows]
+        y = self.y[rows, ...]
+        weight = (
+            self.device.xp.ones_like(values_of(y)) if self.weight is None else self.weight[rows]
+        )
+        offset = None if self.offset is None else self.offset[rows, ...]
         return Batch(row_slice(self.X, rows), y, weight, rows, offset)
 
     def reduce(self, function: Callable[[Batch], T], combine: Combine[T], hint: BlockHint) -> T:

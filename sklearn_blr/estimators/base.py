@@ -26,8 +26,10 @@ only_if: Callable[[Callable[[Any], bool]], Callable[[F], F]] = available_if
 class BLREstimator(BaseEstimator):
     """An estimator that validates its rows, predicts on their device, and saves by the schema."""
 
-    # The position in X of the exposure column, which only a regressor of counts can have.
+    # The positions in X of the columns that are no features, which only a regressor can have.
     _exposure_index: int | None = None
+    _offset_index: int | None = None
+    _precision_index: int | None = None
     # How X becomes the model's columns, if it has terms or categories.
     _encoding: Encoding | None = None
     _fits_dask: ClassVar[bool] = False

@@ -22,6 +22,8 @@ from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.inputs import check_weights, result_dtype
 from sklearn_blr.estimators.validation.labels import (
     check_labels,
+    class_ranks,
+    declared_order,
     known_labels,
     stream_classes,
     weights_of_classes,
@@ -44,6 +46,10 @@ _NO_PROBABILITIES = (
 )
 
 
+def _ranks(classes: Array, settings: Settings) -> tuple[int, ...] | None:
+    return class_ranks(classes, settings.class_order) if settings.traits.is_ordered else None
+
+
 def _has_probabilities(classifier: BLRClassifier) -> bool:
     """Return True, or raise the AttributeError that explains why there are no probabilities."""
     if classifier._link == "margin":
@@ -57,8 +63,9 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     Parameters
     ----------
     likelihood : str or an object from `likelihoods`, default="logistic"
-        That is softmax for three or more classes. For two there are also "probit", "hinge" and your
-        own `likelihoods.Likelihood`; the last two give no probabilities.
+        That is softmax for three or more classes. "ordinal" is for ordered classes. For two there
+        are also "probit", "hinge" and your own `likelihoods.Likelihood`; the last two give no
+        probabilities.
     terms : list of objects from `terms`, default=None
         `Linear`, `Group` and `Smooth` give some columns of a linear model a prior of their own. A
         categorical or text column that no term names is a `Group`, or a 0/1 column if it has two
@@ -124,7 +131,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     coef_, coef_std_ : ndarray of shape (1, n_features), or (K, n_features) for K > 2
         Posterior means and standard deviations, in the units of X. For K > 2 they describe
         weights that are centred to sum to zero over the classes, as softmax cannot see a shift that
-        is common to all.
+        is common to all. Ordered classes share one row.
     intercept_, intercept_std_ : ndarray of shape (1,), or (K,) for K > 2
     coef_names_ : ndarray of str
         The name of each column of `coef_`. With terms or categories these are not those of X.
@@ -174,6 +181,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     __metadata_request__predict_proba: ClassVar = {"return_std": True, "quantiles": True}
     _for_classes: ClassVar = True
     _class_weight: Mapping[Any, float] | str | None = None  # as it was in the last fit
+    _class_ranks: tuple[int, ...] | None = None  # of ordered classes, from the lowest
 
     def __init__(
         self,
@@ -224,6 +232,17 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
         self.verbose = verbose
         self.device = device
 
+    def _read_order(self, y: Any, settings: Settings) -> Settings:
+        if not settings.traits.is_ordered:
+            return settings
+        given = getattr(self.likelihood, "classes", None)
+        if given is not None and (isinstance(given, str) or not np.iterable(given)):
+            raise ValueError(
+                f"likelihood__classes must be None or a list of labels; got {given!r}."
+            )
+        order = declared_order(y) if given is None else list(given)
+        return replace(settings, class_order=None if order is None else tuple(order))
+
     def _learn_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
         classes = check_labels(y)
         if self.warm_start and self._is_fitted and not np.array_equal(self.classes_, classes):
@@ -233,6 +252,7 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
             )
         self.classes_: Array = classes
         self._class_weight = copy(self.class_weight)
+        self._class_ranks = _ranks(classes, settings)
         settings = self._with_classes(y, weight, settings)
         present = classes
         if weight is not None or self.class_weight is not None:
@@ -250,13 +270,27 @@ class BLRClassifier(ClassifierMixin, SupervisedEstimator):
     def _stream_classes(
         self, y: Array, classes: Any, settings: Settings, *, is_first: bool
     ) -> Settings:
+        if is_first and classes is None:
+            classes = settings.class_order
         self.classes_ = stream_classes(self, y, classes, is_first=is_first)
+        if is_first or settings.class_order is not None:
+            ranks = _ranks(self.classes_, settings)
+            if not is_first and self._class_ranks not in (None, ranks):
+                raise ValueError(
+                    "The order of the classes has changed. Call fit, or start from a clone."
+                )
+            self._class_ranks = ranks
         self._class_weight = copy(self.class_weight)
         return self._with_classes(y, None, settings)
 
     def _with_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
         weights = self._class_weights(y, weight)
-        return replace(settings, n_classes=len(self.classes_), class_weights=weights)
+        return replace(
+            settings,
+            n_classes=len(self.classes_),
+            class_weights=weights,
+            class_ranks=self._class_ranks,
+        )
 
     def _class_weights(self, y: Array, weight: Array | None) -> Array | None:
         if self._class_weight is None:

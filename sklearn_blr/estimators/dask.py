@@ -151,7 +151,7 @@ class _SupervisedReader:
     def read(self, parts: tuple[Any, ...]) -> Rows:
         estimator = self.snapshot.restored()
         X, y, weight = self._validated(estimator, parts)
-        return estimator._rows(X, *self._encoded(estimator, y, weight), HOST)
+        return estimator._rows(X, *self._encoded(estimator, y, weight), HOST, self.settings.traits)
 
     def summarize(self, parts: tuple[Any, ...], *, finds_labels: bool) -> _Summary[Scaling]:
         """Summarise a partition. With `finds_labels`, the classes need not be known yet."""
@@ -167,7 +167,7 @@ class _SupervisedReader:
             label_dtypes = frozenset([labels.dtype])
         else:
             y, weight = self._encoded(estimator, y, weight)
-        rows = estimator._rows(X, y, weight, HOST)
+        rows = estimator._rows(X, y, weight, HOST, self.settings.traits)
         scaling = None
         if rows.total_weight:
             scaling = scaling_of(rows, self.settings.traits.link, self.settings.fit_intercept)

@@ -22,11 +22,11 @@ from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state import all_or_nothing
 from sklearn_blr.estimators.validation.inputs import (
     check_real_target,
-    check_support,
     check_target,
     check_weights,
     result_dtype,
 )
+from sklearn_blr.estimators.validation.targets import check_support
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
 from sklearn_blr.inference.settings import Settings
@@ -77,7 +77,8 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
     Parameters
     ----------
     likelihood : str or an object from `likelihoods`, default="gaussian"
-        Any likelihood of `BLRRegressor` except "heteroscedastic".
+        Any likelihood of `BLRRegressor` except "heteroscedastic", "binomial", `ZeroInflated` and
+        `Censored`.
     transition : array of shape (n_features, n_features) or None, default=None
         None makes each weight a random walk. The intercept is always a random walk.
     process_noise : "auto", float or array, default="auto"
@@ -254,11 +255,16 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
 
     def _read_parameters(self) -> tuple[Likelihood, Settings]:
         likelihood, settings = self._static_model._read_parameters()
+        if settings.traits.has_bounds or settings.traits.sizes == "trials":
+            raise ValueError(
+                f"BLRKalmanRegressor takes neither bounds nor trials, so it cannot fit the "
+                f"likelihood {settings.traits.name!r}. Use BLRRegressor with a Smooth of the time."
+            )
         if settings.traits.n_outputs > 1:
             raise ValueError(
                 "BLRKalmanRegressor needs a likelihood with one output, and "
                 f"{settings.traits.name!r} has two. Use likelihood='student_t' for noise with "
-                "heavy tails."
+                "heavy tails, or 'negative_binomial' for counts with many zeros."
             )
         return likelihood, settings
 

@@ -144,6 +144,7 @@ class LazyDistribution:
 
         def at_y(y: Any) -> Any:
             example = getattr(self._example, "classes", [1.0])[0] if np.ndim(y) else y
+            example = np.ones((1, y.shape[1])) if np.ndim(y) == 2 else example
             return self._rows.map(lambda e, _, X, y: _method(e, X, name)(y), [example], y=y)
 
         def sample(n_samples: int = 1, random_state: Seed = None) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from sklearn_blr.backend import Array, as_float, device_of
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.data import Rows
+from sklearn_blr.data.target import as_given, has_sizes
 from sklearn_blr.estimators.supervised import SupervisedEstimator
 from sklearn_blr.estimators.validation.inputs import check_target, check_weights, result_dtype
 from sklearn_blr.families.fitted import Draws
@@ -26,7 +27,7 @@ def training_rows(
     encoded = estimator._encode_target(
         y, weight, result.traits, estimator._class_weights(y, weight)
     )
-    rows = estimator._rows(X, *encoded, device_of(X))
+    rows = estimator._rows(X, *encoded, device_of(X), result.traits)
     if abs(rows.total_weight / result.total_weight - 1) > 1e-6:
         raise ValueError(
             f"Leaving rows out needs the X, y and sample_weight of the fit, which weighed "
@@ -68,7 +69,8 @@ def left_out_distribution(
         distribution = ClassDistribution(link, (mean, variance), estimator.classes_)
     else:
         variance = variance_inflation(likelihood.noise_dof) * variance
-        distribution = distribution_of_y(likelihood, mean, variance)
+        size = rows.y[:, 1] if has_sizes(rows.y) else None
+        distribution = distribution_of_y(likelihood, mean, variance, size=size)
     return distribution, influence, is_undetermined
 
 
@@ -78,7 +80,11 @@ def _gaussian_scores(estimator: SupervisedEstimator, rows: Rows, y: Array) -> tu
 
     def scores(component: Component) -> tuple[Array, Array, Array]:
         distribution, influence, is_undetermined = left_out_distribution(estimator, component, rows)
-        return distribution.logpdf(y if result.n_classes else rows.y), influence, is_undetermined
+        return (
+            distribution.logpdf(y if result.n_classes else as_given(rows.y)),
+            influence,
+            is_undetermined,
+        )
 
     *at_mode, is_undetermined = scores(result.mode)
     if count := int(xp.count_nonzero(is_undetermined)):
@@ -88,6 +94,7 @@ def _gaussian_scores(estimator: SupervisedEstimator, rows: Rows, y: Array) -> tu
             "a row to score it.",
             RuntimeWarning,
         )
+    result = result.over_values if result.n_classes else result
     if result.plug_in is None and not result.is_mixture:
         return at_mode[0], at_mode[1]
     by_component = zip(*(scores(member.component) for member in result.members), strict=True)

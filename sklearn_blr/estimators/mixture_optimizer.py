@@ -310,7 +310,9 @@ class BLRMixtureOptimizer(MixturePredictions):
     def __sklearn_tags__(self) -> Tags:
         estimator = current_estimator(self)
         is_ours = isinstance(estimator, BLRClassifier | BLRRegressor)
-        return get_tags(estimator if is_ours else BLRClassifier())
+        tags = get_tags(estimator if is_ours else BLRClassifier())
+        tags.target_tags.multi_output = False
+        return tags
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         super().__setstate__(stored)

@@ -13,24 +13,28 @@ from sklearn.utils import Tags
 from sklearn_blr.backend import Array, as_float, checks, to_host
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.data.dask import column_in_memory, is_dask
+from sklearn_blr.estimators import state, targets
 from sklearn_blr.estimators.base import only_if, requested_quantiles
-from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, lazy_on_dask
+from sklearn_blr.estimators.lazy import LazyDistribution, LazyRows, distribution_of, lazy_on_dask
 from sklearn_blr.estimators.streaming import can_stream
 from sklearn_blr.estimators.supervised import SupervisedEstimator
-from sklearn_blr.estimators.validation.exposure import split_exposure
 from sklearn_blr.estimators.validation.inputs import (
     check_real_target,
-    check_support,
     check_weights,
 )
+from sklearn_blr.estimators.validation.reserved import split_reserved
+from sklearn_blr.estimators.validation.targets import encoded_target
+from sklearn_blr.likelihoods import Censored
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.predict import (
+    sample_cdfs,
     sample_targets,
     target_distribution,
     target_mean,
     target_moments,
 )
+from sklearn_blr.predictive.stacked import StackedDistribution
 
 
 class BLRRegressor(RegressorMixin, SupervisedEstimator):
@@ -39,8 +43,10 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
     Parameters
     ----------
     likelihood : str or an object from `likelihoods`, default="gaussian"
-        Also "student_t", "quantile", "heteroscedastic", "poisson", "negative_binomial", "gamma", or
-        your own `likelihoods.Likelihood`. Parameters that an object leaves at None are learnt.
+        Also "student_t", "quantile", "heteroscedastic", "poisson", "negative_binomial", "gamma",
+        "binomial", "tweedie", "beta", "log_normal", "weibull", a `ZeroInflated` or `Censored`
+        object, or your own `likelihoods.Likelihood`. Parameters that an object leaves at None are
+        learnt.
     terms : list of objects from `terms`, default=None
         `Linear`, `Group` and `Smooth` give some columns of a linear model a prior of their own. A
         categorical or text column that no term names is a `Group`, or a 0/1 column if it has two
@@ -82,7 +88,12 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         In `partial_fit`, the number of rows after which old evidence counts half.
     exposure_col : str, int or None, default=None
         With a log link, the name or index of the column of X that holds raw exposure. It multiplies
-        the expected value and is no feature.
+        the expected value and is no feature. For "binomial" it holds the numbers of trials.
+    offset_col : str, int or None, default=None
+        A column of X that is added to the model's output, and is no feature.
+    precision_col : str, int or None, default=None
+        A column of X that divides each row's noise variance, as when y is a mean of that many
+        values. It is no feature.
     warm_start : bool, default=False
         Start from the last fit's posterior, which needs the same columns and layers. The old rows
         are not remembered.
@@ -127,6 +138,9 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         The updates or epochs taken, and the trial steps turned down.
     converged_ : bool
         Whether `tol` was met.
+    estimators_ : list of BLRRegressor
+        Only if y had several columns: the model of each. The attributes above then have one more
+        first axis, or are lists, and every prediction has the targets as its second axis.
     n_features_in_ : int
     feature_names_in_ : ndarray of str
         Only if X had column names.
@@ -148,6 +162,9 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         "epistemic": True,
     }
     _for_classes: ClassVar = False
+    # A user's subclass may have a constructor that does not pass these parameters on.
+    offset_col: str | int | None = None
+    precision_col: str | int | None = None
 
     def __init__(
         self,
@@ -169,6 +186,8 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         standardize: bool = True,
         half_life: float | None = None,
         exposure_col: str | int | None = None,
+        offset_col: str | int | None = None,
+        precision_col: str | int | None = None,
         warm_start: bool = False,
         random_state: Seed = None,
         verbose: bool = False,
@@ -191,6 +210,8 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         self.standardize = standardize
         self.half_life = half_life
         self.exposure_col = exposure_col
+        self.offset_col = offset_col
+        self.precision_col = precision_col
         self.warm_start = warm_start
         self.random_state = random_state
         self.verbose = verbose
@@ -199,9 +220,31 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
     def _encode_target(
         self, y: Array, weight: Array | None, traits: Traits, class_weights: Array | None
     ) -> tuple[Array, Array | None]:
-        y = check_real_target(y)
-        check_support(y, traits)
-        return y, weight
+        return encoded_target(y, traits), weight
+
+    @property
+    def _takes_bounds(self) -> bool:
+        return isinstance(self.likelihood, Censored)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn the posterior. If this fails or is interrupted, the estimator is left as it was.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (n, n_features)
+            It may be CuPy's or Dask's, and so may y and the weights.
+        y : array of shape (n,), or (n, n_targets)
+            With a `Censored` likelihood, its two columns are the lower and the upper bound.
+        sample_weight : array of shape (n,), default=None
+            A weight counts as that many copies of the row.
+        """
+        columns = targets.columns_of(self, y)
+        with state.all_or_nothing(self):
+            if len(columns) > 1:
+                targets.adopt(self, targets.fitted(self, X, columns, sample_weight))
+                return self
+            targets.drop(self)
+            return super().fit(X, next(iter(columns.values())), sample_weight)
 
     @only_if(can_stream)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -209,8 +252,13 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
 
         A batch that is refused leaves the estimator as it was.
         """
-        return self._partial_fit(X, y, sample_weight)
+        columns = targets.columns_of(self, y)
+        if len(columns) == 1 and "_targets" not in vars(self):
+            return self._partial_fit(X, next(iter(columns.values())), sample_weight)
+        targets.adopt(self, targets.continued(self, X, columns, sample_weight))
+        return self
 
+    @targets.stacked
     @lazy_on_dask
     def predict(
         self, X: Any, return_std: bool = False, *, quantiles: Any = None, epistemic: bool = False
@@ -231,7 +279,7 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         with self._predicting(X, with_uncertainty=return_std or levels is not None) as X:
             if levels is not None:
                 return self._distribution(X, epistemic=epistemic).ppf(levels)
-            dtype, rows = self._result_dtype(X), split_exposure(self, X)
+            dtype, rows = self._result_dtype(X), split_reserved(self, X)
             if not return_std:
                 return as_float(target_mean(self._result, *rows), dtype)
             moments = target_moments(self._result, *rows, epistemic=epistemic)
@@ -239,15 +287,20 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
 
     def predict_dist(self, X: Any) -> RegressionDistribution:
         """Return the predictive distribution of a new y at each row."""
+        if "_targets" in vars(self) and not is_dask(X):
+            return StackedDistribution([each.predict_dist(X) for each in self.estimators_])
         if is_dask(X):
             return cast(RegressionDistribution, LazyDistribution(self, X))
         with self._predicting(X, with_uncertainty=True) as X:
             return self._distribution(X)
 
     def _distribution(self, X: Array, *, epistemic: bool = False) -> RegressionDistribution:
-        rows = split_exposure(self, X)
+        if "_targets" in vars(self):
+            return StackedDistribution([each._distribution(X) for each in self.estimators_])
+        rows = split_reserved(self, X)
         return target_distribution(self._result, *rows, self._result_dtype(X), epistemic=epistemic)
 
+    @targets.stacked
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Seed = None, *, epistemic: bool = False
     ) -> Array:
@@ -262,7 +315,7 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
             model: Self, X: Any, rng: np.random.Generator, noise: np.random.Generator
         ) -> Array:
             with model._predicting(X, with_uncertainty=True) as checked:
-                rows, new_rows = split_exposure(model, checked), model._new_rows(X)
+                rows, new_rows = split_reserved(model, checked), model._new_rows(X)
                 noise_rng = None if epistemic else noise
                 draws = sample_targets(model._result, *rows, n_samples, rng, noise_rng, new_rows)
                 return as_float(draws, model._result_dtype(checked))
@@ -271,8 +324,36 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
             return LazyRows(self, X).draws(draw, rng)
         return draw(self._or_prior(X), X, rng, rng)
 
+    @targets.stacked
+    def sample_cdf(
+        self, X: Any, values: Any, n_samples: int = 1, random_state: Seed = None
+    ) -> Array:
+        """Return draws of the probability that a new y is at most each of some `values`.
+
+        The result has the shape (n, len(values), n_samples). Each draw takes one draw of the
+        weights and of the likelihood's parameters, so 1 minus it is one plausible survival curve.
+        """
+        n_samples, rng = checks.count("n_samples", n_samples), generator(random_state)
+        values = checks.numbers("values", np.ravel(to_host(values)), (max(np.size(values), 1),))
+        if is_dask(X):
+            return LazyRows(self, X).draws(
+                lambda e, X, r, _: e.sample_cdf(X, values, n_samples, r), rng
+            )
+        with self._predicting(X, with_uncertainty=True) as checked:
+            rows, new_rows = split_reserved(self, checked), self._new_rows(X)
+            draws = sample_cdfs(self._result, *rows, values, n_samples, rng, new_rows)
+            return as_float(draws, self._result_dtype(checked))
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the R² of the predictive mean."""
+        """Return the R² of the predictive mean, averaged over any targets.
+
+        A censored y has no R², so its score is the mean log density or log probability of a row.
+        """
+        if "_targets" in vars(self):
+            pairs = zip(self.estimators_, targets.matching(self, y), strict=True)
+            return float(np.mean([each.score(X, own, sample_weight) for each, own in pairs]))
+        if self._is_fitted and self._result.traits.has_bounds:
+            return _mean_log_density(self, X, y, sample_weight)
         if is_dask(X):
             return _lazy_r2(LazyRows(self, X), y, sample_weight)
         predicted = to_host(self.predict(X))
@@ -280,10 +361,36 @@ class BLRRegressor(RegressorMixin, SupervisedEstimator):
         y = check_real_target(column_in_memory("y", y))
         return r2_score(y, predicted, sample_weight=weight)
 
+    # With several targets, the fitted attributes and the checks of X are those of their models.
+
+    @property
+    def _needed_to_predict(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if "_targets" in vars(self) else SupervisedEstimator._needed_to_predict
+
+    def _predicting(self, X: Any, *, with_uncertainty: bool = False) -> Any:
+        model: Any = self.estimators_[0] if "_targets" in vars(self) else super()
+        return model._predicting(X, with_uncertainty=with_uncertainty)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_targets" in vars(self) and name in targets.ATTRIBUTES:
+            return targets.attribute(vars(self)["_targets"], name)
+        return super().__getattr__(name)
+
     def __sklearn_tags__(self) -> Tags:
         tags, traits = super().__sklearn_tags__(), self._traits
-        tags.target_tags.positive_only = traits is not None and traits.link == "log"
+        tags.target_tags.positive_only = traits is not None and traits.link != "identity"
+        tags.target_tags.multi_output = not self._takes_bounds
         return tags
+
+
+def _mean_log_density(model: BLRRegressor, X: Any, y: Any, sample_weight: Any) -> float:
+    def logs(model: BLRRegressor, X: Any, y: Any) -> list[Array]:
+        return [to_host(distribution_of(model, X).logpdf(y))]
+
+    if is_dask(X):
+        return LazyRows(model, X).means(logs, y, sample_weight)[0]
+    (values,) = logs(model, X, y)
+    return float(np.average(values, weights=check_weights(sample_weight, len(values))))
 
 
 def _lazy_r2(rows: LazyRows, y: Any, sample_weight: Any) -> float:

@@ -23,7 +23,6 @@ from sklearn_blr.estimators.attributes import as_kept, fitted_attributes, output
 from sklearn_blr.estimators.base import BLREstimator, device_for
 from sklearn_blr.estimators.dask import example_row, observe_partitions, read_partitions
 from sklearn_blr.estimators.streaming import DeferredAttributes, stream_to_continue
-from sklearn_blr.estimators.validation.exposure import exposure_index, feature_names, split_exposure
 from sklearn_blr.estimators.validation.inputs import (
     check_columns,
     check_features,
@@ -39,6 +38,13 @@ from sklearn_blr.estimators.validation.parameters import (
     check_prior_columns,
     read_settings,
 )
+from sklearn_blr.estimators.validation.reserved import (
+    feature_names,
+    reserved_columns,
+    reserved_positions,
+    split_reserved,
+)
+from sklearn_blr.estimators.validation.targets import refuse_one_sided, with_known
 from sklearn_blr.estimators.validation.terms import (
     check_batch,
     learn_encoding,
@@ -78,6 +84,7 @@ class PreparedFit(NamedTuple):
     start: FitResult | None  # The previous result, for a warm start.
     likelihood: Likelihood  # As the user gave it, before anything is learnt.
     dtype: str  # That of X.
+    X: Array  # As `check_features` returns it.
 
 
 class SupervisedEstimator(BLREstimator):
@@ -98,6 +105,10 @@ class SupervisedEstimator(BLREstimator):
 
     def _learn_classes(self, y: Array, weight: Array | None, settings: Settings) -> Settings:
         """Find a classifier's classes, and return the settings with their number and weights."""
+        return settings
+
+    def _read_order(self, y: Any, settings: Settings) -> Settings:
+        """Return the settings with any order of the classes that the user's own y declares."""
         return settings
 
     def _stream_classes(
@@ -178,13 +189,16 @@ class SupervisedEstimator(BLREstimator):
             A weight counts as that many copies of the row.
         """
         with state.all_or_nothing(self), self._preparing(X, y, sample_weight) as prepared:
-            problem = prepared.problem
-            result = fit(problem, prepared.start)
-            result = integrate(result, problem.settings, problem)
-            if problem.settings.calibrates:
-                result = calibrated(result, problem.rows)
-            self._set_new_result(result, prepared)
+            self._fit_prepared(prepared)
         return self
+
+    def _fit_prepared(self, prepared: PreparedFit) -> None:
+        problem = prepared.problem
+        result = fit(problem, prepared.start)
+        result = integrate(result, problem.settings, problem)
+        if problem.settings.calibrates:
+            result = calibrated(result, problem.rows)
+        self._set_new_result(result, prepared)
 
     @contextmanager
     def _preparing(
@@ -195,7 +209,7 @@ class SupervisedEstimator(BLREstimator):
         Without `may_be_large`, the covariance is dense or diagonal, as a mixture needs.
         """
         likelihood, settings = self._read_parameters()
-        device = device_for(self.device, X)
+        settings, device = self._read_order(y, settings), device_for(self.device, X)
         previous = self._result if self.warm_start and self._is_fitted else None
         previous_columns = previous and self._model_columns
         checked, settings = self._read_columns(X, settings, reset=previous is None, encodes=True)
@@ -212,12 +226,14 @@ class SupervisedEstimator(BLREstimator):
                     checked, y, sample_weight, settings, device
                 )
             refuse_tiny_columns(self, scaling.columns)
+            if settings.traits.has_bounds:
+                refuse_one_sided(rows)
             if settings.solver.is_online:
                 scaling = online_scaling(scaling, settings, previous)
             elif may_be_large and settings.covariance_is_auto:
                 settings = with_large_structure(settings, rows, scaling)
             problem = build_problem(rows, scaling, settings)
-            yield PreparedFit(problem, previous, likelihood, result_dtype(checked))
+            yield PreparedFit(problem, previous, likelihood, result_dtype(checked), checked)
 
     def _read_columns(
         self, X: Any, settings: Settings, *, reset: bool, encodes: bool
@@ -237,7 +253,7 @@ class SupervisedEstimator(BLREstimator):
         else:
             checked = check_features(self, checked, reset=reset)
         if hasattr(self, "exposure_col"):
-            self._exposure_index = exposure_index(self, settings.traits.link)
+            self.__dict__.update(reserved_positions(self, settings.traits))
         check_prior_columns(self, settings.prior_precision)
         if learns:
 
@@ -252,7 +268,11 @@ class SupervisedEstimator(BLREstimator):
     def _model_columns(self) -> tuple[Any, ...]:
         """What must be equal for one fit's weights to mean the same as another's."""
         encoding = self._encoding
-        return self._exposure_index, encoding and (encoding.terms, encoding.width, encoding.names())
+        return reserved_columns(self), encoding and (
+            encoding.terms,
+            encoding.width,
+            encoding.names(),
+        )
 
     @property
     def _n_features(self) -> int:
@@ -278,7 +298,7 @@ class SupervisedEstimator(BLREstimator):
         settings = self._learn_classes(y, weight, settings)
         y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
         settings = plan(settings, X.shape[0], self._n_features, settings.n_classes)
-        rows = self._rows(X, y, weight, device)
+        rows = self._rows(X, y, weight, device, settings.traits)
         scaling = scaling_of(rows, settings.traits.link, settings.fit_intercept)
         if not np.isfinite(scaling.columns.variance).all():
             refuse_values(self, X)
@@ -293,32 +313,38 @@ class SupervisedEstimator(BLREstimator):
         rows, scaling, settings = read_partitions(self, settings, X, y, weight)
         return rows, scaling, plan(settings, rows.n_rows, self._n_features, settings.n_classes)
 
-    def _rows(self, X: Array, y: Array, weight: Array | None, device: Device) -> Rows:
+    def _rows(
+        self, X: Array, y: Array, weight: Array | None, device: Device, traits: Traits
+    ) -> Rows:
         """Return validated arrays as `Rows` on `device`. An X that has no room stays put."""
-        X, offset = split_exposure(self, X)
-        vectors = (None if each is None else device.move(each) for each in (y, weight, offset))
-        return Rows(device.move_if_room(X), *vectors)
+        X, known = split_reserved(self, X, traits)
+        y, offset = with_known(device.move(y), known.to(device), traits)
+        return Rows(
+            device.move_if_room(X), y, None if weight is None else device.move(weight), offset
+        )
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         """Add one batch of rows to the stream, or leave the estimator as it was."""
         with state.all_or_nothing(self):
             likelihood, settings = self._read_parameters()
-            device = resolve_device(self.device, X)
+            settings, device = self._read_order(y, settings), resolve_device(self.device, X)
             is_first = not self._is_fitted
-            previous_exposure = self._exposure_index
+            reserved = reserved_columns(self)
             raw, settings = X, replace(settings, is_stream=True)
             X, settings = self._read_columns(X, settings, reset=is_first, encodes=is_first)
             if not is_first:
                 check_batch(self, raw)
-            if not is_first and previous_exposure != self._exposure_index:
-                raise ValueError("exposure_col has changed. Call fit, or start from a clone.")
+            if not is_first and (changed := reserved.items() ^ reserved_columns(self).items()):
+                raise ValueError(
+                    f"{changed.pop()[1]} has changed. Call fit, or start from a clone."
+                )
             check_values(self, X)
             y = check_target(self, y, X.shape[0])
             weight = check_weights(sample_weight, X.shape[0], may_be_zero=not is_first)
             settings = self._stream_classes(y, classes, settings, is_first=is_first)
             y, weight = self._encode_target(y, weight, settings.traits, settings.class_weights)
             with device.active():
-                rows = self._rows(X, y, weight, device)
+                rows = self._rows(X, y, weight, device, settings.traits)
                 stream, settings = stream_to_continue(self, likelihood, settings, rows)
                 if not rows.total_weight:  # Class weights may have set every weight to zero.
                     check_weights(weight, rows.n_rows, may_be_zero=not is_first)
@@ -377,7 +403,10 @@ class SupervisedEstimator(BLREstimator):
         """Return the settings that a loaded stream goes on with, and the public likelihood."""
         likelihood, settings = self._read_parameters()
         classes = getattr(self, "classes_", np.zeros(0))
-        settings = replace(settings, class_weights=self._class_weights(classes, None))
+        ranks = getattr(self, "_class_ranks", None)
+        settings = replace(
+            settings, class_weights=self._class_weights(classes, None), class_ranks=ranks
+        )
         settings = with_priors(self, settings)
         structure = self._stream.structure
         return plan_stream(settings, structure, 1, self._n_features, classes.size), likelihood

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.data import Batch, BlockHint, Source
+from sklearn_blr.data.target import values_of
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
@@ -81,8 +82,8 @@ def _test_rows(
             weight @ _variance_of_square(curvature),
             weight**2 @ gradient**2,
             xp.sum(_variance_of_square(weight * curvature)),
-            weight @ _is_fractional(batch.y),
-            weight @ _is_fractional(batch.y * weight),
+            weight @ _is_fractional(values_of(batch.y)),
+            weight @ _is_fractional(values_of(batch.y) * weight),
         )
 
     totals = map(float, rows.sum(sums, hint))

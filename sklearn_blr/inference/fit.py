@@ -15,6 +15,7 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.inference.dispersion import warn_of_overdispersion
 from sklearn_blr.inference.gauss_newton import fit_by_gauss_newton
 from sklearn_blr.inference.hierarchy import fit_hierarchy
+from sklearn_blr.inference.hyperparameters.coupling import with_value_uncertainty
 from sklearn_blr.inference.large.fit import fit_large
 from sklearn_blr.inference.linear import explaining_undetermined, linear_driver
 from sklearn_blr.inference.minibatch import fit_by_minibatches
@@ -62,7 +63,7 @@ def fit_quietly(problem: Problem, start: FitResult | None) -> FitResult:
                 result = problem.result(driver(problem, start))
     if settings.hidden_layer_sizes or not settings.solver.has_posterior:
         return result
-    return replace(result, factors=problem.factors)
+    return replace(with_value_uncertainty(result, problem), factors=problem.factors)
 
 
 def warn_if_unreliable(problem: Problem, result: FitResult) -> None:

@@ -82,7 +82,7 @@ def first_gaussian(
     """
     scales = first_scales(problem, start)
     mean = np.zeros(problem.model.n_weights)
-    mean[-1] = problem.first_output
+    mean[problem.prior.width - 1] = problem.first_output
     q = Gaussian.unit(mean, problem.settings.structure(problem.likelihood.n_outputs))
     if start is not None:
         with suppress(InvalidCandidate):

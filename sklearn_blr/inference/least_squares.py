@@ -46,13 +46,20 @@ def fit_least_squares(problem: Problem, start: FitResult | None) -> Component:
     """Fit from a large table's Gram matrix if that is accurate enough, and else by QR."""
     rows = problem.rows
     design = problem.scaling.design.to(rows.device)
-    if rows.n_rows > 2 * design.width and rows.n_rows * design.width**2 > LARGE_WORK:
+    if problem.reduced_rows is not None or suits_gram(problem):
         with suppress(InvalidCandidate):
-            reduced_rows = root_by_gram(design, rows)
+            reduced_rows = problem.reduced_rows
+            reduced_rows = root_by_gram(design, rows) if reduced_rows is None else reduced_rows
             component = _fit(problem, start, reduced_rows)
             if _gram_amplification(problem, component, reduced_rows) < _GRAM_AMPLIFICATION:
                 return component
     return _fit(problem, start, root_by_qr(design, rows))
+
+
+def suits_gram(problem: Problem) -> bool:
+    """Return whether the table is large enough for a Gram matrix to save much time over QR."""
+    n_rows, width = problem.rows.n_rows, problem.scaling.design.width
+    return n_rows > 2 * width and n_rows * width**2 > LARGE_WORK
 
 
 def _gram_amplification(problem: Problem, component: Component, reduced_rows: Array) -> float:

@@ -52,7 +52,7 @@ def first_weights(problem: Problem, start: FitResult | None) -> Array:
     if not problem.model.is_linear:
         draws = problem.settings.rng.standard_normal(weights.size)
         weights = typical_sizes(problem, problem.model) * draws
-    weights[-1] += problem.first_output
+    problem.model.layers(weights)[-1][0, -1] += problem.first_output
     return weights
 
 

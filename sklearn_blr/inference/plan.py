@@ -8,6 +8,7 @@ import numpy as np
 
 from sklearn_blr.families.stochastic import Bernoulli, MeanField
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.likelihoods.ordinal import MAX_ORDERED_CLASSES
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.solvers.table import SOLVER_SPECS, Exact, Online
 
@@ -41,7 +42,8 @@ def network_for(settings: Settings, n_features: int, n_classes: int) -> Network:
 
     With K >= 3 classes, a minibatch solver gets K outputs. Other solvers get K - 1 contrasts.
     """
-    n_outputs = n_classes - (not settings.solver.is_stochastic) if n_classes > 2 else 0
+    is_softmax = settings.traits.is_softmax(n_classes)
+    n_outputs = n_classes - (not settings.solver.is_stochastic) if is_softmax else 0
     sizes = (n_features, *settings.hidden_layer_sizes, n_outputs or settings.traits.n_outputs)
     return Network(sizes, settings.activation, settings.fit_intercept)
 
@@ -192,6 +194,11 @@ def _check_likelihood(settings: Settings, n_classes: int) -> None:
             f"Only binary classification is supported by likelihood={settings.likelihood_class}(), "
             f"and y has {n_classes} classes. Use likelihood='logistic', or a OneVsRestClassifier."
         )
+    if traits.is_ordered and n_classes > MAX_ORDERED_CLASSES:
+        raise ValueError(
+            f"Ordinal is limited to {MAX_ORDERED_CLASSES} classes, and y has {n_classes:,}. Merge "
+            "neighbouring classes, or use BLRRegressor."
+        )
     if solver.at_mean and not solver.is_stochastic and not traits.smooth:
         raise ValueError(
             f"solver={solver.name!r} needs a second derivative, which likelihood="
@@ -223,7 +230,7 @@ def _check_terms(settings: Settings, n_features: int) -> None:
     """Refuse terms whose priors this model cannot have."""
     if (terms := settings.terms) is None:
         return
-    if settings.n_classes > 2 and terms.mean.any():
+    if settings.traits.is_softmax(settings.n_classes) and terms.mean.any():
         raise ValueError(
             "With three or more classes a column has a weight for each class, so one prior mean "
             "cannot describe it. Leave Linear's mean at 0."
@@ -257,7 +264,8 @@ def _suits_gauss_newton(settings: Settings, n_rows: int, n_features: int, n_clas
         return True
     size = network_for(settings, n_features, n_classes).n_weights
     is_small = size <= AUTO_FULL_WEIGHTS and n_rows * size**2 <= _AUTO_GAUSS_NEWTON_WORK
-    return is_small and n_classes <= 2 and not settings.minibatch_for(n_rows)
+    is_softmax = settings.traits.is_softmax(n_classes)
+    return is_small and not is_softmax and not settings.minibatch_for(n_rows)
 
 
 def _check_network(settings: Settings, network: Network, n_rows: int) -> None:
@@ -312,7 +320,7 @@ def _check_stochastic(settings: Settings) -> None:
         raise ValueError(
             f"solver={solver.name!r} cannot fit a linear model with "
             f"likelihood={settings.traits.name!r}: "
-            "weights of one fixed size cannot follow the log of the noise. Use solver='auto', or "
+            "weights of one fixed size cannot follow its second output. Use solver='auto', or "
             "give hidden_layer_sizes."
         )
     if solver.family is Bernoulli and _has_flat_weights(settings):

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import BlockHint, Rows, Source
 from sklearn_blr.data.factors import Indicators
 from sklearn_blr.data.scaling import Scaling, scaled_target
@@ -63,6 +63,9 @@ class Problem:
     design_effect: float  # the factor by which class weights overstate the rows' information
     # Weighted values of y that stand in for a stream's earlier rows. X has their outputs' moments.
     past_fits: Rows | None = None
+    # The gradient of that stand-in's loss in the weights, under any values of the likelihood.
+    past_gradient: Callable[[ObservationModel], Array] | None = None
+    reduced_rows: Array | None = None  # as from `root_by_gram`, if a pass has been made already
     report: Report = silent  # shows the progress after each update
 
     @property
@@ -114,10 +117,18 @@ class Problem:
         """The divisor of the loss: the user's temperature, times the design effect."""
         return self.settings.temperature * self.design_effect
 
-    @property
+    @cached_property
     def constant(self) -> float:
         """The part of the free energy that no parameter changes."""
-        return self.likelihood.constant(self.total_weight / self.settings.temperature)
+        constant = self.likelihood.constant(self.total_weight / self.settings.temperature)
+        if self.scaling.mean_size == 1 or not self.traits.conjugate:
+            return constant
+        # A squared loss is multiplied by the noise's precision, so it cannot hold this term.
+        (logs,) = self.rows.sum(
+            lambda batch: (batch.weight @ namespace(batch.y).log(batch.y[:, 1]),),
+            BlockHint(16, n_sums=1),
+        )
+        return constant - float(logs) / self.row_share / self.settings.temperature / 2
 
     @property
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:

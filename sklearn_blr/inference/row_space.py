@@ -16,6 +16,7 @@ from sklearn_blr.backend.sparse import dense
 from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.data.scaling import Design, Scaling
 from sklearn_blr.data.source import take_columns
+from sklearn_blr.data.target import shifted_values
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import DenseCovariance, RowSpace, RowSpaceCovariance
 from sklearn_blr.families.fitted import RowSpaceGaussian
@@ -69,7 +70,7 @@ def projected(problem: Problem, space: RowSpace) -> Problem:
         offset = rows.batch(slice(None)).shifted(prior_outputs)[:, 0]
     rows = replace(rows, X=device.xp.concat(features, axis=1), offset=offset)
     if offset is not None and problem.traits.conjugate:
-        rows = replace(rows, y=rows.y - offset, offset=None)
+        rows = replace(rows, y=shifted_values(rows.y, -offset), offset=None)
     prior = replace(
         problem.prior,
         fixed=np.append(np.zeros(space.rank), problem.prior.fixed[space.unshrunk]),

@@ -51,6 +51,8 @@ class Settings:
     named_precisions: dict[Any, Array] | None = None
     n_classes: int = 0  # 0 for regression
     class_weights: Array | None = None  # (classes,); the rows' weights already include them
+    class_order: tuple[Any, ...] | None = None  # the labels of ordered classes, if they are given
+    class_ranks: tuple[int, ...] | None = None  # of ordered classes, from the lowest
     is_stream: bool = False  # whether the rows come from `partial_fit`
     may_have_past: bool = False  # whether a stream's discarded rows may be part of the fit
     is_partitioned: bool = False  # whether the rows are a Dask collection
@@ -99,8 +101,8 @@ class Settings:
 
     @property
     def n_outputs(self) -> int:
-        """The number of the model's outputs. Three or more classes count one each."""
-        return self.n_classes if self.n_classes > 2 else self.traits.n_outputs
+        """The number of the model's outputs. Under softmax the classes count one each."""
+        return self.n_classes if self.traits.is_softmax(self.n_classes) else self.traits.n_outputs
 
     def minibatch_for(self, n_rows: int) -> int | None:
         """Return the batch size that the user asked for, or None if it does not apply.
@@ -128,6 +130,7 @@ class Settings:
             temperature=self.temperature,
             from_gram=bool(self.hidden_layer_sizes) or self.has_hierarchy or self.is_large,
             is_large=self.is_large,
+            class_ranks=self.class_ranks,
             has_groups=self.groups is not None,
         )
         return self.likelihood.configured(context)

@@ -15,8 +15,16 @@ from sklearn_blr.likelihoods.heteroscedastic import Heteroscedastic as Heterosce
 from sklearn_blr.likelihoods.poisson import Poisson as Poisson
 from sklearn_blr.likelihoods.negative_binomial import NegativeBinomial as NegativeBinomial
 from sklearn_blr.likelihoods.gamma import Gamma as Gamma
+from sklearn_blr.likelihoods.binomial import Binomial as Binomial
+from sklearn_blr.likelihoods.tweedie import Tweedie as Tweedie
+from sklearn_blr.likelihoods.beta import Beta as Beta
+from sklearn_blr.likelihoods.log_normal import LogNormal as LogNormal
+from sklearn_blr.likelihoods.weibull import Weibull as Weibull
+from sklearn_blr.likelihoods.zero_inflated import ZeroInflated as ZeroInflated
+from sklearn_blr.likelihoods.censored import Censored as Censored
 from sklearn_blr.likelihoods.logistic import Logistic as Logistic
 from sklearn_blr.likelihoods.probit import Probit as Probit
 from sklearn_blr.likelihoods.hinge import Hinge as Hinge
+from sklearn_blr.likelihoods.ordinal import Ordinal as Ordinal
 
 __all__ = registry.register_all(globals())

@@ -8,20 +8,30 @@ the predictive distribution.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 
 from sklearn_blr.backend import Array, checks, like, namespace
 from sklearn_blr.backend.special import expit, softmax
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.data.scaling import scaling_of
+from sklearn_blr.data.source import add
+from sklearn_blr.data.target import values_and_sizes, values_of
 from sklearn_blr.likelihoods.integration import quadrature_terms
-from sklearn_blr.likelihoods.learning import Coordinates, minimize_cost
+from sklearn_blr.likelihoods.learning import (
+    DIFFERENCE,
+    Coordinates,
+    Derivatives,
+    differences,
+    minimize_cost,
+    stencil,
+)
+from sklearn_blr.likelihoods.links import inverse_link
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.likelihoods.regression_mixture import Modes
 from sklearn_blr.likelihoods.robust import target_quantile
@@ -70,6 +80,23 @@ def one_output(loss: Array, gradient: Array, curvature: Array) -> RowTerms:
     return RowTerms(loss, gradient[:, None], curvature[:, None])
 
 
+def by_kind(kinds: Iterable[tuple[Array, Callable[..., RowTerms]]], *columns: Array) -> RowTerms:
+    """Return the terms of rows of several kinds, given each kind's mask (n,) and its function.
+
+    A function takes its own rows of the `columns`. Every row must be of exactly one kind.
+    """
+    xp, positions, parts = namespace(columns[0]), [], []
+    for mask, function in kinds:
+        (rows,) = xp.nonzero(mask)
+        if rows.shape[0] == mask.shape[0]:
+            return function(*columns)
+        if rows.shape[0]:
+            positions.append(rows)
+            parts.append(function(*(xp.take(column, rows, axis=0) for column in columns))[:3])
+    order = xp.argsort(xp.concat(positions))
+    return RowTerms(*(xp.take(xp.concat(own), order, axis=0) for own in zip(*parts, strict=True)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class ObservationModel:
     """The distribution of y given a row's outputs f. It sees neither X nor the sample weights.
@@ -86,6 +113,10 @@ class ObservationModel:
     # The smallest standard deviation of the noise that may be learnt. It is in scaled units or,
     # under a log link, a share of y's mean.
     least_noise: float = field(default=0.0, repr=False)
+    # The mean of the training rows' sizes, by which the bounds and hyperpriors of a noise scale.
+    typical_size: float = field(default=1.0, repr=False)
+    # In a prediction, each new row's size, of shape (n, 1). In a fit, y holds the sizes.
+    size: Array = field(default=1.0, repr=False, compare=False)
     # The names of the hyperparameters that are not learnt.
     fixed: frozenset[str] = field(default=frozenset(), repr=False)
     # The learnt hyperparameters at the start of the fit, as a point of `Coordinates`.
@@ -117,7 +148,12 @@ class ObservationModel:
         if (scale := self.given_values.get("scale")) is not None:
             _refuse_disproportion(scale, context.scaling.target_scale)
         least_noise = context.scaling.least_noise(context.total_weight)
-        return replace(self, target_scale=context.scaling.target_scale, least_noise=least_noise)
+        return replace(
+            self,
+            target_scale=context.scaling.target_scale,
+            least_noise=least_noise,
+            typical_size=context.scaling.mean_size,
+        )
 
     # The outputs
 
@@ -144,7 +180,9 @@ class ObservationModel:
         """Return a constant output that roughly fits y, at which a fit starts."""
         if self.traits.link == "identity":
             return target_quantile(rows, 0.5)
-        return _log_rate(rows) if self.traits.link == "log" else 0.0
+        if self.traits.is_for_classes:
+            return 0.0
+        return _constant_output(rows, self.traits)
 
     # The loss, which is minus the log-likelihood
 
@@ -156,6 +194,11 @@ class ObservationModel:
         when it is not smooth.
         """
         return 1.0
+
+    @property
+    def noise_width(self) -> float:
+        """The distance in the first output over which the chance of passing a bound changes."""
+        return self.width
 
     @property
     def n_logits(self) -> int:
@@ -182,6 +225,13 @@ class ObservationModel:
         """
         return one_output(*quadrature_terms(partial(self.pointwise, y), mean, variance, self.width))
 
+    def log_tails(self, y: Array, *outputs: Array) -> tuple[Array, Array, Array]:
+        """Return the logs of the mass below y and above y, and of the rate at which it crosses y.
+
+        That rate is minus the cdf's derivative in the first output. `Censored` needs this method.
+        """
+        raise NotImplementedError
+
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
         """Return the loss of each of n rows for each of C Markov chains, (C, n), on the host.
 
@@ -199,8 +249,9 @@ class ObservationModel:
         self, y: Array, outputs: Array, values: Mapping[str, Array]
     ) -> Iterator[RowTerms]:
         if not values:  # One call then serves all chains.
-            flat = self.terms(np.tile(y, outputs.shape[1]), outputs.reshape(len(outputs), -1).T)
-            yield from map(RowTerms, *(t.reshape(-1, y.size, *t.shape[1:]) for t in flat[:3]))
+            repeated = np.concatenate([y] * outputs.shape[1])
+            flat = self.terms(repeated, outputs.reshape(len(outputs), -1).T)
+            yield from map(RowTerms, *(t.reshape(-1, len(y), *t.shape[1:]) for t in flat[:3]))
             return
         for chain in range(outputs.shape[1]):
             own = {name: float(column[chain, 0]) for name, column in values.items()}
@@ -231,7 +282,7 @@ class ObservationModel:
     def baseline_misfit(self, rows: Rows, output: float) -> float:
         """Return the `log_misfit` of a model that ignores X, given its `initial_output`."""
         batch = rows.batch(slice(None))
-        outputs = like(np.full((rows.n_rows, self.n_outputs), output), batch.y)
+        outputs = like(np.tile(output * np.eye(1, self.n_outputs), (rows.n_rows, 1)), batch.y)
         total = batch.weight @ self.terms(batch.y, batch.shifted(outputs)).loss
         return self.log_misfit(float(total) / rows.total_weight)
 
@@ -284,7 +335,7 @@ class ObservationModel:
         return self
 
     @property
-    def noise_variance(self) -> float:
+    def noise_variance(self) -> Array:
         """The posterior mean of a Gaussian noise's variance, in the squared units of y."""
         raise NotImplementedError
 
@@ -313,15 +364,16 @@ class ObservationModel:
         """Return the model with starting values, which are those that suit a constant `output`."""
         if self.learnt is None:
             return self
-        return self.initialized_from(RowFits.of_constant(rows, output, temperature), output)
+        fits = RowFits.of_constant(rows, output, temperature, self.n_outputs)
+        return self.initialized_from(fits, output)
 
     def initialized_from(self, fits: RowFits, output: float) -> Self:
         """Return what `initialized` does, given the rows with that constant as their output."""
         if self.learnt is None:
             return self
         model = self
-        y, weight = fits.distribution(lambda fit: fit.y)
-        if self.traits.link == "log":
+        y, weight = fits.distribution(lambda fit: values_of(fit.y))
+        if self.traits.link != "identity" and not self.traits.is_for_classes:
             model = replace(self, least_noise=_least_relative_noise(y, weight))
         model = model.at_start(fits, y, weight, output)
         assert model.learnt is not None
@@ -342,15 +394,44 @@ class ObservationModel:
         learnt = self.learnt
         assert learnt is not None
 
-        def costs(points: Array) -> Array:
-            values = [learnt.values_at(point) for point in points]
-            models = [self.with_values(each) for each in values]
-            losses = _expected_losses if fits.n_effective is None else _laplace_losses
-            return losses(models, fits) + list(map(learnt.hyperprior_loss, values))
+        def model_at(point: Array) -> Self:
+            return self.with_values(learnt.values_at(point))
 
-        point, distance, errors = minimize_cost(costs, learnt)
+        def cost(point: Array) -> float:
+            losses = _expected_losses if fits.n_effective is None else _laplace_losses
+            return losses([model_at(point)], fits)[0] + learnt.hyperprior_derivatives(point)[0]
+
+        def derivatives(point: Array) -> Derivatives:
+            if fits.n_effective is None:
+                own = model_at(point)
+                of_rows = fits.sum(lambda fit: own.value_derivatives(*fit)[:3])
+            else:
+                losses = _laplace_losses([model_at(point + s) for s in stencil(point.size)], fits)
+                gradient, hessian = (matrix @ losses for matrix in differences(point.size))
+                of_rows = losses[-1], gradient, hessian.reshape(point.size, -1)
+            return add(of_rows, learnt.hyperprior_derivatives(point))
+
+        point, distance, errors = minimize_cost(cost, derivatives, learnt)
         stds = {p.name: float(error) for p, error in zip(learnt.parameters, errors, strict=True)}
         return replace(self.moved_to(point), log_stds=stds), distance
+
+    def value_derivatives(
+        self, y: Array, weight: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return the rows' summed expected loss, and its gradient and Hessian in the P values.
+
+        The last result (n, outputs, P) is the derivative of each row's own gradient in the values.
+        These derivatives are in the coordinates of `learnt`, and by default are finite differences.
+        """
+        assert self.learnt is not None
+        xp, point, size = namespace(mean), self.learnt.point, len(self.learnt.names)
+        models = (self.with_values(self.learnt.values_at(point + s)) for s in stencil(size))
+        terms = [model.expected_terms(y, mean, variance) for model in models]
+        losses = xp.stack([weight @ each.loss for each in terms])
+        gradient, hessian = (like(matrix, mean) @ losses for matrix in differences(size))
+        cross = [terms[k].gradient - terms[size + k].gradient for k in range(size)]
+        hessian = xp.reshape(hessian, (size, size))
+        return losses[-1], gradient, hessian, xp.stack(cross, axis=2) / (2 * DIFFERENCE)
 
     def marginals(self) -> tuple[Marginal, ...]:
         """Return the posterior of each learnt value, as a normal in its log, cut at its bounds."""
@@ -405,6 +486,24 @@ class ObservationModel:
         xp = namespace(mean)
         first = variance[:, 0, :1] if self.is_joint else variance[:, :1]
         return mean[:, :1], xp.sqrt(xp.maximum(first, 0.0))
+
+    @property
+    def uncensored(self) -> ObservationModel:
+        """The model of y itself, which is this one unless it sees only bounds."""
+        return self
+
+    @property
+    def mean_factor(self) -> Array:
+        """The expected value of y over the inverse link of the first output."""
+        return 1.0
+
+    def expected_y(self, outputs: Array) -> Array:
+        """Return E[y | f], ``(n, draws)``, for each draw of the outputs."""
+        return self.mean_factor * inverse_link(self.traits.link, outputs[:, 0, :])
+
+    def linked_moments(self, *moments: Array) -> tuple[Array, Array]:
+        """Return the mean and the sd of the link of ``E[y | f] / mean_factor``."""
+        return moments[0], moments[1]
 
     def draw_outputs(self, z: Array, *moments: Array) -> Array:
         """Turn standard normal draws ``(n, outputs, draws)`` into outputs, on the host."""
@@ -475,8 +574,8 @@ class Likelihood(BaseEstimator):
 
     Attributes
     ----------
-    link : "identity" or "log", default="identity"
-        For a regressor: whether the prediction is f or exp(f).
+    link : "identity", "log" or "logit", default="identity"
+        For a regressor: whether the prediction is f, exp(f) or sigmoid(f).
     calibrate : bool, default=True
         Whether to estimate the posterior's width from the variance of the rows' gradients (a
         sandwich estimate), because a loss has an arbitrary scale. Set it to False if the loss is
@@ -495,6 +594,12 @@ class Likelihood(BaseEstimator):
             for name in names
             if (value := getattr(self, name, None)) is not None
         }
+
+    def _with_values(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy with these learnt values in place of parameters of None."""
+        fitted = clone(self)
+        vars(fitted).update({n: v for n, v in values.items() if getattr(self, n, 0) is None})
+        return fitted
 
     def _observation_model(self) -> ObservationModel:
         """Return the observation model, with the given parameters fixed."""
@@ -522,7 +627,10 @@ def _laplace_losses(models: Sequence[ObservationModel], fits: RowFits) -> Array:
 
     def block(fit: RowFit) -> tuple[Array, ...]:
         terms = (model.terms(fit.y, fit.mean) for model in models)
-        return tuple(fit.weight @ part for t in terms for part in (t.loss, t.curvature[:, 0]))
+        firsts = (
+            (t.loss, t.curvature[(slice(None), *[0] * (t.curvature.ndim - 1))]) for t in terms
+        )
+        return tuple(fit.weight @ part for pair in firsts for part in pair)
 
     assert fits.n_effective is not None
     losses, curvatures = np.reshape(fits.sum(block), (-1, 2)).T
@@ -538,16 +646,22 @@ def _refuse_disproportion(scale: float, target_scale: float) -> None:
         )
 
 
-def _log_rate(rows: Source) -> float:
-    """Return the constant log rate that reproduces the total of y. A total of 0 counts as 1/2."""
+def _constant_output(rows: Source, traits: Traits) -> float:
+    """Return the constant log or logit that reproduces the total of y, nearly so if that is 0."""
 
     def sums(batch: Batch) -> tuple[Array, Array]:
-        xp = namespace(batch.y)
-        weight, offset = batch.weight, batch.offset
-        return weight @ batch.y, xp.sum(weight) if offset is None else weight @ xp.exp(offset)
+        xp, (y, sizes) = namespace(batch.y), values_and_sizes(batch.y)
+        shift = batch.shifted(xp.zeros_like(y[:, None]))[:, 0]
+        if traits.sizes == "trials":
+            return batch.weight @ y, batch.weight @ (sizes + 0 * y)
+        weight = batch.weight * sizes
+        return weight @ y, weight @ xp.exp(shift if traits.link == "log" else 0 * shift)
 
-    total, exposure = rows.sum(sums, BlockHint(32, n_sums=2))
-    return math.log(total if total > 0 else 0.5) - math.log(float(exposure))
+    total, exposure = map(float, rows.sum(sums, BlockHint(32, n_sums=2)))
+    if traits.link == "log":
+        return math.log(total if total > 0 else 0.5) - math.log(exposure)
+    extra = 0.0 if 0 < total < exposure else 0.5
+    return math.log((total + extra) / (max(exposure - total, 0.0) + extra))
 
 
 def _least_relative_noise(y: Array, weight: Array) -> float:

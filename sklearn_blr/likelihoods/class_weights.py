@@ -64,6 +64,8 @@ class ScoreVariance(ObservationModel):
         weights = like(self.class_weights, terms.gradient)
         if n_classes == 2:
             variance = _two_classes(terms, terms_at(1 - y).gradient, y, weights)
+        elif self.loss.traits.is_ordered:
+            variance = _ordered_classes(terms_at, y, weights)
         elif not self.is_joint:
             variance = _separate_logits(terms, y, weights)
         else:
@@ -86,6 +88,19 @@ def _two_classes(terms: RowTerms, other_gradient: Array, y: Array, weights: Arra
         * (own_weight * own_slope + other_weight * other_slope)
         / (own_slope + other_slope + _TINY)
     )
+
+
+def _ordered_classes(terms_at: Callable[[Array], RowTerms], y: Array, weights: Array) -> Array:
+    """Return each row's J, of shape (n, 1), from its terms under every label."""
+    xp = namespace(y)
+    by_label = [terms_at(xp.full_like(y, label)) for label in range(weights.shape[0])]
+    chances = xp.stack([xp.exp(-each.loss) for each in by_label], axis=1)
+    slopes = xp.concat([each.gradient for each in by_label], axis=1)
+    curvatures = xp.concat([each.curvature for each in by_label], axis=1)
+    # The ratio to the mean curvature makes J equal H if all class weights are 1.
+    squares = chances * slopes**2
+    ratio = (squares @ weights) / (xp.sum(squares, axis=1) + _TINY)
+    return (xp.sum(curvatures * one_hot(y, weights.shape[0]), axis=1) * ratio)[:, None]
 
 
 def _separate_logits(terms: RowTerms, y: Array, weights: Array) -> Array:

@@ -29,6 +29,11 @@ class CountModel(ObservationModel):
     def overdispersion(self) -> float:
         return 0.0
 
+    def zero_loss(self, f: Array) -> tuple[Array, Array]:
+        """Return the loss of a count of zero, and its slope."""
+        rate = namespace(f).exp(namespace(f).minimum(f, MAX_EXPONENT))
+        return rate, rate
+
     def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
         log_rate = outputs[:, 0, :]
         if self.overdispersion:

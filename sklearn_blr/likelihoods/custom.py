@@ -14,9 +14,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, like, namespace
+from sklearn_blr.backend import Array, as_float, clip, like, namespace
 from sklearn_blr.data import Source
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.links import link_function
 from sklearn_blr.likelihoods.robust import robust_std
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits, smoothing_variance
 from sklearn_blr.likelihoods.traits import FitContext, Traits
@@ -37,7 +38,7 @@ _CURVATURE_STD = 0.3
 _EXPECTATION_RULE = (41, 5.0)
 _SLOPE_RULE = (3, 1.7)
 _CURVATURE_RULE = (9, 3.0)
-# Under a log link, the output that fits a y of zero best is taken to be the log of this.
+# A y at the end of the link's range is taken to be this far inside, to give it a best output.
 _LEAST_TARGET = 1e-10
 
 
@@ -69,9 +70,9 @@ class CustomModel(ObservationModel):
     @classmethod
     def of(cls, likelihood: Any, *, for_classes: bool) -> Self:
         """Validate the user's likelihood object, and return its model."""
-        if likelihood.link not in ("identity", "log"):
+        if likelihood.link not in ("identity", "log", "logit"):
             raise ValueError(
-                f"{type(likelihood).__name__}.link must be 'identity' or 'log'; "
+                f"{type(likelihood).__name__}.link must be 'identity', 'log' or 'logit'; "
                 f"got {likelihood.link!r}."
             )
         link = "margin" if for_classes else likelihood.link
@@ -82,6 +83,7 @@ class CustomModel(ObservationModel):
         return Traits(
             CUSTOM_NAME,
             self.link,
+            support={"margin": "classes", "logit": "proportions"}.get(self.link, "real"),
             user_defined=True,
             smooth=False,
             normalized=False,
@@ -172,7 +174,8 @@ class CustomModel(ObservationModel):
             self._smoothed(y, mean, _CURVATURE_STD * size, _CURVATURE_RULE).curvature
         )
         if self.link != "margin":
-            perfect = xp.log(xp.maximum(y, _LEAST_TARGET)) if self.link == "log" else y
+            low, high = self.traits.limits
+            perfect = link_function(self.link, clip(y, low + _LEAST_TARGET, high - _LEAST_TARGET))
             loss = loss - self.losses(y, perfect)
         return RowTerms(*(xp.astype(part, outputs.dtype) for part in (loss, slope, curvature)))
 

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy import special
 
-from sklearn_blr.backend import Array, as_float, namespace
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
-from sklearn_blr.likelihoods.log_ratio import LogRatio, rough_log_amounts
+from sklearn_blr.backend import Array, like, namespace, to_host
+from sklearn_blr.backend import special as sf
+from sklearn_blr.likelihoods.base import Likelihood
+from sklearn_blr.likelihoods.elementwise import ElementwiseModel
+from sklearn_blr.likelihoods.hyperpriors import HalfCauchyVariance
+from sklearn_blr.likelihoods.log_ratio import LogRatio, log_peak, rough_log_amounts
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
-from sklearn_blr.priors.hyperpriors import HalfCauchy
 
 _TRAITS = Traits(
     "gamma",
     "log",
     support="positive",
+    sizes="precision",
     includes_normalizer=True,
     flat_intercept=True,
     overdispersion_advice="Its tail is heavier than a gamma's: fit log(y) with 'gaussian'.",
 )
-# Above this shape, the terms of the normaliser cancel, while Stirling's series is exact to
-# rounding.
-_STIRLING_SHAPE = 1e4
 # The smallest shape that may be learnt. With less, most draws would underflow to zero.
 _LEAST_SHAPE = 1e-3
 # The smallest ratio of y's standard deviation to its mean. It keeps an exact fit's shape finite.
@@ -35,10 +33,11 @@ _LEAST_RELATIVE_NOISE = 1e-5
 
 
 @dataclass(frozen=True)
-class GammaModel(ObservationModel):
-    """y is gamma-distributed with the mean exp(f) and this `shape`."""
+class GammaModel(ElementwiseModel):
+    """y is gamma-distributed with the mean exp(f) and this `shape`, times the row's size."""
 
     shape: float = 1.0
+    slack: ClassVar[float] = 0.0
     curvature_slopes: ClassVar = ((-1.0,),)
 
     @property
@@ -47,68 +46,65 @@ class GammaModel(ObservationModel):
 
     def declared(self) -> tuple[Hyperparameter, ...]:
         high = max(self.least_noise, _LEAST_RELATIVE_NOISE) ** -2
+        low, high, unit = (each / self.typical_size for each in (_LEAST_SHAPE, high, 1.0))
         return (
             Hyperparameter(
-                "shape", self.shape, HalfCauchy(), low=_LEAST_SHAPE, high=high, noise_power=-1.0
+                "shape", self.shape, HalfCauchyVariance(unit), low=low, high=high, noise_power=-1.0
             ),
         )
 
-    def _terms_at(self, y: Array, mean: Array, variance: Array | float) -> RowTerms:
-        """Return the expected terms in closed form, for outputs with these moments, each (n,)."""
-        xp = namespace(mean)
-        shape = self.shape
-        normalizer = shape - shape * math.log(shape) + math.lgamma(shape)
-        if shape > _STIRLING_SHAPE:
-            normalizer = math.log(2 * math.pi / shape) / 2 + 1 / (12 * shape)
-        log_y = xp.log(y)
-        relative_error = xp.expm1(log_y - mean + variance / 2)
-        loss = shape * (relative_error - (log_y - mean)) + log_y + normalizer
-        return one_output(
-            loss, -shape * relative_error, shape * xp.exp(log_y - mean + variance / 2)
-        )
+    @property
+    def noise_width(self) -> float:
+        return min(self.shape**-0.5, 1.0)
 
-    def terms(self, y: Array, outputs: Array) -> RowTerms:
-        return self._terms_at(y, outputs[:, 0], 0.0)
+    def kernel(self, y: Array, size: Array, f: Array) -> tuple[Array, Array, Array]:
+        return self.expected_kernel(y, size, f, 0.0)
 
-    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        shape, log_y = values.get("shape", self.shape), np.log(y)
-        exact = shape - shape * np.log(shape) + special.gammaln(shape)
-        stirling = np.log(2 * np.pi / shape) / 2 + 1 / (12 * shape)
-        log_ratios = log_y - outputs[0]
-        misfit = shape * (np.expm1(log_ratios) - log_ratios)
-        return misfit + log_y + np.where(shape > _STIRLING_SHAPE, stirling, exact)
+    def expected_kernel(
+        self, y: Array, size: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array]:
+        xp, shape = namespace(mean), self.shape * size
+        log_ratio = xp.log(y) - mean
+        error = xp.expm1(log_ratio + variance / 2)
+        return shape * (error - log_ratio), -shape * error, shape * xp.exp(log_ratio + variance / 2)
 
-    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        return -values.get("shape", self.shape) * np.expm1(np.log(y) - outputs)
+    def normalizer(self, y: Array, size: Array) -> Array:
+        return namespace(y).log(y) - log_peak(like(self.shape, y) * size)
 
-    def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
-        return self._terms_at(y, mean[:, 0], as_float(variance[:, 0]))
+    def log_tails(self, y: Array, *outputs: Array) -> tuple[Array, Array, Array]:
+        xp, (f,) = namespace(y), outputs
+        shape = like(self.shape, f)
+        scaled, shapes = xp.broadcast_arrays(shape * y * xp.exp(-f), shape)
+        below, above = (xp.log(tail(shapes, scaled)) for tail in (sf.gammainc, sf.gammaincc))
+        return below, above, log_peak(shape) - self.kernel(y, 1.0, f)[0]
+
+    def _shapes(self, reference: Array) -> Array:
+        return self.shape * self.size + namespace(reference).zeros_like(reference)
 
     def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
-        center = outputs[:, 0, :]
-        return np.exp(center + np.log(rng.gamma(self.shape, 1 / self.shape, center.shape)))
+        center, shape = outputs[:, 0, :], self.shape * self.size
+        return np.exp(center + np.log(rng.gamma(shape, 1 / shape, center.shape)))
 
     def noise_std(self, *moments: Array) -> Array:
-        center, sd = moments
-        return namespace(sd).exp(center + sd**2 - 0.5 * math.log(self.shape))
+        xp, (center, sd) = namespace(moments[0]), moments
+        return xp.exp(center + sd**2 - 0.5 * xp.log(self._shapes(sd)))
 
     def cdf(self, y: Array, *moments: Array) -> Array:
-        xp = namespace(y)
-        center, sd = moments
+        xp, (center, sd) = namespace(y), moments
         x = xp.log(xp.where(y > 0, y, 1.0)) - center
-        return xp.where(y > 0, LogRatio(xp.full_like(y, self.shape)).convolved_cdf(x, sd), 0.0)
+        return xp.where(y > 0, LogRatio(self._shapes(y)).convolved_cdf(x, sd), 0.0)
 
     def logpdf(self, y: Array, *moments: Array) -> Array:
-        xp = namespace(y)
-        center, sd = moments
+        xp, (center, sd), shapes = namespace(y), moments, self._shapes(y)
         log_y = xp.log(xp.where(y > 0, y, 1.0))
-        density = LogRatio(xp.full_like(y, self.shape)).convolved_logpdf(log_y - center, sd) - log_y
-        at_zero = sd**2 / 2 - center if self.shape == 1 else math.copysign(math.inf, 1 - self.shape)
+        density = LogRatio(shapes).convolved_logpdf(log_y - center, sd) - log_y
+        at_zero = xp.where(shapes == 1, sd**2 / 2 - center, (1 - shapes) * math.inf)
         return xp.where(y < 0, -math.inf, xp.where(y > 0, density, at_zero))
 
     def rough_quantiles(self, levels: Array, *moments: Array) -> Array:
         center, sd = moments
-        return namespace(sd).exp(rough_log_amounts(levels, center, sd, 1 / self.shape))
+        dispersion = 1 / (self.shape * np.asarray(to_host(self.size)))
+        return namespace(sd).exp(rough_log_amounts(levels, center, sd, dispersion))
 
 
 class Gamma(Likelihood):

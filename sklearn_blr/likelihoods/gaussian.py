@@ -12,13 +12,16 @@ from scipy.special import chdtri, ndtr
 
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import Rows, Source
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
+from sklearn_blr.data.target import values_and_sizes
+from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
 from sklearn_blr.priors.hyperpriors import GammaVariance, PrecisionPrior
 from sklearn_blr.priors.marginal import NORMAL_SCORES, Marginal
 
-_TRAITS = Traits("gaussian", "identity", conjugate=True, convex=True, flat_intercept=True)
+_TRAITS = Traits(
+    "gaussian", "identity", sizes="precision", conjugate=True, convex=True, flat_intercept=True
+)
 # The next three floors on the noise's standard deviation keep the precision of an exact fit finite.
 # This one is a share of y's standard deviation.
 _NOISE_FLOOR = 1e-10
@@ -65,31 +68,35 @@ class GaussianModel(ObservationModel):
             return Precision(
                 "noise_precision", (scaling.target_scale / self.scale) ** 2, count=count
             )
-        mean_square = scaling.target_mean_square
+        # The noise is that of a row of size 1, so larger rows can have more of it.
+        mean_square = scaling.target_mean_square * scaling.mean_size
         least_std = _GRAM_NOISE_FLOOR if context.from_gram else _NOISE_FLOOR
-        floor = 0.5 * count * (least_std**2 + mean_square * _ROUNDING_FLOOR**2)
+        floor = 0.5 * count * (scaling.mean_size * least_std**2 + mean_square * _ROUNDING_FLOOR**2)
         shape = _REML_PRIOR_SHAPE if context.has_groups else _PRIOR_SHAPE
         hyperprior = GammaVariance(shape, _PRIOR_SCALE * mean_square, floor)
         bound = scaling.least_noise(context.total_weight)
-        high = 1 / bound**2 if bound else math.inf
+        high = 1 / (scaling.mean_size * bound**2) if bound else math.inf
         return Precision("noise_precision", 1 / mean_square, hyperprior, count, high=high)
 
     def initial_output(self, rows: Source) -> float:
         return 0.0  # y is centred.
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
-        error = outputs - y[:, None]
-        return RowTerms(0.5 * error[:, 0] ** 2, error, namespace(error).ones_like(error))
+        y, size = values_and_sizes(y)
+        error = outputs[:, 0] - y
+        return one_output(
+            0.5 * size * error**2, size * error, size * namespace(error).ones_like(error)
+        )
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         terms = self.terms(y, mean)
-        return terms._replace(loss=terms.loss + 0.5 * variance[:, 0])
+        return terms._replace(loss=terms.loss + 0.5 * terms.curvature[:, 0] * variance[:, 0])
 
     def constant(self, count: float) -> float:
         return count * 0.5 * math.log(2 * math.pi) + count * math.log(self.target_scale)
 
     def baseline_misfit(self, rows: Rows, output: float) -> float:
-        return self.log_misfit(0.5)  # Scaled y has variance 1.
+        return self.log_misfit(0.5 * self.typical_size)  # Scaled y has variance 1.
 
     def declared(self) -> tuple[Hyperparameter, ...]:
         return (self.precision,)
@@ -139,8 +146,10 @@ class GaussianModel(ObservationModel):
         return replace(self, precision=self.precision.at(precision), dof=dof)
 
     @property
-    def noise_variance(self) -> float:
-        return variance_inflation(self.dof) * self.target_scale**2 / self.precision.value
+    def noise_variance(self) -> Array:
+        return (
+            variance_inflation(self.dof) * self.target_scale**2 / self.precision.value / self.size
+        )
 
 
 def variance_inflation(dof: float | None) -> float:

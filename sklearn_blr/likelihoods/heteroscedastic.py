@@ -15,6 +15,7 @@ from sklearn_blr.data import Source
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
 from sklearn_blr.likelihoods.integration import LOG_CUTOFF, add_deviations, normal_mixture
 from sklearn_blr.likelihoods.traits import FitContext, Traits
+from sklearn_blr.likelihoods.two_outputs import as_curvature, draws_of_pair, pair_moments
 
 _TRAITS = Traits(
     "heteroscedastic",
@@ -77,12 +78,8 @@ class HeteroscedasticModel(ObservationModel):
 
     def _with_cross_term(self, terms: RowTerms, cross: Array) -> RowTerms:
         """Return the terms with `cross` (n,) off the curvature's diagonal, if `joint`."""
-        if not self.joint:
-            return terms
-        xp = namespace(cross)
-        first, second = xp.unstack(terms.curvature, axis=1)
-        curvature = xp.reshape(xp.stack([first, cross, cross, second], axis=1), (-1, 2, 2))
-        return terms._replace(curvature=curvature)
+        first, second = namespace(cross).unstack(terms.curvature, axis=1)
+        return terms._replace(curvature=as_curvature(first, cross, second, self.joint))
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)
@@ -118,24 +115,16 @@ class HeteroscedasticModel(ObservationModel):
         return _N_CRPS_KNOTS
 
     def output_moments(self, mean: Array, variance: Array) -> tuple[Array, ...]:
-        """Return the mean and standard deviation of f0, the same for f1, and a slope.
-
-        The slope is the change in f0's conditional mean for one standard deviation of f1.
-        """
-        xp = namespace(mean)
-        center, sd = super().output_moments(mean, variance)
-        if not self.joint:
-            second, covariance = variance[:, 1:], xp.zeros_like(sd)
-        else:
-            second, covariance = variance[:, 1, 1:], variance[:, 0, 1:]
-        log_sd = xp.sqrt(xp.maximum(second, 0.0))
-        slope = covariance / xp.where(log_sd > 0, log_sd, math.inf)
-        return center, sd, mean[:, 1:], log_sd, xp.minimum(xp.maximum(slope, -sd), sd)
+        return pair_moments(mean, variance)
 
     def draw_outputs(self, z: Array, *moments: Array) -> Array:
-        center, sd, log_noise, log_sd, slope = moments
-        first = center + np.sqrt(sd**2 - slope**2) * z[:, 0] + slope * z[:, 1]
-        return np.stack([first, log_noise + log_sd * z[:, 1]], axis=1)
+        return draws_of_pair(z, *moments)
+
+    def log_tails(self, y: Array, *outputs: Array) -> tuple[Array, Array, Array]:
+        center, log_std = outputs
+        z = (y - center) * namespace(y).exp(-log_std)
+        density = -(z**2 + math.log(2 * math.pi)) / 2 - log_std
+        return sf.normal_log_cdf(z), sf.normal_log_cdf(-z), density
 
     def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
         return outputs[:, 0] + np.exp(outputs[:, 1]) * rng.standard_normal(outputs[:, 0].shape)

@@ -10,7 +10,13 @@ from sklearn_blr.likelihoods.integration import expected_ramp, output_std
 from sklearn_blr.likelihoods.traits import Traits
 
 _TRAITS = Traits(
-    "hinge", "margin", smooth=False, convex=True, normalized=False, needs_sandwich=True
+    "hinge",
+    "margin",
+    support="classes",
+    smooth=False,
+    convex=True,
+    normalized=False,
+    needs_sandwich=True,
 )
 # `terms` smooths the loss with a Gaussian of this standard deviation, in margins. More would bias
 # the fit, and less would make the gradient jump at the corner.

@@ -17,7 +17,7 @@ from sklearn_blr.backend.special import normal_cdf, normal_pdf
 _NODES_UP_TO_VARIANCE = ((1e-10, 2), (1e-3, 4), (0.03, 8), (0.3, 16), (math.inf, 40))
 # The smallest standard deviation for quadrature, in widths. The curvature is a difference of
 # slopes, which would be lost in rounding if the nodes were closer.
-_LEAST_RELATIVE_STD = 1e-6
+LEAST_RELATIVE_STD = 1e-6
 # The smallest variance of an output in the closed forms, which divide by its square root.
 _LEAST_VARIANCE = 1e-28
 # The most nodes that the trapezoid rule gives one row, which bounds the cost of an extreme outlier.
@@ -34,6 +34,13 @@ MAX_EXPONENT = 700.0
 Normals = Callable[[Array], tuple[Array, Array, Array]]
 
 
+def n_nodes_for(stds: Array) -> int:
+    """Return how many Gauss-Hermite nodes suit outputs with these `stds`, in widths of the loss."""
+    # On a GPU, using the most nodes is quicker than waiting to read the largest variance.
+    largest = float(namespace(stds).max(stds)) if device_of(stds).is_host else math.inf
+    return next((count for limit, count in _NODES_UP_TO_VARIANCE if largest * largest <= limit), 2)
+
+
 def quadrature_terms(
     function: Callable[[Array], Sequence[Array]], mean: Array, variance: Array, width: float
 ) -> tuple[Array, Array, Array]:
@@ -44,13 +51,8 @@ def quadrature_terms(
     over nodes, so that the steps of a fit descend that same sum.
     """
     xp = namespace(mean)
-    std = xp.sqrt(xp.maximum(as_float(variance[:, 0]), (_LEAST_RELATIVE_STD * width) ** 2))
-    # On a GPU, using the most nodes is quicker than waiting to read the largest variance.
-    largest_variance = (float(xp.max(std)) / width) ** 2 if device_of(std).is_host else math.inf
-    n_nodes = next(
-        (count for limit, count in _NODES_UP_TO_VARIANCE if largest_variance <= limit), 2
-    )
-    nodes, weights = hermite_rule(n_nodes, mean)
+    std = xp.sqrt(xp.maximum(as_float(variance[:, 0]), (LEAST_RELATIVE_STD * width) ** 2))
+    nodes, weights = hermite_rule(n_nodes_for(std / width), mean)
     loss, slope, *_ = function(mean[:, 0] + nodes[:, None] * std)
     return weights @ loss, weights @ slope, (weights * nodes) @ slope / std
 

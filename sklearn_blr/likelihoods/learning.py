@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from sklearn_blr.priors.hyperparameters import Hyperparameter
 # Steps are in unconstrained coordinates, which for a positive parameter means its log.
 
 # The step of the finite differences. The gradient is then accurate to about 1e-5.
-_DIFFERENCE = 0.01
+DIFFERENCE = 0.01
 # A step may change a value by a factor of about seven. A quadratic model is unreliable beyond that.
 _MAX_STEP = 2.0
 # So many of the longest steps change a value by 26 orders of magnitude, which crosses its range.
@@ -37,12 +38,19 @@ _BOUND_MARGIN = 1e-9
 _LEAST_NOISE = 1e-9
 
 
+Derivatives: TypeAlias = tuple[float, Array, Array]  # a cost, with its gradient and its Hessian
+
+
 @dataclass(frozen=True)
 class Coordinates:
     """A likelihood's learnt hyperparameters as one point of unconstrained coordinates."""
 
     parameters: tuple[Hyperparameter, ...]
     first: Array | None  # the starting point, which suits a constant output
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self.parameters)
 
     @property
     def point(self) -> Array:
@@ -60,6 +68,16 @@ class Coordinates:
 
     def hyperprior_loss(self, values: Mapping[str, float]) -> float:
         return sum(p.hyperprior_loss(values[p.name]) for p in self.parameters)
+
+    def hyperprior_derivatives(self, point: Array | None = None) -> tuple[float, Array, Array]:
+        """Return the `hyperprior_loss` at a point, with its gradient and Hessian there."""
+        point = self.point if point is None else point
+        below, middle, above = (
+            np.array([p.hyperprior_loss(values[p.name]) for p in self.parameters])
+            for values in (self.values_at(point + step) for step in (-DIFFERENCE, 0, DIFFERENCE))
+        )
+        curvatures = (above + below - 2 * middle) / DIFFERENCE**2
+        return float(middle.sum()), (above - below) / (2 * DIFFERENCE), np.diag(curvatures)
 
     @property
     def _powers(self) -> Array:
@@ -81,7 +99,7 @@ class Coordinates:
     def has_noise_at_bound(self) -> bool:
         """Whether a parameter that sets the noise's size is at a bound, as in an exact fit."""
         low, high = self.bounds()
-        is_at_bound = np.minimum(self.point - low, high - self.point) < _DIFFERENCE
+        is_at_bound = np.minimum(self.point - low, high - self.point) < DIFFERENCE
         return bool(np.any(is_at_bound & (self._powers != 0)))
 
     def with_noise_times(self, factor: float) -> Array:
@@ -113,18 +131,20 @@ class Minimum(NamedTuple):
     standard_errors: Array  # of the point's coordinates
 
 
-def minimize_cost(costs: Callable[[Array], Array], start: Coordinates) -> Minimum:
+def minimize_cost(
+    cost_at: Callable[[Array], float],
+    derivatives: Callable[[Array], Derivatives],
+    start: Coordinates,
+) -> Minimum:
     """Return the point of least cost within the bounds.
 
-    The method is projected Newton with finite differences. `costs` takes several points at once, so
-    that one pass over the rows serves them all.
+    The method is projected Newton. Each call of the two functions is a pass over the rows.
     """
     point = start.point
     low, high = start.bounds()
     distance = 0.0
-    cost = None
     for _ in range(_MAX_STEPS):
-        cost, gradient, hessian = _differences(costs, point, cost)
+        cost, gradient, hessian = derivatives(point)
         if not np.isfinite(hessian).all():
             break
         # A coordinate stays fixed if it is at a bound, and the gradient points out of the range.
@@ -141,11 +161,11 @@ def minimize_cost(costs: Callable[[Array], Array], start: Coordinates) -> Minimu
             trial = np.clip(point + step / 2**halvings, low, high)
             if length < _SHORT_STEP:
                 return Minimum(trial, distance + length, _standard_errors(hessian))
-            if (trial_cost := costs([trial])[0]) < cost:
+            if cost_at(trial) < cost:
                 break
         else:
             break
-        point, cost = trial, trial_cost
+        point = trial
         distance += length
     return Minimum(point, distance, _standard_errors(hessian))
 
@@ -156,21 +176,22 @@ def _standard_errors(hessian: Array) -> Array:
     return np.sqrt(eigenvectors**2 @ (1 / np.maximum(eigenvalues, 1.0)))
 
 
-def _differences(
-    costs: Callable[[Array], Array], point: Array, middle: float | None
-) -> tuple[float, Array, Array]:
-    """Return the cost at `point`, and its gradient and Hessian by finite differences.
+def stencil(size: int) -> Array:
+    """Return the shifts of a point from which `differences` takes the derivatives.
 
-    `middle` is the cost at that point, if it is already known.
+    They are a step up each coordinate, a step down each, a step up each pair, and no step.
     """
-    size = point.size
-    pairs = list(combinations(range(size), 2))
-    steps = _DIFFERENCE * np.eye(size)
-    shifts = [*steps, *-steps, *(steps[i] + steps[j] for i, j in pairs)]
-    values = costs(point + np.array(shifts + [0 * point] * (middle is None)))
-    above, below, corners = np.split(values, [size, 2 * size])
-    middle = float(values[-1]) if middle is None else middle
-    hessian = np.diag(above + below - 2 * middle)
-    for (i, j), corner in zip(pairs, corners, strict=False):
+    steps = DIFFERENCE * np.eye(size)
+    corners = (steps[i] + steps[j] for i, j in combinations(range(size), 2))
+    return np.array([*steps, *-steps, *corners, np.zeros(size)])
+
+
+@cache
+def differences(size: int) -> tuple[Array, Array]:
+    """Return the matrices that turn costs at the `stencil` into a gradient and a flat Hessian."""
+    costs = np.eye(len(stencil(size)))
+    above, below, corners, (middle,) = np.split(costs, [size, 2 * size, -1])
+    hessian = np.eye(size)[..., None] * (above + below - 2 * middle)
+    for (i, j), corner in zip(combinations(range(size), 2), corners, strict=True):
         hessian[i, j] = hessian[j, i] = corner - above[i] - above[j] + middle
-    return middle, (above - below) / (2 * _DIFFERENCE), hessian / _DIFFERENCE**2
+    return (above - below) / (2 * DIFFERENCE), hessian.reshape(size**2, -1) / DIFFERENCE**2

@@ -211,28 +211,28 @@ class LogRatio:
         return xp.where(xp.isfinite(total), total, top)
 
 
-def rough_log_amounts(levels: Array, center: Array, sd: Array, dispersion: float) -> Array:
+def rough_log_amounts(levels: Array, center: Array, sd: Array, dispersion: Array) -> Array:
     """Return approximate quantiles (n, levels) of f + log(G).
 
     f is normal with the mean `center` and this `sd`. G is gamma with mean 1 and the variance
-    `dispersion`.
+    `dispersion`, which is a number or a host array (n, 1).
     """
     log_quantiles = np.zeros(levels.size + 1)
-    if dispersion:
-        shape = 1 / dispersion
+    if np.any(dispersion):
+        shape = 1 / np.asarray(dispersion)
         wanted = np.append(levels, 0.5)
-        small = (np.log(wanted) + math.lgamma(shape + 1)) / shape
+        small = (np.log(wanted) + sf.gammaln(shape + 1)) / shape
         exact = np.log(sf.gammaincinv(shape, wanted))
-        log_quantiles = np.where(small < _SMALL_LOG_QUANTILE, small, exact) - math.log(shape)
+        log_quantiles = np.where(small < _SMALL_LOG_QUANTILE, small, exact) - np.log(shape)
     # The standard deviations of f and of log(G) add in quadrature. A small shape makes log(G) very
     # skewed, so its standard deviation is estimated at each level, and capped at 1.
     z = sf.normal_ppf(levels)
     local = np.minimum(
-        np.abs(log_quantiles[:-1] - log_quantiles[-1]) / np.maximum(np.abs(z), 1e-9), 1.0
+        np.abs(log_quantiles[..., :-1] - log_quantiles[..., -1:]) / np.maximum(np.abs(z), 1e-9), 1.0
     )
     gamma_std = like(local, sd)
     return (
         center
-        + like(log_quantiles[:-1], sd)
+        + like(log_quantiles[..., :-1], sd)
         + like(z, sd) * (namespace(sd).hypot(sd, gamma_std) - gamma_std)
     )

@@ -42,7 +42,7 @@ def softplus_terms(f: Array) -> tuple[Array, Array, Array]:
     return softplus, sigmoid, sigmoid * xp.exp(-softplus)
 
 
-def _expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
+def expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
     """Return the expectations of `softplus_terms` for normal f. All arrays have the shape (n,)."""
     if device_of(mean).is_host and mean.size >= _MANY_ROWS:
         for limit, n_nodes in _NODES_UP_TO_VARIANCE:
@@ -76,7 +76,7 @@ class LogisticModel(ObservationModel):
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         sign = 1 - 2 * y
         variance = as_float(variance[:, 0])
-        loss, slope, curvature = _expected_softplus_terms(sign * mean[:, 0], variance)
+        loss, slope, curvature = expected_softplus_terms(sign * mean[:, 0], variance)
         return one_output(loss, sign * slope, curvature)
 
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:

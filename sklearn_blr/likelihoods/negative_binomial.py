@@ -63,6 +63,10 @@ class NegativeBinomialModel(CountModel):
         softplus, sigmoid, slope = softplus_terms(logit)
         return total * softplus - y * logit, total * sigmoid - y, total * slope
 
+    def zero_loss(self, f: Array) -> tuple[Array, Array]:
+        softplus, sigmoid, _ = softplus_terms(f + namespace(f).log(like(self.dispersion, f)))
+        return softplus / self.dispersion, sigmoid / self.dispersion
+
     def _normalized(self, y: Array, terms: RowTerms) -> RowTerms:
         """Return the terms with the normaliser added to the loss."""
         failures = like(1 / self.dispersion, y)

@@ -21,7 +21,7 @@ from sklearn_blr.likelihoods.probabilities import (
 )
 from sklearn_blr.likelihoods.traits import Traits
 
-_TRAITS = Traits("probit", "probit", convex=True)
+_TRAITS = Traits("probit", "probit", support="classes", convex=True)
 # Gauss-Legendre nodes and weights for `ProbitNormal.std`. Its integrand is smooth at any variance,
 # so one fixed rule serves all rows.
 _LEGENDRE = np.polynomial.legendre.leggauss(48)

@@ -16,6 +16,7 @@ from sklearn_blr.likelihoods.custom import CUSTOM_NAME, CustomModel
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
 BUILT_IN = dict[str, type[Likelihood]]()  # by name; the package fills it as it is imported
+WRAPPERS = dict[str, Any]()  # These take another likelihood, so a name alone does not give one.
 
 
 def register_all(namespace: Mapping[str, Any]) -> list[str]:
@@ -26,7 +27,9 @@ def register_all(namespace: Mapping[str, Any]) -> list[str]:
     for likelihood in classes.values():
         # Pickles record this public module, so they still load if a class moves to another file.
         likelihood.__module__ = namespace["__name__"]
-        if likelihood is not Likelihood:
+        if hasattr(likelihood, "_name"):
+            WRAPPERS[likelihood._name] = likelihood
+        elif likelihood is not Likelihood:
             BUILT_IN[likelihood._model().traits.name] = likelihood
     return list(classes)
 
@@ -45,7 +48,11 @@ def read_likelihood(value: object, *, for_classes: bool) -> Likelihood:
     """Return a fresh likelihood object from an estimator's `likelihood` parameter."""
     if isinstance(value, Likelihood) and hasattr(value, "loss"):
         return clone(value)
-    if isinstance(value, Likelihood) and not isinstance(value, tuple(BUILT_IN.values())):
+    if isinstance(value, tuple(WRAPPERS.values())) and not for_classes:
+        return clone(value)
+    if isinstance(value, Likelihood) and not isinstance(
+        value, (*BUILT_IN.values(), *WRAPPERS.values())
+    ):
         raise ValueError(f"likelihood={value!r} must define the method loss(self, y, f).")
     return checks.component("likelihood", value, built_in(for_classes=for_classes))
 
@@ -63,6 +70,8 @@ def traits_of(value: object, *, for_classes: bool) -> Traits | None:
         likelihood = read_likelihood(value, for_classes=for_classes)
         if hasattr(likelihood, "loss"):
             return CustomModel.of(likelihood, for_classes=for_classes).traits
+        if isinstance(likelihood, tuple(WRAPPERS.values())):
+            return likelihood._observation_model().traits
     except ValueError:
         return None
     return likelihood._model().traits
@@ -70,16 +79,16 @@ def traits_of(value: object, *, for_classes: bool) -> Traits | None:
 
 def saved_model(name: str, link: str, context: FitContext) -> ObservationModel:
     """Return the model that a saved name and link stand for, before it is given its values."""
+    wrapper, _, inner = name.removesuffix(")").partition("(")
+    if inner:
+        return WRAPPERS[wrapper](inner)._observation_model().configured(context)
     model = CustomModel(link=link) if name == CUSTOM_NAME else BUILT_IN[name]._model()
     return model.configured(context)
 
 
 def with_learnt_values(likelihood: Likelihood, model: ObservationModel) -> Likelihood:
     """Return a copy of `likelihood`, with the model's values in place of parameters of None."""
-    learnt = {n: v for n, v in model.reported_values.items() if getattr(likelihood, n, 0) is None}
-    fitted = clone(likelihood)
-    vars(fitted).update(learnt)
-    return fitted
+    return likelihood._with_values(model.reported_values)
 
 
 def refuse_other_likelihood(likelihood: Likelihood, fitted: Likelihood) -> None:

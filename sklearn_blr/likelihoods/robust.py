@@ -9,6 +9,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array
 from sklearn_blr.data import Source
+from sklearn_blr.data.target import values_of
 
 _NORMAL_IQR = 1.349  # the interquartile range of a standard normal
 # A value within this share of the interquartile range of the median counts as tied with it.
@@ -22,7 +23,7 @@ def weighted_quantiles(values: Array, weight: Array, levels: Sequence[float]) ->
 
 def target_quantile(rows: Source, level: float) -> float:
     """Return the weighted quantile of the rows' y at this level."""
-    return weighted_quantiles(*rows.distribution(lambda batch: batch.y), [level])[0]
+    return weighted_quantiles(*rows.distribution(lambda batch: values_of(batch.y)), [level])[0]
 
 
 def robust_std(values: Array, weight: Array) -> float:

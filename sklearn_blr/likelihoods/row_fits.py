@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from sklearn_blr.backend import Array, namespace
+import numpy as np
+
+from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.likelihoods.robust import robust_std, weighted_quantiles
 
@@ -24,17 +26,20 @@ _UNITLESS_STD = 0.5
 class RowFit(NamedTuple):
     """A block of rows, with the mean and the variance of each row's output under q."""
 
-    y: Array  # (n,)
+    y: Array  # in a form of `data.target`
     weight: Array  # (n,): the sample weight divided by the temperature
-    mean: Array  # (n, 1)
-    variance: Array  # (n, 1)
+    mean: Array  # (n, outputs), of which there are one or two
+    variance: Array  # (n, outputs), or (n, 2, 2) if two are correlated
 
     @classmethod
     def of(cls, batch: Batch, temperature: float = 1.0, added_variance: float = 0.0) -> RowFit:
         """Read the moments from the batch's row cache or, if it has none, from its X."""
         moments = batch.X if batch.cache is None else batch.cache
-        variance = moments[:, 1:] + added_variance
-        return cls(batch.y, batch.weight / temperature, moments[:, :1], variance)
+        n_outputs = 1 if moments.shape[1] == 2 else 2
+        variance = moments[:, n_outputs:] + added_variance
+        if variance.shape[1] > n_outputs:
+            variance = namespace(variance).reshape(variance, (-1, n_outputs, n_outputs))
+        return cls(batch.y, batch.weight / temperature, moments[:, :n_outputs], variance)
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,15 @@ class RowFits:
     block_hint: ClassVar[BlockHint] = BlockHint(512)  # bytes a row, for its quadrature nodes
 
     @classmethod
-    def of_constant(cls, rows: Source, output: float, temperature: float) -> RowFits:
-        """Return the fits of a model whose output is this constant, plus each row's offset."""
+    def of_constant(
+        cls, rows: Source, output: float, temperature: float, n_outputs: int = 1
+    ) -> RowFits:
+        """Return the fits of a model whose first output is this constant, plus any offset."""
 
         def moments(batch: Batch) -> Array:
-            zeros = namespace(batch.y).zeros_like(batch.y[:, None])
-            return namespace(zeros).concat([batch.shifted(zeros + output), zeros], axis=1)
+            constants = like(output * np.eye(1, n_outputs), batch.weight)
+            mean = batch.shifted(0 * batch.weight[:, None] + constants)
+            return namespace(mean).concat([mean, 0 * mean], axis=1)
 
         return cls(rows.cache_rows(moments, BlockHint(64, n_sums=0)), temperature)
 

@@ -26,7 +26,7 @@ from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxOverPoints, class_entropy
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
-LOGIT_TRAITS = Traits("logistic", "logit", multiclass=True, convex=True)
+LOGIT_TRAITS = Traits("logistic", "logit", support="classes", multiclass=True, convex=True)
 # The most quadrature points. Predictions always use so many, which give about three digits.
 _MOST_POINTS = 1024
 # The logits that one pass over the rows may evaluate, which takes a fraction of a second.

@@ -13,6 +13,7 @@ from scipy import special
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
+from sklearn_blr.data.target import values_and_sizes
 from sklearn_blr.likelihoods.base import (
     N_CRPS_KNOTS,
     QUADRATURE_SLACK,
@@ -37,7 +38,12 @@ from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import GammaPrior, HalfCauchyStd
 
 _TRAITS = Traits(
-    "student_t", "identity", includes_normalizer=True, multimodal=True, flat_intercept=True
+    "student_t",
+    "identity",
+    sizes="precision",
+    includes_normalizer=True,
+    multimodal=True,
+    flat_intercept=True,
 )
 # The fewest learnt degrees of freedom. With fewer, a few gross outliers would widen every interval,
 # and at 2 y would have no variance.
@@ -66,7 +72,7 @@ class StudentTModel(ObservationModel):
         return _TRAITS
 
     def declared(self) -> tuple[Hyperparameter, ...]:
-        unit = self.target_scale
+        unit = self.target_scale * math.sqrt(self.typical_size)
         low, high = max(self.least_noise, 1 / SCALE_RANGE) * unit, SCALE_RANGE * unit
         return (
             Hyperparameter("df", self.df, _DF_PRIOR, low=_LEAST_DF, high=_MOST_DF),
@@ -80,7 +86,7 @@ class StudentTModel(ObservationModel):
             return super().at_start(fits, y, weight, output)
         assert self.learnt is not None
         # Outliers can inflate y's standard deviation without limit, so a robust one is used.
-        scale = (robust_std(y - output, weight) or 1.0) * self.target_scale
+        scale = (robust_std(y - output, weight) or 1.0) * self.target_scale * self.typical_size**0.5
         return self.moved_to(self.learnt.point_of({"scale": scale}))
 
     def separate_modes(self, X: Array, y: Array, weight: Array, most: int) -> Modes | None:
@@ -96,36 +102,43 @@ class StudentTModel(ObservationModel):
     def width(self) -> float:
         # The curvature changes sign at sqrt(df) scales, and quadrature must resolve a fraction of
         # that. The cap on df keeps the width near the scale for nearly normal noise.
-        return self.scale / self.target_scale * math.sqrt(min(self.df, 4.0)) / 3
+        return self.scale / self.target_scale * math.sqrt(min(self.df, 4.0) / self.typical_size) / 3
 
     def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
+        y, size = values_and_sizes(y)
+        return self._of_errors(size, f - y)
+
+    def _of_errors(self, size: Array, error: Array) -> tuple[Array, Array, Array]:
         """Return the loss, its derivative, and a positive substitute for its second derivative.
 
         The substitute is the row's weight in iteratively reweighted least squares (IRLS), scaled so
         that its mean is the Fisher information.
         """
         df = self.df
-        error = f - y
         df_times_variance = df * (self.scale / self.target_scale) ** 2
         normalizer = (
             math.lgamma(df / 2)
             - math.lgamma((df + 1) / 2)
             + math.log(math.pi * df_times_variance) / 2
         )
-        square = error * error
-        irls_weight = (df + 1) / (df_times_variance + square)
+        if not isinstance(size, float):
+            normalizer = normalizer - namespace(size).log(size) / 2
+        square = size * error * error
+        irls_weight = size * (df + 1) / (df_times_variance + square)
         loss = (df + 1) / 2 * namespace(error).log1p(square / df_times_variance) + normalizer
         return loss, irls_weight * error, (df + 1) / (df + 3) * irls_weight
 
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        df, reach = self._df_and_reach(values)
+        (y, size), (df, reach) = values_and_sizes(y), self._df_and_reach(values)
+        reach = reach / size
         normalizer = (
             special.gammaln(df / 2) - special.gammaln((df + 1) / 2) + np.log(np.pi * reach) / 2
         )
         return (df + 1) / 2 * np.log1p((outputs[0] - y) ** 2 / reach) + normalizer
 
     def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        df, reach = self._df_and_reach(values)
+        (y, size), (df, reach) = values_and_sizes(y), self._df_and_reach(values)
+        reach = reach / size
         errors = outputs - y
         return (df + 1) * errors / (reach + errors * errors)
 
@@ -136,8 +149,23 @@ class StudentTModel(ObservationModel):
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         # y is subtracted first, so that nodes which are close together are not rounded to equality.
-        at_zero = partial(self.pointwise, 0.0)
+        y, size = values_and_sizes(y)
+        at_zero = partial(self._of_errors, size)
         return one_output(*quadrature_terms(at_zero, mean - y[:, None], variance, self.width))
+
+    def log_tails(self, y: Array, *outputs: Array) -> tuple[Array, Array, Array]:
+        xp, (f,) = namespace(y), outputs
+        df, reach = (like(each, f) for each in self._df_and_reach({}))
+        ratio = 1 + (y - f) ** 2 / reach
+        tail = sf.betainc(df / 2 + 0 * ratio, 0.5 + 0 * ratio, 1 / ratio) / 2
+        near, far = xp.log1p(-tail), xp.log(tail)
+        normalizer = sf.gammaln(df / 2) - sf.gammaln((df + 1) / 2) + xp.log(math.pi * reach) / 2
+        density = -(df + 1) / 2 * xp.log(ratio) - normalizer
+        return xp.where(y < f, far, near), xp.where(y < f, near, far), density
+
+    def _scales(self, reference: Array) -> Array:
+        """Return each new row's scale."""
+        return self.scale / self.size**0.5 + namespace(reference).zeros_like(reference)
 
     @property
     def n_crps_knots(self) -> int:
@@ -149,11 +177,10 @@ class StudentTModel(ObservationModel):
 
     def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
         center = outputs[:, 0, :]
-        return center + self.scale * rng.standard_t(self.df, center.shape)
+        return center + self._scales(center) * rng.standard_t(self.df, center.shape)
 
     def noise_std(self, *moments: Array) -> Array:
-        std = self.scale / math.sqrt(1 - 2 / self.df) if self.df > 2 else math.inf
-        return namespace(moments[0]).full_like(moments[0], std)
+        return self._scales(moments[0]) * ((1 - 2 / self.df) ** -0.5 if self.df > 2 else math.inf)
 
     def _mixture(self, y: Array, center: Array, sd: Array, *, density: bool) -> Array:
         """Return the log density or the cdf of y, as a scale mixture of normals.
@@ -165,7 +192,7 @@ class StudentTModel(ObservationModel):
         shape = self.df / 2
         residual = y - center
         peak = float(log_peak(np.float64(shape)))
-        log_noise_variance = 2 * math.log(self.scale)
+        log_noise_variance = 2 * xp.log(self._scales(y))
         log_output_variance = 2 * xp.log(sd)
 
         def normals(t: Array) -> tuple[Array, Array, Array]:
@@ -185,7 +212,7 @@ class StudentTModel(ObservationModel):
         log_square = 2 * xp.log(xp.abs(residual)) - log_noise_variance - math.log(self.df)
         to_explain = xp.logaddexp(log_square, xp.zeros_like(y)) + tail_length(LOG_CUTOFF)
         to_negligible = tail_length(
-            LOG_CUTOFF + (residual / xp.hypot(sd, xp.full_like(y, self.scale))) ** 2 / 2
+            LOG_CUTOFF + (residual / xp.hypot(sd, self._scales(y))) ** 2 / 2
         )
         stop = xp.full_like(y, math.log1p(tail_length(LOG_CUTOFF)))
         step = xp.full_like(y, _NODE_SPACING / math.sqrt(shape + 3))
@@ -206,9 +233,9 @@ class StudentTModel(ObservationModel):
 
     def rough_quantiles(self, levels: Array, *moments: Array) -> Array:
         center, sd = moments
-        noise = np.sign(levels - 0.5) * np.abs(self.scale * sf.student_ppf(self.df, levels))
-        noise = np.clip(noise, -1e300, 1e300)
-        return center + add_deviations(sd * like(sf.normal_ppf(levels), sd), like(noise, sd))
+        noise = np.sign(levels - 0.5) * np.abs(sf.student_ppf(self.df, levels))
+        noise = self._scales(sd) * like(np.clip(noise, -1e150, 1e150), sd)
+        return center + add_deviations(sd * like(sf.normal_ppf(levels), sd), noise)
 
 
 class StudentT(Likelihood):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 from sklearn_blr.data.scaling import Scaling
@@ -12,9 +13,17 @@ class Traits:
     """The properties of a likelihood that do not depend on its parameters."""
 
     name: str  # as users give it, and as it is saved
-    link: str  # "identity" or "log" for a regressor; "logit", "probit" or "margin" for a classifier
+    link: str  # "identity", "log" or "logit", and for a classifier also "probit" or "margin"
     _: KW_ONLY
-    support: str = "real"  # the values of y: "real", "counts" or "positive"
+    # The values of y: "classes", "real", "counts", "positive", "amounts" (positive or zero),
+    # "shares" (between 0 and 1) or "proportions" (the same, with 0 and 1).
+    support: str = "real"
+    sizes: str | None = None  # what a row's size may be: "trials" or "precision"
+    has_bounds: bool = False  # y is censored.
+    has_extra_zeros: bool = False  # A zero is of another kind than the values near it.
+    is_ordered: bool = False  # The classes are ordered, and all depend on one output.
+    # The weights' posterior depends on the learnt values, and not only through its width.
+    is_coupled: bool = False
     n_outputs: int = 1  # the model's outputs for each row; softmax has more than this
     output_names: tuple[str, ...] = ()  # labels for the outputs, if there are several
     user_defined: bool = False  # The loss is the user's own code.
@@ -34,12 +43,28 @@ class Traits:
 
     @property
     def is_for_classes(self) -> bool:
-        return self.link not in ("identity", "log")
+        return self.support == "classes"
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether y has a density everywhere."""
+        return self.normalized and self.support in ("real", "positive", "shares")
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The ends of y's range. The upper end of successes is a multiple of their trials."""
+        low = -math.inf if self.link == "identity" else 0.0
+        return low, 1.0 if self.link == "logit" else math.inf
+
+    def is_softmax(self, n_classes: int) -> bool:
+        """Return whether each of so many classes has an output of its own."""
+        return n_classes > 2 and not self.is_ordered
 
     @property
     def has_unreliable_curvature(self) -> bool:
         """Whether a row's curvature can be negative, or tiny compared with its gradient."""
-        return not self.smooth or (self.link == "identity" and not self.conjugate)
+        is_not_convex = self.n_outputs > 1 or (self.link == "identity" and not self.conjugate)
+        return not self.smooth or is_not_convex
 
 
 @dataclass(frozen=True)
@@ -56,3 +81,4 @@ class FitContext:
     from_gram: bool = False
     has_groups: bool = False  # Whether the prior has variance components.
     is_large: bool = False  # Whether the fit has so many weights that each pass must be cheap.
+    class_ranks: tuple[int, ...] | None = None  # of ordered classes, from the lowest

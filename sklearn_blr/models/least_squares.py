@@ -17,28 +17,40 @@ from sklearn_blr.backend.linalg import invert_upper, weighted_gram
 from sklearn_blr.backend.sparse import dense, times_rows
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.data.scaling import Design
+from sklearn_blr.data.target import values_and_sizes
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.models.base import DataTerm
 
 
-def _with_target(design: Design, batch: Batch) -> Array:
-    """Return a block's scaled design matrix, with y as a last column."""
-    return namespace(batch.y).concat([dense(design.rows(batch.X)), batch.y[:, None]], axis=1)
+def _values_and_weights(batch: Batch) -> tuple[Array, Array]:
+    """Return a block's values of y, and the factor on each row's squared error."""
+    y, size = values_and_sizes(batch.y)
+    return y, batch.weight * size
 
 
-def root_by_gram(design: Design, rows: Source) -> Array:
+def _weighted_with_target(design: Design, batch: Batch) -> Array:
+    """Return a block's scaled design matrix, with y as a last column, times its weights' roots."""
+    xp, (y, weight) = namespace(batch.y), _values_and_weights(batch)
+    return xp.concat([dense(design.rows(batch.X)), y[:, None]], axis=1) * xp.sqrt(weight)[:, None]
+
+
+def root_by_gram(design: Design, rows: Source, targets: Array | None = None) -> Array:
     """Return a small matrix that has the same weighted Gram matrix as ``[design, y]``.
 
-    Forming the Gram matrix is fast, but it squares the condition number.
+    Forming the Gram matrix is fast, but it squares the condition number. For rows in memory,
+    several `targets` (n, T) may take the place of y.
     """
     is_plain = not (rows.is_weighted or rows.is_sparse)
     width = design.width
 
     def products(batch: Batch) -> tuple[Array, Array, Array]:
-        scaled, weighted_y = design.rows(batch.X), batch.weight * batch.y
-        gram = scaled.T @ scaled if is_plain else weighted_gram(scaled, batch.weight)
-        return gram, times_rows(weighted_y, scaled), weighted_y @ batch.y
+        scaled, (y, weight) = design.rows(batch.X), _values_and_weights(batch)
+        y = y[:, None] if targets is None else targets[batch.rows, :]
+        if is_plain and batch.y.ndim == 1:
+            return scaled.T @ scaled, y.T @ scaled, y.T @ y
+        weighted_y = weight * y.T
+        return weighted_gram(scaled, weight), times_rows(weighted_y, scaled), weighted_y @ y
 
     n_sums = width**2 if rows.device.is_host else None
     return _root(*rows.sum(products, BlockHint(16 * width, width, n_sums)))
@@ -46,20 +58,19 @@ def root_by_gram(design: Design, rows: Source) -> Array:
 
 def root_of_site(site: DataSite) -> Array:
     """Return what `root_by_gram` would, for discarded rows of which only the site remains."""
-    root = _root(site.curvature.dense(), site.linear, 2 * site.loss)
+    root = _root(site.curvature.dense(), site.linear[None, :], like([[2 * site.loss]], site.linear))
     y = root[:, -1] + root[:, :-1] @ site.anchor
     return namespace(root).concat([root[:, :-1], y[:, None]], axis=1)
 
 
 def _root(gram: Array, cross: Array, total: Array) -> Array:
-    """Return R such that ``R.T @ R`` is ``[[gram, cross], [cross, total]]``.
+    """Return R such that ``R.T @ R`` is ``[[gram, cross.T], [cross, total]]``.
 
     The matrix may be singular, so this uses an eigendecomposition, after scaling to a unit
     diagonal.
     """
     xp = namespace(gram)
-    last = xp.concat([cross, like([float(total)], cross)])
-    gram = xp.concat([xp.concat([gram, cross[:, None]], axis=1), last[None, :]])
+    gram = xp.concat([xp.concat([gram, cross.T], axis=1), xp.concat([cross, total], axis=1)])
     norms = xp.sqrt(xp.maximum(xp.linalg.diagonal(gram), 0.0))
     divisor = xp.where(norms > 0, norms, 1.0)
     values, vectors = xp.linalg.eigh(gram / divisor / divisor[:, None])
@@ -77,7 +88,7 @@ def root_by_qr(design: Design, rows: Source) -> Array:
         return matrix if matrix.shape[0] <= matrix.shape[1] else xp.linalg.qr(matrix)[1]
 
     return rows.reduce(
-        lambda batch: triangle(_with_target(design, batch) * xp.sqrt(batch.weight)[:, None]),
+        lambda batch: triangle(_weighted_with_target(design, batch)),
         lambda first, second: triangle(xp.concat([first, second])),
         BlockHint(16 * design.width, 4 * design.width),
     )

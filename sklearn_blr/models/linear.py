@@ -153,14 +153,16 @@ class LinearModel:
         return [term(index, sums) for index, sums in enumerate(totals)]
 
     def row_fits(self, q: Gaussian, rows: Source, temperature: float) -> RowFits:
-        """Return the mean and variance of each row's output. The model must have one output."""
+        """Return the mean and variance of each row's outputs, of which there are one or two."""
         weights = self._by_output(q.mean, rows)
-        forms = q.covariance.row_forms(1, rows.device)
+        forms = q.covariance.row_forms(self.likelihood.n_outputs, rows.device)
 
         def block(batch: Batch) -> Array:
             scaled = self.design.rows(batch.X)
-            moments = [batch.shifted(scaled @ weights.T), forms.variance(scaled)]
-            return namespace(weights).concat(moments, axis=1)
+            xp, mean = namespace(weights), batch.shifted(scaled @ weights.T)
+            return xp.concat(
+                [mean, xp.reshape(forms.variance(scaled), (mean.shape[0], -1))], axis=1
+            )
 
         return RowFits(rows.cache_rows(block, self._block_hint(forms, rows)), temperature)
 

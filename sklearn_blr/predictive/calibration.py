@@ -100,6 +100,7 @@ def _is_eligible(result: FitResult) -> bool:
     return (
         result.model.is_linear
         and result.traits.normalized
+        and not result.traits.is_ordered  # A factor on the output would not suit its cut points.
         and result.diagnostics.converged
         and result.mode.q.covariance.keeps_correlations
         # Draws come from a small table, and the mode's Gaussian would misjudge them.

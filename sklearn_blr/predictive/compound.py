@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sklearn_blr.backend import Array, checks, like, namespace, to_host
+from sklearn_blr.backend import Array, checks, clip, like, namespace, to_host
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.random import Seed, generator
 from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.censored import log_interval_mass
+from sklearn_blr.likelihoods.links import inverse_link, link_function, linked_mean, linked_std
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.predictive.device import on_own_device
 from sklearn_blr.predictive.numerical import NumericalDistribution
@@ -25,16 +27,18 @@ def distribution_of_y(
     *,
     epistemic: bool = False,
     noise_dependent: Array | None = None,
+    size: Array | None = None,
 ) -> RegressionDistribution:
     """Return the distribution of a new y or, if `epistemic`, of E[y | f].
 
     The outputs f have this `mean` (n, outputs) and `variance`. The variance already includes the
     uncertainty of a learnt noise. `noise_dependent` (n,) is the part of it that is proportional to
-    the noise variance, and by default is all of it.
+    the noise variance, and by default is all of it. `size` (n,) holds any sizes of the rows.
     """
+    likelihood = likelihood.uncensored
     if likelihood.traits.conjugate:
         mean, variance = mean[:, 0], variance[:, 0]
-        noise = 0.0 if epistemic else likelihood.noise_variance
+        noise = 0.0 if epistemic else likelihood.noise_variance / (1.0 if size is None else size)
         dof = likelihood.noise_dof
         if dof is not None and noise_dependent is not None:
             dof = student_dof(dof, variance + noise, noise_dependent + noise)
@@ -42,19 +46,26 @@ def distribution_of_y(
             dof = namespace(mean).full_like(mean, dof)
         return RegressionDistribution(mean, variance, noise, dof, dtype)
     if not epistemic:
-        return CompoundDistribution(likelihood, mean, variance, dtype)
-    if likelihood.traits.link == "log":
-        return CompoundDistribution(_LogNormal(), mean, variance, dtype)
-    center, sd, *_ = likelihood.output_moments(mean, variance)
-    return RegressionDistribution(center[:, 0], sd[:, 0] ** 2, 0.0, None, dtype)
+        return CompoundDistribution(sized(likelihood, size), mean, variance, dtype)
+    likelihood, link = sized(likelihood, size), likelihood.traits.link
+    center, sd = likelihood.linked_moments(*likelihood.output_moments(mean, variance))
+    if link == "identity":
+        return RegressionDistribution(center[:, 0], sd[:, 0] ** 2, 0.0, None, dtype)
+    factors = likelihood.mean_factor + namespace(sd).zeros_like(sd)
+    return CompoundDistribution(_Noiseless(link, size=factors), center, sd**2, dtype)
+
+
+def sized(likelihood: ObservationModel, size: Array | None) -> ObservationModel:
+    """Return the model of y itself, for new rows with any sizes (n,)."""
+    likelihood = likelihood.uncensored
+    return likelihood if size is None else replace(likelihood, size=size[:, None])
 
 
 @np.errstate(over="ignore")
 def mean_of_y(likelihood: ObservationModel, mean: Array, variance: Array) -> Array:
-    """Return the predictive mean, of shape (n,)."""
-    center, sd, *_ = likelihood.output_moments(mean, variance)
-    is_log = likelihood.traits.link == "log"
-    return (namespace(mean).exp(center + sd**2 / 2) if is_log else center)[:, 0]
+    """Return the predictive mean, of shape (n,). The `likelihood` must be `sized`."""
+    linked = likelihood.linked_moments(*likelihood.output_moments(mean, variance))
+    return (likelihood.mean_factor * linked_mean(likelihood.traits.link, *linked))[:, 0]
 
 
 @np.errstate(all="ignore")
@@ -63,41 +74,58 @@ def draws_of_y(
 ) -> Array:
     """Return one y for each draw of the outputs (n, outputs, draws), as an array (n, draws).
 
-    Without `rng`, the result is the expected value of y at each draw.
+    Without `rng`, the result is the expected value of y at each draw. The `likelihood` must be
+    `sized`.
     """
-    if rng is not None:
-        return like(likelihood.draw(np.asarray(to_host(outputs), dtype=np.float64), rng), outputs)
-    first = outputs[:, 0, :]
-    return namespace(first).exp(first) if likelihood.traits.link == "log" else first
+    if rng is None:
+        return likelihood.expected_y(outputs)
+    on_host = replace(likelihood, size=to_host(likelihood.size))
+    return like(on_host.draw(np.asarray(to_host(outputs), dtype=np.float64), rng), outputs)
 
 
-class _LogNormal(ObservationModel):
-    """The noiseless model y = exp(f), which gives the distribution of E[y | f] under a log link."""
+@dataclass(frozen=True)
+class _Noiseless(ObservationModel):
+    """y is the row's size times the inverse `link` of f. That is the distribution of E[y | f]."""
+
+    link: str
 
     @property
     def traits(self) -> Traits:
-        return Traits("log-normal", "log", support="positive")
+        is_log = self.link == "log"
+        name, support = ("log-normal", "positive") if is_log else ("logit-normal", "shares")
+        return Traits(name, self.link, support=support, normalized=False)
+
+    @property
+    def mean_factor(self) -> Array:
+        return self.size
 
     def draw(self, outputs: Array, rng: np.random.Generator) -> Array:
-        return np.exp(outputs[:, 0, :])
+        return self.expected_y(outputs)
 
     def noise_std(self, *moments: Array) -> Array:
         return namespace(moments[0]).zeros_like(moments[0])
 
+    def _point(self, center: Array) -> Array:
+        return self.size * inverse_link(self.link, center)
+
+    def _output_at(self, y: Array) -> Array:
+        return link_function(self.link, clip(y / self.size, *self.traits.limits))
+
     def cdf(self, y: Array, *moments: Array) -> Array:
         xp, (center, sd) = namespace(y), moments
-        mass = sf.normal_cdf((xp.log(xp.maximum(y, 0.0)) - center) / sd)
-        return xp.where(sd > 0, mass, xp.astype(y >= xp.exp(center), y.dtype))
+        mass = sf.normal_cdf((self._output_at(y) - center) / sd)
+        return xp.where(sd > 0, mass, xp.astype(y >= self._point(center), y.dtype))
 
     def logpdf(self, y: Array, *moments: Array) -> Array:
-        xp, (center, sd) = namespace(y), moments
-        density = -(((xp.log(y) - center) / sd) ** 2 + math.log(2 * math.pi)) / 2 - xp.log(sd * y)
-        density = xp.where((sd > 0) & (y > 0), density, -math.inf)
-        return xp.where((sd == 0) & (y == xp.exp(center)), math.inf, density)
+        xp, (center, sd), f = namespace(y), moments, self._output_at(y)
+        slope = y if self.link == "log" else y * (1 - y / self.size)
+        density = -(((f - center) / sd) ** 2 + math.log(2 * math.pi)) / 2 - xp.log(sd * slope)
+        density = xp.where((sd > 0) & xp.isfinite(f), density, -math.inf)
+        return xp.where((sd == 0) & (y == self._point(center)), math.inf, density)
 
     def rough_quantiles(self, levels: Array, *moments: Array) -> Array:
         center, sd = moments
-        return namespace(sd).exp(center + sd * like(sf.normal_ppf(levels), sd))
+        return self._point(center + sd * like(sf.normal_ppf(levels), sd))
 
 
 class CompoundDistribution(NumericalDistribution):
@@ -111,7 +139,9 @@ class CompoundDistribution(NumericalDistribution):
         self._n_outputs = mean.shape[1]
         self._mean = mean_of_y(likelihood, mean, variance)
         self._moments = likelihood.output_moments(mean, variance)
-        self._lowest = 0.0 if likelihood.traits.link == "log" else -math.inf
+        self._lowest, highest = likelihood.traits.limits
+        self._highest = highest * likelihood.mean_factor if math.isfinite(highest) else highest
+        self._has_extra_zeros = likelihood.traits.has_extra_zeros
         self._unit = int(likelihood.traits.support == "counts")
         self._has_crps = likelihood.has_crps
         self._n_knots = likelihood.n_crps_knots
@@ -121,10 +151,9 @@ class CompoundDistribution(NumericalDistribution):
 
     def _epistemic_std(self) -> Array:
         """Return the standard deviation of E[y | f] in float64, of shape (n,)."""
-        xp, (center, sd, *_) = namespace(self._mean), self._moments
-        if self._likelihood.traits.link == "log":
-            sd = xp.exp(center + sd**2 + 0.5 * xp.log(-xp.expm1(-(sd**2))))
-        return sd[:, 0]
+        likelihood = self._likelihood
+        linked = likelihood.linked_moments(*self._moments)
+        return (likelihood.mean_factor * linked_std(likelihood.traits.link, *linked))[:, 0]
 
     @on_own_device
     @np.errstate(all="ignore")
@@ -141,24 +170,36 @@ class CompoundDistribution(NumericalDistribution):
         """Return the moments of the outputs at these row indices."""
         return [namespace(rows).take(moment, rows, axis=0) for moment in self._moments]
 
+    def _of_rows(self, rows: Array) -> ObservationModel:
+        """Return the likelihood with the sizes of these rows."""
+        if isinstance(size := self._likelihood.size, float):
+            return self._likelihood
+        return replace(self._likelihood, size=namespace(rows).take(size, rows, axis=0))
+
+    def _log_mass(self, low: Array, high: Array, mass: Array) -> Array:
+        if not self._likelihood.traits.is_continuous or not isinstance(
+            self._likelihood.size, float
+        ):
+            return super()._log_mass(low, high, mass)
+        columns = (each[:, None] for each in (low, high, mass))
+        return log_interval_mass(self._likelihood, *columns, *self._moments)[:, 0]
+
     def _cdf_at(self, y: Array, rows: Array) -> Array:
         xp = namespace(y)
-        mass = self._likelihood.cdf(xp.where(xp.isinf(y), 1.0, y)[:, None], *self._take(rows))
+        mass = self._of_rows(rows).cdf(xp.where(xp.isinf(y), 1.0, y)[:, None], *self._take(rows))
         return xp.where(xp.isinf(y), xp.astype(y > 0, y.dtype), mass[:, 0])
 
     def _rough_quantiles(self, levels: Array, rows: Array) -> Array:
-        return self._likelihood.rough_quantiles(levels, *self._take(rows))[..., None]
+        return self._of_rows(rows).rough_quantiles(levels, *self._take(rows))[..., None]
 
-    @on_own_device
-    @np.errstate(all="ignore")
-    def logpdf(self, y: Any) -> Array:
+    def _log_density(self, y: Array) -> Array:
         def logpdf(y: Array, rows: Array) -> Array:
             xp = namespace(y)
             column = xp.where(xp.isinf(y), 1.0, y)[:, None]
-            density = self._likelihood.logpdf(column, *self._take(rows))[:, 0]
+            density = self._of_rows(rows).logpdf(column, *self._take(rows))[:, 0]
             return xp.where(xp.isinf(y), -math.inf, density)
 
-        return self._result(self._by_blocks(logpdf, self._values(y), self._rows()))
+        return self._by_blocks(logpdf, y, self._rows())
 
     @on_own_device
     @np.errstate(all="ignore")
@@ -167,4 +208,5 @@ class CompoundDistribution(NumericalDistribution):
         likelihood = self._likelihood
         z = rng.standard_normal((len(self), self._n_outputs, checks.count("n_samples", n_samples)))
         outputs = likelihood.draw_outputs(z, *map(to_host, self._moments))
-        return self._result(like(likelihood.draw(outputs, rng), self._mean))
+        on_host = replace(likelihood, size=to_host(likelihood.size))
+        return self._result(like(on_host.draw(outputs, rng), self._mean))

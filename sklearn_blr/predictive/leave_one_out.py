@@ -49,7 +49,8 @@ def left_out(
     # A saved model does not record its number of quadrature points. The default is always used, so
     # that saving does not change the result.
     context = FitContext(scaling, result.total_weight, result.n_classes, result.likelihood.is_joint)
-    likelihood = result.likelihood if is_rough else result.likelihood.configured(context)
+    is_as_fitted = is_rough or not result.traits.is_softmax(result.n_classes)
+    likelihood = result.likelihood if is_as_fitted else result.likelihood.configured(context)
     likelihood = likelihood.with_values(component.values)
     at_mean = SOLVER_SPECS[result.solver].at_mean
     q, outputs = component.q, result.outputs_of(component)
@@ -68,7 +69,7 @@ def left_out(
 
     def block(indices: slice) -> tuple[Array, ...]:
         batch = rows.batch(indices)
-        y = (batch.y - scaling.target_center) / scaling.target_scale
+        y = scaling.scaled_y(batch.y)
         mean = batch.shifted((means[indices, ...] - center) / scale)
         variance = variances[indices, ...] / variance_scale
         weight = batch.weight * likelihood.noise.value / result.loss_divisor
@@ -126,13 +127,13 @@ def left_out_by_draws(result: FitResult, rows: Rows) -> tuple[Array, Array]:
 
     def block(indices: slice) -> tuple[Array, Array]:
         batch = rows.batch(indices)
-        y = (batch.y - scaling.target_center) / scaling.target_scale
+        y = scaling.scaled_y(batch.y)
         losses = []
         for component in result.components:
             assert isinstance(component.q, Draws)
             draws = component.q.values
             outputs = scaling.design.outputs(batch.X, draws.reshape(-1, scaling.design.width))
-            outputs = batch.shifted(outputs).reshape(y.size, len(draws), -1).T
+            outputs = batch.shifted(outputs.reshape(len(y), len(draws), -1).mT).swapaxes(0, 1).mT
             losses.append(component.likelihood.chain_losses(y, outputs, {}))
         logs = -np.concatenate(losses).T - result.likelihood.constant(1.0)
         changes = -(batch.weight / result.loss_divisor)[:, None] * np.maximum(

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -62,6 +61,8 @@ class MixedRegressionDistribution(NumericalDistribution):
         self._dtype = dtype
         self._mean = average(self._weights, (part._mean for part in parts))
         self._lowest = parts[0]._lowest
+        self._highest = parts[0]._highest
+        self._has_extra_zeros = parts[0]._has_extra_zeros
         self._unit = parts[0]._unit
         self._n_knots = max(part._n_knots for part in parts)
         self._has_crps = all(part._has_crps for part in parts)
@@ -94,11 +95,13 @@ class MixedRegressionDistribution(NumericalDistribution):
         by_part = [part._rough_quantiles(levels, rows) for part in self._parts]
         return namespace(self._mean).concat(by_part, axis=2)
 
-    @on_own_device
-    def logpdf(self, y: Any) -> Array:
-        logs = _log_average(self._weights, (part.logpdf(y) for part in self._parts))
+    def _log_density(self, y: Array) -> Array:
+        logs = _log_average(self._weights, (part._log_density(y) for part in self._parts))
         # For counts these are log probabilities, which rounding must not lift above 0.
-        return self._result(namespace(logs).minimum(logs, 0.0) if self._unit else logs)
+        return namespace(logs).minimum(logs, 0.0) if self._unit else logs
+
+    def _log_between(self, low: Array, high: Array) -> Array:
+        return _log_average(self._weights, (part._log_between(low, high) for part in self._parts))
 
     @on_own_device
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
@@ -121,11 +124,13 @@ class MixedProbabilities:
 
     @classmethod
     def from_logits(
-        cls, link: Callable[..., Probabilities], weights: Array, *logits: Array
+        cls, links: Sequence[Callable[..., Probabilities]], weights: Array, *logits: Array
     ) -> MixedProbabilities:
-        """Build a mixture from `logits`, the arguments of `link` for each component in turn."""
+        """Build a mixture from `logits`, the arguments of each component's link in turn."""
         size = len(logits) // len(weights)
-        return cls([link(*logits[i : i + size]) for i in range(0, len(logits), size)], weights)
+        return cls(
+            [link(*logits[k * size : (k + 1) * size]) for k, link in enumerate(links)], weights
+        )
 
     def mean(self) -> Array:
         mean = average(self.weights, (part.mean() for part in self.parts))

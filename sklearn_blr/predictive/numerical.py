@@ -61,6 +61,9 @@ class NumericalDistribution(RegressionDistribution):
         """Return the indices of all rows on the device, each one `repeats` times in succession."""
         return self._device.move(np.repeat(np.arange(len(self)), repeats))
 
+    def _blocked_cdf(self, y: Array, rows: Array) -> Array:
+        return self._by_blocks(self._cdf_at, y, rows)
+
     @on_own_device
     @np.errstate(all="ignore")
     def cdf(self, y: Any) -> Array:
@@ -99,6 +102,7 @@ class NumericalDistribution(RegressionDistribution):
         row = like(levels.reshape(-1), quantiles)
         quantiles = xp.where(row == 0, xp.where(is_point_mass, columns[0], self._lowest), quantiles)
         quantiles = xp.where(row == 1, xp.where(is_point_mass, columns[2], math.inf), quantiles)
+        quantiles = xp.minimum(quantiles, self._highest)
         return self._result(quantiles if levels.ndim else quantiles[:, 0])
 
     def _solve(self, level: Array, rows: Array, below: Array, y: Array, above: Array) -> Array:

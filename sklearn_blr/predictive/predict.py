@@ -2,7 +2,7 @@
 
 A *member* is one component of the posterior, with the distribution of the model's outputs under it.
 Each member's outputs go through its likelihood, and the results are mixed by the members' weights.
-An `offset` (n,) is a known part of each row's output, such as the log of an exposure.
+`known` holds any offsets and sizes of the rows.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array, device_of, namespace
+from sklearn_blr.backend import Array, device_of, like, namespace, to_host
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.data.target import NOTHING_KNOWN, Known, added_offset
 from sklearn_blr.families.fitted import Draws
 from sklearn_blr.families.pieces import piece_moments, piece_weights
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxDraws
@@ -24,9 +25,9 @@ from sklearn_blr.models.network.outputs import SampledOutputs
 from sklearn_blr.models.new_levels import NewRows
 from sklearn_blr.models.outputs import Summaries, unchanged
 from sklearn_blr.posterior import GaussianPart, part_of
-from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y
+from sklearn_blr.predictive.compound import distribution_of_y, draws_of_y, mean_of_y, sized
 from sklearn_blr.predictive.drawn import DrawnProbabilities
-from sklearn_blr.predictive.given_outputs import draws_given
+from sklearn_blr.predictive.given_outputs import distribution_given, draws_given
 from sklearn_blr.predictive.mixed import (
     MixedProbabilities,
     MixedRegressionDistribution,
@@ -49,10 +50,6 @@ def _averaged(result: FitResult, function: Callable[[Member], Array]) -> Array:
     if not result.is_mixture:
         return function(result.members[0])
     return average(result.member_weights, map(function, result.members))
-
-
-def _shifted(outputs: Array, offset: Array | None) -> Array:
-    return outputs if offset is None else outputs + offset[:, None]
 
 
 def mean_outputs(result: FitResult, X: Array) -> Array:
@@ -79,49 +76,54 @@ class _Piece(NamedTuple):
     variance: Array
 
 
-def _gaussian_pieces(result: FitResult, X: Array, offset: Array | None) -> Iterator[_Piece]:
+def _gaussian_pieces(result: FitResult, X: Array, known: Known) -> Iterator[_Piece]:
     """Yield one piece for each member, or several for a member that consists of draws."""
     for weight, member in zip(result.member_weights.tolist(), result.members, strict=True):
         outputs = member.outputs
         if not isinstance(outputs, DrawnOutputs):
             mean, variance = outputs.map_moments(X)
-            yield _Piece(weight, member, _shifted(mean, offset), variance)
+            yield _Piece(weight, member, added_offset(mean, known.offset), variance)
             continue
         moments = partial(piece_moments, keep_exp_mean=result.traits.link == "log")
         means, variances = outputs.map_draws(X, moments)
         for k, share in enumerate(piece_weights(outputs.leading_draws.shape[2]).tolist()):
-            yield _Piece(weight * share, member, _shifted(means[..., k], offset), variances[..., k])
+            mean = added_offset(means[..., k], known.offset)
+            yield _Piece(weight * share, member, mean, variances[..., k])
 
 
-def target_mean(result: FitResult, X: Array, offset: Array | None) -> Array:
+def target_mean(result: FitResult, X: Array, known: Known) -> Array:
     """Return a regressor's predictive mean, of shape (n,)."""
     if result.traits.link == "identity":
         # The variance is not needed, which saves most of the work.
-        return mean_outputs(result, X)[:, 0]
+        return added_offset(mean_outputs(result, X), known.offset)[:, 0]
 
     return sum(
-        piece.weight * mean_of_y(piece.member.component.likelihood, piece.mean, piece.variance)
-        for piece in _gaussian_pieces(result, X, offset)
+        piece.weight
+        * mean_of_y(
+            sized(piece.member.component.likelihood, known.size), piece.mean, piece.variance
+        )
+        for piece in _gaussian_pieces(result, X, known)
     )
 
 
 def target_moments(
-    result: FitResult, X: Array, offset: Array | None, *, epistemic: bool
+    result: FitResult, X: Array, known: Known, *, epistemic: bool
 ) -> tuple[Array, Array]:
     """Return a regressor's predictive mean and standard deviation, each of shape (n,)."""
     if not result.traits.conjugate:
-        distribution = target_distribution(result, X, offset, epistemic=epistemic)
+        distribution = target_distribution(result, X, known, epistemic=epistemic)
         return distribution.mean(), distribution.std()
     # The degrees of freedom are not needed, which saves a second pass over the rows.
     mean, variance = (moment[:, 0] for moment in output_moments(result, X))
     noise = 0.0 if epistemic else _averaged(result, lambda m: m.component.likelihood.noise_variance)
-    return mean, namespace(mean).sqrt(variance + noise)
+    noise = noise if known.size is None else noise / known.size
+    return added_offset(mean, known.offset), namespace(mean).sqrt(variance + noise)
 
 
 def target_distribution(
     result: FitResult,
     X: Array,
-    offset: Array | None,
+    known: Known,
     dtype: str = "float64",
     *,
     epistemic: bool = False,
@@ -138,9 +140,10 @@ def target_distribution(
             dtype,
             epistemic=epistemic,
             noise_dependent=dependent,
+            size=known.size,
         )
 
-    pieces = list(_gaussian_pieces(result, X, offset))
+    pieces = list(_gaussian_pieces(result, X, known))
     if len(pieces) == 1:
         return distribution(pieces[0], dtype)
     parts = [distribution(piece, "float64") for piece in pieces]
@@ -198,7 +201,7 @@ def _sample_members(
 def sample_outputs(
     member: Member,
     X: Array,
-    offset: Array | None,
+    known: Known,
     noise_ratios: Array,
     rng: np.random.Generator,
     new_rows: Sequence[NewRows] | None,
@@ -208,13 +211,13 @@ def sample_outputs(
         outputs = member.outputs.sample(X, noise_ratios, rng, new_rows)
     else:
         outputs = member.outputs.sample(X, noise_ratios, rng)
-    return outputs if offset is None else outputs + offset[:, None, None]
+    return added_offset(outputs, known.offset)
 
 
 def sample_targets(
     result: FitResult,
     X: Array,
-    offset: Array | None,
+    known: Known,
     n_samples: int,
     rng: np.random.Generator,
     noise_rng: np.random.Generator | None,
@@ -226,14 +229,37 @@ def sample_targets(
     """
 
     def draw(member: Member, count: int) -> Array:
-        likelihood = member.component.likelihood
+        likelihood = sized(member.component.likelihood, known.size)
         noise_ratios = noise_variance_ratios(likelihood.noise_dof, count, rng)
-        outputs = sample_outputs(member, X, offset, noise_ratios, rng, new_rows)
+        outputs = sample_outputs(member, X, known, noise_ratios, rng, new_rows)
         if noise_rng is None:
             return draws_of_y(likelihood, outputs, None)
         return draws_given(likelihood, outputs, noise_ratios, noise_rng)
 
     return _sample_members(result, draw, n_samples, rng)
+
+
+def sample_cdfs(
+    result: FitResult,
+    X: Array,
+    known: Known,
+    values: Array,
+    n_samples: int,
+    rng: np.random.Generator,
+    new_rows: Sequence[NewRows] | None,
+) -> Array:
+    """Return draws (n, values, draws) of the probability that a new y is at most each value."""
+
+    def draw(member: Member, count: int) -> Array:
+        likelihood = sized(member.component.likelihood, to_host(known.size))
+        noise_ratios = noise_variance_ratios(likelihood.noise_dof, count, rng)
+        outputs = sample_outputs(member, X, known, noise_ratios, rng, new_rows)
+        given = distribution_given(likelihood, to_host(outputs), noise_ratios)
+        return like(
+            np.stack([given.cdf(each).reshape(-1, count) for each in values], axis=1), outputs
+        )
+
+    return _sample_members(result.over_values, draw, n_samples, rng)
 
 
 def sample_probabilities(
@@ -246,10 +272,10 @@ def sample_probabilities(
     """Return draws of a classifier's probabilities, of shape (n, K, draws)."""
 
     def draw(member: Member, count: int) -> Array:
-        outputs = sample_outputs(member, X, None, np.ones(count), rng, new_rows)
+        outputs = sample_outputs(member, X, NOTHING_KNOWN, np.ones(count), rng, new_rows)
         return member.component.likelihood.class_probabilities(outputs)
 
-    return _sample_members(result, draw, n_samples, rng)
+    return _sample_members(result.over_values, draw, n_samples, rng)
 
 
 def _is_sampled(result: FitResult) -> bool:
@@ -265,15 +291,18 @@ def mean_output_decides(result: FitResult) -> bool:
 
 def class_link(result: FitResult) -> Callable[..., Probabilities]:
     """Return the function that turns the arrays of `map_logits` into class probabilities."""
-    if result.stacked_outputs is not None:
+    if (result := result.over_values).stacked_outputs is not None:
         return partial(StackedProbabilities, result.likelihood.probabilities, result.member_weights)
-    if isinstance(outputs := result.members[0].outputs, DrawnOutputs):
-        return partial(DrawnProbabilities, outputs, result.likelihood)
-    link: Callable[..., Probabilities]
-    link = SoftmaxDraws if _is_sampled(result) else result.likelihood.probabilities
+
+    def link_of(member: Member) -> Callable[..., Probabilities]:
+        if isinstance(member.outputs, DrawnOutputs):
+            return partial(DrawnProbabilities, member.outputs, member.component.likelihood)
+        return SoftmaxDraws if _is_sampled(result) else member.component.likelihood.probabilities
+
+    links = list(map(link_of, result.members))
     if not result.is_mixture:
-        return link
-    return partial(MixedProbabilities.from_logits, link, result.member_weights)
+        return links[0]
+    return partial(MixedProbabilities.from_logits, links, result.member_weights)
 
 
 def map_logits(result: FitResult, X: Array, function: Summaries = unchanged) -> list[Array]:
@@ -289,10 +318,10 @@ def map_logits(result: FitResult, X: Array, function: Summaries = unchanged) -> 
             return member.outputs.map_design_rows(rows, function)
         if not isinstance(member.outputs, SampledOutputs):
             return member.outputs.map_moments(rows, function)
-        to_logits = result.likelihood.to_logits
+        to_logits = member.component.likelihood.to_logits
         return member.outputs.map_draws(rows, lambda outputs: function(to_logits(outputs)))
 
-    if not result.is_mixture:
+    if not (result := result.over_values).is_mixture:
         return of_member(result.members[0], X, function)
     if result.stacked_outputs is not None:
         return result.stacked_outputs.map_moments(X, function)

@@ -11,6 +11,8 @@ from sklearn_blr.backend import Array, Device, as_float, checks, device_of, like
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.checks import real_target
 from sklearn_blr.backend.random import Seed, generator
+from sklearn_blr.data.dask import column_in_memory
+from sklearn_blr.data.target import check_bounds, values_of
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
 
@@ -44,6 +46,8 @@ class RegressionDistribution:
     """
 
     _lowest = -math.inf  # The lower end of the support.
+    _highest: Array = math.inf  # The upper end: a number, or one for each row, (n, 1).
+    _has_extra_zeros = False  # Whether zero has a probability, although y is otherwise continuous.
     _unit = 0  # The gap between possible values: 1 for counts, and 0 for a continuous y.
     _has_crps = True  # Whether the tails are light enough for the CRPS to be finite.
     # The number of quantiles that split the integral of a numerical CRPS. Eleven puts one at each
@@ -54,7 +58,7 @@ class RegressionDistribution:
         self,
         mean: Array,
         epistemic_variance: Array,
-        noise_variance: float,
+        noise_variance: Array,
         dof: Array | None,
         dtype: str = "float64",
     ) -> None:
@@ -100,6 +104,11 @@ class RegressionDistribution:
 
     def _values(self, y: Any, *, finite: bool = False) -> Array:
         """Check `y`, and return one value for each row on the distribution's device."""
+        if (y := column_in_memory("y", y)).shape == (len(self), 2):
+            raise ValueError(
+                "Only logpdf and log_density_scorer take the two bounds of a censored y. Here, "
+                "give one value for each row."
+            )
         values = real_target(one_per_row(y, len(self)))
         if np.isnan(values).any():
             raise ValueError("y contains NaN. Drop those rows.")
@@ -151,15 +160,50 @@ class RegressionDistribution:
         return self._result(self._standard_cdf(self._standardize(y)))
 
     def _level_range(self, y: Array) -> tuple[Array, Array]:
-        """Return the probabilities of less than each y, and of at most that y."""
-        mass = self.cdf(y)
+        """Return the probabilities of less than each y, and of at most that y.
+
+        y is in a form of `data.target`. If it is censored, they are those at its two bounds.
+        """
+        if y.shape[1:] == (3,):
+            return self.cdf(y[:, 1]), self.cdf(y[:, 2])
+        y, mass = values_of(y), self.cdf(values_of(y))
+        if self._has_extra_zeros and not self._unit:
+            return mass * like(to_host(y) > 0, mass), mass
         return self.cdf(y - self._unit) if self._unit else mass, mass
 
+    def _log_density(self, y: Array) -> Array:
+        log_scale = namespace(y).log(self._scale)
+        return self._standard_logpdf((y - self._mean) / self._scale) - log_scale
+
+    def _log_mass(self, low: Array, high: Array, mass: Array) -> Array:
+        """Return the log of `mass`, which is the probability between `low` and `high`."""
+        return namespace(mass).log(namespace(mass).maximum(mass, 0.0))
+
+    def _log_between(self, low: Array, high: Array) -> Array:
+        """Return the log probability between two bounds, or the log density at equal ones."""
+        xp, rows = namespace(low), self._device.move(np.arange(len(self)))
+        is_seen = low == high
+        mass = self._blocked_cdf(high, rows) - self._blocked_cdf(low - self._unit, rows)
+        low = xp.where(low <= self._lowest, -math.inf, low)
+        logs = self._log_mass(low, high, xp.where(is_seen, 1.0, mass))
+        return xp.where(is_seen, self._log_density(xp.where(is_seen, high, self._mean)), logs)
+
+    def _blocked_cdf(self, y: Array, rows: Array) -> Array:
+        return self._cdf_at(y, rows)
+
     @on_own_device
+    @np.errstate(all="ignore")
     def logpdf(self, y: Any) -> Array:
-        """Return the log density at `y`, which is a scalar or one value for each row."""
-        log_scale = namespace(self._mean).log(self._scale)
-        return self._result(self._standard_logpdf(self._standardize(y)) - log_scale)
+        """Return the log density at `y`, which is a scalar or one value for each row.
+
+        If y has two columns, they are lower and upper bounds, as for `likelihoods.Censored`. A row
+        whose bounds differ then gets the log probability of that interval.
+        """
+        y = column_in_memory("y", y)
+        if y.shape != (len(self), 2):
+            return self._result(self._log_density(self._values(y)))
+        check_bounds(y := real_target(y))
+        return self._result(self._log_between(*(self._values(bound) for bound in y.T)))
 
     @on_own_device
     def crps(self, y: Any) -> Array:

@@ -80,7 +80,7 @@ class Cell(NamedTuple):
         takes_few_rows = is_online or self.solver in MINIBATCH_SOLVERS
         has_regret_bound = ("gaussian", "logistic", "probit", "quantile", "hinge")
         obstacles = (
-            self.n_classes > 2 and self.likelihood != "logistic",
+            self.n_classes > 2 and self.likelihood not in ("logistic", "ordinal"),
             is_network and (is_online or self.solver in ("von", "newton")),
             is_network and self.prior == "horseshoe",
             takes_few_rows and (self.prior != "gaussian" or self.input == "dask"),

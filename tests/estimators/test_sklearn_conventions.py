@@ -33,6 +33,8 @@ def test_estimator_checks(estimator, check):
 def test_estimator_checks_with_other_likelihoods(estimator, check):
     if check.func.__name__ == "check_estimator_sparse_matrix":
         pytest.skip("Slow, and it fits the same tables as check_estimator_sparse_array.")
+    if check.func.__name__ == "check_regressor_multioutput" and estimator.likelihood == "poisson":
+        pytest.skip("It ignores the tag positive_only, and gives negative counts.")
     check(estimator)
 
 

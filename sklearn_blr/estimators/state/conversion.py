@@ -84,6 +84,7 @@ def check_state(name: str, state: Plain) -> None:
     if name in schema.SUPERVISED:
         schema.FIT_AND_STREAM.check(state, at)
         has_model = state["fit"] is not None or state["stream"] is not None
+        has_model = has_model != ("_targets" in state["attributes"])
         if has_model != attributes.is_fitted(state["attributes"]):
             raise InvalidState(f"{name} has only some of the state of a fitted model.")
     check_complete(name, state, at)

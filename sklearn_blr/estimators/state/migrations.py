@@ -109,12 +109,14 @@ def _with_scale(record: Plain) -> Plain:
 
 
 def _from_format_4(state: Plain) -> Plain:
-    """Format 4 has no terms, and so no correlated random slopes."""
+    """Format 4 has no terms, no sizes of rows, and no ordered classes."""
     uncorrelated = {"prior_correlations": ()}
 
     def record(old: Plain) -> Plain:
         low_rank, marginals, integrated = old["low_rank"], old["marginals"], old["integrated"]
-        return (old | uncorrelated) | {
+        return (_without_sizes(old) | uncorrelated) | {
+            "value_uncertainty": None,
+            "class_ranks": None,
             "low_rank": low_rank and low_rank | {"levels": None},
             "marginals": marginals and tuple(m | {"is_correlation": False} for m in marginals),
             "integrated": integrated and tuple(each | uncorrelated for each in integrated),
@@ -122,9 +124,24 @@ def _from_format_4(state: Plain) -> Plain:
 
     fit, stream = state["fit"], state["stream"]
     fit = fit and fit | {"record": record(fit["record"])}
-    stream = stream and stream | {"fitted": stream["fitted"] and record(stream["fitted"])}
+    if stream is not None:
+        fitted, past = stream["fitted"], stream["summary"]["past"]
+        summary = stream["summary"] | {"past": past and _without_sizes(past)}
+        stream = stream | {"fitted": fitted and record(fitted), "summary": summary}
     attributes = state["attributes"] | {"terms": None}
+    if "class_weight" not in attributes:
+        attributes |= {"offset_col": None, "precision_col": None}
     return state | {"attributes": attributes, "fit": fit, "stream": stream}
+
+
+def _kalman_from_format_4(state: Plain) -> Plain:
+    if "_last" not in (attributes := state["attributes"]):
+        return state
+    return state | {"attributes": attributes | {"_last": _without_sizes(attributes["_last"])}}
+
+
+def _without_sizes(record: Plain) -> Plain:
+    return record | {"scaling": record["scaling"] | {"mean_size": 1.0}}
 
 
 # By the format that they start from, and by estimator. One that is not listed did not change.
@@ -136,5 +153,9 @@ MIGRATIONS: dict[int, dict[str, Callable[[Plain], Plain]]] = {
         "BLRClassifier": _from_format_3,
         "BLRKalmanRegressor": _kalman_from_format_3,
     },
-    4: {"BLRRegressor": _from_format_4, "BLRClassifier": _from_format_4},
+    4: {
+        "BLRRegressor": _from_format_4,
+        "BLRClassifier": _from_format_4,
+        "BLRKalmanRegressor": _kalman_from_format_4,
+    },
 }

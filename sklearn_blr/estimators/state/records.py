@@ -57,7 +57,13 @@ def _shared_to_saved(record: FitResult | KalmanResult) -> dict[str, Any]:
 def _with_likelihood(record: dict[str, Any]) -> dict[str, Any]:
     """Return the record with a likelihood object in place of its name and values."""
     is_joint = record.get("covariance_type") == "full"
-    context = FitContext(record["scaling"], record["total_weight"], record["n_classes"], is_joint)
+    context = FitContext(
+        record["scaling"],
+        record["total_weight"],
+        record["n_classes"],
+        is_joint,
+        class_ranks=record.get("class_ranks"),
+    )
     link, values = record.pop("link"), record.pop("likelihood_values")
     likelihood = saved_model(record["likelihood"], link, context).with_values(values)
     require(
@@ -205,6 +211,8 @@ def fit_to_saved(result: FitResult) -> dict[str, Any]:
         "converged": diagnostics.converged,
         "n_rejected": diagnostics.n_rejected,
         "tangent": component.tangent,
+        "value_uncertainty": component.value_uncertainty,
+        "class_ranks": getattr(component.likelihood, "ranks", None),
         "kronecker": component.kronecker and component.kronecker.blocks,
         "temperature": result.temperature,
         "design_effect": result.design_effect,
@@ -248,6 +256,7 @@ def fit_from_saved(record: dict[str, Any]) -> FitResult:
         record["score_variance"],
         record["tangent"],
         _kronecker_from_saved(record),
+        record["value_uncertainty"],
     )
     sizes = (scaling.columns.mean.size, *record["hidden_layer_sizes"], record["n_outputs"])
     result = FitResult(

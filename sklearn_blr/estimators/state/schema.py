@@ -57,7 +57,7 @@ from sklearn_blr.inference.stream.summary import Summary
 from sklearn_blr.latent.mixture_stream import MixtureStream
 from sklearn_blr.priors.correlations import Correlation
 from sklearn_blr.priors.marginal import Marginal
-from sklearn_blr.result import Calibration
+from sklearn_blr.result import Calibration, ValueUncertainty
 from sklearn_blr.terms import covariates
 from sklearn_blr.terms.encoding import Block, Encoding
 
@@ -110,6 +110,13 @@ _SAMPLING = _ADAPTIVE + parameters(initial_curvature=REAL, n_samples=INTEGER)
 _MEAN_FIELD = _SAMPLING + parameters(momentum=REAL, spread=AUTO_OR_REAL)
 COMPONENT = Component(
     {
+        "likelihoods.Beta": parameters(precision=Nullable(REAL)),
+        "likelihoods.LogNormal": parameters(scale=Nullable(REAL)),
+        "likelihoods.Ordinal": parameters(
+            classes=Nullable(_GROUP_LABELS), cut_points=Nullable(ARRAY_LIKE)
+        ),
+        "likelihoods.Tweedie": parameters(power=Nullable(REAL), dispersion=Nullable(REAL)),
+        "likelihoods.Weibull": parameters(shape=Nullable(REAL)),
         "likelihoods.Gamma": parameters(shape=Nullable(REAL)),
         "likelihoods.Gaussian": parameters(scale=Nullable(REAL)),
         "likelihoods.NegativeBinomial": parameters(dispersion=Nullable(REAL)),
@@ -192,6 +199,7 @@ SCALING = Record(
     Key("columns", "columns", COLUMN_STATISTICS),
     Key("target", "target", Nullable(COLUMN_STATISTICS)),
     Key("intercept", "intercept", FLAG),
+    Key("mean_size", "mean_size", POSITIVE),
 )
 DATA_SITE = Record(
     DataSite,
@@ -252,6 +260,13 @@ LOW_RANK_COVARIANCE = Record(
     Key("row_factor", "row_factor", POSITIVE),
     Key("levels", "levels", Nullable(LEVEL_CORRELATIONS)),
 )
+VALUE_UNCERTAINTY = Record(
+    ValueUncertainty,
+    Key("names", "names", SequenceOf(tuple, TEXT)),
+    Key("root", "root", MATRIX),
+    Key("shifts", "shifts", MATRIX),
+)
+_CLASS_RANKS = Nullable(SequenceOf(tuple, COUNT))
 CALIBRATION = Record(Calibration, Key("factor", "factor", POSITIVE), Key("base", "base", VECTOR))
 _LIKELIHOOD_PARAMETERS = DictOf(TEXT, POSITIVE)
 # A Student-t has a variance only above 2 degrees of freedom.
@@ -316,6 +331,8 @@ _FIT_FIELDS = Record(
     Key("n_rejected", "n_rejected", COUNT),
     Key("prior_center", "prior_mean", Nullable(VECTOR)),
     Key("prior_correlations", "prior_correlations", SequenceOf(tuple, CORRELATION)),
+    Key("value_uncertainty", "value_uncertainty", Nullable(VALUE_UNCERTAINTY)),
+    Key("class_ranks", "class_ranks", _CLASS_RANKS),
     Key("tangent", "tangent", Nullable(VECTOR)),
     Key("kronecker", "kronecker", Nullable(SequenceOf(tuple, KRONECKER_BLOCK))),
     Key("low_rank", "low_rank", Nullable(LOW_RANK_COVARIANCE)),
@@ -520,12 +537,22 @@ _EM = _ITERATION + parameters(
     random_state=SEED,
 )
 
+_NESTED_ESTIMATOR = Instance(BaseEstimator, "an estimator")  # It saves its own state.
+_COLUMN = Nullable(Instance(str | Integral, "a name or an index"))
 REGRESSOR = Attributes(
-    _SUPERVISED + parameters(exposure_col=Nullable(Instance(str | Integral, "a name or an index"))),
+    (
+        *_SUPERVISED,
+        *parameters(exposure_col=_COLUMN),
+        Key("offset_col", "offset_col", Parameter(_COLUMN), required_from=5),
+        Key("precision_col", "precision_col", Parameter(_COLUMN), required_from=5),
+    ),
     learnt=(
         *_FEATURES,
         _ENCODING,
         Key("_exposure_index", "_exposure_index", Nullable(COUNT), required_from=None),
+        Key("_offset_index", "_offset_index", Nullable(COUNT), required_from=None),
+        Key("_precision_index", "_precision_index", Nullable(COUNT), required_from=None),
+        Key("_targets", "_targets", DictOf(LABEL, _NESTED_ESTIMATOR), required_from=None),
     ),
     fitted_if=("n_features_in_",),
     derived=FROM_RESULT | {"_stream"},
@@ -541,6 +568,7 @@ CLASSIFIER = Attributes(
     learnt=(
         *_FEATURES,
         _ENCODING,
+        Key("_class_ranks", "_class_ranks", _CLASS_RANKS, required_from=None),
         Key("classes_", "classes_", Labels(LABEL)),
         Key("_class_weight", "_class_weight", Parameter(_CLASS_WEIGHT)),
     ),
@@ -548,7 +576,6 @@ CLASSIFIER = Attributes(
     derived=FROM_RESULT | {"_stream"},
 )
 
-_NESTED_ESTIMATOR = Instance(BaseEstimator, "an estimator")  # It saves its own state.
 MIXTURE_OPTIMIZER = Attributes(
     _ITERATION
     + parameters(

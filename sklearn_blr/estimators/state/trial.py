@@ -28,6 +28,8 @@ def trial_prediction(model: Any) -> None:
 
 
 def _supervised(model: Any) -> Sequence[Array]:
+    for target in vars(model).get("_targets", {}).values():  # Each has had a trial of its own.
+        require(type(target) is type(model) and target.n_features_in_ == model.n_features_in_)
     if (result := vars(model).get("_result")) is None:
         return []  # It is a stream whose rows do not determine the weights yet.
     return output_moments(result, result.scaling.columns.mean[None])

@@ -21,6 +21,7 @@ from sklearn_blr.families.covariance import (
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.families.fitted import BernoulliWeights, Draws, LowRankGaussian, RowSpaceGaussian
 from sklearn_blr.inference.stream import Stream
+from sklearn_blr.inference.stream.cell_targets import N_LABELS
 from sklearn_blr.models.network.activations import ACTIVATIONS
 from sklearn_blr.priors.marginal import NORMAL_SCORES
 from sklearn_blr.result import Component, FitResult
@@ -79,6 +80,11 @@ def _check_low_rank(covariance: LowRankCovariance, n_outputs: int, width: int) -
         )
 
 
+def _reserved(estimator: Any) -> list[int]:
+    indices = estimator._exposure_index, estimator._offset_index, estimator._precision_index
+    return [index for index in indices if index is not None]
+
+
 def _check_level_columns(columns: Any, width: int) -> None:
     require(columns.size and columns.max() < width)
 
@@ -106,7 +112,7 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
         model.sizes[-1] == result.likelihood.n_outputs
         and model.activation in ACTIVATIONS
         and len(getattr(estimator, "classes_", ())) == result.n_classes
-        and estimator._exposure_index in (None, *range(estimator.n_features_in_))
+        and all(index < estimator.n_features_in_ for index in _reserved(estimator))
     )
     q, width, size = component.q, result.scaling.design.width, model.n_weights
     if isinstance(q, BernoulliWeights):
@@ -121,6 +127,12 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
     for correlation in component.prior.correlations:
         _check_level_columns(correlation.columns, width)
         require(correlation.matrix.shape == correlation.columns.shape[1:] * 2)
+    if (uncertainty := component.value_uncertainty) is not None:
+        count = len(uncertainty.names)
+        require(
+            uncertainty.root.shape == (count, count) and uncertainty.shifts.shape == (size, count)
+        )
+        require(set(uncertainty.names) <= component.likelihood.values.keys())
     if result.calibration is not None:
         _check_vectors(model.sizes[-1], result.calibration.base)
     require(model.is_linear or not (result.calibration or result.factors))
@@ -168,9 +180,11 @@ def check_stream(stream: Stream, estimator: Any) -> None:
             _check_alike(curvature.entries, past.score_variance)
     if (cells := stream.summary.cells) is not None:
         n_classes = len(getattr(estimator, "classes_", ()))
-        n_columns = estimator._n_features + (estimator._exposure_index is not None)
-        check_cells(cells, n_columns + (not n_classes))
-        require(cells.labels.max() < max(n_classes, 1))
+        # A cell has the features, then any offset, and then a regressor's y.
+        n_extra = cells.means.shape[1] - estimator._n_features - (not n_classes)
+        require(0 <= n_extra <= min(len(_reserved(estimator)), 1))
+        check_cells(cells, cells.means.shape[1])
+        require(cells.labels.max() < (n_classes or N_LABELS))
     if stream.result is not None:
         check_shapes(stream.result, estimator)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.estimators.validation.exposure import feature_names
+from sklearn_blr.estimators.validation.reserved import feature_names
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.priors.features import Groups
 

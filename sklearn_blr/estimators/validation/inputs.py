@@ -31,8 +31,7 @@ from sklearn_blr.data.columns import ColumnStatistics
 from sklearn_blr.data.dask import column_in_memory, is_dask
 from sklearn_blr.data.frames import check_column_types
 from sklearn_blr.data.table import Table
-from sklearn_blr.estimators.validation.exposure import feature_names
-from sklearn_blr.likelihoods.traits import Traits
+from sklearn_blr.estimators.validation.reserved import feature_names
 
 # The largest magnitude accepted in X or y. A sum of the squares of larger values may overflow.
 _LARGEST_VALUE = 1e150
@@ -159,16 +158,26 @@ def _column_name(estimator: BaseEstimator, index: int) -> str:
     return f"column {int(index) if names is None else names[index]!r}"
 
 
-def check_target(estimator: BaseEstimator, y: Any, n_rows: int) -> Array:
-    """Return y as a host array of shape (n_rows,). Its values are not checked."""
+def check_target(estimator: Any, y: Any, n_rows: int) -> Array:
+    """Return y as a host array with a row for each of X. Its values are not checked.
+
+    It has one column, unless it is censored or the estimator has several targets.
+    """
     if y is None:
         raise ValueError(
             f"{type(estimator).__name__} requires y to be passed, but the target y is None."
         )
     # Left to scikit-learn, nullable integers and booleans would become floats.
     y = y if sparse.issparse(y) else column_in_memory("y", y)
-    if not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "biufU"):
-        y = column_or_1d(y, warn=True)
+    if getattr(estimator, "_takes_bounds", False):
+        if y.shape[1:] != (2,):
+            raise ValueError(
+                "With a Censored likelihood, y has two columns: the lower and the upper bound. "
+                "They are equal where y was seen, and infinite where open. "
+                f"Got the shape {y.shape}."
+            )
+    elif not (isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "biufU"):
+        y = y if "_targets" in vars(estimator) else column_or_1d(y, warn=True)
     if y.shape[0] != n_rows:
         raise ValueError(
             f"X and y have inconsistent numbers of samples: {n_rows} rows against {y.shape[0]}."
@@ -183,21 +192,6 @@ def check_real_target(y: Array) -> Array:
         assert_all_finite(y, input_name="y")
         raise ValueError(f"y contains a value too large to square ({np.abs(y).max():.3g}).")
     return y
-
-
-def check_support(y: Array, traits: Traits) -> None:
-    """Raise if y has a value outside the support of the likelihood."""
-    row = int(y.argmin())
-    if traits.support == "counts" and y[row] < 0:
-        raise ValueError(
-            f"likelihood={traits.name!r} needs counts, but y is negative in row {row} "
-            f"({y[row]:g}). Drop such rows, or use likelihood='gaussian' or 'student_t'."
-        )
-    if traits.support == "positive" and y[row] <= 0:
-        raise ValueError(
-            f"likelihood={traits.name!r} needs a positive y, but row {row} has {y[row]:g}. Drop "
-            "such rows, or for counts use 'negative_binomial'."
-        )
 
 
 def check_values(estimator: BaseEstimator, X: Array) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.utils import assert_all_finite
 from sklearn.utils.class_weight import compute_class_weight
@@ -51,7 +52,9 @@ def check_labels(y: Array) -> Array:
         try:
             check_classification_targets(y if warns else np.repeat(classes, 2))
         except ValueError as error:
-            raise ValueError(f"{error} For a real target, use BLRRegressor.") from error
+            are_shares = y.dtype.kind == "f" and 0 <= classes[0] <= classes[-1] <= 1
+            advice = " with likelihood='binomial', as these look like shares" if are_shares else ""
+            raise ValueError(f"{error} For a real target, use BLRRegressor{advice}.") from error
     return classes
 
 
@@ -107,3 +110,34 @@ def weights_of_classes(class_weight: Any, classes: Array, totals: Array) -> Arra
     if not np.all((weights >= 0) & np.isfinite(weights)):
         raise ValueError(f"class_weight must be finite and not negative; got {class_weight!r}.")
     return weights
+
+
+def declared_order(y: Any) -> list[Any] | None:
+    """Return the categories of a y whose dtype is an ordered categorical, and else None."""
+    dtype: Any = getattr(y, "dtype", None)
+    if nw.dependencies.is_into_series(y) and nw.is_ordered_categorical(
+        series := nw.from_native(y, series_only=True)
+    ):
+        return series.cat.get_categories().to_list()
+    # A bare pandas Categorical, and a Dask series, are no series to Narwhals.
+    return dtype.categories.tolist() if getattr(dtype, "ordered", False) else None
+
+
+def class_ranks(classes: Array, order: Sequence[Any] | None) -> tuple[int, ...]:
+    """Return each class's rank from the lowest, by the labels' `order` or else by their numbers."""
+    labels = classes.tolist()
+    if order is None:
+        if any(isinstance(label, str | bytes) for label in labels):
+            raise ValueError(
+                f"Ordinal needs the order of the classes, and the labels {labels!r:.100} in "
+                "all rows of y are unordered text. Make y an ordered categorical, or give "
+                "Ordinal(classes=[lowest, ..., highest])."
+            )
+        return tuple(range(len(labels)))
+    positions = {label: index for index, label in enumerate(order)}
+    if len(positions) < len(order) or any(label not in positions for label in labels):
+        raise ValueError(
+            f"likelihood__classes must list each label of y once, {labels!r:.100}, from the lowest "
+            f"to the highest; got {list(order)!r:.100}."
+        )
+    return tuple(np.argsort(np.argsort([positions[label] for label in labels])).tolist())

@@ -11,7 +11,7 @@ from sklearn_blr import priors
 from sklearn_blr.backend import Array, checks
 from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.backend.random import generator, generator_if_needed
-from sklearn_blr.estimators.validation.exposure import feature_names
+from sklearn_blr.estimators.validation.reserved import feature_names
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import observation_model
@@ -105,7 +105,7 @@ def check_prior_columns(estimator: Any, precisions: Array | None) -> None:
     """
     if precisions is None or not precisions.ndim:
         return
-    n_features = estimator.n_features_in_ - (estimator._exposure_index is not None)
+    n_features = len(feature_names(estimator, range(estimator.n_features_in_)))
     if precisions.size != n_features:
         raise ValueError(
             f"prior_precision holds {precisions.size} numbers, but X has "

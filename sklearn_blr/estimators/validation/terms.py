@@ -11,8 +11,8 @@ import numpy as np
 
 from sklearn_blr.data.frames import may_hold_categories
 from sklearn_blr.data.table import Table
-from sklearn_blr.estimators.validation.exposure import reserved_columns
 from sklearn_blr.estimators.validation.groups import read_groups, with_groups
+from sklearn_blr.estimators.validation.reserved import reserved_columns
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.priors.features import SHARED_NAME, Groups
 from sklearn_blr.terms.blocks import BlockBuilder

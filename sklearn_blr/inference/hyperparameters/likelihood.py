@@ -11,6 +11,7 @@ from sklearn_blr.backend import Array
 from sklearn_blr.data import Rows
 from sklearn_blr.data.buffer import joined
 from sklearn_blr.families import Gaussian
+from sklearn_blr.inference.hyperparameters.coupling import Coupling, applies
 from sklearn_blr.inference.hyperparameters.second_optimum import try_weaker_prior
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.likelihoods.base import ERRORS_PER_LOG, ObservationModel
@@ -34,6 +35,8 @@ _LEAST_TOLERANCE = 1e-3
 # than this.
 _STREAM_TOLERANCE = 0.005
 
+# A step that allows for the weights relies on a quadratic, which holds for about this distance.
+_LONGEST_JOINT_STEP = 0.5
 # The largest factor by which a step is extrapolated. The ratio of two steps is too rough for more.
 _MAX_EXTRAPOLATION = 10.0
 # Steps are extrapolated only if the ratio of two successive ones is at least this in magnitude.
@@ -101,6 +104,10 @@ def learn_likelihood(
         curve = curve + run.loss_curve
         n_rejected += run.n_rejected
         best, change = updated_likelihood(problem, likelihood, row_fits(objective, q))
+        step, is_joint = likelihood.step_to(best), problem.past is None and applies(best, q)
+        if is_joint:
+            coupling = Coupling.of(problem, likelihood, q)
+            step, change = _joint_step(coupling, step, change)
         converged = run.converged and is_exact and change <= outer_tolerance
         if converged or not run.loss_curve or len(curve) >= options.max_updates:
             change = max(change, run.change)
@@ -109,13 +116,26 @@ def learn_likelihood(
             return replace(objective, model=model), replace(
                 run, loss_curve=curve, converged=converged, change=change, n_rejected=n_rejected
             )
-        likelihood = likelihood.moved_towards(best, extrapolation.factor(likelihood.step_to(best)))
+        assert likelihood.learnt is not None
+        moved = likelihood.moved_to(likelihood.learnt.point + extrapolation.factor(step) * step)
+        if is_joint:
+            q = replace(q, mean=q.mean + coupling.response @ likelihood.step_to(moved))
+        likelihood = moved
         assert isinstance(objective.model, LinearModel)
         model = replace(objective.model, likelihood=likelihood, past=problem.past_site(likelihood))
         objective = replace(objective, model=model)
         is_close = change < _ERROR_RATIO * outer_tolerance
         rough = 0.0 if is_close else min(change / _ERROR_RATIO, _ROUGHEST_TOLERANCE)
         tolerance = max(rough, options.tolerance)
+
+
+def _joint_step(coupling: Coupling, step: Array, change: float) -> tuple[Array, float]:
+    """Return the step that allows for the weights, and its size, given those with them fixed."""
+    joint, length = coupling.joint_step(step)
+    longest = max(float(np.abs(step).max()), _LONGEST_JOINT_STEP)
+    return joint / max(float(np.abs(joint).max()) / longest, 1.0), min(
+        length, _MAX_EXTRAPOLATION * change
+    )
 
 
 @dataclass

@@ -9,7 +9,7 @@ together as one matrix. A *sweep* makes each of these Metropolis-Hastings moves 
 3. A prior scale and its weights stretched together. Moves 2 and 3 mix well in opposite cases
    (Yu and Meng, 2011), and this one crosses the long tail that separable classes give.
 4. The covariance of correlated slopes given the weights, and its angles together with them.
-5. A random walk on the likelihood's hyperparameters.
+5. A random walk on the likelihood's hyperparameters, which the weights follow if they are coupled.
 """
 
 from __future__ import annotations
@@ -87,6 +87,7 @@ class _Sampler:
     target: Target
     state: State
     rng: np.random.Generator
+    response: Array  # (P, d), by how much the weights move with each point
     step_size: float = _FIRST_STEP
     n_stretches: int = 0
     loss: Array = field(init=False)
@@ -261,9 +262,17 @@ class _Sampler:
 
     def move_points(self) -> None:
         state, target = self.state, self.target
-        points = state.points + self.rng.standard_normal(state.points.shape) @ self.walk
+        steps = self.rng.standard_normal(state.points.shape) @ self.walk
+        points, weights = state.points + steps, state.weights + steps @ self.response
         rise = target.point_prior_loss(points) - target.point_prior_loss(state.points)
-        self._accept(state._replace(points=points), target.loss(state.weights, points), rise)
+        rise += self._prior_energy(weights) - self._prior_energy(state.weights)
+        proposal = state._replace(weights=weights, points=points)
+        self._accept(proposal, target.loss(weights, points), rise)
+
+    def _prior_energy(self, weights: Array) -> Array:
+        scales, state = self.target.scales, self.state
+        gradient = scales.gradient(np.exp(state.log_scales), state.angles, weights)
+        return np.vecdot(gradient, weights - scales.mean) / 2
 
     def sweep(self) -> float:
         """Make every move once, and return the acceptance probability of the weights' move."""
@@ -292,9 +301,11 @@ def _drift(draws: State) -> float:
     return float(np.max(np.abs(first - second) / (bounded.std(axis=0) + 1e-300)))
 
 
-def sample(target: Target, start: State, rng: np.random.Generator) -> tuple[State, bool]:
+def sample(
+    target: Target, start: State, response: Array, rng: np.random.Generator
+) -> tuple[State, bool]:
     """Run `N_CHAINS` chains from `start`. Return their draws, and whether they converged."""
-    sampler = _Sampler(target, start, rng)
+    sampler = _Sampler(target, start, rng, response)
     for _ in range(_MAX_ROUNDS):
         for count in range(_WARM_UP_SWEEPS):
             if count % _SWEEPS_PER_TUNING == 0:

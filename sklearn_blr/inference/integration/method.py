@@ -10,6 +10,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from sklearn.exceptions import ConvergenceWarning
 
+from sklearn_blr.backend import Array
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import RowSpaceCovariance
@@ -46,6 +47,10 @@ _FEW_ROWS_PER_WEIGHT = 15
 _LARGE_VARIANCE = 1.2
 # A likelihood's value whose log has a larger sd than this is too uncertain to be held fixed.
 _UNCERTAIN_VALUE = 0.1
+# Coupled values are not held fixed, so they may vary more. With this sd in the log of the loss's
+# curvature, a Gaussian's 90% intervals are 2% too narrow. The log of a shape, such as a number of
+# degrees of freedom, is skewed from the second sd on.
+_UNCERTAIN_CURVATURE, _UNCERTAIN_SHAPE = 0.2, 0.3
 # Chains take up to a few seconds within these limits, on rows x outputs and on weights.
 _MAX_SAMPLED_OUTPUTS = 3000
 _MAX_SAMPLED_WEIGHTS = 257  # That covers every wide table that is not fitted in its row space.
@@ -242,10 +247,29 @@ def _can_sample(problem: Problem, mode: Component) -> bool:
     )
 
 
+def _has_uncertain_values(target: Target, mode: Component) -> bool:
+    """Return whether the likelihood's values vary by more than a Gaussian over them can show."""
+    likelihood, uncertainty = mode.likelihood, mode.value_uncertainty
+    if uncertainty is None:
+        return max(likelihood.log_stds.values(), default=0.0) > _UNCERTAIN_VALUE
+    shapes = [p.name for p in likelihood.hyperparameters if not p.noise_power]
+    widest = max((likelihood.log_stds.get(name, 0.0) for name in shapes), default=0.0)
+    if widest > _UNCERTAIN_SHAPE and not likelihood.traits.is_ordered:
+        return True
+
+    def log_curvature(scores: Array) -> float:
+        moved = mode.at_scores(scores)
+        own = replace(target, likelihood=moved.likelihood)
+        return math.log(np.trace(own.mean_curvature(moved.q.mean[None], np.zeros(0))))
+
+    changes = [log_curvature(axis) - log_curvature(-axis) for axis in np.eye(len(uncertainty.root))]
+    return float(np.linalg.norm(changes)) / 2 > _UNCERTAIN_CURVATURE
+
+
 def _is_far_from_gaussian(target: Target, mode: Component, total_weight: float) -> bool:
     """Return whether no mixture over the prior's scales alone would describe the posterior."""
     likelihood = mode.likelihood
-    if max(likelihood.log_stds.values(), default=0.0) > _UNCERTAIN_VALUE:
+    if _has_uncertain_values(target, mode):
         return True
     if total_weight < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size:
         if likelihood.n_outputs > 1:

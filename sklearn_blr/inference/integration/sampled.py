@@ -26,11 +26,20 @@ _SEED = 0
 _START_NATS = 20.0
 _MAX_HALVINGS = 20
 # The draws are split by the likelihood's values into this many components, each with one value.
-_N_COMPONENTS = 3
+# Ordered classes need more, because their cut points' spread is much of a probability's.
+_N_COMPONENTS, _N_ORDERED_COMPONENTS = 3, 24
 # Gaussians that summarise the draws. Each then has several times as many draws as weights.
 _N_GAUSSIANS = 6
 _PROBABILITY_WEIGHT = 6.0  # It gives a probability about twice the spread of the other features.
 _N_PROBES = 32  # Thinning preserves so many made-up rows' outputs, and real rows' probabilities.
+
+
+def _response(mode: Component) -> Array:
+    """Return the derivative of the weights' mean in the likelihood's values, (P, d)."""
+    if (uncertainty := mode.value_uncertainty) is not None:
+        return np.linalg.solve(uncertainty.root.T, uncertainty.shifts.T)
+    learnt = mode.likelihood.learnt
+    return np.zeros((len(learnt.names) if learnt else 0, mode.q.mean.size))
 
 
 def _start(target: Target, result: FitResult, rng: np.random.Generator) -> State:
@@ -48,9 +57,10 @@ def _start(target: Target, result: FitResult, rng: np.random.Generator) -> State
     if (learnt := mode.likelihood.learnt) is not None:
         mode_point = np.tile(learnt.point, (N_CHAINS, 1))
         stds = [mode.likelihood.log_stds.get(each.name, 1.0) for each in learnt.parameters]
-        steps = stds * rng.standard_normal(mode_point.shape)
+        root = np.diag(stds) if mode.value_uncertainty is None else mode.value_uncertainty.root
+        steps = rng.standard_normal(mode_point.shape) @ root.T
         points = np.clip(mode_point + steps, *learnt.bounds())
-    start = np.concatenate(weights)
+    start = np.concatenate(weights) + (points - mode_point) @ _response(mode)
     limit = target.loss(mode.q.mean[None], mode_point[:1]) + _START_NATS * (1 + start.shape[1] / 10)
     for _ in range(_MAX_HALVINGS):
         if not (is_far := target.loss(start, mode_point) > limit).any():
@@ -88,15 +98,17 @@ def _component(mode: Component, target: Target, draws: State, q: FittedWeights) 
     component = target.scales.component(mode, q, variances, draws.angles.mean(axis=0))
     if not draws.points.size:
         return component
-    return replace(component, likelihood=mode.likelihood.moved_to(draws.points.mean(axis=0)))
+    likelihood = mode.likelihood.moved_to(draws.points.mean(axis=0))
+    return replace(component, likelihood=likelihood, value_uncertainty=None)
 
 
 def _thinned_clusters(target: Target, draws: State, rng: np.random.Generator) -> list[Array]:
     """Return the indices of half of the draws, clustered by the likelihood's values."""
     kept = balanced_half(_features(target, draws, rng))
     points = draws.points[kept]
+    most = _N_ORDERED_COMPONENTS if target.likelihood.traits.is_ordered else _N_COMPONENTS
     clusters = partition(
-        points / (points.std(axis=0) + 1e-300), np.full(kept.size, 1 / kept.size), _N_COMPONENTS
+        points / (points.std(axis=0) + 1e-300), np.full(kept.size, 1 / kept.size), most
     )
     return [kept[cluster] for cluster in clusters]
 
@@ -115,7 +127,8 @@ def sampled_posterior(
     Its components are draws or, without `keeps_draws`, Gaussians for ranges of the weights' size.
     """
     rng, scales = np.random.default_rng(_SEED), target.scales
-    draws, converged = sample(target.for_chains(), _start(target, result, rng), rng)
+    start = _start(target, result, rng)
+    draws, converged = sample(target.for_chains(), start, _response(result.mode), rng)
     equal = np.ones(len(draws.weights))
     marginals = scales.marginals(draws.log_scales[:, None], draws.angles, equal[:, None])
     for name, values in target.values(draws.points).items():

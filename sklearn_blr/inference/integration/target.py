@@ -37,7 +37,7 @@ class Target:
     design: Array  # (n, width)
     y: Array
     row_weights: Array  # divided by the temperature
-    offset: Array
+    offset: Array  # (outputs, n), or (1, n) if all outputs have the same
     likelihood: ObservationModel
     scales: PriorScales
 
@@ -47,7 +47,7 @@ class Target:
         batch = rows.batch(slice(None))
         kept = batch.weight > 0
         design = dense(problem.scaling.design.rows(batch.X))[kept]
-        offset = np.zeros(len(design)) if batch.offset is None else batch.offset[kept]
+        offset = batch.shifted(np.zeros((rows.n_rows, likelihood.traits.n_outputs)))[kept].T
         row_weights = batch.weight[kept] / problem.temperature
         return cls(design, batch.y[kept], row_weights, offset, likelihood, scales)
 
@@ -56,7 +56,7 @@ class Target:
         is_accurate = (
             self.likelihood.traits.is_for_classes and self.row_weights.sum() <= _FLOAT32_WEIGHT
         )
-        if not is_accurate or self.y.size * self.likelihood.n_outputs < _FLOAT32_OUTPUTS:
+        if not is_accurate or len(self.y) * self.likelihood.n_outputs < _FLOAT32_OUTPUTS:
             return self
         return replace(self, design=self.design.astype(np.float32), y=self.y.astype(np.float32))
 
@@ -65,7 +65,7 @@ class Target:
         by_output = weights.reshape(len(weights), -1, self.design.shape[1]).swapaxes(0, 1)
         outputs = by_output.astype(self.design.dtype) @ self.design.T
         if self.offset.any():
-            outputs += self.offset
+            outputs += self.offset[:, None, :]
         return outputs
 
     def values(self, points: Array) -> dict[str, Array]:
@@ -81,7 +81,7 @@ class Target:
         points: Array,
     ) -> Iterator[Array]:
         """Yield `function` of y, the outputs and the values, for a few chains at a time."""
-        size = max(_BLOCK_OUTPUTS // (self.y.size * self.likelihood.n_outputs), 1)
+        size = max(_BLOCK_OUTPUTS // (len(self.y) * self.likelihood.n_outputs), 1)
         for first in range(0, len(weights), size):
             some = slice(first, first + size)
             yield function(self.y, self.outputs(weights[some]), self.values(points[some]))
@@ -112,7 +112,9 @@ class Target:
         likelihood = self.likelihood.moved_to(point) if point.size else self.likelihood
         outputs = self.outputs(weights).astype(np.float64)
         n_outputs, n_chains, n_rows = outputs.shape
-        terms = likelihood.terms(np.tile(self.y, n_chains), outputs.reshape(n_outputs, -1).T)
+        terms = likelihood.terms(
+            np.concatenate([self.y] * n_chains), outputs.reshape(n_outputs, -1).T
+        )
         curvatures = terms.curvature.reshape(n_chains, n_rows, n_outputs, n_outputs).mean(axis=0)
         weighted = (curvatures.T * self.row_weights)[:, :, None, :] * self.design.T
         return (weighted @ self.design).swapaxes(1, 2).reshape(weights.shape[1], -1)

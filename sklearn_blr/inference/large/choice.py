@@ -65,7 +65,9 @@ def with_large_structure(settings: Settings, rows: Source, scaling: Scaling) -> 
         return settings
     width, n_outputs = scaling.design.width, settings.n_outputs
     is_full = settings.covariance_type == "full"
-    has_weighted_classes = settings.n_classes > 2 and settings.class_weights is not None
+    has_weighted_classes = (
+        settings.traits.is_softmax(settings.n_classes) and settings.class_weights is not None
+    )
     if is_full and (
         settings.prior != "gaussian" or settings.minibatch_for(rows.n_rows) or has_weighted_classes
     ):
@@ -109,7 +111,7 @@ def _most_entries(settings: Settings) -> int:
 
 def _most_full_weights(settings: Settings) -> int:
     """Return the most weights for which the usual solver keeps a full covariance."""
-    if settings.n_classes > 2:
+    if settings.traits.is_softmax(settings.n_classes):
         return _FULL_CLASS_WEIGHTS
     return _FULL_WEIGHTS // (1 if settings.traits.conjugate and not settings.has_hierarchy else 2)
 

@@ -28,7 +28,9 @@ _MAX_WEIGHTS = 1024
 def suits_joint(problem: Problem) -> bool:
     """Return whether this large fit ends with a full covariance."""
     settings, is_small = problem.settings, problem.model.n_weights <= _MAX_WEIGHTS
-    has_class_blocks = settings.covariance_type == "block" and settings.n_classes > 2
+    has_class_blocks = settings.covariance_type == "block" and settings.traits.is_softmax(
+        settings.n_classes
+    )
     return is_small and has_class_blocks and problem.class_weights is None and not problem.past
 
 

@@ -88,8 +88,13 @@ class EvaluatedRows:
         return replace(rows, source=self.source).with_past(self.past_site)
 
     def fits(self, temperature: float) -> RowFits:
-        """Return the mean and the variance of each row's output. There must be one output."""
-        moments = self.cache.altered(lambda part: Rows(part.X[:, :2, 0], part.y, part.weight))
+        """Return the mean and the variance of each row's outputs."""
+
+        def moments_of(part: Rows) -> Rows:
+            both = namespace(part.X).reshape(part.X[:, :2, :], (part.n_rows, -1))
+            return Rows(both, part.y, part.weight)
+
+        moments = self.cache.altered(moments_of)
         return RowFits(moments, temperature)
 
     def _times(self, row_product: Callable[[Array, Array], Array], columns: Array) -> Array:

@@ -67,7 +67,9 @@ class Schur:
             xp = namespace(curvatures)
             grams = (gram_columns(scaled, each, core) for each in xp.unstack(curvatures, axis=1))
             factors = xp.concat([xp.ones_like(curvatures[:, :1]), scaled @ reader], axis=1)
-            weighted = xp.reshape(curvatures[:, :, None] * factors[:, None, :], (batch.y.size, -1))
+            weighted = xp.reshape(
+                curvatures[:, :, None] * factors[:, None, :], (factors.shape[0], -1)
+            )
             return times_rows(weighted.T, scaled), *grams
 
         # A block has as many dense rows as its sums have columns, so that adding them costs little.

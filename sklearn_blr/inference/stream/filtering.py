@@ -146,7 +146,7 @@ class FilterState:
         for start in range(0, rows.n_rows, batch_size):
             batch = rows.batch(slice(start, start + batch_size))
             batch = batch._replace(
-                y=(batch.y - scaling.target_center) / scaling.target_scale,
+                y=scaling.scaled_y(batch.y),
                 weight=refit.likelihood.noise.value / refit.loss_divisor * batch.weight,
             )
             state = _with_batch(state, batch, settings)
@@ -215,7 +215,7 @@ def _linearized(state: FilterState, X: Array) -> tuple[Array, Array]:
 def _with_batch(state: FilterState, batch: Batch, settings: Settings) -> FilterState:
     """Run the rule on one batch's sites until they converge, and add them to the state."""
     outputs, jacobian = _linearized(state, batch.X)
-    outputs = outputs if batch.offset is None else outputs + batch.offset
+    outputs = outputs if batch.offset is None else outputs + batch.offset.ravel()
     n_parts, size = outputs.shape
     # The covariances (B, m, weights) of the outputs with the weights.
     cross = state.covariance.times_rows(np.tile(jacobian, n_parts))
@@ -287,7 +287,7 @@ def _target(
     batch: Batch,
 ) -> tuple[Natural, Array]:
     """Return the rule's target for the rows' sites, and each component's expected loss."""
-    n_components, n_rows, n_outputs = state.log_weights.size, batch.y.size, likelihood.n_outputs
+    n_components, n_rows, n_outputs = state.log_weights.size, len(batch.y), likelihood.n_outputs
     is_separate = _has_separate_outputs(state.refit)
 
     def by_row(values: Array) -> Array:

@@ -167,7 +167,7 @@ def _trials(
         past, old = carried(warm_mean(start, problem).reshape(weights.shape) - weights, start)
     while True:
         fits = old.row_fits() if likelihood.learnt else None
-        problem = replace(problem, past=past, past_fits=fits)
+        problem = replace(problem, past=past, past_fits=fits, past_gradient=old.gradient_under)
         result = _fit(problem, start, discards=discards)
         step = result.mode.q.mean.reshape(weights.shape) - old.weights
         trusted = _trusted_share(old, step)

@@ -21,15 +21,18 @@ from sklearn_blr.data import Rows
 from sklearn_blr.data.buffer import BUFFER_ROWS, joined
 from sklearn_blr.data.cells import Cells, kind_for
 from sklearn_blr.data.columns import ColumnStatistics
+from sklearn_blr.data.target import added_offset
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.inference.fit import fit
 from sklearn_blr.inference.plan import AUTO_FULL_WEIGHTS
 from sklearn_blr.inference.problem import AccumulatedSite, Problem, build_problem
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream.cell_targets import with_labels
 from sklearn_blr.inference.stream.past import accumulated_site
 from sklearn_blr.inference.stream.stand_in import cell_columns
 from sklearn_blr.inference.stream.summary import Summary, cells_with, n_cell_columns, scaling_with
 from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.links import inverse_link
 from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.result import FitResult
@@ -108,7 +111,7 @@ def _needs_rehearsal(past: AccumulatedSite, cells: Cells, rows: Rows, settings: 
 def _outputs(result: FitResult, X: Array, offset: Array | None) -> Array:
     """Return the scaled outputs (n, K) at the mean weights, for rows on the host."""
     trace = result.model.forward(result.mode.q.mean, result.scaling.design.features(X))
-    return trace.outputs if offset is None else trace.outputs + offset[:, None]
+    return added_offset(trace.outputs, offset)
 
 
 def _n_synthetic_rows(cells: Cells, settings: Settings) -> int:
@@ -125,7 +128,12 @@ def _synthetic_rows(cells: Cells, n_rows: int, teacher: FitResult, like: Rows) -
     X = _with_two_values(X, cells, cell, teacher.scaling.columns)
     if like.offset is not None:
         offset = columns[:, like.X.shape[1]]
+        offset = (
+            offset if like.offset.ndim == 1 else np.outer(offset, np.eye(1, like.offset.shape[1]))
+        )
     index, y, shares = _labels(teacher, _outputs(teacher, X, offset), cells.labels[cell])
+    if not teacher.n_classes:
+        y = with_labels(y, cells.labels[cell][index], teacher.traits, is_seen=True)
     return Rows(X[index], y, weight[index] * shares, None if offset is None else offset[index])
 
 
@@ -150,8 +158,12 @@ def _labels(teacher: FitResult, outputs: Array, classes: Array) -> tuple[Array, 
         y, shares = _two_classes(teacher, outputs, classes)
         is_used = shares > _NEGLIGIBLE_PROBABILITY
         return np.tile(index, 2)[is_used], y[is_used].astype(float), shares[is_used]
-    if teacher.traits.link == "log":
-        return index, np.exp(outputs[:, 0]), np.ones(index.size)
+    likelihood, link = likelihood.uncensored, teacher.traits.link
+    if link != "identity" and likelihood.n_outputs == 1:
+        return index, inverse_link(link, outputs[:, 0]), np.ones(index.size)
+    if link != "identity":  # No single y has its least loss at both outputs, so y is drawn.
+        y = likelihood.draw(outputs[..., None], np.random.default_rng(0))[:, 0]
+        return index, y, np.ones(index.size)
     if likelihood.n_outputs == 1:
         y, shares = outputs[:, 0] + _resting_residual(likelihood), np.ones(index.size)
     else:  # The second output is the log of y's sd, which a pair of values can show.
@@ -206,12 +218,14 @@ def _fit_with_rehearsal(problem: Problem, real: Rows, previous: FitResult) -> Fi
         return result
     batch, scaling = real.mapped(to_host).batch(slice(None)), problem.scaling
     mean, variance = result.outputs_of(result.mode).map_moments(batch.X)
-    mean = (batch.shifted(mean) - scaling.target_center) / scaling.target_scale
-    y = (batch.y - scaling.target_center) / scaling.target_scale
-    variance = variance / scaling.target_scale**2
+    scales, centers = scaling.output_map(mean.shape[1])
+    mean, y = (batch.shifted(mean) - centers) / scales, scaling.scaled_y(batch.y)
+    variance = (np.linalg.diagonal(variance) if variance.ndim == 3 else variance) / scales**2
     share = real.total_weight / problem.total_weight
     if likelihood.learnt is None:
-        squares = np.average((y - mean[:, 0]) ** 2 + variance[:, 0], weights=batch.weight)
+        squares = 2 * np.average(
+            likelihood.expected_terms(y, mean, variance).loss, weights=batch.weight
+        )
         noise = 1 / (share * squares + (1 - share) / likelihood.noise.value)
         likelihood = likelihood.with_noise(
             min(noise, likelihood.noise.high), likelihood.noise.count

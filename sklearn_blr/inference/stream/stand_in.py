@@ -12,9 +12,8 @@ of the row is Gaussian, and its part of the gradient and the curvature has a clo
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -24,7 +23,9 @@ from sklearn_blr.backend.quadrature import hermite_rule, normal_points
 from sklearn_blr.data import Rows
 from sklearn_blr.data.cells import Cells
 from sklearn_blr.data.scaling import Scaling
+from sklearn_blr.data.target import values_of
 from sklearn_blr.families.covariance import Dense, DenseMatrix
+from sklearn_blr.inference.stream.cell_targets import cell_values, target_of_cells
 from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
 from sklearn_blr.likelihoods.traits import Traits
 
@@ -36,22 +37,15 @@ _LEAST_POINTS, _POINTS_PER_DIMENSION = 64, 8  # of the quasi-Monte Carlo rule in
 # left out of them, and the likelihood integrates over it.
 _SMOOTHED_SHARE = 0.25
 _LEAST_EIGENVALUE = 1e-12  # as a share of the largest. A smaller variance is rounding.
-# The cells hold a transform of y, so that every Gaussian value maps back to a valid y. These are
-# that transform and its inverse, by y's support.
-_TRANSFORMS: dict[str, Any] = {
-    "real": (np.asarray, np.asarray),
-    "counts": (np.sqrt, np.square),
-    "positive": (np.log, np.exp),
-}
 
 
 def cell_columns(rows: Rows, traits: Traits, *, keeps_sparse: bool) -> Array:
     """Return what the cells summarise: X, then any offset, and then a regressor's y."""
     X, y, _, offset = (None if part is None else to_host(part) for part in rows.parts)
     assert X is not None
-    extras = [] if offset is None else [offset[:, None]]
+    extras = [] if offset is None else [values_of(offset)[:, None]]
     if not traits.is_for_classes:
-        extras.append(_TRANSFORMS[traits.support][0](y)[:, None])
+        extras.append(cell_values(y, traits)[:, None])
     if is_sparse(X) and keeps_sparse:
         return sparse.hstack([sparse.csr_array(X, dtype=float), *extras], format="csr")
     return np.hstack([as_float(X.toarray() if is_sparse(X) else X), *extras])
@@ -119,7 +113,7 @@ class StandIn:
     @property
     def _smoothed_share(self) -> float:
         traits = self.likelihood.traits
-        return 0.0 if traits.smooth or traits.link == "log" else _SMOOTHED_SHARE
+        return 0.0 if traits.smooth or traits.link in ("log", "logit") else _SMOOTHED_SHARE
 
     @cached_property
     def _duals(self) -> Array:
@@ -160,8 +154,8 @@ class StandIn:
             y = cells.labels.repeat(n_nodes).astype(float)
         else:
             center = self.scaling.target_center / self.scaling.target_scale
-            y = _TRANSFORMS[traits.support][1](values[:, -1] - center)
-        variance = np.zeros((y.size, n_outputs))
+            y = target_of_cells(values[:, -1] - center, cells.labels.repeat(n_nodes), traits)
+        variance = np.zeros((len(y), n_outputs))
         if share := self._smoothed_share:
             own = np.maximum(self._residual @ self._covariances @ self._residual, 0.0)
             variance += share * own.repeat(n_nodes)[:, None]
@@ -262,6 +256,10 @@ class StandIn:
         return DenseMatrix(
             of_nodes + (rest.swapaxes(1, 2) if is_joint else rest).reshape(of_nodes.shape)
         )
+
+    def gradient_under(self, likelihood: ObservationModel) -> Array:
+        """Return the `gradient` at other values of the likelihood."""
+        return replace(self, likelihood=likelihood).gradient
 
     def row_fits(self) -> Rows:
         """Return the nodes as the rows of `RowFits`, to learn the likelihood from."""

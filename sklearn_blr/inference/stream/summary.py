@@ -12,6 +12,7 @@ from sklearn_blr.data.cells import Cells
 from sklearn_blr.data.scaling import Scaling, scaling_of
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream.cell_targets import cell_labels
 from sklearn_blr.inference.stream.stand_in import cell_columns, output_functions
 from sklearn_blr.result import FitResult
 
@@ -59,14 +60,14 @@ def cells_with(cells: Cells, rows: Rows, result: FitResult, per_class: int = 1) 
     columns = cell_columns(rows, traits, keeps_sparse=cells.kind == "diag")
     batch = rows.batch(slice(None))
     weight = to_host(batch.weight) * (total / max(rows.total_weight, 1e-300))
-    labels = to_host(batch.y).astype(int) if result.n_classes else np.zeros(rows.n_rows, int)
+    labels = cell_labels(to_host(batch.y), traits)
     directions: Array | None = None
     if result.model.is_linear:
         if not (result.n_classes or is_sparse(columns)):
             weight = weight * ~_is_extreme(columns, result.scaling)
         weights = result.mode.q.mean.reshape(result.model.sizes[-1], -1)
         directions = output_functions(weights, result.scaling, traits, columns.shape[1])
-        if traits.link == "identity":
+        if traits.link == "identity" or traits.support in ("positive", "shares"):
             directions = np.vstack([directions, directions[0] - directions[-1]])
     elif not result.n_classes:
         directions = np.eye(1, columns.shape[1], columns.shape[1] - 1)

@@ -106,7 +106,7 @@ class NetworkModel:
     def row_fits(self, weights: Array, rows: Source, temperature: float) -> tuple[RowFits, float]:
         """Return each row's output at these weights, with zero variance, and the mean curvature.
 
-        The network must have one output.
+        That curvature is the first output's.
         """
         xp = rows.device.xp
         device_weights = rows.device.move(weights)
@@ -115,7 +115,8 @@ class NetworkModel:
             trace, terms = self._forward(device_weights, batch)
             outputs = batch.shifted(trace.outputs)
             cache = xp.concat([outputs, xp.zeros_like(outputs)], axis=1)
-            return (batch.weight @ terms.curvature[:, 0],), cache
+            first = xp.reshape(terms.curvature, (outputs.shape[0], -1))[:, 0]
+            return (batch.weight @ first,), cache
 
         (curvature,), cache = rows.reduce_and_cache(block, add, self.backprop_hint(rows))
         return RowFits(cache, temperature), float(curvature) / rows.total_weight

@@ -21,7 +21,10 @@ def test_a_column_that_is_not_numeric_is_refused_before_reading(dtype):
     frame, reads = numeric.astype({"shop": dtype}), []
     lazy = dd.from_map(lambda _: reads.append(1) or frame, [0], meta=frame[:0])
     fitted = BLRRegressor().fit(numeric, y)
-    for use in (lambda X: BLRRegressor().fit(X, y), BLRGaussianMixture().fit, fitted.predict):
+    uses = [BLRGaussianMixture().fit, fitted.predict]
+    if dtype not in ("category", "string"):  # A regressor takes these as levels.
+        uses.append(lambda X: BLRRegressor().fit(X, y))
+    for use in uses:
         with pytest.raises(ValueError, match="'shop'"):
             use(lazy)
     assert not reads

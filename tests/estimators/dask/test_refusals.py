@@ -63,8 +63,8 @@ def test_a_column_is_named():
     model = BLRRegressor()
     with pytest.raises(ValueError, match="NaN in column 'x2'"):
         model.fit(cut_frame(frame_of(spoilt(X, np.nan))), y)
-    with pytest.raises(ValueError, match="Column 'town' of X is not numeric"):
-        model.fit(cut_frame(frame_of(X, town="Ely")), y)
+    with pytest.raises(ValueError, match="'day'"):
+        model.fit(cut_frame(frame_of(X, day=np.datetime64("2020-01-01"))), y)
     with pytest.raises(NotFittedError):
         model.predict(cut(X))
 
@@ -80,8 +80,8 @@ def test_bad_shapes():
             fit(cut(X), short)
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         fit(cut(X), of_unknown_length(cut(y, (75, 45))))
-    with pytest.raises(ValueError, match="1d array"):
-        fit(cut(X), cut(X))
+    with pytest.raises(ValueError, match="dim 3"):
+        fit(cut(X), cut(X[:, :, None]))
     with pytest.raises(ValueError, match="Every partition of X is empty"):
         fit(cut(X[:0], (0, 0)), y[:0])
 
