@@ -158,6 +158,23 @@ def test_the_integrals_over_slopes_agree_with_a_grid():
     assert_allclose(found.covariances, expected, atol=5e-3)
 
 
+def test_binary_groups_with_slopes_agree_with_nuts():
+    """The figures are those of `examples/benchmarks/terms.py nuts`, from 20,000 draws."""
+    rng = np.random.default_rng(0)
+    level, x = np.repeat(np.arange(200), 6), rng.normal(size=1200)
+    first, second = rng.normal(size=(2, 200))[:, level]
+    y = rng.random(1200) < expit(1.5 * first - 0.5 + (1 + second) * x)
+    model = BLRClassifier(terms=[Group("g", "x")]).fit(pd.DataFrame({"x": x, "g": level}), y)
+    assert_allclose(summary(model)["std"][[0, -1]], [0.1227, 0.1413], rtol=0.06)
+    # These are the 5%, 50% and 95% points of each log or inverse hyperbolic tangent, and its sd.
+    nuts = np.array(
+        [[0.294, 0.46, 0.626, 0.101], [-1.128, -0.293, 0.087, 0.541], [-0.154, 0.255, 0.701, 0.286]]
+    )
+    ours = learnt(model)[["low", "median", "high"]].to_numpy()
+    logs = np.vstack([np.log(ours[:2]), np.arctanh(ours[2])])
+    assert np.abs((logs - nuts[:, :3]) / nuts[:, 3:]).max() < 0.2
+
+
 def test_a_group_that_cannot_be_corrected_is_reported():
     X, y = binary_pairs(300, 2.0)
     model = paired_model(class_weight="balanced").fit(X, y)

@@ -4,36 +4,30 @@ Such a level's posterior is skewed. A Gaussian understates its evidence, and the
 levels add up: the group's sd comes out too small, and the other weights too small and too certain.
 
 So the levels are integrated out by quadrature, as `levels.py` does at one covariance of the group.
-The logs of the group's precisions, and any angle, make a *point*. Its posterior is evaluated along
-the principal axes at its mode, and taken to be independent between them. One Gaussian then has the
-weights' moments. The prior's other scales keep the posterior that they had.
+The logs of the group's precisions, and any angles, make the point whose posterior `axes.py` finds.
+One Gaussian then has the weights' moments. The prior's other scales keep the posterior they had.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import combinations
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.linalg import LinAlgError
 from scipy import sparse
-from scipy.interpolate import CubicSpline
 
 from sklearn_blr.backend import Array, to_host
-from sklearn_blr.families import Gaussian, InvalidCandidate
+from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import DenseCovariance, LowRankCovariance
 from sklearn_blr.families.covariance.low_rank import LevelCorrelations
 from sklearn_blr.families.fitted import LowRankGaussian
-from sklearn_blr.inference.integration.importance import sobol_points
+from sklearn_blr.inference.integration.axes import Axis, find_axes, find_center, weighted_points
 from sklearn_blr.inference.integration.levels import NODES_PER_AXIS, Conditional, LevelIntegrals
 from sklearn_blr.inference.integration.scales import PriorScales
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.priors import correlations
 from sklearn_blr.priors.correlations import Correlation, correlation_roots
-from sklearn_blr.priors.marginal import weighted_quantiles
 from sklearn_blr.priors.terms import RandomEffects
 from sklearn_blr.result import Component, FitResult
 
@@ -41,19 +35,11 @@ from sklearn_blr.result import Component, FitResult
 # leave in their outputs. Below this variance, in squared widths of the loss, it is under 1%.
 _SKEWED_VARIANCE = 0.15
 _LEAST_ROWS_PER_WEIGHT = 10  # of the core. With fewer, the core is not Gaussian either.
-# The work is counted in evaluations of a row's loss. Its limit is about a minute in all, and falls
-# with the square of that variance, as the error does.
+# The work is counted in evaluations of a row's loss. Its limit is about two minutes in all, and
+# falls with the square of that variance, as the error does.
 _MAX_WORK = 2e7
 _PRODUCTS_PER_LOSS = 500  # So many dense multiplications take as long as one evaluation.
 _SPARSE_COST = 16  # A sparse multiplication takes as long as so many dense ones.
-_FIRST_STD = 0.15  # of each coordinate of the point, for the first differences
-_LARGEST_STD = 1.0  # The hyperprior alone gives about that much. It also bounds a step.
-_MAX_STEPS = 30
-_CENTER_TOLERANCE = 0.7  # in sds. The axes need only start near the mode.
-# The points on an axis are this many sds apart, and past the `_BULK` each gap is longer than the
-# last. They end where the density has fallen by `_LAST_NATS`.
-_SPACING, _BULK, _GROWTH, _LAST_NATS = 1.25, 3.0, 1.3, 6.0
-_N_DRAWS = 4096  # of the point. They give its quantiles to 1% of an sd.
 
 
 class SkewedGroup(NamedTuple):
@@ -90,29 +76,9 @@ class SkewedGroup(NamedTuple):
         return work <= _MAX_WORK * min(self.variance, 1.0) ** 2
 
 
-class _Axis(NamedTuple):
-    """Points along one principal axis, in order."""
-
-    direction: Array  # one sd long
-    distances: Array
-    losses: Array
-    means: Array  # (points, d), of the weights
-
-    def quantiles(self, levels: Array) -> Array:
-        fine = np.linspace(self.distances[0], self.distances[-1], 1000)
-        losses = CubicSpline(self.distances, self.losses)(fine)
-        return weighted_quantiles(fine, np.exp(losses.min() - losses), levels)
-
-    def root(self) -> Array:
-        """Return a root (d, points) of the covariance of the `means`."""
-        shares = np.exp(self.losses.min() - self.losses) * np.gradient(self.distances)
-        shares /= shares.sum()
-        return (self.means - shares @ self.means).T * np.sqrt(shares)
-
-
 @dataclass
 class _Group:
-    """The posterior of one group's point. Each evaluation starts from the nearest earlier one."""
+    """The `Hyperposterior` of one group. Each fit starts from the nearest earlier one."""
 
     effects: RandomEffects
     problem: Problem
@@ -196,15 +162,36 @@ class _Group:
         return np.exp(-logs / 2)[..., None] * correlation
 
     def at(self, point: Array) -> Conditional:
-        """Return the weights' posterior at a point. Its `loss` includes the hyperprior's."""
+        """Return the weights' posterior at a point."""
         guess = self.start.q.mean[self.core], np.zeros(self.units.shape)
         if self.known:
             guess = min(self.known, key=lambda each: np.linalg.norm(each[0] - point))[1:]
         found = self.integrals.given(self.roots(point), *guess)
         self.known.append((point, found.core, found.modes))
-        logs, angles = np.split(point, [self.own_scales.size])
-        hyperprior = self.scales.hyperprior.loss(np.exp(logs)).sum()
-        return found._replace(loss=found.loss + hyperprior + correlations.hyperprior_loss(angles))
+        return found
+
+    def fitted(self, point: Array) -> tuple[float, Array]:
+        found = self.at(point)
+        mean = self.joined(found.core[:, None], found.means[..., None])[:, 0]
+        return found.loss + float(self.prior_loss(point)), mean
+
+    def prior_loss(self, points: Array) -> Array:
+        logs, angles = np.split(points, [self.own_scales.size], axis=-1)
+        of_scales = self.scales.hyperprior.loss(np.exp(logs)).sum(axis=-1)
+        return of_scales + correlations.hyperprior_loss(angles)
+
+    def features(self, points: Array) -> Array:
+        """Return the entries of a root of the covariance, after a unit variance is added.
+
+        That stands for the rows' own noise, beside which all tiny covariances look alike.
+        """
+        roots, size = self.roots(points), self.own_scales.size
+        total = np.linalg.cholesky(roots @ roots.mT + np.eye(size))
+        return (
+            total[:, *np.tril_indices(size)]
+            if self.effects.is_correlated
+            else np.linalg.diagonal(total)
+        )
 
     def joined(self, core: Array, levels: Array) -> Array:
         """Return columns (d, m) of all weights, from the `core`'s (p, m) and (levels, k, m)."""
@@ -214,56 +201,8 @@ class _Group:
             weights[-1] -= np.tensordot(self.offsets, weights[self.effects.columns])
         return weights
 
-    def mean_of(self, found: Conditional) -> Array:
-        return self.joined(found.core[:, None], found.means[..., None])[:, 0]
 
-
-def _center(group: _Group) -> tuple[Array, Array]:
-    """Return about the most probable point, and its principal axes as rows, by Newton's method."""
-    point = group.first_point
-    axes = _FIRST_STD * np.eye(point.size)
-    for _ in range(_MAX_STEPS):
-        middle = group.at(point).loss
-        above, below = (np.array([group.at(point + s * a).loss for a in axes]) for s in (1, -1))
-        curvature = np.diag(above + below - 2 * middle)
-        for a, b in combinations(range(point.size), 2):
-            both = group.at(point + axes[a] + axes[b]).loss
-            curvature[a, b] = curvature[b, a] = both - above[a] - above[b] + middle
-        inverse = np.linalg.inv(axes)
-        values, vectors = np.linalg.eigh(inverse @ curvature @ inverse.T)
-        axes = (vectors / np.sqrt(np.maximum(values, _LARGEST_STD**-2))).T
-        whitened = axes @ inverse @ (above - below) / 2
-        step = -whitened @ axes
-        point = point + step / max(np.abs(step).max() / _LARGEST_STD, 1.0)
-        if np.linalg.norm(whitened) < _CENTER_TOLERANCE:
-            return point, axes
-    raise InvalidCandidate("The most probable covariance of the group was not found.")
-
-
-def _axis(group: _Group, center: Array, direction: Array) -> _Axis:
-    def evaluated(distance: float) -> tuple[float, float, Array]:
-        found = group.at(center + distance * direction)
-        return distance, found.loss, group.mean_of(found)
-
-    def outwards(gap: float) -> Iterator[tuple[float, float, Array]]:
-        last = middle
-        for _ in range(_MAX_STEPS):
-            try:
-                yield (last := evaluated(last[0] + gap))
-            except (InvalidCandidate, LinAlgError):  # The nodes are too few for so large an sd.
-                if last[1] > middle[1] + _LAST_NATS / 2:
-                    return
-                raise
-            if last[1] > middle[1] + _LAST_NATS:
-                return
-            gap *= _GROWTH if abs(last[0]) > _BULK else 1.0
-
-    middle = evaluated(0.0)
-    points = [*reversed(list(outwards(-_SPACING))), middle, *outwards(_SPACING)]
-    return _Axis(direction, *map(np.array, zip(*points, strict=True)))
-
-
-def _covariance(group: _Group, found: Conditional, axes: list[_Axis]) -> LowRankCovariance:
+def _covariance(group: _Group, found: Conditional, axes: list[Axis]) -> LowRankCovariance:
     """Return the covariance at one point, plus that of the mean along the `axes`."""
     columns, scaling = group.effects.columns, group.problem.scaling
     root = group.joined(found.core_root, found.slopes @ found.core_root)
@@ -289,14 +228,13 @@ def with_integrated_levels(rough: FitResult, problem: Problem, effects: RandomEf
     """Return the `rough` result with the corrected posterior, or raise `InvalidCandidate`."""
     group = _Group.of(effects, problem, rough)
     scales, own = group.scales, group.own_scales
-    center, directions = _center(group)
-    axes = [_axis(group, center, direction) for direction in directions]
-    pairs = zip(axes, sobol_points(_N_DRAWS, len(axes)).T, strict=True)
-    draws = center + sum(np.outer(axis.quantiles(each), axis.direction) for axis, each in pairs)
+    center, directions = find_center(group, group.first_point)
+    axes = find_axes(group, center, directions)
+    points, shares, weights = weighted_points(group, center, axes)
 
-    # The Gaussian is taken at the mean covariance, which gives a new level the right variance.
-    roots = group.roots(draws)
-    mean = np.mean(roots @ roots.mT, axis=0)
+    # The weights' covariance is taken at the group's mean one, which is right for a new level.
+    roots = group.roots(points)
+    mean = np.average(roots @ roots.mT, axis=0, weights=shares)
     variances, angles = 1 / scales.values, scales.angles.copy()
     variances[own] = np.diagonal(mean)
     if effects.is_correlated:
@@ -304,18 +242,20 @@ def with_integrated_levels(rough: FitResult, problem: Problem, effects: RandomEf
         angles[group.own_angles] = Correlation(effects.columns, matrix).angles
     found = group.at(np.append(-np.log(variances[own]), angles[group.own_angles]))
     covariance = _covariance(group, found, axes)
-    q: Gaussian | LowRankGaussian = LowRankGaussian(group.mean_of(found), covariance)
+    q: Gaussian | LowRankGaussian = LowRankGaussian(weights, covariance)
     if isinstance(rough.mode.q, Gaussian):
         dense = covariance.times(np.eye(q.mean.size)[None])
         q = Gaussian(q.mean, DenseCovariance(np.linalg.cholesky(dense)))
     component = scales.component(group.start, q, variances, angles)
 
-    logs, all_angles = (np.tile(v, (_N_DRAWS, 1)) for v in (np.log(scales.values), scales.angles))
-    logs[:, own], all_angles[:, group.own_angles] = np.hsplit(draws, [own.size])
+    logs, all_angles = (
+        np.tile(v, (shares.size, 1)) for v in (np.log(scales.values), scales.angles)
+    )
+    logs[:, own], all_angles[:, group.own_angles] = np.hsplit(points, [own.size])
     others = {name for index, name in enumerate(scales.names) if index not in own}
     corrected = {
         each.name: each
-        for each in scales.marginals(logs[:, None], all_angles, np.ones((_N_DRAWS, 1)))
+        for each in scales.marginals(logs[:, None], all_angles, shares[:, None])
         if each.name not in others
         and (not each.is_correlation or each.name.startswith(f"{effects.label}: corr("))
     }
