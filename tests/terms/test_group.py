@@ -7,10 +7,12 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import expit, logsumexp
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from sklearn_blr import BLRClassifier, BLRRegressor, diagnose, load, save, summary
 from sklearn_blr.inference.integration.levels import LevelIntegrals
+from sklearn_blr.inference.large import cross
 from sklearn_blr.likelihoods import Gaussian
 from sklearn_blr.terms import Group, Linear
 
@@ -182,3 +184,15 @@ def test_a_group_that_cannot_be_corrected_is_reported():
     assert "Each level of 'g' has too few rows" in problem
     with pytest.warns(ConvergenceWarning, match="levels of 'g'.*varies within a level"):
         paired_model().fit(X, X["g"] % 2)
+
+
+@pytest.mark.parametrize("slope", [(), "x"])
+def test_the_sparse_block_of_crossed_groups_gives_the_dense_blocks_result(monkeypatch, slope):
+    X, y = slopes(400, 3)
+    X["h"] = np.random.default_rng(1).integers(150, size=y.size)
+    model, fits = BLRRegressor(terms=[Group("g", slope), Group("h")]), []
+    for share in 0.05, 0.0:
+        monkeypatch.setattr(cross, "_MOST_SPARSE_SHARE", share)
+        fits.append(clone(model).fit(X, y + np.sin(X["h"])))
+    assert_allclose(*([each.coef_, each.coef_std_] for each in fits), atol=1e-7)
+    assert not np.array_equal(*(each.coef_std_ for each in fits))

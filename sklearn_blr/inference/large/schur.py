@@ -16,13 +16,13 @@ from functools import cached_property
 import numpy as np
 
 from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.linalg import times_upper
 from sklearn_blr.backend.sparse import gram_columns, times_rows
 from sklearn_blr.data import Batch, BlockHint
 from sklearn_blr.data.factors import absent_values
 from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families.covariance import DenseMatrix, DiagonalMatrix, LowRankCovariance
 from sklearn_blr.families.covariance.low_rank import LevelCorrelations
+from sklearn_blr.inference.large.cross import cross_block
 from sklearn_blr.inference.large.rows import EvaluatedRows, row_curvatures
 from sklearn_blr.inference.large.structure import Inverse, Inverter
 from sklearn_blr.priors.features import FeaturePrior
@@ -44,6 +44,17 @@ class Schur:
         """The value of each level's centred column in the rows that lack the level."""
         design, absent = self.scaling.design, absent_values(self.scaling.columns)
         return ((absent - design.center) / design.scale)[self.levels]
+
+    @cached_property
+    def _core_offsets(self) -> Array | None:
+        """The usual value of each mostly-zero column of the core, and 0 for the others.
+
+        It is None without an intercept, because no column is then centred.
+        """
+        if not self.scaling.intercept:
+            return None
+        design, is_rare = self.scaling.design, self.scaling.columns.nonzero < 0.5
+        return np.append(is_rare * -design.center / design.scale, 0.0)[self.core]
 
     @cached_property
     def _layout(self) -> LevelCorrelations:
@@ -85,8 +96,9 @@ class Schur:
         return (own + own.mT) / 2, cross, np.stack([gram[core] for gram in by_output])
 
     def inverter(self, rows: EvaluatedRows) -> Inverter:
-        own, cross, within = self._sums(rows)
+        own, dense, within = self._sums(rows)
         levels, core = self.levels, self.core
+        cross = cross_block(dense, self._core_offsets)
         shape = (rows.n_outputs, self.scaling.design.width)
         # The centred intercept is the uncentred one less ``offsets @ levels``.
         left, dual = np.zeros((2, *shape, 1))
@@ -97,16 +109,14 @@ class Schur:
             prior = features.precision_matrix()
             of_levels = prior[pairs[0].ravel(), pairs[1].ravel()].reshape(pairs[0].shape)
             given_core = _roots(scale[..., None, None] * own + of_levels)
-            loadings = _times(scale[..., None, None] * given_core.mT, cross)
+            loadings = cross.times(scale[..., None, None] * given_core.mT)
             precision = scale[..., None] * within + prior[core][:, core].toarray()
-            stacked = loadings.reshape(shape[0], -1, core.size)
-            marginal = DenseMatrix(precision - stacked.mT @ stacked).factorize()
+            marginal = DenseMatrix(precision - loadings.gram()).factorize()
             inflation = np.max(marginal.diagonal() * np.linalg.diagonal(precision).ravel())
-            stacked = _times(-given_core, loadings).reshape(stacked.shape)
-            del loadings
+            loadings = loadings.times(-given_core)
             root, stds = np.empty((*shape, core.size)), np.zeros(shape)
             root[:, core] = marginal.root
-            root[:, levels.ravel()] = times_upper(stacked, marginal.root)
+            root[:, levels.ravel()] = loadings.times_upper(marginal.root)
             root[:, -1] -= self.scaling.intercept * (dual.mT @ root)[:, 0]
             stds[:, levels] = np.linalg.norm(given_core, axis=3)
             covariance = LowRankCovariance(stds, root, dual, left)
@@ -129,7 +139,3 @@ def _roots(precisions: Array) -> Array:
     return (
         DenseMatrix(precisions.reshape(-1, size, size)).factorize().root.reshape(precisions.shape)
     )
-
-
-def _times(matrices: Array, columns: Array) -> Array:
-    return matrices * columns if matrices.shape[-1] == 1 else matrices @ columns
