@@ -8,7 +8,19 @@ from pathlib import Path
 import pytest
 
 import sklearn_blr
-from sklearn_blr import likelihoods, metrics, mixture, plots, posterior, predictive, priors, solvers
+from sklearn_blr import (
+    checking,
+    effects,
+    likelihoods,
+    metrics,
+    mixture,
+    plots,
+    posterior,
+    predictive,
+    priors,
+    solvers,
+    terms,
+)
 
 ROOT = Path(__file__).parents[1]
 SNIPPETS = {
@@ -19,10 +31,12 @@ SNIPPETS = {
 RESULTS = (mixture, posterior, predictive)  # Only the library constructs their classes.
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (sklearn_blr, likelihoods, metrics, plots, priors, solvers, *RESULTS)
+    for module in (sklearn_blr, likelihoods, metrics, plots, priors, solvers, terms, *RESULTS)
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }
+ANSWERS = {"sklearn_blr.effects.Estimate": effects.Estimate}
+ANSWERS["sklearn_blr.checking.Diagnosis"] = checking.Diagnosis
 CONSTRUCTED = [
     name
     for name, value in PUBLIC.items()
@@ -100,6 +114,16 @@ def test_the_clusters_of_wines(monkeypatch, tmp_path):
     assert picture("wines", monkeypatch, tmp_path)["agreement"] > 0.8
 
 
+def test_the_mixed_model_of_firms():
+    result = runpy.run_path(str(ROOT / "examples" / "firms.py"))
+    assert result["ranking"]["model"][0] == "a trend for each firm"
+    assert 0 < result["low"] < result["high"] < 1
+
+
+def test_the_additive_model_of_marriages(monkeypatch, tmp_path):
+    assert picture("marriages", monkeypatch, tmp_path)["high"] < 0
+
+
 def test_the_pictures_of_the_displays(monkeypatch, tmp_path):
     with pytest.warns(UserWarning, match="overdispersed.*'poisson'"):  # The example shows why.
         coverages = picture("plots", monkeypatch, tmp_path)["coverages"]
@@ -129,7 +153,7 @@ def test_the_api_page_has_exactly_the_public_names():
             module = name
         else:
             listed.append(name if "." in name else f"{module}.{name}")
-    assert sorted(listed) == sorted(PUBLIC)
+    assert sorted(listed) == sorted(PUBLIC | ANSWERS)
 
 
 @pytest.mark.parametrize("name", CONSTRUCTED)
