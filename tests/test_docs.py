@@ -147,12 +147,11 @@ def test_the_readme_links_to_every_page_and_to_nothing_missing():
 
 def test_the_api_page_has_exactly_the_public_names():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    module, listed = None, []
-    for directive, name in re.findall(r"^\.\. (\w+):: ([\w.]+)", page, re.MULTILINE):
-        if directive == "currentmodule":
-            module = name
-        else:
-            listed.append(name if "." in name else f"{module}.{name}")
+    listed = [
+        f"{module}.{name}"
+        for module, rows in re.findall(r"^\| In `([\w.]+)`.*\n((?:\|.*\n)+)", page, re.MULTILINE)
+        for name in re.findall(r"^\| `(\w+)", rows, re.MULTILINE)
+    ]
     assert sorted(listed) == sorted(PUBLIC | ANSWERS)
 
 
