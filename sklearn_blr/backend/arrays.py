@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 import array_api_compat as compat
@@ -22,8 +24,8 @@ T = TypeVar("T")
 # The largest fraction of a GPU's free memory that a copy of X may take. The rest is left for the
 # temporary arrays of each block.
 _RESIDENT_SHARE = 0.6
-# The most bytes that an entry of a `DeviceSparse` takes: 8 each for its value, column and row.
-_SPARSE_ENTRY_BYTES = 24
+# The most bytes that an entry of a `DeviceSparse` takes: 8 each for its value and its column.
+_SPARSE_ENTRY_BYTES = 16
 # A rounding error of this many standard deviations changes an interval's coverage by under 0.1%.
 _HARMLESS_ROUNDING = 0.05
 # The largest magnitude to return in float32, and the inverse of the smallest. This is far enough
@@ -37,7 +39,12 @@ def is_device_array(x: object) -> bool:
         return False
     if isinstance(x, DeviceSparse):
         return True
-    return compat.is_cupy_array(x) or type(x).__module__.startswith("array_api_strict")
+    return is_cupy(x) or type(x).__module__.startswith("array_api_strict")
+
+
+def is_cupy(x: object) -> bool:
+    """Return whether `x` is a CuPy array, or stands for one while `cupy.fuse` traces a function."""
+    return compat.is_cupy_array(x) or type(x).__module__.startswith("cupy._core")
 
 
 def is_cupy_sparse(x: object) -> bool:
@@ -54,6 +61,8 @@ def namespace(x: Array) -> Any:
     # NumPy 2 follows the standard itself. array-api-compat's wrappers would add overhead.
     if not is_device_array(x):
         return np
+    if is_cupy(x) and not compat.is_cupy_array(x):
+        return sys.modules["cupy"]
     return compat.array_namespace(x.data if isinstance(x, DeviceSparse) else x)
 
 
@@ -62,7 +71,7 @@ def to_host(x: Any) -> Any:
     if not is_device_array(x):
         return x
     if isinstance(x, DeviceSparse):
-        return sparse.csr_array((to_host(x.data), to_host(x.indices), x.indptr), x.shape)
+        return x.as_scipy(to_host)
     return x.get() if compat.is_cupy_array(x) else np.from_dlpack(x).copy()
 
 
@@ -102,6 +111,17 @@ class Device:
 
     xp: Any
     handle: Any  # The library's own object for the device.
+
+    def __hash__(self) -> int:
+        return hash(repr(self.handle))  # CuPy's own objects have no hash.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A Dask worker has a GPU of its own, whichever the client's is.
+        return (
+            (_gpu, ("cuda",))
+            if compat.is_cupy_namespace(self.xp)
+            else (Device, (self.xp, self.handle))
+        )
 
     @property
     def is_host(self) -> bool:
@@ -156,6 +176,22 @@ def like(values: Any, reference: Array) -> Array:
     """Return host `values` as an array with the library, device and dtype of `reference`."""
     device = device_of(reference)
     return upload(values, device.xp, device.handle, reference.dtype)
+
+
+def constant(values: Array, reference: Array) -> Array:
+    """Return what `like` does, for a small table that every step needs and none may change.
+
+    It is uploaded only once.
+    """
+    if isinstance(reference, np.ndarray):
+        return np.asarray(values, reference.dtype)
+    content = np.asarray(values, np.float64).tobytes()
+    return _uploaded(content, np.shape(values), device_of(reference), reference.dtype)
+
+
+@lru_cache(maxsize=64)
+def _uploaded(content: bytes, shape: tuple[int, ...], device: Device, dtype: Any) -> Array:
+    return upload(np.frombuffer(content).reshape(shape).copy(), device.xp, device.handle, dtype)
 
 
 def as_float(x: Array, dtype: str = "float64") -> Array:

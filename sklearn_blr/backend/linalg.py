@@ -9,9 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
-from sklearn_blr.backend.arrays import Array, as_float, device_of, namespace
+from sklearn_blr.backend.arrays import (
+    Array,
+    as_float,
+    device_of,
+    is_cupy,
+    is_device_array,
+    namespace,
+)
 from sklearn_blr.backend.blocks import even_slices
 from sklearn_blr.backend.sparse import SparseRows, dense, sparse_gram
 
@@ -51,9 +59,19 @@ def rounded_cholesky(covariance: Array) -> Array:
 
 
 def invert_upper(upper: Array) -> Array:
-    """Return the inverse of an upper-triangular matrix, by recursive block inversion."""
+    """Return the inverse of an upper-triangular matrix.
+
+    CuPy has a triangular solve. NumPy has none, so there the matrix is inverted by blocks.
+    """
     xp = namespace(upper)
     size = upper.shape[-1]
+    if is_cupy(upper):
+        from cupyx.scipy.linalg import solve_triangular
+
+        unit = identity(size, upper)
+        if upper.size == size * size:  # The batched routine is meant for many small matrices.
+            return solve_triangular(upper.reshape(size, size), unit).reshape(upper.shape)
+        return solve_triangular(upper, xp.broadcast_to(unit, upper.shape))
     if size <= _LEAF_SIZE:
         return xp.linalg.inv(upper)
     half = size // 2
@@ -70,6 +88,16 @@ def identity(size: int, reference: Array) -> Array:
     """Return an identity matrix with the dtype and device of `reference`."""
     device = device_of(reference)
     return device.xp.eye(size, dtype=reference.dtype, device=device.handle)
+
+
+def vecdot(first: Array, second: Array) -> Array:
+    """Return the inner products along the last axis.
+
+    On CuPy, `xp.vecdot` runs as a batch of 1 x 1 matrix products, so a plain sum is used there.
+    """
+    if is_device_array(first):
+        return namespace(first).sum(first * second, axis=-1)
+    return np.vecdot(first, second)
 
 
 def matvec(matrices: Array, vector: Array) -> Array:
@@ -99,14 +127,11 @@ def squared_row_norms(rows: Array, matrix: Array, *, upper: bool) -> Array:
 
     If `upper` is true, the matrix is upper-triangular and most of its zeros are skipped.
     """
-    xp = namespace(rows)
-    is_host = device_of(rows).is_host
     size = matrix.shape[1]
     total = 0.0
     for start, stop in _panels(size) if upper else [(0, size)]:
         product = rows[:, :stop] @ matrix[:stop, start:stop]
-        # On CuPy, `vecdot` runs as a batch of 1 x 1 matrix products, so a plain sum is used.
-        total = total + (xp.vecdot(product, product) if is_host else xp.sum(product**2, axis=1))
+        total = total + vecdot(product, product)
     return total
 
 

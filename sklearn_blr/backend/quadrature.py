@@ -10,7 +10,8 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import qmc
 
-from sklearn_blr.backend import Array, like, namespace
+from sklearn_blr.backend import Array, constant, namespace
+from sklearn_blr.backend.fusion import fused
 from sklearn_blr.backend.special import normal_cdf, normal_pdf
 
 # The effective sample size of importance-weighted points, as a fraction of their number. A smaller
@@ -27,7 +28,7 @@ def _hermite_rule(n_nodes: int) -> tuple[Array, Array]:
 def hermite_rule(n_nodes: int, reference: Array) -> tuple[Array, Array]:
     """Return Gauss-Hermite nodes and weights for a standard normal, as arrays like `reference`."""
     nodes, weights = _hermite_rule(n_nodes)
-    return like(nodes, reference), like(weights, reference)
+    return constant(nodes, reference), constant(weights, reference)
 
 
 def gauss_hermite(
@@ -88,12 +89,19 @@ def logistic_normal(mean: Array, variance: Array) -> tuple[Array, Array, Array]:
     The sigmoid is replaced by a mixture of normal cdfs, whose expectations have closed forms. The
     results have shape (n,), and are accurate to 1e-7 at any variance.
     """
-    weights, std = logistic_mixture(variance)
+    mixture = constant(_LOGISTIC_MIXTURE, variance)
+    terms = _normal_terms(mean, variance, mixture[:, 1:])
+    probability, excess, slope = (mixture[:, 0] @ term for term in terms)
+    return mean * probability + excess, probability, slope
+
+
+@fused
+def _normal_terms(mean: Array, variance: Array, added: Array) -> tuple[Array, Array, Array]:
+    """Return a normal's chance of being positive, and its score's density times and over its sd."""
+    std = namespace(mean).sqrt(added + variance)
     z = mean / std
     density = normal_pdf(z)
-    probability = weights @ normal_cdf(z)
-    softplus = mean * probability + weights @ (density * std)
-    return softplus, probability, weights @ (density / std)
+    return normal_cdf(z), density * std, density / std
 
 
 # The logistic distribution as a scale mixture of normals (Monahan and Stefanski, 1992). Each row is
@@ -118,5 +126,5 @@ def logistic_mixture(variance: Array) -> tuple[Array, Array]:
 
     The result is the weights (terms,) and the standard deviations (terms, n), largest first.
     """
-    mixture = like(_LOGISTIC_MIXTURE, variance)
+    mixture = constant(_LOGISTIC_MIXTURE, variance)
     return mixture[:, 0], namespace(variance).sqrt(mixture[:, 1:] + variance)

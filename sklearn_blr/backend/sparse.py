@@ -33,7 +33,7 @@ _MIN_BLOCK_ROWS = 2**14
 # A sparse block should store this many entries for each number in its result, so that adding up the
 # blocks' results takes little time compared with computing them.
 _ENTRIES_PER_SUM = 8
-# Bytes of working memory for each stored entry on a device, where products gather their terms.
+# Bytes of working memory for each stored entry on a device, for converted and squared copies.
 _DEVICE_ENTRY_BYTES = 64
 
 
@@ -177,18 +177,11 @@ def dense(rows: Array) -> Array:
     if not isinstance(rows, SparseRows):
         return rows
     if isinstance(rows.stored, DeviceSparse):
-        return (
-            replace(rows.stored, n_columns=rows.shape[1]).toarray() * _padded_factor(rows)
-            + rows.offset
-        )
+        xp, scaled = namespace(rows.offset), rows.stored.toarray() * rows.factor
+        shape = (rows.shape[0], rows.shape[1] - scaled.shape[1])
+        constants = xp.zeros(shape, dtype=scaled.dtype, device=device_of(scaled).handle)
+        return xp.concat([scaled, constants], axis=1) + rows.offset
     return rows.unshifted().toarray() + rows.offset
-
-
-def _padded_factor(rows: SparseRows) -> Array:
-    """Return `rows.factor` with a zero for each constant column, so with shape (width,)."""
-    factor = namespace(rows.offset).zeros_like(rows.offset)
-    factor[: rows.factor.shape[0]] = rows.factor
-    return factor
 
 
 def with_constant(rows: Array, value: float) -> Array:
@@ -208,7 +201,7 @@ def squared(rows: Array) -> Array:
     # Expand (s * f + o)**2 as s**2 * f**2 + s * (2 * f * o) + o**2.
     linear = SparseRows(stored, 2 * factor * rows.offset[: factor.shape[0]], rows.offset**2)
     if isinstance(stored, DeviceSparse):
-        squares = replace(stored, data=stored.data**2)
+        squares = stored.with_entries(lambda values: values**2)
     elif np.all(stored.data == 1):
         return replace(linear, factor=linear.factor + factor**2)
     else:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import array_api_compat as compat
 import scipy.special
 
-from sklearn_blr.backend.arrays import Array, is_device_array, like, namespace, to_host
+from sklearn_blr.backend.arrays import Array, is_cupy, is_device_array, like, namespace, to_host
 
 
 def _special(name: str, *, in_cupy: bool = True) -> Callable[..., Array]:
@@ -22,7 +21,7 @@ def _special(name: str, *, in_cupy: bool = True) -> Callable[..., Array]:
         last = arrays[-1]
         if not is_device_array(last):
             return on_host(*arrays)
-        if in_cupy and compat.is_cupy_array(last):
+        if in_cupy and is_cupy(last):
             import cupyx.scipy.special
 
             return getattr(cupyx.scipy.special, name)(*arrays)

@@ -17,6 +17,7 @@ from uuid import uuid4
 import numpy as np
 
 from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend.allocator import reusing_memory
 from sklearn_blr.backend.blocks import one_thread
 from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.data.shuffles import (
@@ -130,7 +131,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 def _run(job: tuple[Callable[..., T]], index: int, *parts: Any) -> T:
     """Run the function in `job` on partition `index`, and name the partition in any input error."""
     try:
-        with np.errstate(all="ignore"), one_thread():
+        with np.errstate(all="ignore"), one_thread(), reusing_memory():
             return job[0](*parts)
     except (TypeError, ValueError) as error:
         error.add_note(

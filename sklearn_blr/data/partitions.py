@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, Device
+from sklearn_blr.backend import HOST, Array, Device, to_host
 from sklearn_blr.data.dask import Blocks
 from sklearn_blr.data.row_order import (
     Fingerprint,
@@ -61,22 +62,25 @@ class Partitions(Source):
     blocks: Blocks
     read: Callable[..., Rows]
     metadata: PartitionMetadata
+    workers_device: Device = HOST
     # For shuffled rows: the columns' totals in the first pass, once it has been made.
     _first_totals: list[Array] = field(default_factory=list, init=False)
     is_partitioned: ClassVar[bool] = True
 
     @classmethod
     def without_empty(
-        cls, blocks: Blocks, read: Callable[..., Rows], metadata: PartitionMetadata
+        cls, blocks: Blocks, read: Callable[..., Rows], metadata: PartitionMetadata, device: Device
     ) -> Partitions:
         """Return the partitions that have rows. Shuffled rows are sorted at every read."""
         lengths = tuple(filter(None, metadata.lengths))
         in_order = (lambda *parts: in_fixed_order(read(*parts))) if blocks.shuffles else read
-        return cls(blocks.where(metadata.lengths), in_order, metadata._replace(lengths=lengths))
+        return cls(
+            blocks.where(metadata.lengths), in_order, metadata._replace(lengths=lengths), device
+        )
 
     @property
     def device(self) -> Device:
-        return HOST
+        return self.workers_device
 
     @property
     def n_rows(self) -> int:
@@ -97,7 +101,7 @@ class Partitions(Source):
     def _on_rows(self, function: Callable[[Rows], T]) -> Callable[..., T]:
         """Return a task that reads a partition and calls `function`, without referring to self."""
         read = self.read
-        return lambda *parts: function(read(*parts))
+        return on_device(self.device, lambda *parts: function(read(*parts)))
 
     def reduce(self, function: Callable[[Batch], T], combine: Combine[T], hint: BlockHint) -> T:
         def on_rows(rows: Rows) -> T:
@@ -127,7 +131,9 @@ class Partitions(Source):
 
         total, kept = self.blocks.reduce_and_persist(self._on_rows(on_rows), combine)
         metadata = self.metadata._replace(n_entries=None)
-        return total, Partitions(kept, lambda cache_rows: _restored(cache_rows[0]), metadata)
+        return total, replace(
+            self, blocks=kept, read=lambda cache_rows: _restored(cache_rows[0]), metadata=metadata
+        )
 
     def with_cache(self, cache: Partitions) -> Partitions:
         """Attach a row cache. Each pass checks that the rows are still the same."""
@@ -139,13 +145,13 @@ class Partitions(Source):
             stored, expected = parts[-1]
             cached = _restored(stored)
             fingerprint = Fingerprint.of(rows, is_shuffled=is_shuffled)
-            if not (fingerprint.matches(expected) and np.array_equal(rows.y, cached.y)):
+            has_same_y = np.array_equal(to_host(rows.y), to_host(cached.y))
+            if not (fingerprint.matches(expected) and has_same_y):
                 refuse_changed_rows()
             return rows.with_cache(cached)
 
-        return Partitions(
-            self.blocks.with_argument(cache.blocks.last_arguments), read_with_cache, self.metadata
-        )
+        blocks = self.blocks.with_argument(cache.blocks.last_arguments)
+        return replace(self, blocks=blocks, read=read_with_cache)
 
     def every(self, stride: int) -> Partitions:
         """Return the subsample that the same table in memory would give. The workers store it."""
@@ -158,21 +164,25 @@ class Partitions(Source):
             return PartitionMetadata.of(rows), _stored(rows)
 
         metadata, kept = self.blocks.with_argument(starts).reduce_and_persist(
-            subsample, PartitionMetadata.joined
+            on_device(self.device, subsample), PartitionMetadata.joined
         )
-        return Partitions.without_empty(kept, _restored, metadata)
+        return Partitions.without_empty(kept, _restored, metadata, self.device)
 
     def altered(self, function: Callable[[Rows], Rows]) -> Partitions:
         return replace(self, read=self._on_rows(function))
 
     def gathered(self, function: Callable[[Rows], T]) -> T:
         """Collect all rows on one worker, and call `function` there."""
+        device = self.device
 
-        def on_all(*pieces: Rows) -> T:
-            batches = (piece.batch(slice(None))[:3] for piece in pieces)
-            return function(Rows(*map(np.concatenate, zip(*batches, strict=True))))
+        def on_all(*batches: Batch) -> T:
+            joined = map(np.concatenate, zip(*batches, strict=True))
+            return function(Rows(*map(device.move, joined)))
 
-        return Blocks([(0, *self.blocks.tasks(self.read))]).reduce(on_all, add)
+        pieces = self.blocks.tasks(
+            self._on_rows(lambda rows: rows.mapped(to_host).batch(slice(None))[:3])
+        )
+        return Blocks([(0, *pieces)]).reduce(on_device(device, on_all), add)
 
     def distribution(self, function: Callable[[Batch], Array]) -> tuple[Array, Array]:
         """Return a sketch of bounded size, whose quantile levels are accurate to about 0.001."""
@@ -182,13 +192,23 @@ class Partitions(Source):
         )
 
 
+def on_device(device: Device, function: Callable[..., T]) -> Callable[..., T]:
+    """Return a task that calls `function` with the `device` as its thread's current one."""
+
+    def task(*arguments: Any) -> T:
+        with device.active():
+            return function(*arguments)
+
+    return task
+
+
 def _stored(rows: Rows) -> tuple[Any, ...]:
     """Return the rows in the form that a worker stores between passes.
 
     The arrays are copied, because a view would keep its whole partition in memory. They are in a
     plain tuple, because Dask can measure the size of that when it decides what to spill to disk.
     """
-    return rows.mapped(lambda part: part.copy()).parts
+    return rows.mapped(deepcopy).parts
 
 
 def _restored(parts: tuple[Any, ...]) -> Rows:

@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, to_host
 from sklearn_blr.data.source import Rows
 
 # Rows that are not shuffled change only if the user's own functions are random. Comparing this many
@@ -24,9 +24,9 @@ _TOLERANCE = 1e-6
 
 def in_fixed_order(rows: Rows) -> Rows:
     """Sort rows by their bytes, so that the order in which they came no longer matters."""
-    columns = [part for part in rows.parts if part is not None]
-    if sparse.issparse(rows.X):  # One random combination of the columns tells the rows apart.
-        columns[0] = rows.X @ np.random.default_rng(0).standard_normal(rows.X.shape[1])
+    columns = [to_host(part) for part in rows.parts if part is not None]
+    if rows.is_sparse:  # One random combination of the columns tells the rows apart.
+        columns[0] = columns[0] @ np.random.default_rng(0).standard_normal(rows.X.shape[1])
     table = np.ascontiguousarray(np.column_stack(columns))
     return rows.take(np.argsort(table.view(f"S{table[0].nbytes}")[:, 0]))
 
@@ -39,7 +39,7 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, *, is_shuffled: bool) -> Fingerprint:
-        sample = rows.X[:: max(rows.n_rows // _COMPARED_ROWS, 1)]
+        sample = to_host(rows.X[:: max(rows.n_rows // _COMPARED_ROWS, 1), ...])
         return cls(abs(sample).sum(axis=1, dtype=np.float64), _checksum(rows) if is_shuffled else 0)
 
     def matches(self, other: Fingerprint) -> bool:
@@ -48,6 +48,7 @@ class Fingerprint(NamedTuple):
 
 def _checksum(rows: Rows) -> int:
     """Return the CRC-32 of X, the weights and the offsets."""
+    rows = rows.mapped(to_host)
     X = [rows.X.indptr, rows.X.indices, rows.X.data] if sparse.issparse(rows.X) else [rows.X]
     value = 0
     for part in (*X, rows.weight, rows.offset):
@@ -62,7 +63,7 @@ def are_same_sums(first: Array, second: Array) -> bool:
 
 def totals_of(rows: Rows) -> Array:
     """Return the sum of magnitudes in each column, which does not depend on the rows' order."""
-    parts = (part for part in rows.parts if part is not None)
+    parts = (to_host(part) for part in rows.parts if part is not None)
     return np.hstack([abs(part).sum(axis=0, dtype=np.float64) for part in parts])
 
 

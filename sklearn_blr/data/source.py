@@ -46,11 +46,14 @@ class BlockHint(NamedTuple):
     `row_bytes` is the working memory that one dense row needs. `min_rows` is the size below which
     blocks are inefficient. A function that keeps sparse rows sparse also gives `n_sums`, which is
     the number of values in its result for one block.
+
+    With `stays`, rows in memory leave the results of the pass on their device.
     """
 
     row_bytes: int
     min_rows: int = 1
     n_sums: int | None = None
+    stays: bool = False
 
 
 def add(first: Any, second: Any) -> Any:
@@ -198,7 +201,7 @@ class Rows(Source):
         return Batch(row_slice(self.X, rows), y, weight, rows, offset)
 
     def reduce(self, function: Callable[[Batch], T], combine: Combine[T], hint: BlockHint) -> T:
-        """Make one pass. A device is read only once, at the end.
+        """Make one pass. A device is read at most once, at the end.
 
         The order of the sum depends on the number of threads allowed, but not on their timing.
         """
@@ -206,8 +209,9 @@ class Rows(Source):
         def share(blocks: list[slice]) -> T:
             return reduce(combine, (function(self.batch(rows)) for rows in blocks))
 
-        blocks = blocks_of(self.X, self.device, *hint)
-        return read_back(reduce(combine, share_blocks(share, blocks, self.device)))
+        blocks = blocks_of(self.X, self.device, *hint[:3])
+        total = reduce(combine, share_blocks(share, blocks, self.device))
+        return total if hint.stays else read_back(total)
 
     def reduce_and_cache(
         self, function: Callable[[Batch], tuple[T, Array]], combine: Combine[T], hint: BlockHint

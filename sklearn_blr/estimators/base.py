@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from sklearn_blr.backend import HOST, Array, Device, device_of, is_sparse, resolve_device
+from sklearn_blr.backend import Array, Device, device_of, is_sparse, resolve_device
 from sklearn_blr.data.dask import is_dask
 from sklearn_blr.estimators import state
 from sklearn_blr.estimators.validation.inputs import check_features, check_values
@@ -72,12 +72,13 @@ def device_for(device: Any, X: Any) -> Device:
     """Return the device of a fit, given the `device` parameter and an X that may be Dask's."""
     if not is_dask(X):
         return resolve_device(device, X)
-    if device not in (None, "cpu", "auto"):
+    if isinstance(device, str) and ":" in device:
         raise ValueError(
-            f"A fit of a Dask X runs on the workers' CPUs; got device={device!r}. Use device=None, "
-            "or pass X as a NumPy array, which may be mapped from a file and larger than the GPU."
+            f"Each Dask worker uses its own GPU, so device={device!r} cannot choose one. Use "
+            "device='cuda' or None."
         )
-    return HOST
+    # That the client has a GPU says nothing of the workers, so "auto" goes by the chunks.
+    return resolve_device(None if device == "auto" else device, getattr(X, "_meta", None))
 
 
 def requested_quantiles(quantiles: Any, return_std: bool) -> Array | None:

@@ -14,11 +14,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from sklearn.base import is_classifier
 
-from sklearn_blr.backend import HOST, Array, to_host
+from sklearn_blr.backend import Array, Device
 from sklearn_blr.data import Rows, table
 from sklearn_blr.data.columns import ColumnStatistics, column_statistics
 from sklearn_blr.data.dask import Blocks, Table, stand_in
-from sklearn_blr.data.partitions import PartitionMetadata, Partitions
+from sklearn_blr.data.partitions import PartitionMetadata, Partitions, on_device
 from sklearn_blr.data.scaling import Scaling, scaling_of
 from sklearn_blr.estimators.state import FROM_RESULT
 from sklearn_blr.estimators.state.routing import REQUESTS_ATTRIBUTE
@@ -88,14 +88,14 @@ class _Summary(Generic[Statistics]):
 
 
 def _first_pass(
-    blocks: Blocks, summarize: Callable[[tuple[Any, ...]], _Summary[Statistics]]
+    blocks: Blocks, device: Device, summarize: Callable[[tuple[Any, ...]], _Summary[Statistics]]
 ) -> _Summary[Statistics]:
     """Summarise each partition that has rows, and merge the summaries in order."""
 
     def on_partition(parts: tuple[Any, ...]) -> Any:
         return summarize(parts) if parts[0].shape[0] else _Summary(PartitionMetadata((0,)), None)
 
-    return blocks.reduce(on_partition, _Summary.merged)
+    return blocks.reduce(on_device(device, on_partition), _Summary.merged)
 
 
 def observe_partitions(X: Any, observe: Callable[[table.Table], Observed]) -> Observed:
@@ -134,12 +134,13 @@ class _SupervisedReader:
 
     snapshot: EstimatorSnapshot
     settings: Settings
+    device: Device
 
     def _validated(self, estimator: Any, parts: tuple[Any, ...]) -> tuple[Array, Array, Array]:
         X, y, weight = parts
         n_rows = X.shape[0]
         return (
-            to_host(check_features(estimator, X, reset=False)),
+            check_features(estimator, X, reset=False),
             check_target(estimator, y, n_rows),
             check_weights(weight, n_rows, may_be_zero=True),
         )
@@ -151,7 +152,9 @@ class _SupervisedReader:
     def read(self, parts: tuple[Any, ...]) -> Rows:
         estimator = self.snapshot.restored()
         X, y, weight = self._validated(estimator, parts)
-        return estimator._rows(X, *self._encoded(estimator, y, weight), HOST, self.settings.traits)
+        return estimator._rows(
+            X, *self._encoded(estimator, y, weight), self.device, self.settings.traits
+        )
 
     def summarize(self, parts: tuple[Any, ...], *, finds_labels: bool) -> _Summary[Scaling]:
         """Summarise a partition. With `finds_labels`, the classes need not be known yet."""
@@ -162,12 +165,12 @@ class _SupervisedReader:
         if finds_labels:
             labels = check_labels(y)
             y = known_labels(y, labels)
-            totals = np.bincount(y, weight)
+            totals, y = np.bincount(y, weight), y.astype(np.float64)
             label_weights = dict(zip(labels.tolist(), totals.tolist(), strict=True))
             label_dtypes = frozenset([labels.dtype])
         else:
             y, weight = self._encoded(estimator, y, weight)
-        rows = estimator._rows(X, y, weight, HOST, self.settings.traits)
+        rows = estimator._rows(X, y, weight, self.device, self.settings.traits)
         scaling = None
         if rows.total_weight:
             scaling = scaling_of(rows, self.settings.traits.link, self.settings.fit_intercept)
@@ -179,7 +182,7 @@ class _SupervisedReader:
 
 
 def read_partitions(
-    estimator: Any, settings: Settings, X: Any, y: Any, sample_weight: Any
+    estimator: Any, settings: Settings, X: Any, y: Any, sample_weight: Any, device: Device
 ) -> tuple[Partitions, Scaling, Settings]:
     """Make the first pass for a regressor or classifier, and return the rows and their scaling.
 
@@ -188,16 +191,18 @@ def read_partitions(
     if y is None:
         check_target(estimator, y, 0)  # This raises the usual error.
     blocks = Table.of(X, y=y, sample_weight=sample_weight).blocks
-    reader = _SupervisedReader(EstimatorSnapshot.of(estimator), settings)
-    summary = _first_pass(blocks, partial(reader.summarize, finds_labels=is_classifier(estimator)))
+    reader = _SupervisedReader(EstimatorSnapshot.of(estimator), settings, device)
+    summary = _first_pass(
+        blocks, device, partial(reader.summarize, finds_labels=is_classifier(estimator))
+    )
     check_totals(sum(summary.metadata.lengths), summary.metadata.total_weight)
     if is_classifier(estimator):
         settings = _with_classes(estimator, summary, settings)
-        reader = _SupervisedReader(EstimatorSnapshot.of(estimator), settings)
+        reader = _SupervisedReader(EstimatorSnapshot.of(estimator), settings, device)
         if settings.class_weights is not None:  # The scaling depends on the rows' final weights.
-            summary = _first_pass(blocks, partial(reader.summarize, finds_labels=False))
+            summary = _first_pass(blocks, device, partial(reader.summarize, finds_labels=False))
     assert summary.statistics is not None
-    rows = Partitions.without_empty(blocks, reader.read, summary.metadata)
+    rows = Partitions.without_empty(blocks, reader.read, summary.metadata, device)
     return rows, summary.statistics, settings
 
 
@@ -211,22 +216,22 @@ def _with_classes(estimator: Any, summary: _Summary[Scaling], settings: Settings
 
 
 def read_unlabelled_partitions(
-    estimator: Any, X: Any, sample_weight: Any
+    estimator: Any, X: Any, sample_weight: Any, device: Device
 ) -> tuple[Partitions, ColumnStatistics]:
     """Make the first pass for an estimator without y. Return the rows and their statistics."""
     blocks = Table.of(X, sample_weight=sample_weight).blocks
     snapshot = EstimatorSnapshot.of(estimator)
 
     def read(parts: tuple[Any, ...]) -> Rows:
-        X = to_host(snapshot.restored()._read_rows(parts[0], reset=False))
-        return Rows.unlabelled(X, check_weights(parts[1], X.shape[0], may_be_zero=True), HOST)
+        X = snapshot.restored()._read_rows(parts[0], reset=False)
+        return Rows.unlabelled(X, check_weights(parts[1], X.shape[0], may_be_zero=True), device)
 
     def summarize(parts: tuple[Any, ...]) -> _Summary[ColumnStatistics]:
         rows = read(parts)
         columns = column_statistics(rows) if rows.total_weight else None
         return _Summary(PartitionMetadata.of(rows), columns)
 
-    summary = _first_pass(blocks, summarize)
+    summary = _first_pass(blocks, device, summarize)
     if summary.statistics is None:
         raise ValueError("X has no row with a positive sample_weight. At least one is required.")
-    return Partitions.without_empty(blocks, read, summary.metadata), summary.statistics
+    return Partitions.without_empty(blocks, read, summary.metadata, device), summary.statistics

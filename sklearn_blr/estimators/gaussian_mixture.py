@@ -276,7 +276,7 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
             if steps.batch_size:
                 raise ValueError("Minibatches cannot run on Dask. Leave batch_size at 'auto'.")
             self._read_rows(stand_in(X), reset=reset)
-            rows, columns = read_unlabelled_partitions(self, X, weight)
+            rows, columns = read_unlabelled_partitions(self, X, weight, device_for(self.device, X))
         else:
             device = device_for(self.device, X)
             X = self._read_rows(X, reset=reset)

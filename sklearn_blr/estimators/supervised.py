@@ -310,7 +310,9 @@ class SupervisedEstimator(BLREstimator):
         """Return rows that are in Dask partitions, their scaling, and the planned settings."""
         settings = replace(settings, is_partitioned=True)
         plan(settings, 1, self._n_features, 0)  # Refuse what it can before any row is read.
-        rows, scaling, settings = read_partitions(self, settings, X, y, weight)
+        rows, scaling, settings = read_partitions(
+            self, settings, X, y, weight, device_for(self.device, X)
+        )
         return rows, scaling, plan(settings, rows.n_rows, self._n_features, settings.n_classes)
 
     def _rows(

@@ -9,13 +9,25 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, Device, device_of, is_device_array, namespace, read_back
 from sklearn_blr.families.covariance import Covariance, Structure, SymmetricMatrix
 from sklearn_blr.rule import Natural
 
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)  # of one standard normal
+
+
+class Marginals(NamedTuple):
+    """What a solver's decisions need of a Gaussian on a device, copied to the host."""
+
+    mean: Array
+    variance: Array
+    precision_diagonal: Array
+    log_det: Array  # of the covariance
+
+    def entropy(self) -> float:
+        return float(self.log_det) / 2 + _UNIT_ENTROPY * self.mean.shape[0]
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,21 @@ class Gaussian:
     def compact(self) -> Self:
         """Return the same Gaussian without cached factors, as a fitted model stores it."""
         return type(self)(self.mean, self.covariance.compact())
+
+    def to(self, device: Device) -> Self:
+        if device_of(self.mean) == device:
+            return self
+        return type(self)(device.move(self.mean), self.covariance.to(device))
+
+    @property
+    def on_host(self) -> Gaussian | Marginals:
+        """The Gaussian itself or, if it is on a device, its `Marginals`, which take one read."""
+        return self._marginals if is_device_array(self.mean) else self
+
+    @cached_property
+    def _marginals(self) -> Marginals:
+        log_det = self.covariance.unread_log_det()
+        return read_back(Marginals(self.mean, self.variance, self.precision_diagonal, log_det))
 
     @property
     def precision(self) -> SymmetricMatrix:

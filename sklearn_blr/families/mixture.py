@@ -13,6 +13,7 @@ from typing import Self
 
 from sklearn_blr.backend import Array, device_of, namespace
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.families.covariance.batched import DenseGaussians
 from sklearn_blr.rule import Natural
@@ -65,7 +66,7 @@ class GaussianMixture:
         values, gradients = [], []
         for rows in row_blocks(points.shape[0], bytes_per_point, device_of(points)):
             z = self.components.whiten(points[rows, :])
-            log_joint = self._log_peaks[:, None] - xp.vecdot(z, z) / 2
+            log_joint = self._log_peaks[:, None] - vecdot(z, z) / 2
             log_total = log_sum_exp(log_joint, axis=0)
             values.append(log_total[0, :])
             if gradient:

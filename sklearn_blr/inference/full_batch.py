@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sklearn_blr.backend import namespace
+from sklearn_blr.backend import HOST, Device, namespace
 from sklearn_blr.backend.blocks import borrow_blas_threads
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import Dense, SymmetricMatrix
@@ -57,6 +57,9 @@ _ROUGH_SOLVE = 0.2  # the relative residual at which they then stop
 # Up to this many weights in a covariance block, a large fit factorises on one thread. That costs
 # less time than BLAS's idle threads would take from the passes.
 _ONE_THREAD_WEIGHTS = 1024
+# A covariance with fewer entries stays on the host. Its algebra then takes less time there than
+# launching the kernels for it would.
+_DEVICE_POSTERIOR_ENTRIES = 128**2
 _FLOAT64_DIGITS = 16  # decimal digits, roughly
 _FEWEST_DIGITS = 2  # If rounding leaves fewer correct digits, the weights count as undetermined.
 
@@ -85,13 +88,22 @@ def fit_full_batch(problem: Problem, start: FitResult | None) -> Component:
     is_small_block = structure.block_size(n_weights) <= _ONE_THREAD_WEIGHTS
     uses_one_thread = is_large and is_small_block and rows.device.is_host
     with borrow_blas_threads() if uses_one_thread else nullcontext():
-        q, scales = first_gaussian(problem, objective, start, may_subsample=may_subsample)
+        device = _posterior_device(problem, structure.block_size(n_weights))
+        q, scales = first_gaussian(problem, objective, start, device, may_subsample=may_subsample)
         _digits(q)  # Refuse a singular problem before the long work.
         if problem.likelihood.learnt is None:
             run = try_weaker_prior(objective, solve(objective, q, options, scales), options)
         else:
             objective, run = learn_likelihood(problem, objective, q, options, scales)
-        return _component(problem, objective, run)
+        return _component(problem, objective, run.on_host())
+
+
+def _posterior_device(problem: Problem, block_size: int) -> Device:
+    """Return where q is kept and factorised during the fit."""
+    is_large = max(block_size**2, problem.model.n_weights) >= _DEVICE_POSTERIOR_ENTRIES
+    # Dask's sums arrive on the host. A stream's past and a prior's coupling are kept there.
+    is_plain = not problem.rows.is_partitioned and problem.past is None
+    return problem.rows.device if is_large and is_plain and not problem.prior.correlations else HOST
 
 
 def _component(problem: Problem, objective: Objective, run: Run) -> Component:

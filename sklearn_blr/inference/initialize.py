@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, Device, namespace
 from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.families import Gaussian, InvalidCandidate, MeanOnlyGaussian
 from sklearn_blr.families.covariance import Dense, Diagonal, DiagonalMatrix
@@ -74,20 +74,28 @@ def _if_learnt(problem: Problem, scales: Scales) -> Scales | None:
 
 
 def first_gaussian(
-    problem: Problem, objective: Objective, start: FitResult | None, *, may_subsample: bool
+    problem: Problem,
+    objective: Objective,
+    start: FitResult | None,
+    device: Device,
+    *,
+    may_subsample: bool,
 ) -> tuple[Gaussian, Scales | None]:
     """Return a linear model's first q, and the scales for its first step if q cannot supply them.
 
-    If a warm start or a subsample gives an invalid q, the fit starts from constant outputs.
+    q is on the `device`. If a warm start or a subsample gives an invalid q, the fit starts from
+    constant outputs.
     """
     scales = first_scales(problem, start)
     mean = np.zeros(problem.model.n_weights)
     mean[problem.prior.width - 1] = problem.first_output
-    q = Gaussian.unit(mean, problem.settings.structure(problem.likelihood.n_outputs))
+    structure = problem.settings.structure(problem.likelihood.n_outputs)
     if start is not None:
         with suppress(InvalidCandidate):
-            resumed, has_covariance = warm_gaussian(start, problem, q)
+            resumed, has_covariance = warm_gaussian(start, problem, Gaussian.unit(mean, structure))
+            resumed = resumed.to(device)
             return resumed if has_covariance else curvature_start(objective, resumed, scales), None
+    q = Gaussian.unit(device.move(mean), structure)
     if may_subsample and (stride := subsample_stride(objective.rows, mean.size)):
         with suppress(InvalidCandidate):
             return subsample_start(objective, q, scales, stride), None
@@ -198,6 +206,6 @@ def _typical_variance(model: LinearModel, rows: Source, q: Gaussian) -> float:
         return (batch.weight @ model.likelihood.terms(batch.y, outputs).curvature[:, 0],)
 
     curvature = (
-        float(sample.sum(total, BlockHint(8 * q.mean.size))[0]) * rows.n_rows / sample.n_rows
+        float(sample.sum(total, BlockHint(8 * q.mean.shape[0]))[0]) * rows.n_rows / sample.n_rows
     )
     return min(q.mean.shape[0] / curvature, 1.0) if curvature > 0 else 0.0

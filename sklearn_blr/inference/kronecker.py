@@ -25,6 +25,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from sklearn_blr.backend import Array, Device, like, to_host
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.backend.sparse import dense, squared, times_rows
 from sklearn_blr.data import Batch, BlockHint, Rows
 from sklearn_blr.families import Gaussian
@@ -284,7 +285,7 @@ def _mean_variance(
 
         def block(batch: Batch) -> tuple[Array]:
             pairs = zip(terms(batch), layers, strict=True)
-            total = sum(xp.vecdot(deltas, inputs @ layer.T) for (deltas, inputs), layer in pairs)
+            total = sum(vecdot(deltas, inputs @ layer.T) for (deltas, inputs), layer in pairs)
             return (batch.weight @ xp.minimum(xp.abs(total), limit),)
 
         return float(rows.sum(block, _hint(model, rows))[0]) / rows.total_weight

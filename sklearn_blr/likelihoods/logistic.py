@@ -9,6 +9,7 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, device_of, namespace
 from sklearn_blr.backend import special as sf
+from sklearn_blr.backend.fusion import fused
 from sklearn_blr.backend.quadrature import gauss_hermite, logistic_mixture, logistic_normal
 from sklearn_blr.data import Rows
 from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
@@ -33,6 +34,7 @@ _MOST_RECOMPUTED = 1 / 8
 _QUADRATURE_VARIANCE = 2.0
 
 
+@fused
 def softplus_terms(f: Array) -> tuple[Array, Array, Array]:
     """Return softplus(f) and its first two derivatives, each accurate in the tails."""
     xp = namespace(f)

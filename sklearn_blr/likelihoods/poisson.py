@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend.fusion import fused
 from sklearn_blr.backend.special import gammaln
 from sklearn_blr.likelihoods.base import Likelihood, RowTerms, one_output
 from sklearn_blr.likelihoods.counts import CountModel
@@ -23,6 +24,12 @@ _TRAITS = Traits(
 )
 
 
+@fused
+def _poisson_terms(mean: Array, y: Array, variance: Array | float) -> tuple[Array, Array, Array]:
+    rate = namespace(mean).exp(mean + variance / 2)
+    return rate - y * mean + gammaln(y + 1), rate - y, rate
+
+
 @dataclass(frozen=True)
 class PoissonModel(CountModel):
     """y is Poisson with the mean exp(f)."""
@@ -35,8 +42,7 @@ class PoissonModel(CountModel):
 
     def _terms_at(self, y: Array, mean: Array, variance: Array | float) -> RowTerms:
         """Return the expected terms in closed form, for outputs with these moments, each (n,)."""
-        rate = namespace(mean).exp(mean + variance / 2)
-        return one_output(rate - y * mean + gammaln(y + 1), rate - y, rate)
+        return one_output(*_poisson_terms(mean, y, variance))
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         return self._terms_at(y, outputs[:, 0], 0.0)

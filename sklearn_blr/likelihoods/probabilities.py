@@ -12,6 +12,7 @@ from scipy.special import xlogy
 
 from sklearn_blr.backend import Array, device_of, like, namespace, to_host
 from sklearn_blr.backend import special as sf
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.data import Rows
 
 # Gauss-Hermite nodes for a binary classifier's summaries, which are then accurate to about 1e-9.
@@ -126,7 +127,7 @@ class SoftmaxDraws(SoftmaxOverPoints):
         xp = namespace(self.logits)
         odds = xp.exp(xp.minimum(self.logits, _LARGEST_LOGIT))
         first = 1 / (1 + odds)
-        totals = xp.concat([xp.sum(first, axis=2), xp.vecdot(odds, first)], axis=1)
+        totals = xp.concat([xp.sum(first, axis=2), vecdot(odds, first)], axis=1)
         return totals / xp.sum(totals, axis=1, keepdims=True)
 
     def _map(self, summary: Callable[[Array, Array], Array], *, cover_tails: bool = True) -> Array:

@@ -15,9 +15,9 @@ from functools import lru_cache
 import numpy as np
 from scipy.linalg import helmert
 
-from sklearn_blr.backend import Array, as_float, device_of, like, namespace
+from sklearn_blr.backend import Array, as_float, constant, device_of, namespace
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.linalg import identity, invert_upper, rounded_cholesky
+from sklearn_blr.backend.linalg import identity, invert_upper, rounded_cholesky, vecdot
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.data import Rows
@@ -55,7 +55,7 @@ def contrasts(n_classes: int) -> Array:
 
 def one_hot(y: Array, n_classes: int) -> Array:
     """Return the indicators (n, K) of the class indices y, in y's dtype."""
-    return namespace(y).astype(y[:, None] == like(np.arange(n_classes), y), y.dtype)
+    return namespace(y).astype(y[:, None] == constant(np.arange(n_classes), y), y.dtype)
 
 
 def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
@@ -78,7 +78,7 @@ def _moments_by_logits(mean: Array, std: Array, points: Array, weights: Array) -
     logits = std[..., None] * points
     logits += mean[..., None]
     loss, shares = _expected_softmax(logits, as_float(weights))
-    return loss, shares @ weights, namespace(mean).vecdot(shares, points * weights)
+    return loss, shares @ weights, vecdot(shares, points * weights)
 
 
 def _moments_by_factors(
@@ -171,7 +171,7 @@ class JointSoftmax(SoftmaxModel):
         return contrasts(self.n_classes)
 
     def to_logits(self, outputs: Array) -> Array:
-        return like(self.class_basis.T, outputs) @ outputs
+        return constant(self.class_basis.T, outputs) @ outputs
 
     def _chain_logits(self, outputs: Array) -> Array:
         """Return the logits (K, C, n) less each row's largest, in the dtype of the `outputs`."""
@@ -194,7 +194,7 @@ class JointSoftmax(SoftmaxModel):
 
     def terms(self, y: Array, outputs: Array) -> RowTerms:
         xp = namespace(outputs)
-        basis = like(contrasts(self.n_classes), outputs)
+        basis = constant(contrasts(self.n_classes), outputs)
         observed = one_hot(y, self.n_classes)
         logits = outputs @ basis
         log_probability = logits - log_sum_exp(logits, axis=1)
@@ -202,12 +202,12 @@ class JointSoftmax(SoftmaxModel):
         center = probability @ basis.T
         deviations = basis - center[:, :, None]
         curvature = (deviations * probability[:, None, :]) @ deviations.mT
-        loss = -xp.vecdot(observed, log_probability)
+        loss = -vecdot(observed, log_probability)
         return RowTerms(loss, center - observed @ basis.T, curvature)
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
-        basis = like(contrasts(self.n_classes), mean)
+        basis = constant(contrasts(self.n_classes), mean)
         observed = one_hot(y, self.n_classes)
         try:
             factor = rounded_cholesky(variance)
@@ -216,7 +216,7 @@ class JointSoftmax(SoftmaxModel):
         logits = mean @ basis
         # Logits are taken relative to the observed class's, so that a confident row's small loss is
         # not a difference of large numbers.
-        logits = logits - xp.vecdot(observed, logits)[:, None]
+        logits = logits - vecdot(observed, logits)[:, None]
         loadings = basis.T @ factor
         observed_loadings = observed[:, None, :] @ loadings
         affine = xp.concat([logits[..., None], loadings - observed_loadings], axis=2)
@@ -236,8 +236,8 @@ class JointSoftmax(SoftmaxModel):
         n_rows, n_classes, _ = affine.shape
         points, weights = normal_points(self.n_outputs, self.n_points)
         points = np.column_stack([np.ones(self.n_points), points])
-        points, weighted = like(points, affine), like(points * weights[:, None], affine)
-        weights = device_of(affine).move(weights)
+        points, weighted = constant(points, affine), constant(points * weights[:, None], affine)
+        weights = constant(weights, as_float(affine[0, 0, :]))
         losses, moments = [], []
         for rows in row_blocks(n_rows, 32 * n_classes * self.n_points, device_of(affine)):
             logits = xp.reshape(affine[rows, ...], (-1, n_classes)) @ points.T
@@ -268,19 +268,19 @@ class SeparateSoftmax(SoftmaxModel):
         observed = one_hot(y, self.n_classes)
         log_probability = outputs - log_sum_exp(outputs, axis=1)
         probability = xp.exp(log_probability)
-        loss = -xp.vecdot(observed, log_probability)
+        loss = -vecdot(observed, log_probability)
         return RowTerms(loss, probability - observed, probability * (1 - probability), probability)
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
         observed = one_hot(y, self.n_classes)
         std = xp.sqrt(variance + float(xp.finfo(variance.dtype).eps))
-        logits = mean - xp.vecdot(observed, mean)[:, None]
+        logits = mean - vecdot(observed, mean)[:, None]
         loss, probability, slope = self._integrate(xp.astype(logits, std.dtype), std)
         curvature = slope / as_float(std)
         # Hessian products only choose search directions, so an approximation will do. They use the
         # Hessian of softmax at the mean probabilities, shrunk to the trace of this curvature.
-        full_trace = xp.vecdot(probability, 1 - probability)
+        full_trace = vecdot(probability, 1 - probability)
         trace = xp.sum(curvature, axis=1)
         share = xp.where(
             (trace > 0) & (trace < full_trace), trace / xp.maximum(full_trace, 1e-300), 1.0
@@ -296,7 +296,7 @@ class SeparateSoftmax(SoftmaxModel):
         points, weights = normal_points(self.n_classes, self.n_points)
         # Within this, products of three exponentials neither overflow nor lose a class that counts.
         most_std = 0.3 * math.log(float(xp.finfo(mean.dtype).max)) / points.max()
-        points, weights = like(points.T.copy(), mean), like(weights, mean)
+        points, weights = constant(points.T.copy(), mean), constant(weights, mean)
         pieces = []
         for rows in row_blocks(mean.shape[0], 16 * self.n_logits, device):
             is_moderate = device.is_host and std[rows].max() < most_std
@@ -308,7 +308,7 @@ class SeparateSoftmax(SoftmaxModel):
         """Return the loss's Hessian in the logits, (n, K, K), averaged over the points."""
         xp = namespace(mean)
         points, weights = (
-            like(each, mean) for each in normal_points(self.n_classes, self.n_points)
+            constant(each, mean) for each in normal_points(self.n_classes, self.n_points)
         )
         unit, pieces = identity(self.n_classes, mean), []
         for rows in row_blocks(mean.shape[0], 32 * self.n_logits, device_of(mean)):
@@ -321,7 +321,7 @@ class SeparateSoftmax(SoftmaxModel):
     def product(self, coupling: Array, direction: Array) -> Array:
         xp = namespace(direction)
         total = xp.maximum(xp.sum(coupling, axis=1), 1e-300)
-        return coupling * (direction - (xp.vecdot(coupling, direction) / total)[:, None])
+        return coupling * (direction - (vecdot(coupling, direction) / total)[:, None])
 
 
 @dataclass(frozen=True)
@@ -341,11 +341,11 @@ class SoftmaxNormal(SoftmaxOverPoints):
         xp = namespace(self.outputs)
         n_rows, n_outputs = self.outputs.shape
         points, weights = normal_points(n_outputs, _MOST_POINTS, cover_tails=cover_tails)
-        points, weights = like(points.T, self.outputs), like(weights, self.outputs)
+        points, weights = constant(points.T, self.outputs), constant(weights, self.outputs)
         if self.basis is None:
             mean, loadings = self.outputs, xp.sqrt(self.variance)[..., None]
         else:
-            basis = like(self.basis, self.outputs)
+            basis = constant(self.basis, self.outputs)
             mean, loadings = self.outputs @ basis, basis.T @ rounded_cholesky(self.variance)
         results = []
         for rows in row_blocks(n_rows, 64 * n_outputs * _MOST_POINTS, device_of(mean)):

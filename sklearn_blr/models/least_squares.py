@@ -82,14 +82,14 @@ def root_by_qr(design: Design, rows: Source) -> Array:
 
     That keeps twice the digits on collinear columns, at about ten times the cost.
     """
-    xp = rows.device.xp
 
     def triangle(matrix: Array) -> Array:
+        xp = namespace(matrix)  # Dask's partitions are combined on the host.
         return matrix if matrix.shape[0] <= matrix.shape[1] else xp.linalg.qr(matrix)[1]
 
     return rows.reduce(
         lambda batch: triangle(_weighted_with_target(design, batch)),
-        lambda first, second: triangle(xp.concat([first, second])),
+        lambda first, second: triangle(namespace(first).concat([first, second])),
         BlockHint(16 * design.width, 4 * design.width),
     )
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, as_float, namespace
+from sklearn_blr.backend import Array, as_float, device_of, is_device_array, namespace, read_back
 from sklearn_blr.backend.sparse import times_rows
 from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.data.scaling import Design
@@ -57,7 +57,7 @@ def _added(a: _Sums, b: _Sums) -> _Sums:
 class LinearModel:
     """A `Model` whose outputs are linear in the weights.
 
-    q and the sites are on the host, and `design` is on the device of the rows.
+    `design` is on the device of the rows. q is there or on the host, and its sites are where it is.
 
     If `row_variance` is None, the loss is averaged over q. If it is a number, that number stands in
     for the variance of every row's output, which saves most of the work. Zero takes the loss at the
@@ -94,9 +94,11 @@ class LinearModel:
     def _mean_only_term(self, q: Gaussian, rows: Source) -> DataTerm:
         """Return the data term of a q with a fixed covariance, which needs no curvature."""
         weights = self._by_output(q.mean, rows)
-        loss, gradient = rows.sum(partial(self._gradient, weights), self._gradient_hint)
-        rounding = _rounding(float(loss), rows, q, "float64")
-        return DataTerm(Natural((-gradient.ravel(),)), float(loss), 0.0, rounding)
+        total, gradient = rows.sum(partial(self._gradient, weights), self._gradient_hint(q.mean))
+        loss = float(total)
+        return DataTerm(
+            Natural((-_flat(gradient),)), loss, 0.0, _rounding(loss, rows, q, "float64")
+        )
 
     def _full_terms(self, posteriors: Sequence[Gaussian], rows: Source) -> list[DataTerm]:
         """Return each q's data term with its curvature, from one pass over the rows.
@@ -114,9 +116,10 @@ class LinearModel:
             )
             for q in posteriors
         ]
-        forms = posteriors[0].covariance.row_forms(n_outputs, HOST)
+        home = device_of(posteriors[0].mean)
+        forms = posteriors[0].covariance.row_forms(n_outputs, home)
         block = partial(self._block_sums, prepared, dtype)
-        hint = self._block_hint(forms, rows, dtype)
+        hint = self._block_hint(forms, rows, dtype)._replace(stays=not home.is_host)
         cache = None
         if forms.is_partial:
             totals, cache = rows.reduce_and_cache(block, _combine, hint)
@@ -126,13 +129,14 @@ class LinearModel:
         is_exact_step = cache is None and self.row_variance is None and self.likelihood.width > 0
 
         def term(index: int, sums: _Sums) -> DataTerm:
-            loss = float(sums.loss)
+            scalars = read_back((sums.loss, sums.variance_loss, sums.largest_variance))
+            loss, variance_loss, largest_variance = map(float, scalars)
             columns = slice(index * n_outputs, (index + 1) * n_outputs)
             contraction = 1.0
             if is_exact_step:
                 # A step's error comes from the coupling of the mean and the covariance, which is
                 # proportional to the standard deviation of the rows' outputs.
-                largest_std = math.sqrt(max(float(sums.largest_variance), 0.0))
+                largest_std = math.sqrt(max(largest_variance, 0.0))
                 contraction = min(1.0, largest_std / self.likelihood.width / 2)
             product = (
                 None
@@ -141,10 +145,10 @@ class LinearModel:
             )
             return DataTerm(
                 site=Natural(
-                    (-sums.gradient.ravel(), structure.matrix(forms.assemble(sums.curvature)))
+                    (-_flat(sums.gradient), structure.matrix(forms.assemble(sums.curvature)))
                 ),
                 loss=loss,
-                variance_loss=float(sums.variance_loss),
+                variance_loss=variance_loss,
                 rounding=_rounding(loss, rows, posteriors[index], dtype) + self.likelihood.slack,
                 contraction=contraction,
                 curvature_product=product,
@@ -184,25 +188,26 @@ class LinearModel:
 
     def _by_output(self, weights: Array, rows: Source) -> Array:
         """Return the weights on the device of the rows, with the shape (outputs, width)."""
-        return rows.device.move(weights.reshape(self.likelihood.n_outputs, -1))
+        return rows.device.xp.reshape(rows.device.move(weights), (self.likelihood.n_outputs, -1))
 
     def _block_hint(self, forms: RowForms, rows: Source, dtype: str = "float64") -> BlockHint:
         row_bytes = np.dtype(dtype).itemsize * forms.values_per_row
         width = self.design.width
         return BlockHint(row_bytes, forms.min_rows(width), forms.sparse_sums(width, rows.device))
 
-    @property
-    def _gradient_hint(self) -> BlockHint:
-        """The block size hint for a pass that computes no matrix."""
+    def _gradient_hint(self, weights: Array) -> BlockHint:
+        """Return the hint for a pass that gives no matrix, but a vector beside the `weights`."""
         width = self.design.width
-        return BlockHint(8 * width + 64 * self.likelihood.n_outputs, MIN_BLOCK_ROWS, width)
+        row_bytes = 8 * width + 64 * self.likelihood.n_outputs
+        return BlockHint(row_bytes, MIN_BLOCK_ROWS, width, stays=is_device_array(weights))
 
     def _suits_float32(self, q: Gaussian) -> bool:
         """Return whether float32 is allowed, and would leave this q enough digits."""
         if not (self.allow_float32 and self.design.fits_float32):
             return False
-        inflation = q.precision_diagonal * np.maximum(q.variance, _MEAN_SQUARE_SHARE * q.mean**2)
-        return bool(inflation.max() < FLOAT32_INFLATION)
+        own = q.on_host
+        spread = np.maximum(own.variance, _MEAN_SQUARE_SHARE * own.mean**2)
+        return bool((own.precision_diagonal * spread).max() < FLOAT32_INFLATION)
 
     def _shortcut_terms(self, y: Array, outputs: Array) -> RowTerms:
         """Return the rows' terms with `row_variance` in place of the variance under q."""
@@ -266,7 +271,11 @@ class LinearModel:
             change = self.likelihood.product(batch.cache[:, columns], outputs)
             return (self.design.gradient(batch.X, change),)
 
-        return rows.sum(product, self._gradient_hint)[0].ravel()
+        return _flat(rows.sum(product, self._gradient_hint(vector))[0])
+
+
+def _flat(values: Array) -> Array:
+    return namespace(values).reshape(values, (-1,))
 
 
 def _weighted(values: Array, batch: Batch) -> Array:

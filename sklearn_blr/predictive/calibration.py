@@ -20,7 +20,7 @@ from scipy.special import ndtri
 
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend.blocks import row_blocks
-from sklearn_blr.backend.linalg import rounded_cholesky
+from sklearn_blr.backend.linalg import rounded_cholesky, vecdot
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.data.repeats import Repeats
@@ -60,7 +60,7 @@ def _losses(
     xp = namespace(mean)
     if likelihood.n_outputs == 1:
         logs = (likelihood.probabilities(*c.applied(mean, variance)).log_mean() for c in candidates)
-        return -xp.stack([xp.vecdot(one_hot(y, 2), each) for each in logs])
+        return -xp.stack([vecdot(one_hot(y, 2), each) for each in logs])
     # Softmax is integrated in float32 and with few points, because this is done for each candidate.
     points, weights = normal_points(likelihood.n_outputs, _N_POINTS, cover_tails=False)
     points, weights = like(points.T, mean), like(weights, mean)

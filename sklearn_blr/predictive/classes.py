@@ -11,6 +11,7 @@ import numpy as np
 from sklearn_blr.backend import Array, Device, as_float, device_of, namespace
 from sklearn_blr.backend.blocks import map_blocks, row_blocks
 from sklearn_blr.backend.checks import distinct_labels
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.predictive.arguments import central_levels, check_levels, one_per_row
 from sklearn_blr.predictive.device import on_own_device
@@ -24,7 +25,7 @@ _BYTES_PER_LOGIT = 32
 def entropy_of(log_probability: Array) -> Array:
     """Return the entropy in nats of distributions given as log probabilities on the last axis."""
     xp = namespace(log_probability)
-    return -xp.vecdot(xp.exp(log_probability), log_probability)
+    return -vecdot(xp.exp(log_probability), log_probability)
 
 
 class ClassDistribution:

@@ -55,7 +55,8 @@ class GaussianPrior:
         return cls(base, tuple(terms), normalizer + flat_normalizer, mean)
 
     def to(self, device: Device) -> Self:
-        return replace(self, base=device.move(self.base))
+        mean = device.move(self.mean) if np.ndim(self.mean) else self.mean
+        return replace(self, base=device.move(self.base), mean=mean)
 
     @property
     def hyperparameters(self) -> tuple[Precision, ...]:
@@ -102,6 +103,9 @@ class GaussianPrior:
         """Return each weight's precision, given a scale for each term."""
         if all(scale == 1 for scale in scales):
             return self.base
+        if len(scales) == 1:  # This uploads nothing to a device.
+            is_scaled = self._term_of_weight == 0
+            return namespace(self.base).where(is_scaled, float(scales[0]) * self.base, self.base)
         factors = like((*scales, 1.0), self.base)
         return self.base * namespace(factors).take(factors, self._term_of_weight)
 
@@ -121,7 +125,8 @@ class GaussianPrior:
 
     def energies_under(self, q: Gaussian, *, at_mean: bool = False) -> list[float]:
         """Return the `energies` averaged over q, or at its mean. The last includes the coupling."""
-        energies = self.energies((q.mean - self.mean) ** 2 + (0.0 if at_mean else q.variance))
+        own = q.on_host if device_of(self.base).is_host else q
+        energies = self.energies((own.mean - self.mean) ** 2 + (0.0 if at_mean else own.variance))
         if self.coupling is not None:
             linear, *curvature = coupling_site(self.coupling, q).parts
             spread = q.covariance.trace_with(*curvature) if curvature and not at_mean else 0.0

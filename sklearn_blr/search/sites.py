@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
-from sklearn_blr.backend.linalg import identity
+from sklearn_blr.backend.linalg import identity, vecdot
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.families.mixture import GaussianMixture
 from sklearn_blr.rule import Natural
@@ -108,7 +108,7 @@ def _from_values(z: Array, values: Array) -> tuple[Array, Array]:
     pair_means = (values[:, : n_points // 2] + values[:, n_points // 2 :]) / 2
     to_multiple, to_coefficients = (like(part, z) for part in _curvature_operator(size, n_points))
     coefficients = pair_means @ to_coefficients
-    multiple = pair_means @ to_multiple - coefficients @ xp.vecdot(half, half) / size
+    multiple = pair_means @ to_multiple - coefficients @ vecdot(half, half) / size
     curvature = (half.T * coefficients[:, None, :]) @ half
     return (values * point_weights(z)) @ z, curvature + multiple[:, None, None] * identity(size, z)
 
@@ -147,7 +147,7 @@ def estimate_target(
     log_q, score = q.log_density(xp.reshape(points, (-1, size)), gradient=gradients is not None)
     log_ratios = _with_finite_penalties(losses + xp.reshape(log_q, losses.shape))
     weights = weights / xp.sum(weights, axis=1, keepdims=True)
-    means = xp.vecdot(log_ratios, weights)[:, None]
+    means = vecdot(log_ratios, weights)[:, None]
     log_ratios = xp.where(is_inside, log_ratios, means)
     is_smooth = xp.all(xp.isfinite(losses) & is_inside, axis=1)
     if gradients is not None:

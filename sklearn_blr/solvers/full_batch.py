@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import HOST, Array, is_device_array, namespace, read_back
 from sklearn_blr.data import Rows
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.loop import Progress, run, step
+from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.backtracking import backtrack, halved_rates
 from sklearn_blr.solvers.lbfgs import Memory
 from sklearn_blr.solvers.objective import Evaluation, Objective, Scales, SearchDirection, Update
@@ -74,6 +75,16 @@ class Run:
     def value(self) -> float:
         return self.loss_curve[-1] if self.loss_curve else self.evaluation.value
 
+    def on_host(self) -> Run:
+        """Return the run with both its q and its data's site on the host."""
+        if not is_device_array(self.q.mean):
+            return self
+        last, (linear, curvature) = self.evaluation, self.evaluation.data_term.site.parts
+        site = Natural((HOST.move(linear), curvature.to(HOST)))
+        term = replace(last.data_term, site=site, curvature_product=None)
+        evaluation = replace(last, q=last.q.to(HOST), data_term=term)
+        return replace(self, q=self.q.to(HOST), evaluation=evaluation)
+
 
 class _Trial(NamedTuple):
     """A step to try: an update and its rate."""
@@ -112,18 +123,19 @@ def solve(
     return result
 
 
-def _largest(values: Array) -> float:
+def _largest(values: Array) -> Array:
+    """Return the largest magnitude, or 0 if there is none, without reading it from a device."""
     xp = namespace(values)
-    return float(xp.max(xp.abs(values))) if values.shape[0] else 0.0
+    return xp.max(xp.abs(values)) if values.shape[0] else xp.sum(values)
 
 
 def _measure(options: SolverOptions, state: State) -> Progress:
     """Return how far q still has to go, in posterior sds, and whether it has converged."""
-    evaluation, q = state.evaluation, state.evaluation.q
+    evaluation, q = state.evaluation, state.evaluation.q.on_host
     if state.is_provisional:
         return Progress(evaluation.value, math.inf, False)
     steps = (state.direction.step, state.lbfgs_step)
-    change = max(_largest(each) for each in steps if each is not None)
+    change = float(max(read_back(tuple(_largest(each) for each in steps if each is not None))))
     # A mean cannot be resolved more finely than its own rounding.
     resolution = min(1e-14 * _largest(q.mean * q.precision_diagonal**0.5), _COARSEST_RESOLUTION)
     contraction = 1.0
@@ -221,9 +233,12 @@ def _with_lbfgs_step(state: State, memory: Memory) -> State:
     """Add an L-BFGS step, unless it would go uphill or the covariance is far from converged."""
     proposal = memory.step(state.direction)
     n_weights = state.evaluation.q.mean.shape[0]
-    if float(proposal @ state.direction.negative_gradient) <= 0:
+    descent, change = read_back(
+        (proposal @ state.direction.negative_gradient, _largest(proposal[n_weights:]))
+    )
+    if descent <= 0:
         return state
-    overshoot_ratio = _largest(proposal[n_weights:]) / _TRUSTED_CHANGE
+    overshoot_ratio = float(change) / _TRUSTED_CHANGE
     if overshoot_ratio > 1 and not memory.pairs:
         return state
     return replace(state, memory=memory, lbfgs_step=proposal / max(overshoot_ratio, 1.0))

@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, namespace, read_back
 from sklearn_blr.solvers.objective import SearchDirection
 
 # The number of past steps that are remembered. More would cost time and memory in every step, and
@@ -43,8 +43,8 @@ class Memory:
         """Return the memory with one more step, unless that step shows no positive curvature."""
         gradient_change = before.negative_gradient - after.negative_gradient
         step_change = before.step - after.step
-        curvature = float(taken @ gradient_change)
-        squared_norm = float(step_change @ gradient_change)
+        products = read_back((taken @ gradient_change, step_change @ gradient_change))
+        curvature, squared_norm = map(float, products)
         if curvature <= 0 or squared_norm <= 0:
             return self
         n_kept = max(1, min(_MAX_PAIRS, _MAX_STORED_VALUES // (3 * taken.shape[0])))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, is_device_array, namespace
 from sklearn_blr.backend.linalg import conjugate_gradients
 from sklearn_blr.data import Source
 from sklearn_blr.families import Gaussian, InvalidCandidate
@@ -96,6 +97,14 @@ class Objective:
     def prior_scale(self) -> Precision:
         return self.prior.terms[0].scale
 
+    def prior_beside(self, q: Gaussian) -> GaussianPrior:
+        """Return the prior on the device of q. `prior` itself is on the host."""
+        return self._device_prior if is_device_array(q.mean) else self.prior
+
+    @cached_property
+    def _device_prior(self) -> GaussianPrior:
+        return self.prior.to(self.rows.device)
+
     def energies_at_mean(self, q: Gaussian) -> list[float]:
         """Return the prior's `energies` for weights that equal q's mean."""
         return self.prior.energies_under(q, at_mean=True)
@@ -118,7 +127,7 @@ class Objective:
         if self.at_mean:
             value += self._prior_loss(self.energies_at_mean(q), scales.prior)
         else:
-            value += self._prior_loss(energies, scales.prior) - q.entropy()
+            value += self._prior_loss(energies, scales.prior) - q.on_host.entropy()
         if not math.isfinite(value):
             raise InvalidCandidate("The objective is not finite.")
         return Evaluation(q, data_term, scales, value)
@@ -149,16 +158,17 @@ class Objective:
 
     def rounding(self, evaluation: Evaluation) -> float:
         """Return the largest rise that rounding alone could cause."""
-        q = evaluation.q
+        q = evaluation.q.on_host
         # The entropy's rounding grows with the sum of the variance inflation factors.
-        inflation = float(namespace(q.mean).sum(q.variance * q.precision_diagonal))
+        inflation = float(q.variance @ q.precision_diagonal)
         data = evaluation.data_term.rounding * evaluation.scales.noise / self.temperature
         return data + 1e-14 * abs(evaluation.value) + 1e-15 * inflation
 
     def update(self, q: Gaussian, data_site: Natural, scales: Scales) -> Update:
         """Return the plain rule's update, whose target is the prior's site plus the data's."""
-        prior_site = self.prior.site(q, self.prior.precisions_at((scales.prior,)))
-        return Update(prior_site + (scales.noise / self.temperature) * data_site, scales)
+        prior = self.prior_beside(q)
+        prior_site = prior.site(q, prior.precisions_at((scales.prior,)))
+        return Update(prior_site + float(scales.noise / self.temperature) * data_site, scales)
 
     def direction(self, evaluation: Evaluation, scales: Scales | None = None) -> SearchDirection:
         """Return the direction from an evaluation, at the given `scales` or else at learnt ones."""
@@ -187,13 +197,11 @@ class Objective:
         features would force a rate as low as 2 divided by the number of weights.
         """
         linear, *rest = direction.update.target.parts
-        scales = direction.update.scales
-        prior_precisions = self.prior.precisions_at((scales.prior,))
+        scales, prior = direction.update.scales, self.prior_beside(q)
+        prior_precisions = prior.precisions_at((scales.prior,))
         data_scale = scales.noise / self.temperature
         shift = conjugate_gradients(
-            lambda vector: (
-                data_scale * product(vector) + self.prior.times(vector, prior_precisions)
-            ),
+            lambda vector: data_scale * product(vector) + prior.times(vector, prior_precisions),
             q.covariance.solve,
             linear,
             tolerance=self.solve_tolerance,

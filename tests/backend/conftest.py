@@ -41,3 +41,9 @@ def limit_blocks(monkeypatch):
         monkeypatch.setattr("sklearn_blr.backend.blocks._DEVICE_BLOCK_BYTES", n_rows * 2**20)
 
     return limit
+
+
+@pytest.fixture
+def posterior_on_device(monkeypatch):
+    """Even a small fit keeps its posterior on the device."""
+    monkeypatch.setattr("sklearn_blr.inference.full_batch._DEVICE_POSTERIOR_ENTRIES", 0)

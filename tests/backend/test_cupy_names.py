@@ -3,6 +3,7 @@
 import ast
 import pkgutil
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -46,19 +47,29 @@ def names_in(source):
                 yield name
 
 
+def is_in_the_source(name):
+    """Some of CuPy's modules cannot be imported without CUDA's libraries."""
+    if not name.startswith(("cupyx.cusparse.", "cupyx.scipy.linalg.")):
+        return False
+    _, *modules, last = name.split(".")
+    path = Path(find_spec("cupyx").origin).parent.joinpath(*modules)
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text("utf-8")
+    return f"def {last}(" in source or f"import {last} " in source
+
+
 def exists(name):
     try:
         with warnings.catch_warnings(action="ignore"):
             pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
-        return False
+        return is_in_the_source(name)
     return True
 
 
 def test_every_name_exists(cupy):
     files = Path(sklearn_blr.__file__).parent.rglob("*.py")
     names = {name for file in files for name in names_in(file.read_text(encoding="utf-8"))}
-    assert {"cupy.add.at", "cupyx.scipy.special.ndtr", f"{XP}.linalg.cholesky"} <= names
+    assert {"cupy.fuse", "cupyx.scipy.special.ndtr", f"{XP}.linalg.cholesky"} <= names
     assert sorted(name for name in names if not exists(name)) == []
 
 
@@ -67,6 +78,7 @@ def test_every_name_exists(cupy):
     [
         "cupy.random.no_such_name(0)",
         "from cupyx.scipy import no_such_name",
+        "from cupyx.cusparse import no_such_name",
         "_special('stdtr')",
         "xp.linalg.no_such_name",
         "rows.device.xp.no_such_name",

@@ -40,8 +40,7 @@ def sparse_on(device, X):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int32, bool])
-def test_the_matrix_against_scipy_s(monkeypatch, device, dtype):
-    monkeypatch.setattr("sklearn_blr.backend.device_sparse._MOST_TERMS", 100)
+def test_the_matrix_against_scipy_s(device, dtype):
     X, rng = (
         sparse.csr_array((3 * table_with_empty_rows("binary")[0]).astype(dtype)),
         np.random.default_rng(0),

@@ -37,7 +37,7 @@ def is_on_a_real_device(frame):
         module = frame.f_globals["__name__"]
         if module == "sklearn_blr.backend.special" and frame.f_locals.get("in_cupy"):
             return True
-        if module == "sklearn_blr.backend.device_sparse" and frame.f_code.co_name == "add_at":
+        if module == "sklearn_blr.backend.device_sparse" and frame.f_code.co_name == "_natively":
             return True
         frame = frame.f_back
     return False
@@ -139,6 +139,38 @@ def test_the_counter_sees_each_kind_of_read(strict, counts):
 def test_a_full_covariance_reads_once_an_iteration(strict, counts, task, solver, form):
     model = model_for(task, solver=solver, learning_rate=0.2, tol=1e-9)
     assert added_by_iterations(counts, model, table_on(strict, task, form)) == [2, 2]
+
+
+@pytest.mark.parametrize("task", ["binary", "softmax", "poisson"])
+def test_a_posterior_on_the_device_uploads_nothing_and_reads_no_matrix(
+    monkeypatch, strict, counts, task, posterior_on_device
+):
+    X, y = make_table(task, 48, 6)
+    model, X = model_for(task, tol=1e-9).fit(X, y), strict.move(X)
+    sizes, array = [], type(X)
+    read, upload = array.__dlpack__, array_api_strict.asarray
+
+    def recorded_read(values, **keywords):
+        sizes.append(0 if is_on_a_real_device(sys._getframe(1)) else values.size)
+        return read(values, **keywords)
+
+    def recorded_upload(values, **keywords):
+        is_real = not is_on_a_real_device(sys._getframe(1))
+        counts["uploads"] += is_real and not isinstance(values, array)
+        return upload(values, **keywords)
+
+    monkeypatch.setattr(array, "__dlpack__", recorded_read)
+    monkeypatch.setattr(array_api_strict, "asarray", recorded_upload)
+    n_weights, totals = model._result.model.n_weights, []
+    for max_iter in (4, 4, 6):  # The first fit uploads the quadrature's constants.
+        counts.clear(), sizes.clear()
+        model.set_params(max_iter=max_iter).fit(X, y)
+        totals.append(
+            [counts["uploads"], sum(n > 3 * n_weights + 1 for n in sizes), counts["reads"]]
+        )
+    uploads, matrices, reads = np.subtract(totals[2], totals[1])
+    assert uploads == matrices == 0
+    assert len(sizes) > 0 and reads <= 2 * 7
 
 
 def test_least_squares_reads_nothing_in_an_iteration(strict, counts):

@@ -179,6 +179,11 @@ class Covariance(StoredCovariance, Protocol):
 
     def log_det(self) -> float: ...
 
+    def unread_log_det(self) -> Array:
+        """Return the log determinant as an array, which stays on any device."""
+
+    def to(self, device: Device) -> Self: ...
+
     def solve(self, vector: Array) -> Array:
         """Return the covariance times `vector`, which solves the precision's linear system."""
 

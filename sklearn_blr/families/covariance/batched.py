@@ -17,7 +17,7 @@ from numpy.linalg import LinAlgError
 from scipy.special import ndtr, ndtri
 
 from sklearn_blr.backend import Array, namespace
-from sklearn_blr.backend.linalg import cholesky, identity, invert_upper
+from sklearn_blr.backend.linalg import cholesky, identity, invert_upper, vecdot
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.families.base import InvalidCandidate
 from sklearn_blr.rule import Natural
@@ -149,7 +149,7 @@ class DenseGaussians:
     def stds(self) -> Array:
         """The marginal standard deviations, of shape ``(K, d)``."""
         xp = namespace(self._roots)
-        return xp.sqrt(xp.vecdot(self._roots, self._roots))
+        return xp.sqrt(vecdot(self._roots, self._roots))
 
     def covariances(self) -> Array:
         """Return the covariance matrices, of shape ``(K, d, d)``."""

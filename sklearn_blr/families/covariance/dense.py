@@ -13,7 +13,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from scipy.linalg import block_diag
 
-from sklearn_blr.backend import Array, Device, as_float, namespace
+from sklearn_blr.backend import Array, Device, as_float, is_device_array, namespace
 from sklearn_blr.backend.linalg import (
     cholesky,
     congruence,
@@ -21,6 +21,7 @@ from sklearn_blr.backend.linalg import (
     invert_upper,
     matvec,
     times_upper,
+    vecdot,
 )
 from sklearn_blr.families.base import InvalidCandidate
 from sklearn_blr.families.covariance.base import SymmetricMatrix
@@ -200,7 +201,7 @@ class DenseCovariance:
     @cached_property
     def _variances(self) -> Array:
         xp = namespace(self.root)
-        return xp.reshape(xp.vecdot(self.root, self.root), (-1,))
+        return xp.reshape(vecdot(self.root, self.root), (-1,))
 
     def diagonal(self) -> Array:
         return self._variances
@@ -209,10 +210,13 @@ class DenseCovariance:
         return DenseMatrix(self.root @ self.root.mT).dense()
 
     def log_det(self) -> float:
+        return float(self.unread_log_det())
+
+    def unread_log_det(self) -> Array:
         xp = namespace(self.root)
         if not self.is_upper:
-            return 2 * float(xp.sum(xp.linalg.slogdet(self.root).logabsdet))
-        return 2 * float(xp.sum(xp.log(xp.linalg.diagonal(self.root))))
+            return 2 * xp.sum(xp.linalg.slogdet(self.root).logabsdet)
+        return 2 * xp.sum(xp.log(xp.linalg.diagonal(self.root)))
 
     def solve(self, vector: Array) -> Array:
         return matvec(self.root, matvec(self.root.mT, vector))
@@ -251,7 +255,8 @@ class DenseCovariance:
         return self.row_forms(n_outputs, device)
 
     def to(self, device: Device) -> Self:
-        return type(self)(device.move(self.root), self.is_upper)
+        precision = self.known_precision and self.known_precision.to(device)
+        return type(self)(device.move(self.root), self.is_upper, precision)
 
     def linearized_variance(self, jacobians: Iterable[Array]) -> Array:
         """Return the variance of outputs whose Jacobians, each of shape (n, d), are given.
@@ -261,7 +266,7 @@ class DenseCovariance:
         xp, root = namespace(self.root), self.root[0, ...]
         products = [times_upper(each, root) if self.is_upper else each @ root for each in jacobians]
         loadings = xp.stack(products, axis=1)
-        return xp.vecdot(loadings, loadings) if len(products) == 1 else loadings @ loadings.mT
+        return vecdot(loadings, loadings) if len(products) == 1 else loadings @ loadings.mT
 
     @cached_property
     def _whitening_root(self) -> Array:
@@ -270,7 +275,7 @@ class DenseCovariance:
         Whitened coordinates only steer and measure steps, so their rounding does not move the
         solution.
         """
-        if self.root.shape[-1] < _FLOAT32_SIZE:
+        if self.root.shape[-1] < _FLOAT32_SIZE or is_device_array(self.root):  # The test is a read.
             return self.root
         xp, precision = namespace(self.root), self.precision.diagonal()
         is_safe = precision * self._variances < FLOAT32_INFLATION

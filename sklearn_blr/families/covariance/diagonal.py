@@ -121,8 +121,15 @@ class DiagonalCovariance:
         return DiagonalMatrix(self._variances).dense()
 
     def log_det(self) -> float:
+        return float(self.unread_log_det())
+
+    def unread_log_det(self) -> Array:
         xp = namespace(self.stds)
-        return 2 * float(xp.sum(xp.log(self.stds)))
+        return 2 * xp.sum(xp.log(self.stds))
+
+    def to(self, device: Device) -> Self:
+        precision = self.known_precision and self.known_precision.to(device)
+        return type(self)(device.move(self.stds), precision)
 
     def solve(self, vector: Array) -> Array:
         return vector * self._variances

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from sklearn_blr.backend import Array, Device, as_float, device_of, namespace
+from sklearn_blr.backend import Array, Device, as_float, constant, device_of, namespace
 from sklearn_blr.backend.blocks import row_blocks
 from sklearn_blr.backend.linalg import squared_row_norms, weighted_gram
 from sklearn_blr.backend.sparse import SparseRows, dense, row_forms, squared, times_rows
@@ -132,8 +132,11 @@ class JointForms:
         first, second = np.triu_indices(self.n_outputs)
         pair_of = np.empty((self.n_outputs, self.n_outputs), dtype=np.intp)
         pair_of[first, second] = pair_of[second, first] = np.arange(first.size)
-        device = device_of(self.root)
-        return device.move(first * self.n_outputs + second), device.move(pair_of.ravel())
+        xp = namespace(self.root)
+        indices = (
+            constant(each, self.root) for each in (first * self.n_outputs + second, pair_of.ravel())
+        )
+        return xp.astype(next(indices), xp.int64), xp.astype(next(indices), xp.int64)
 
     @cached_property
     def _pair_covariances(self) -> Array:

@@ -20,6 +20,7 @@ from scipy import sparse
 
 from sklearn_blr.backend import HOST, Array, Device, device_of, like, namespace
 from sklearn_blr.backend.blocks import row_blocks
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.backend.sparse import (
     SparseRows,
     column_forms,
@@ -115,7 +116,7 @@ class RowSpace:
         whitened = scaled_by(rows, self.prior_std)
         inside = inner_products(whitened, self.rows) @ self.loadings
         total = (squared(whitened) @ xp.ones_like(self.prior_std)[:, None])[:, 0]
-        outside = xp.maximum(total - xp.vecdot(inside, inside), 0.0)
+        outside = xp.maximum(total - vecdot(inside, inside), 0.0)
         return xp.concat([inside, rows @ self._selector], axis=1), outside
 
     def training_features(self) -> Array:
@@ -269,5 +270,5 @@ class _RowSpaceVariance:
     def variance(self, rows: Array) -> Array:
         inner, outside = self.space.features(rows)
         loadings = inner @ self.root
-        variance = namespace(inner).vecdot(loadings, loadings) + self.outside_std**2 * outside
+        variance = vecdot(loadings, loadings) + self.outside_std**2 * outside
         return variance[:, None]

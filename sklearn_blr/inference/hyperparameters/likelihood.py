@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import HOST, Array, like
 from sklearn_blr.data import Rows
 from sklearn_blr.data.buffer import joined
 from sklearn_blr.families import Gaussian
@@ -106,7 +106,7 @@ def learn_likelihood(
         best, change = updated_likelihood(problem, likelihood, row_fits(objective, q))
         step, is_joint = likelihood.step_to(best), problem.past is None and applies(best, q)
         if is_joint:
-            coupling = Coupling.of(problem, likelihood, q)
+            coupling = Coupling.of(problem, likelihood, q.to(HOST))
             step, change = _joint_step(coupling, step, change)
         converged = run.converged and is_exact and change <= outer_tolerance
         if converged or not run.loss_curve or len(curve) >= options.max_updates:
@@ -119,7 +119,9 @@ def learn_likelihood(
         assert likelihood.learnt is not None
         moved = likelihood.moved_to(likelihood.learnt.point + extrapolation.factor(step) * step)
         if is_joint:
-            q = replace(q, mean=q.mean + coupling.response @ likelihood.step_to(moved))
+            q = replace(
+                q, mean=q.mean + like(coupling.response @ likelihood.step_to(moved), q.mean)
+            )
         likelihood = moved
         assert isinstance(objective.model, LinearModel)
         model = replace(objective.model, likelihood=likelihood, past=problem.past_site(likelihood))

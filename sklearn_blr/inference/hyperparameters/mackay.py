@@ -67,7 +67,7 @@ def look_ahead(
     the current q, which amounts to EM. The correction vanishes with the natural gradient, so both
     have the same fixed point.
     """
-    q, scales, prior = evaluation.q, evaluation.scales, objective.prior
+    q, scales, prior = evaluation.q, evaluation.scales, objective.prior_beside(evaluation.q)
     # For each learnt scale: the part of the target that is proportional to it, and the curvature
     # of minus the log evidence in its log.
     learnt = dict[str, tuple[Natural, float]]()

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from sklearn_blr.backend import namespace
+from sklearn_blr.backend import namespace, read_back
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.solvers.full_batch import Run, solve
 from sklearn_blr.solvers.objective import Objective
@@ -58,7 +58,7 @@ def _promising_factor(objective: Objective, run: Run, tolerance: float) -> float
     """
     q, scale = run.q, run.scales.prior
     xp = namespace(q.mean)
-    precisions = scale * objective.prior.scaled_base
+    precisions = scale * objective.prior_beside(q).scaled_base
     if float(xp.max(precisions * q.variance)) < _HIDDEN_SHARE:
         return None
     # The data's share of such a direction can be below the error of q's precision. So the
@@ -68,7 +68,7 @@ def _promising_factor(objective: Objective, run: Run, tolerance: float) -> float
         covariance = target.parts[1].factorize()
     except InvalidCandidate:
         covariance = q.covariance
-    prior_shares, means = covariance.spectrum(xp.sqrt(precisions), q.mean)
+    prior_shares, means = read_back(covariance.spectrum(xp.sqrt(precisions), q.mean))
     prior_shares = np.clip(prior_shares, 0, 1)
     # Subtract the solver's own error, which would look like a signal where the rows say nothing.
     means = np.maximum(np.abs(means) - tolerance * np.sqrt(prior_shares), 0)

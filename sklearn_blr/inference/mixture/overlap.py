@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.families import Gaussian
@@ -45,7 +46,7 @@ def log_densities(
     for q in components:
         differences = q.mean - points
         gradients.append(q.precision.times_rows(differences))
-        values.append(-xp.vecdot(differences, gradients[-1]) / 2 - q.entropy())
+        values.append(-vecdot(differences, gradients[-1]) / 2 - q.entropy())
     return xp.stack(values), xp.stack(gradients)
 
 

@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.backend.sparse import dense, squared, times_rows, with_constant
 from sklearn_blr.models.network.activations import ACTIVATIONS
 
@@ -163,7 +164,7 @@ class Network:
         # Forward: the derivatives of each layer's inputs and sums along the rows' directions.
         input_tangents, sum_tangents = [xp.zeros_like(trace.inputs[0])], []
         for depth in range(last):
-            tangent = xp.vecdot(
+            tangent = vecdot(
                 direction_layers[depth], self.with_constant(trace.inputs[depth], 1.0)[:, None, :]
             )
             sum_tangents.append(

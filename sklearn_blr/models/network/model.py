@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sklearn_blr.backend import Array, as_float, like, namespace
-from sklearn_blr.backend.linalg import rounded_cholesky
+from sklearn_blr.backend.linalg import rounded_cholesky, vecdot
 from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.data.scaling import Design
 from sklearn_blr.data.source import add
@@ -185,7 +185,7 @@ class NetworkModel:
                 jacobian = network.jacobian(trace, deltas)
                 directions = jacobian @ covariance
                 total = total + network.hessian_products(trace, deltas, directions)
-                leverages.append(xp.vecdot(jacobian, directions))
+                leverages.append(vecdot(jacobian, directions))
             if slopes:
                 seed = xp.stack(leverages, axis=1) @ like(slopes, weights) / 2
                 total = total + network.gradient(trace, network.backward(trace, seed))

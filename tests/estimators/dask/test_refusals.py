@@ -139,7 +139,7 @@ def test_rows_that_change_between_passes():
         (BLRRegressor(batch_size=32), "Leave batch_size at 'auto'"),
         (BLRRegressor(hidden_layer_sizes=(200, 200)), "Change hidden_layer_sizes"),
         (BLRRegressor(hidden_layer_sizes=3, covariance_type="diag"), "covariance_type='full'"),
-        (BLRRegressor(device="cuda"), "Use device=None"),
+        (BLRRegressor(device="cuda:1"), "Use device='cuda' or None"),
         (BLRMixtureOptimizer(BLRClassifier(solver="ivon")), "Use solver='von'"),
     ],
     ids=str,
