@@ -17,6 +17,9 @@ from sklearn_blr.data.source import add
 # The number of first rows that are screened for columns with at most two values. A few dozen rows
 # rule out nearly all continuous columns. The number affects only the speed.
 _HEAD_ROWS = 64
+# Sums of squares about zero lose under two digits if the values lie within so many sds of it. With
+# up to so many rows, the time that they save does not matter.
+_NEAR_STDS, _MANY_ROWS = 8.0, 20_000
 # A column is mostly zero below this share of non-zeros. It is a little under a half, so that the
 # rounding of a sum cannot decide for a column that is exactly half zero.
 _MOSTLY_ZERO = 0.5 - 1e-9
@@ -114,6 +117,12 @@ def column_statistics(rows: Rows) -> ColumnStatistics:
     head = rows.batch(slice(0, min(_HEAD_ROWS, rows.n_rows)))
     second_in_head = _other_value(as_float(to_host(head.X)), reference, to_host(head.weight))
     (screened,) = np.nonzero(~np.isnan(second_in_head))
+    # Many plain rows whose columns lie near zero need no reference, which saves copying them.
+    is_plain = (
+        device.is_host and rows.weight is None and rows.n_rows > _MANY_ROWS and not screened.size
+    )
+    if is_plain := is_plain and (np.abs(reference) < _NEAR_STDS * head.X.std(axis=0)).all():
+        reference = np.zeros_like(reference)
     device_reference, device_screened, first_value = map(
         device.move, (reference, screened, reference[screened])
     )
@@ -125,6 +134,8 @@ def column_statistics(rows: Rows) -> ColumnStatistics:
         # Most blocks of continuous columns have no zero. A device cannot be asked without a read.
         has_no_zero = device.is_host and not is_zero.any()
         zeros = np.zeros(reference.size) if has_no_zero else batch.weight @ as_float(is_zero)
+        if is_plain:
+            return other, batch.weight @ values, np.einsum("ij,ij->j", values, values), zeros
         offsets = values - device_reference
         first = batch.weight @ offsets
         offsets *= offsets
@@ -135,7 +146,7 @@ def column_statistics(rows: Rows) -> ColumnStatistics:
         newer = xp.where(a[0] == first_value, b[0], math.nan)
         return xp.where((b[0] == first_value) | (a[0] == b[0]), a[0], newer), *add(a[1:], b[1:])
 
-    others, first, second, zeros = rows.reduce(sums, combine, BlockHint(16 * reference.size))
+    others, first, second, zeros = rows.reduce(sums, combine, BlockHint(24 * reference.size))
     shift = first / rows.total_weight
     other = np.full(reference.shape, np.nan)
     other[screened] = others

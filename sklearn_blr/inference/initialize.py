@@ -12,9 +12,15 @@ from dataclasses import replace
 import numpy as np
 
 from sklearn_blr.backend import Array, Device, namespace
-from sklearn_blr.data import Batch, BlockHint, Source
+from sklearn_blr.data import Batch, BlockHint, Rows, Source
 from sklearn_blr.families import Gaussian, InvalidCandidate, MeanOnlyGaussian
 from sklearn_blr.families.covariance import Dense, Diagonal, DiagonalMatrix
+from sklearn_blr.inference.importance_rows import (
+    constant_scores,
+    importance_sample,
+    is_concentrated,
+    row_scores,
+)
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.inference.warm_start import (
     has_same_covariance,
@@ -26,7 +32,7 @@ from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.priors.features import SHARED_SCALE
 from sklearn_blr.result import FitResult
 from sklearn_blr.rule import Natural
-from sklearn_blr.solvers.full_batch import solve
+from sklearn_blr.solvers.full_batch import Run, solve
 from sklearn_blr.solvers.objective import Objective, Scales
 from sklearn_blr.solvers.options import SolverOptions
 
@@ -47,6 +53,9 @@ _DASK_SUBSAMPLE_ROWS = 50_000
 _SUBSAMPLE_OPTIONS = SolverOptions(rate=1.0, max_updates=10, tolerance=3.0)
 # The mean is then refined to half a standard deviation. The exact steps do the rest.
 _MEAN_OPTIONS = SolverOptions(rate=1.0, max_updates=12, tolerance=0.5, accelerate=True)
+# The share of the rows in an importance sample. Its optimum is within about 0.2 sds of theirs.
+_IMPORTANT_SHARE = 1 / 8
+_IMPORTANCE_OPTIONS = SolverOptions(rate=1.0, max_updates=12, tolerance=0.3, accelerate=True)
 _VARIANCE_ROWS = 2000  # Enough rows to estimate a mean curvature roughly.
 # A typical variance of the outputs below this changes the curvature too little to be worth a pass.
 _NEGLIGIBLE_VARIANCE = 0.005
@@ -151,16 +160,19 @@ def subsample_start(objective: Objective, q: Gaussian, scales: Scales, stride: i
        gives every row the same typical variance. The exact pass then computes each row's own
        variance from a good covariance.
 
-    On Dask only the first stage runs. Partitions may be read from disk, so no pass is cheap.
+    On Dask only the first stage runs. Partitions may be read from disk, so no pass is cheap. If few
+    rows hold most of the information, importance samples take the place of these stages.
     """
     model, rows = objective.model, objective.rows
     assert isinstance(model, LinearModel)
-    at_mean = replace(model, row_variance=0.0)
-    sample = replace(objective, model=at_mean, rows=rows.every(stride), at_mean=True)
-    q = sample.update(q, at_mean.data_term(q, sample.rows).site, scales).take(q, 1.0)
-    rough = solve(sample, q, _SUBSAMPLE_OPTIONS)
-
-    weight_ratio = rows.total_weight / max(sample.rows.total_weight, 1e-300)
+    if isinstance(rows, Rows) and model.likelihood.n_outputs == 1:
+        scores = constant_scores(model.likelihood, rows, stride)
+        if is_concentrated(scores):
+            first = importance_sample(rows, scores, rows.n_rows // stride)
+            return _importance_start(objective, _rough_fit(objective, first, q, scales).q)
+    at_mean, sample = replace(model, row_variance=0.0), rows.every(stride)
+    rough = _rough_fit(objective, sample, q, scales)
+    weight_ratio = rows.total_weight / max(sample.total_weight, 1e-300)
     site = Natural((q.natural().parts[0], rough.evaluation.data_term.site.parts[1]))
     target = objective.update(q, weight_ratio * _cover_rare_columns(site), rough.scales).target
     q = Gaussian(rough.q.mean, target.parts[1].factorize())
@@ -176,6 +188,26 @@ def subsample_start(objective: Objective, q: Gaussian, scales: Scales, stride: i
     cheap = replace(cheap, model=replace(model, row_variance=typical_variance))
     evaluation = cheap.evaluate(q)
     return cheap.update(q, evaluation.data_term.site, evaluation.scales).take(q, 1.0)
+
+
+def _rough_fit(objective: Objective, sample: Source, q: Gaussian, scales: Scales) -> Run:
+    """Run Newton's method on a `sample` of the rows."""
+    assert isinstance(objective.model, LinearModel)
+    model = replace(objective.model, row_variance=0.0)
+    objective = replace(objective, model=model, rows=sample, at_mean=True)
+    q = objective.update(q, model.data_term(q, sample).site, scales).take(q, 1.0)
+    return solve(objective, q, _SUBSAMPLE_OPTIONS)
+
+
+def _importance_start(objective: Objective, q: Gaussian) -> Gaussian:
+    """Return the fit to the rows that matter most under a rough `q`."""
+    model, rows = objective.model, objective.rows
+    assert isinstance(model, LinearModel) and isinstance(rows, Rows)
+    scores = row_scores(model, rows, q.mean)
+    if not np.isfinite(scores.sum()):
+        raise InvalidCandidate("The rough fit overflows on some rows.")
+    sample = importance_sample(rows, scores, int(_IMPORTANT_SHARE * rows.n_rows))
+    return solve(replace(objective, rows=sample), q, _IMPORTANCE_OPTIONS).q
 
 
 def _cover_rare_columns(site: Natural) -> Natural:

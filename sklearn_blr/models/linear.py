@@ -191,14 +191,15 @@ class LinearModel:
         return rows.device.xp.reshape(rows.device.move(weights), (self.likelihood.n_outputs, -1))
 
     def _block_hint(self, forms: RowForms, rows: Source, dtype: str = "float64") -> BlockHint:
-        row_bytes = np.dtype(dtype).itemsize * forms.values_per_row
         width = self.design.width
+        row_bytes = 8 * width + np.dtype(dtype).itemsize * forms.values_per_row
         return BlockHint(row_bytes, forms.min_rows(width), forms.sparse_sums(width, rows.device))
 
     def _gradient_hint(self, weights: Array) -> BlockHint:
         """Return the hint for a pass that gives no matrix, but a vector beside the `weights`."""
         width = self.design.width
-        row_bytes = 8 * width + 64 * self.likelihood.n_outputs
+        # X is read twice, so its block should fill only part of the cache.
+        row_bytes = 24 * width + 64 * self.likelihood.n_outputs
         return BlockHint(row_bytes, MIN_BLOCK_ROWS, width, stays=is_device_array(weights))
 
     def _suits_float32(self, q: Gaussian) -> bool:
