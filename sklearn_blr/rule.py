@@ -7,7 +7,7 @@ expected loss with respect to q's mean parameters. The update is therefore a nat
 on the free energy.
 
 Many solvers modify the target or the step, and some parts of a fit do not use the rule at all.
-docs/solvers.md lists the modifications, and docs/method.md the other parts.
+docs/derivations.md lists the modifications, and docs/method.md the other parts.
 """
 
 from __future__ import annotations
