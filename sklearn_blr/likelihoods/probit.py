@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from scipy.special import erfcx
 
 from sklearn_blr.backend import Array, clip, like, namespace
 from sklearn_blr.backend import special as sf
@@ -29,6 +31,35 @@ _LEGENDRE = np.polynomial.legendre.leggauss(48)
 _LARGEST_SCORE = 37.0
 
 
+def _tail_remainder(t: Array) -> Array:
+    """Return ``log(Phi(-a) / t) + a^2 / 2`` at ``t = 3 / (3 + a)``, which is smooth on [0, 1]."""
+    return np.log(erfcx((3 / t - 3) / math.sqrt(2)) / (2 * t))
+
+
+# A polynomial that matches it to float32's precision, with the highest power first.
+_TAIL_COEFFICIENTS = (
+    np.polynomial.Chebyshev.interpolate(_tail_remainder, 9, domain=(0, 1))
+    .convert(kind=np.polynomial.Polynomial)
+    .coef[::-1]
+    .tolist()
+)
+
+
+def _scaled_tail(sizes: Array) -> Array:
+    """Return ``Phi(-sizes) * exp(sizes^2 / 2)`` in float32, several times as fast as SciPy does."""
+    t = 3 / (3 + sizes)
+    remainder = np.zeros_like(t)
+    for coefficient in _TAIL_COEFFICIENTS:
+        remainder *= t
+        remainder += coefficient
+    return t * np.exp(remainder)
+
+
+def _bell(sizes: Array) -> Array:
+    """Return ``exp(-sizes^2 / 2)``, kept above the subnormal numbers, which are slow."""
+    return np.exp(np.maximum(-0.5 * sizes * sizes, -60.0))
+
+
 @dataclass(frozen=True)
 class ProbitModel(ObservationModel):
     """The second class has the probability Phi(f)."""
@@ -46,6 +77,22 @@ class ProbitModel(ObservationModel):
         log_cdf = sf.normal_log_cdf(margin)
         hazard = xp.exp(-margin * margin / 2 - log_cdf) / math.sqrt(2 * math.pi)
         return -log_cdf, -sign * hazard, clip(hazard * (hazard + margin), 0.0, 1.0)
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        margins = (2 * y - 1) * outputs[0]
+        if margins.dtype != np.float32:
+            return -sf.normal_log_cdf(margins)
+        tails, wrong = _scaled_tail(np.abs(margins)), np.minimum(margins, 0.0)
+        scaled_cdf = np.where(margins < 0, tails, 1 - tails * _bell(margins))
+        return 0.5 * wrong * wrong - np.log(scaled_cdf)
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        if outputs.dtype != np.float32:
+            return self.pointwise(y, outputs)[1]
+        margins = (2 * y - 1) * outputs
+        tails, bell = _scaled_tail(np.abs(margins)), _bell(np.maximum(margins, 0.0))
+        scaled_cdf = np.where(margins < 0, tails, 1 - tails * bell)
+        return (1 - 2 * y) / math.sqrt(2 * math.pi) * bell / scaled_cdf
 
     def baseline_misfit(self, rows: Rows, output: float) -> float:
         return self.log_misfit(class_entropy(rows))

@@ -128,10 +128,12 @@ class _Sampler:
 
         `other_rise` is what the test adds to the rise of the rows' `loss`.
         """
-        rise = np.nan_to_num(loss - self.loss + other_rise, nan=np.inf)
+        rise = np.fmin(loss - self.loss + other_rise, np.inf)  # NaN becomes infinite.
         accepted = self.rng.exponential(size=N_CHAINS) > rise
         pairs = zip(proposal, self.state, strict=True)
-        self.state = State(*(np.where(accepted[:, None], new, old) for new, old in pairs))
+        self.state = State(
+            *(old if new is old else np.where(accepted[:, None], new, old) for new, old in pairs)
+        )
         self.loss = np.where(accepted, loss, self.loss)
         return float(np.exp(-np.maximum(rise, 0.0)).mean())
 
@@ -149,17 +151,21 @@ class _Sampler:
         nearest = np.zeros(N_CHAINS, dtype=int)
         if coordinates.size:
             nearest = cdist(coordinates, tuned.centers).argmin(axis=1)
-        members = [np.flatnonzero(nearest == index) for index in range(len(tuned.axes))]
+        # In this order, the chains that share a preconditioner are one slice.
+        order = np.argsort(nearest, kind="stable")
+        places = np.argsort(order)
+        ends = np.bincount(nearest, minlength=len(tuned.axes)).cumsum().tolist()
+        members = list(map(slice, [0, *ends], ends))
         # Shorten the steps of weights whose prior is tighter than the preconditioner's.
         curvatures = tuned.curvatures[nearest]
         ratios = np.minimum((curvatures + tuned.precisions[nearest]) / (curvatures + prior), 1.0)
         steps = self.step_size * rng.uniform(0.5, 1.5, (N_CHAINS, 1)) * np.sqrt(ratios)
 
         def times_axes(rows: Array, *, transposed: bool) -> Array:
-            products = np.empty_like(rows)
+            rows, products = rows.take(order, axis=0), np.empty(rows.shape)
             for own, axes in zip(members, tuned.axes, strict=True):
-                products[own] = rows[own] @ (axes.T if transposed else axes)
-            return products
+                np.dot(rows[own], axes.T if transposed else axes, out=products[own])
+            return products.take(places, axis=0)
 
         def prior_gradient(weights: Array) -> Array:
             if scales.correlated:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -60,11 +61,24 @@ class Target:
             return self
         return replace(self, design=self.design.astype(np.float32), y=self.y.astype(np.float32))
 
+    @cached_property
+    def _has_offset(self) -> bool:
+        return bool(self.offset.any())
+
+    @cached_property
+    def _transposed_design(self) -> Array:
+        """A contiguous copy, by which BLAS multiplies a few columns faster than by a view."""
+        return np.ascontiguousarray(self.design.T)
+
+    @cached_property
+    def _weighted_design(self) -> Array:
+        return (self.row_weights[:, None] * self.design).astype(self.design.dtype)
+
     def outputs(self, weights: Array) -> Array:
         """Return the rows' outputs, of shape (outputs, C, n)."""
         by_output = weights.reshape(len(weights), -1, self.design.shape[1]).swapaxes(0, 1)
-        outputs = by_output.astype(self.design.dtype) @ self.design.T
-        if self.offset.any():
+        outputs = by_output.astype(self.design.dtype) @ self._transposed_design
+        if self._has_offset:
             outputs += self.offset[:, None, :]
         return outputs
 
@@ -82,9 +96,11 @@ class Target:
     ) -> Iterator[Array]:
         """Yield `function` of y, the outputs and the values, for a few chains at a time."""
         size = max(_BLOCK_OUTPUTS // (len(self.y) * self.likelihood.n_outputs), 1)
+        values = self.values(points)
         for first in range(0, len(weights), size):
             some = slice(first, first + size)
-            yield function(self.y, self.outputs(weights[some]), self.values(points[some]))
+            own = {name: column[some] for name, column in values.items()}
+            yield function(self.y, self.outputs(weights[some]), own)
 
     def loss(self, weights: Array, points: Array) -> Array:
         """Return each chain's loss, summed over the rows. It is infinite where it overflows."""
@@ -94,9 +110,8 @@ class Target:
 
     def gradient(self, weights: Array, points: Array) -> Array:
         """Return the gradient of `loss` in the weights, of shape (C, d)."""
-        weighted = (self.row_weights[:, None] * self.design).astype(self.design.dtype)
         blocks = self._by_blocks(self.likelihood.chain_slopes, weights, points)
-        gradient = np.concatenate([slopes @ weighted for slopes in blocks], axis=1)
+        gradient = np.concatenate([slopes @ self._weighted_design for slopes in blocks], axis=1)
         return gradient.swapaxes(0, 1).reshape(weights.shape)
 
     def point_prior_loss(self, points: Array) -> Array:

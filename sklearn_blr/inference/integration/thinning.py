@@ -19,8 +19,10 @@ _SHARPNESS = 3.0  # of those marks, for each standard deviation
 
 def quantile_features(values: Array) -> Array:
     """Return features whose means determine the median and the tails of each column."""
-    scores = _SHARPNESS * (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-300)
-    return np.hstack([np.clip(scores - _SHARPNESS * each, -1, 1) for each in _THRESHOLDS])
+    scores = values - values.mean(axis=0)
+    scores *= _SHARPNESS / (np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores)) + 1e-300)
+    features = scores[:, None, :] - _SHARPNESS * np.array(_THRESHOLDS)[:, None]
+    return features.clip(-1, 1, out=features).reshape(len(values), -1)
 
 
 def _halves(features: Array, indices: Array) -> tuple[Array, Array]:
@@ -28,7 +30,8 @@ def _halves(features: Array, indices: Array) -> tuple[Array, Array]:
     first, second = indices.reshape(2, -1, _N_RUNS)
     imbalance = np.zeros((_N_RUNS, features.shape[1]))
     signs = np.empty(first.shape)
-    for pair, gaps in enumerate(features[first] - features[second]):
+    for pair in range(len(first)):
+        gaps = features[first[pair]] - features[second[pair]]  # A few at a time stay in the cache.
         signs[pair] = np.where(np.vecdot(imbalance, gaps) > 0, -1.0, 1.0)
         imbalance += signs[pair, :, None] * gaps
     return np.where(signs > 0, first, second).ravel(), np.where(signs > 0, second, first).ravel()
