@@ -31,6 +31,8 @@ _HARMLESS_ROUNDING = 0.05
 # The largest magnitude to return in float32, and the inverse of the smallest. This is far enough
 # inside float32's range (1e-38 to 3e38) to leave room for tails and unusual rows.
 _FLOAT32_LIMIT = 1e30
+# The namespace of each type of device array seen so far. Finding one takes longer than a small sum.
+_NAMESPACES: dict[type, Any] = {}
 
 
 def is_device_array(x: object) -> bool:
@@ -63,7 +65,10 @@ def namespace(x: Array) -> Any:
         return np
     if is_cupy(x) and not compat.is_cupy_array(x):
         return sys.modules["cupy"]
-    return compat.array_namespace(x.data if isinstance(x, DeviceSparse) else x)
+    x = x.data if isinstance(x, DeviceSparse) else x
+    if type(x) not in _NAMESPACES:
+        _NAMESPACES[type(x)] = compat.array_namespace(x)
+    return _NAMESPACES[type(x)]
 
 
 def to_host(x: Any) -> Any:
