@@ -19,10 +19,14 @@ from sklearn_blr.metrics import log_density_scorer
 from sklearn_blr.solvers import VON, Newton
 from tests.tables import make_table, mean_and_std
 
+# These checks fit one table in many containers, and do not compare the fits.
+ONE_TABLE = ("check_estimator_sparse", "check_classifiers_train", "check_regressors_train")
+
 
 @pytest.mark.filterwarnings("ignore:Can't check dok sparse matrix")
 @parametrize_with_checks([BLRRegressor(), BLRClassifier()])
-def test_estimator_checks(estimator, check):
+def test_estimator_checks(estimator, check, shared_chains):
+    shared_chains.repeats_run = not check.func.__name__.startswith(ONE_TABLE)
     check(estimator)
 
 
@@ -30,7 +34,8 @@ def test_estimator_checks(estimator, check):
 @parametrize_with_checks(
     [*map(BLRRegressor, ["poisson", "student_t"]), *map(BLRClassifier, ["probit", "hinge"])]
 )
-def test_estimator_checks_with_other_likelihoods(estimator, check):
+def test_estimator_checks_with_other_likelihoods(estimator, check, shared_chains):
+    shared_chains.repeats_run = not check.func.__name__.startswith(ONE_TABLE)
     if check.func.__name__ == "check_estimator_sparse_matrix":
         pytest.skip("Slow, and it fits the same tables as check_estimator_sparse_array.")
     if check.func.__name__ == "check_regressor_multioutput" and estimator.likelihood == "poisson":

@@ -12,7 +12,7 @@ from joblib.externals.loky import get_reusable_executor
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, ShuffleSplit
 from threadpoolctl import threadpool_limits
 
 from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor
@@ -20,6 +20,8 @@ from sklearn_blr.backend import HOST, blocks
 from tests.backend.test_blocks import blas_threads, process_limit
 from tests.latent import models as latent
 from tests.tables import estimator_for, make_table
+
+pytestmark = pytest.mark.own_chains
 
 N_CALLERS = 4
 
@@ -172,7 +174,9 @@ def test_a_loky_worker_keeps_to_the_limit_in_its_environment():
         shares = blocks.share_blocks(lambda _: threading.get_ident(), [slice(0)] * 64, HOST)
         return len(set(shares))
 
-    search = GridSearchCV(BLRClassifier(), {}, scoring=scorer, cv=2, n_jobs=2, refit=False)
+    # With one split, only one of the workers has to import the library.
+    split = ShuffleSplit(1, random_state=0)
+    search = GridSearchCV(BLRClassifier(), {}, scoring=scorer, cv=split, n_jobs=2, refit=False)
     try:
         with parallel_config("loky", inner_max_num_threads=1):
             assert search.fit(*make_table("binary")).best_score_ == 1
