@@ -1,7 +1,10 @@
 """Thompson sampling picks which offer to show, while the visitors' tastes drift.
 
 Regret is the expected number of clicks lost by not showing the best offer. Writes bandit.png.
+With --small it plays two games instead of five, and updates the models a third as often.
 """
+
+import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,6 +15,8 @@ from sklearn.linear_model import SGDClassifier
 from sklearn_blr import BLRClassifier
 
 N_OFFERS, N_TRAITS, N_ROUNDS, N_VISITORS, N_WORLDS = 4, 3, 120, 25, 5
+if "--small" in sys.argv:
+    N_ROUNDS, N_VISITORS, N_WORLDS = 40, 75, 2
 
 
 def thompson(model, options, rng):

@@ -18,7 +18,7 @@ X, y = load_breast_cancer(return_X_y=True)
 X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0, stratify=y)
 
 search = GridSearchCV(
-    BLRClassifier(hidden_layer_sizes=8, max_iter=30, random_state=0),
+    BLRClassifier(hidden_layer_sizes=4, max_iter=15, random_state=0),
     {
         "solver": ["gauss_newton", "sgd", "adam", "vogn", "ivon", "dropout"],
         "learning_rate": ["auto", 0.003, 0.3],
