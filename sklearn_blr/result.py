@@ -72,7 +72,7 @@ class Diagnostics:
 class PriorValues:
     """The prior that a component was fitted under."""
 
-    precisions: Array  # of one output's weights in a linear model, and of all in a network
+    precisions: Array  # of all weights, or of one output's if the outputs share them
     scales: dict[str, float]  # the scale of each `PriorTerm`, by name
     reported: Array | dict[Any, Array]  # in the units of the estimator's `prior_precision`
     mean: Array | None = None  # of all weights, if it is not zero
@@ -124,7 +124,7 @@ class Component:
     def varied(self, q: FittedWeights, precisions: Array) -> Component:
         """Return a component of the same linear model, with another q and prior `precisions`.
 
-        The `precisions` are those of all outputs, which share them.
+        The `precisions` are those of all outputs, even if they share them.
         """
         prior = replace(self.prior, precisions=precisions[: self.prior.precisions.size])
         return replace(self, q=q, prior=prior, data_site=None)
@@ -344,11 +344,12 @@ class FitResult:
         variances = []
         for component in components:
             q, prior = component.q, component.prior
-            shape = (self.model.sizes[-1], prior.precisions.size)
+            shape = (self.model.sizes[-1], self.scaling.design.width)
+            precisions = np.resize(prior.precisions, shape)
             # Under a flat prior, or a horseshoe's sites, the known levels show a new one's spread.
-            is_known = (prior.precisions > 0) & (prior.mean is None)
-            variance = np.broadcast_to(1 / np.where(is_known, prior.precisions, 1.0), shape)
-            if not all(is_known[levels].all() for levels in self.factors):
+            is_known = (precisions > 0) & (prior.mean is None)
+            variance = 1 / np.where(is_known, precisions, 1.0)
+            if not all(is_known[:, levels].all() for levels in self.factors):
                 squares = (q.mean**2 + q.covariance.diagonal()).reshape(shape)
                 variance = np.where(is_known, variance, squares)
             variances.append(variance)

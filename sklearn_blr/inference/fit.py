@@ -21,6 +21,7 @@ from sklearn_blr.inference.linear import explaining_undetermined, linear_driver
 from sklearn_blr.inference.minibatch import fit_by_minibatches
 from sklearn_blr.inference.online import fit_online
 from sklearn_blr.inference.problem import Problem
+from sklearn_blr.inference.revised_prior import with_revised_prior
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.progress import progress_bar
 
@@ -54,16 +55,19 @@ def fit_quietly(problem: Problem, start: FitResult | None) -> FitResult:
             result = problem.result(fit_by_minibatches(problem, start))
         elif settings.hidden_layer_sizes:
             result = problem.result(fit_by_gauss_newton(problem, start))
-        elif settings.is_large:
-            with explaining_undetermined():
-                result = fit_large(problem, start)
         else:
             with explaining_undetermined():
-                driver = fit_hierarchy if settings.has_hierarchy else linear_driver(problem)
-                result = problem.result(driver(problem, start))
+                result = with_revised_prior(problem, _fit_linear(problem, start), _fit_linear)
     if settings.hidden_layer_sizes or not settings.solver.has_posterior:
         return result
     return replace(with_value_uncertainty(result, problem), factors=problem.factors)
+
+
+def _fit_linear(problem: Problem, start: FitResult | None) -> FitResult:
+    if problem.settings.is_large:
+        return fit_large(problem, start)
+    driver = fit_hierarchy if problem.settings.has_hierarchy else linear_driver(problem)
+    return problem.result(driver(problem, start))
 
 
 def warn_if_unreliable(problem: Problem, result: FitResult) -> None:

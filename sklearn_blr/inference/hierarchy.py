@@ -35,10 +35,11 @@ from sklearn_blr.inference.hyperparameters.shrinkage import (
 )
 from sklearn_blr.inference.initialize import FIRST_NOISE_SHARE, first_scales
 from sklearn_blr.inference.linear import fit_fixed
-from sklearn_blr.inference.problem import Problem
+from sklearn_blr.inference.problem import Problem, scale_layout
 from sklearn_blr.loop import Progress, run, silent
 from sklearn_blr.priors.correlations import Correlation
-from sklearn_blr.priors.features import SHARED_NAME, SHARED_SCALE, FeaturePrior, term_stds
+from sklearn_blr.priors.features import SHARED_NAME, SHARED_SCALE, FeaturePrior
+from sklearn_blr.priors.layout import ScaleLayout
 from sklearn_blr.result import Component, FitResult
 
 # The value of tol="auto" for the inner iterations. A change is measured in posterior standard
@@ -77,20 +78,31 @@ class Hierarchy:
     problem: Problem
 
     @cached_property
+    def layout(self) -> ScaleLayout:
+        """Outputs that mean different things, such as a mean and a noise, get their own scales.
+
+        With shared ones, an output in which a term does nothing would shrink it in the other.
+        """
+        problem, settings = self.problem, self.problem.settings
+        by_output = (
+            problem.traits.n_outputs > problem.prior.n_stacked and settings.prior == "gaussian"
+        )
+        return scale_layout(problem.prior, problem.scaling, settings, by_output=by_output)
+
+    @cached_property
     def shrunk_indices(self) -> Array:
-        """The positions of the shrunk features among one output's weights."""
-        return np.flatnonzero(self.problem.prior.shrunk)
+        """The positions of the shrunk features among the entries of the layout's prior."""
+        return np.flatnonzero(self.layout.prior.shrunk)
 
     @cached_property
     def unit(self) -> Array:
         """One unit of each shrunk feature's site, in the scaled coordinates of the problem."""
-        return self.problem.prior.shrunk[self.shrunk_indices] ** -0.5
+        return self.layout.prior.shrunk[self.shrunk_indices] ** -0.5
 
     @cached_property
     def term_index(self) -> Array:
         """The term's scale that each shrunk feature has, or -1 if the estimator's prior applies."""
-        terms = self.problem.settings.terms
-        return np.full(self.unit.size, -1) if terms is None else terms.index[self.shrunk_indices]
+        return self.layout.term_index[self.shrunk_indices]
 
     @cached_property
     def shared(self) -> Array:
@@ -114,10 +126,12 @@ class Hierarchy:
     @cached_property
     def prior_update(self) -> PriorUpdate:
         """The update of all scales but those of correlated weights."""
-        if (terms := self.problem.settings.terms) is None:
+        if self.problem.keeps_prior:
+            return NoUpdate()
+        if self.problem.settings.terms is None:
             return self._shared_update()
         is_independent = self.term_index >= 0
-        for effects in terms.correlated:
+        for effects in self.layout.correlated:
             is_independent[self._sites_of(effects.columns)] = False
         index = np.unique(self.term_index[is_independent], return_inverse=True)[1]
         parts = (
@@ -135,14 +149,12 @@ class Hierarchy:
             return ARDUpdate(problem.traits.link == "identity", problem.total_weight)
         if not problem.prior.scale.is_learnt:
             return NoUpdate()
-        if settings.groups is None:
-            return GroupUpdate(np.zeros_like(self.shared), has_hyperprior=True)
-        index = settings.groups.index[self.shrunk_indices[self.shared]]
-        return GroupUpdate(index, not problem.traits.conjugate)
+        index = self.layout.shared_index[self.shrunk_indices[self.shared]]
+        return GroupUpdate(index, settings.groups is None or not problem.traits.conjugate)
 
     def _by_output(self, values: Array) -> Array:
         """Select the shrunk weights' values from a flat array, as ``(outputs, features)``."""
-        return values.reshape(self.problem.likelihood.n_outputs, -1)[:, self.shrunk_indices]
+        return values.reshape(-1, self.layout.prior.size)[:, self.shrunk_indices]
 
     def first_state(self, start: FitResult | None) -> HierarchyState:
         """Return the initial sites and noise precision, using those of `start` where they apply."""
@@ -155,22 +167,20 @@ class Hierarchy:
         first = global_precision
         if problem.settings.prior == "ard" and odds_against_feature(n_shrunk, n_rows) > 1:
             first = float(n_shrunk)  # Under a precision of 1, so many weights would fit the noise.
-        terms = problem.settings.terms
+        prior = self.layout.prior
         sites = PriorSites(
             np.where(self.term_index < 0, first, 1.0),
-            np.zeros((n_outputs, self.unit.size)),
+            np.zeros((n_outputs // prior.n_stacked, self.unit.size)),
             global_precision,
-            correlations=tuple(Correlation.none(e.columns) for e in terms.correlated)
-            if terms
-            else (),
+            correlations=tuple(Correlation.none(e.columns) for e in self.layout.correlated),
         )
         noise = first_scales(problem, start).noise
-        if start is None or start.mode.prior.precisions.size != problem.prior.width:
+        if start is None or start.mode.prior.precisions.size not in (prior.width, prior.size):
             return HierarchyState(
                 sites, noise / (FIRST_NOISE_SHARE if problem.noise.is_learnt else 1)
             )
         earlier = start.mode.prior
-        precisions = earlier.precisions[self.shrunk_indices] * self.unit**2
+        precisions = np.resize(earlier.precisions, prior.size)[self.shrunk_indices] * self.unit**2
         is_learnt = (self.term_index >= 0) | problem.prior.scale.is_learnt
         is_kept = (precisions > 0) & (is_learnt | (problem.settings.prior != "gaussian"))
         sites = replace(sites, precisions=np.where(is_kept, precisions, sites.precisions))
@@ -184,7 +194,7 @@ class Hierarchy:
 
     def _values(self, sites: PriorSites) -> dict[str, Any]:
         """Return the prior of these `sites`, as `FeaturePrior.fixed_at` takes it."""
-        prior = self.problem.prior
+        prior = self.layout.prior
         shrunk = np.zeros_like(prior.shrunk)
         shrunk[self.shrunk_indices] = sites.precisions / self.unit**2
         center = np.zeros((len(sites.center), shrunk.size))
@@ -222,7 +232,7 @@ class Hierarchy:
         sites, change = self.prior_update.updated(
             state.sites, mean / self.unit, variance / self.unit**2, state.noise
         )
-        for index in range(len(sites.correlations)):
+        for index in range(0 if problem.keeps_prior else len(sites.correlations)):
             sites, own_change = self._with_updated_correlation(sites, index, marginals)
             change = max(change, own_change)
         n_effective = float(np.sum(np.maximum(marginals.effective_parameters(prior), 0.0)))
@@ -256,12 +266,12 @@ class Hierarchy:
 
     def _with_term_precisions(self, shared: Any, sites: PriorSites) -> Any:
         """Return `prior_precision_`, given what it would be without the terms' scales."""
-        settings, terms = self.problem.settings, self.problem.settings.terms
+        settings, terms, layout = self.problem.settings, self.problem.settings.terms, self.layout
         if terms is None or not terms.labels:
             return shared
-        firsts = np.unique(self.term_index, return_index=True)[1][-len(terms.labels) :]
-        precisions = sites.precisions[firsts] / term_stds(terms, self.problem.scaling) ** 2
-        by_label = dict(zip(terms.labels, map(np.asarray, precisions), strict=True))
+        firsts = np.unique(self.term_index, return_index=True)[1][-len(layout.term_labels) :]
+        precisions = sites.precisions[firsts] / layout.term_stds**2
+        by_label = dict(zip(layout.term_labels, map(np.asarray, precisions), strict=True))
         if isinstance(shared, dict) or not terms.is_shared.any():
             return (shared if terms.is_shared.any() else {}) | by_label
         if settings.prior == "gaussian" and settings.prior_precision is None:
@@ -271,9 +281,10 @@ class Hierarchy:
     def with_learnt_values(self, component: Component, state: HierarchyState) -> Component:
         """Return the last fit's component, with its fixed hyperparameters reported as learnt."""
         problem, settings, sites = self.problem, self.problem.settings, state.sites
-        reported: Any = np.zeros(problem.model.sizes[0])
-        shared = self.shared
+        reported: Any = np.zeros(self.layout.prior.size)
+        shared, scale = self.shared, sites.global_precision
         reported[self.shrunk_indices[shared]] = sites.precisions[shared] * problem.prior.unit
+        reported = reported[: problem.model.sizes[0]]  # Those are the first output's.
         if settings.prior == "horseshoe":
             given = settings.prior_precision
             reported = (
@@ -284,6 +295,8 @@ class Hierarchy:
             reported = component.prior.reported
         elif settings.groups is not None:
             reported = settings.groups.by_label(reported)
+        elif settings.prior == "gaussian" and settings.terms is None:
+            reported, scale = np.asarray(reported.max()), float(sites.precisions[0])
         reported = self._with_term_precisions(reported, sites)
         assert component.data_site is not None
         energy = max(component.data_site.loss, 0.0) / problem.temperature
@@ -291,9 +304,7 @@ class Hierarchy:
         dof = 2 * problem.noise.evidence_curvature(state.noise, energy)
         return replace(
             component,
-            prior=replace(
-                component.prior, reported=reported, scales={SHARED_SCALE: sites.global_precision}
-            ),
+            prior=replace(component.prior, reported=reported, scales={SHARED_SCALE: scale}),
             likelihood=likelihood.with_noise(likelihood.noise.value, dof),
         )
 

@@ -23,6 +23,7 @@ from sklearn_blr.loop import Report, silent
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.priors.features import FeaturePrior
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
+from sklearn_blr.priors.layout import ScaleLayout
 from sklearn_blr.result import Component, FitResult
 
 # The total sample weight, divided by the temperature, must lie within this factor of 1. Precisions
@@ -66,6 +67,7 @@ class Problem:
     # The gradient of that stand-in's loss in the weights, under any values of the likelihood.
     past_gradient: Callable[[ObservationModel], Array] | None = None
     reduced_rows: Array | None = None  # as from `root_by_gram`, if a pass has been made already
+    keeps_prior: bool = False  # Whether a hierarchy stays at the scales of the start.
     report: Report = silent  # shows the progress after each update
 
     @property
@@ -215,6 +217,15 @@ def feature_prior(scaling: Scaling, settings: Settings) -> FeaturePrior:
         flat_unshrunk=settings.traits.flat_intercept and settings.traits.link == "identity",
     )
     return prior.with_term_means(settings.terms, scaling, settings.n_outputs)
+
+
+def scale_layout(
+    prior: FeaturePrior, scaling: Scaling, settings: Settings, *, by_output: bool
+) -> ScaleLayout:
+    """Return the layout of the `prior`'s scales, which are each output's own if `by_output`."""
+    layout = ScaleLayout.of(prior, scaling, settings.groups, settings.terms)
+    names = settings.traits.output_names
+    return layout.by_output(names, scaling.target_scale) if by_output else layout
 
 
 def build_problem(

@@ -461,6 +461,11 @@ class ObservationModel:
         change = float(np.abs(self.step_to(best)).max())
         return best, ERRORS_PER_LOG * change * (change > _SCALE_TOLERANCE)
 
+    @property
+    def for_prior(self) -> ObservationModel | None:
+        """Another model, if the prior that it learns bounds how much this one's may shrink."""
+        return None
+
     def separate_modes(self, X: Array, y: Array, weight: Array, most: int) -> Modes | None:
         """Propose up to `most` starts for a linear model, if the likelihood is `multimodal`."""
         return None

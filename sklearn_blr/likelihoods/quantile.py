@@ -18,6 +18,7 @@ from sklearn_blr.likelihoods.base import (
 from sklearn_blr.likelihoods.integration import expected_ramp, output_std
 from sklearn_blr.likelihoods.robust import target_quantile
 from sklearn_blr.likelihoods.row_fits import RowFits, residual_std
+from sklearn_blr.likelihoods.student_t import StudentTModel
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import LogUniform
@@ -34,6 +35,7 @@ _TRAITS = Traits(
 # `terms` smooths the loss with a Gaussian whose standard deviation is this share of the residuals'.
 # More would bias the quantile, and less would make the gradient jump at the corner.
 _SMOOTHING_STD = 0.15
+_PRIOR_DF = 4.0  # It resists outliers, and loses little on normal noise.
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,16 @@ class QuantileModel(ObservationModel):
 
     def initial_output(self, rows: Source) -> float:
         return target_quantile(rows, self.quantile)
+
+    @property
+    def for_prior(self) -> ObservationModel:
+        """A robust likelihood. The pinball loss understates the sd of levels that have few rows."""
+        return StudentTModel(
+            df=_PRIOR_DF,
+            fixed=frozenset(["df"]),
+            target_scale=self.target_scale,
+            least_noise=self.least_noise,
+        )
 
     def updated(self, fits: RowFits) -> tuple[Self, float]:
         return self.updated_to(self.target_scale * max(residual_std(fits), self.least_noise), fits)

@@ -53,6 +53,8 @@ class FeaturePrior:
 
     Both arrays have an entry for each feature, followed by one for any intercept. No entry is
     positive in both. A weight with zero in both has a flat prior.
+
+    Usually all outputs share it. A `stacked` prior instead has the entries of each output in turn.
     """
 
     fixed: Array
@@ -62,6 +64,7 @@ class FeaturePrior:
     flat_normalizer: float  # minus the log density of one output's flat weights
     mean: Array | None = None  # of the weights of all outputs, if it is not zero
     correlations: tuple[Correlation, ...] = ()
+    n_stacked: int = 1
 
     @classmethod
     def of(
@@ -114,14 +117,46 @@ class FeaturePrior:
     @property
     def width(self) -> int:
         """The number of one output's weights."""
+        return self.size // self.n_stacked
+
+    @property
+    def size(self) -> int:
         return self.shrunk.size
 
+    def stacked(self, n_outputs: int) -> Self:
+        """Return the same prior with entries for each output. It must have no correlations yet."""
+        count = n_outputs // self.n_stacked
+        return replace(
+            self,
+            fixed=np.tile(self.fixed, count),
+            shrunk=np.tile(self.shrunk, count),
+            flat_normalizer=count * self.flat_normalizer,
+            n_stacked=n_outputs,
+        )
+
+    def matrices_by_output(self) -> list[Array]:
+        """Return the `precision_matrix` of each output, or the one that they share."""
+        matrix = self.precision_matrix()
+        if self.n_stacked == 1:
+            return [matrix]
+        parts = (slice(start, start + self.width) for start in range(0, self.size, self.width))
+        return [matrix[part, part] for part in parts]
+
+    def level_covariances(self, covariance: Any) -> tuple[Array, ...]:
+        """Return each correlation's weights' posterior covariance, (outputs, levels, k, k)."""
+        found = []
+        for each in self.correlations:
+            output = int(each.columns[0, 0]) // self.width
+            by_output = covariance.of_levels(each.columns % self.width, self.width)
+            found.append(by_output[output : output + 1] if self.n_stacked > 1 else by_output)
+        return tuple(found)
+
     def precisions_at(self, scale: float) -> Array:
-        """Return one output's precisions at this value of the shared scale."""
+        """Return the precisions at this value of the shared scale."""
         return self.fixed + scale * self.shrunk
 
     def precision_matrix(self) -> Array:
-        """Return one output's sparse precision matrix, at a shared scale of 1."""
+        """Return the sparse precision matrix, at a shared scale of 1."""
         precisions = self.precisions_at(1.0)
         diagonal = sparse.diags_array(precisions, format="csr")
         if not self.correlations:
@@ -136,7 +171,7 @@ class FeaturePrior:
         """
         if "prior_precisions" in values:
             return replace(
-                self,
+                self.stacked(values["prior_precisions"].size // self.width),
                 shrunk=values["prior_precisions"],
                 mean=values.get("prior_mean"),
                 correlations=values.get("prior_correlations", ()),
@@ -148,6 +183,7 @@ class FeaturePrior:
 
     def over_outputs(self, n_outputs: int) -> GaussianPrior:
         """Return the prior of the weights of all outputs. Its shrunk weights form one term."""
+        n_outputs //= self.n_stacked
         indices = np.flatnonzero(np.tile(self.shrunk, n_outputs))
         term = PriorTerm(indices, replace(self.scale, count=indices.size), SHARED_SCALE, self.unit)
         base = np.tile(self.fixed + self.shrunk, n_outputs)

@@ -57,7 +57,7 @@ def test_mixed_probits_have_exact_quantiles_on_any_device():
         np.array([0.1, 0.6]),
     )
     logits = [place.move(np.array([[x]])) for pair in zip(means, sds**2, strict=True) for x in pair]
-    mixed = MixedProbabilities.from_logits(ProbitNormal, weights, *logits)
+    mixed = MixedProbabilities.from_logits([ProbitNormal] * 2, weights, *logits)
     f = stats.norm.ppf(to_host(mixed.quantiles(levels))[0, 1])
     assert_allclose(stats.norm.cdf(f[:, None], means, sds) @ weights, levels)
     for summary in (mixed.mean, mixed.log_mean, mixed.std, mixed.expected_entropy):

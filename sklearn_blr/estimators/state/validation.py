@@ -118,14 +118,16 @@ def check_shapes(result: FitResult, estimator: Any) -> None:
     if isinstance(q, BernoulliWeights):
         _check_vectors(size, q.on, q.off, q.index)
     _check_vectors(size, q.mean, component.prior.mean, component.tangent)
-    _check_vectors(width if model.is_linear else size, component.prior.precisions)
+    precisions = component.prior.precisions
+    has_own_scales = result.traits.n_outputs > 1 and precisions.size == size
+    _check_vectors(width if model.is_linear and not has_own_scales else size, precisions)
     if isinstance(q, RowSpaceGaussian):
         _check_row_space(q.covariance.space, width)
         size = q.inner_mean.size
     if isinstance(q, LowRankGaussian):
         _check_low_rank(q.covariance, model.sizes[-1], width)
     for correlation in component.prior.correlations:
-        _check_level_columns(correlation.columns, width)
+        _check_level_columns(correlation.columns, precisions.size)
         require(correlation.matrix.shape == correlation.columns.shape[1:] * 2)
     if (uncertainty := component.value_uncertainty) is not None:
         count = len(uncertainty.names)

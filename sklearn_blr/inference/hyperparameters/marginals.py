@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,9 +36,9 @@ class Marginals(NamedTuple):
     level_covariances: tuple[Array, ...] = ()
 
     def effective_parameters(self, prior: FeaturePrior) -> Array:
-        """Return how far the rows determine each weight, (outputs, width), under this prior."""
+        """Return how far the rows determine each weight, as rows of the prior's size."""
         precisions = prior.precisions_at(1.0)
-        counts = 1 - precisions * self.variance.reshape(-1, prior.width)
+        counts = 1 - precisions * self.variance.reshape(-1, prior.size)
         for each, covariances in zip(prior.correlations, self.level_covariances, strict=True):
             counts[:, each.columns] = each.effective_parameters(precisions, covariances)
         return counts
@@ -66,9 +66,9 @@ def _marginals(site: DataSite, q: Gaussian, features: FeaturePrior, data_scale: 
     q = q.with_natural(
         prior.site(q, prior.base) + data_scale * Natural((site.linear, site.curvature))
     )
-    covariance: Any = q.covariance
-    levels = (covariance.of_levels(c.columns, features.width) for c in features.correlations)
-    return Marginals(q.mean, q.variance, site.at(q.mean).loss, tuple(levels))
+    return Marginals(
+        q.mean, q.variance, site.at(q.mean).loss, features.level_covariances(q.covariance)
+    )
 
 
 def _marginals_in_row_space(

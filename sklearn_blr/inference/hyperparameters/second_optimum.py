@@ -7,7 +7,9 @@ ordinary scale shrinks that signal away, and the fit then explains it as noise.
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,6 +26,8 @@ _SCALE_FACTORS = np.logspace(-1, -12, 23)
 _WORTHWHILE_NATS = 2.0
 # A second run that gains fewer nats than this is taken to have found the same optimum again.
 _DISTINCT_NATS = 0.1
+# A second run that takes more steps than this, at a rate of 1, has found no optimum.
+_MOST_UPDATES = 100
 # The search needs an eigendecomposition. It is skipped if every weight's posterior variance is
 # below this share of its prior variance, because no direction is then poorly determined.
 _HIDDEN_SHARE = 0.15
@@ -39,7 +43,8 @@ def try_weaker_prior(objective: Objective, run: Run, options: SolverOptions) -> 
     scales = last.scales._replace(prior=last.scales.prior * factor)
     with suppress(InvalidCandidate):
         q = objective.direction(last, scales).update.take(last.q, 1.0)
-        second = solve(objective, q, options)
+        most = min(options.max_updates, math.ceil(_MOST_UPDATES / min(options.rate, 1.0)))
+        second = solve(objective, q, replace(options, max_updates=most))
         gain = _free_energy(objective, run) - _free_energy(objective, second)
         if second.converged and gain > _DISTINCT_NATS:
             return second

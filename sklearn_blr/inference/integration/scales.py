@@ -12,11 +12,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sklearn_blr.backend import Array
-from sklearn_blr.inference.problem import feature_prior
+from sklearn_blr.inference.problem import feature_prior, scale_layout
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.priors import correlations
 from sklearn_blr.priors.correlations import Correlation, correlation_roots
-from sklearn_blr.priors.features import SHARED_NAME, term_stds
 from sklearn_blr.priors.hyperpriors import HalfStudent
 from sklearn_blr.priors.marginal import Marginal
 from sklearn_blr.priors.terms import RandomEffects
@@ -53,33 +52,29 @@ class PriorScales:
 
     @classmethod
     def of(cls, result: FitResult, settings: Settings) -> Self:
-        prior, scaling = feature_prior(result.scaling, settings), result.scaling
-        mode, groups, terms = result.mode.prior, settings.groups, settings.terms
-        n_outputs, n_features = result.model.sizes[-1], result.model.sizes[0]
-        names: list[Any] = []
-        members: list[Array] = []  # a mask of the features, for each scale
-        if prior.scale.is_learnt and groups is None:
-            names, members = [SHARED_NAME], [terms.is_shared if terms else np.ones(n_features)]
-        elif prior.scale.is_learnt and groups is not None:
-            present = np.unique(groups.index[groups.index >= 0])
-            names = [groups.labels[group] for group in present]
-            members = [groups.index == group for group in present]
+        scaling, mode = result.scaling, result.mode.prior
+        by_output = mode.precisions.size > scaling.design.width
+        layout = scale_layout(
+            feature_prior(scaling, settings), scaling, settings, by_output=by_output
+        )
+        prior, n_outputs = layout.prior, result.model.sizes[-1] // layout.prior.n_stacked
+        is_learnt = prior.scale.is_learnt & (layout.shared_index >= 0)
+        present = np.unique(layout.shared_index[is_learnt])
+        names = [*(layout.shared_labels[index] for index in present), *layout.term_labels]
+        members = [layout.shared_index == index for index in present]
+        members += [layout.term_index == index for index in range(len(layout.term_labels))]
         # With two outputs only one is in the units of y, so the sd stays on the scaled problem.
-        is_scaled = settings.standardize and n_outputs == 1
+        is_scaled = settings.standardize and result.model.sizes[-1] == 1
         log_unit = math.log(scaling.target_scale) * is_scaled - math.log(prior.unit) / 2
-        log_units, correlated, n_shared, n_angles = np.full(len(names), log_unit), [], len(names), 0
-        if terms is not None:
-            names += terms.labels
-            members += [terms.index == index for index in range(len(terms.labels))]
-            log_units = np.append(log_units, np.log(term_stds(terms, scaling)))
-            for effects in terms.correlated:
-                size = effects.columns.shape[1]
-                weights = effects.columns + prior.width * np.arange(n_outputs)[:, None, None]
-                own = slice(n_angles, n_angles := n_angles + size * (size - 1) // 2)
-                scales = n_shared + terms.index[effects.columns[0]]
-                correlated.append(Correlated(effects, scales, weights.reshape(-1, size), own))
-        patterns = np.zeros((len(names), prior.width))
-        patterns[:, :n_features] = prior.shrunk[:n_features] * np.reshape(members, (-1, n_features))
+        log_units = np.append(np.full(present.size, log_unit), np.log(layout.term_stds))
+        correlated, n_angles = [], 0
+        for effects in layout.correlated:
+            size = effects.columns.shape[1]
+            weights = effects.columns + prior.size * np.arange(n_outputs)[:, None, None]
+            own = slice(n_angles, n_angles := n_angles + size * (size - 1) // 2)
+            scales = present.size + layout.term_index[effects.columns[0]]
+            correlated.append(Correlated(effects, scales, weights.reshape(-1, size), own))
+        patterns = prior.shrunk * np.reshape(members, (-1, prior.size))
         return cls(
             names,
             mode.precisions[patterns.argmax(axis=1)] / patterns.max(axis=1),
@@ -120,7 +115,7 @@ class PriorScales:
         return self.fixed + values @ self.patterns
 
     def describes(self, precisions: Array) -> bool:
-        """Return whether the scales at their `values` give one output these `precisions`."""
+        """Return whether the scales at their `values` give these `precisions`."""
         own = self.precisions(self.values)[: precisions.size]
         return bool(self.values.all()) and np.allclose(own, precisions, rtol=1e-6, atol=0)
 

@@ -42,16 +42,17 @@ _LEAST_INFORMATION = 0.25  # in the log of a precision. Every hyperprior gives a
 def _directions(state: State, columns: Array) -> tuple[Array, Array, Array]:
     """Describe a group by independent directions, as `FixedSite.own_posterior` takes them."""
     roots = np.sqrt(state.prior_precisions[columns])
-    means = roots * state.mean[:, columns]
+    mean = state.mean.reshape(-1, state.prior.size)
+    means = roots * mean[:, columns]
     if means.size > _SMALL_GROUP or state.mean.size * columns.size > _MAX_SOLVED:
-        shares = (roots**2 * state.marginals.variance.reshape(state.mean.shape)[:, columns]).ravel()
+        shares = (roots**2 * state.marginals.variance.reshape(mean.shape)[:, columns]).ravel()
         order, firsts = np.argsort(shares), np.unique(np.arange(_N_BINS) * shares.size // _N_BINS)
         totals, squares = (np.add.reduceat(v[order], firsts) for v in (shares, means.ravel() ** 2))
         counts = np.diff(firsts, append=shares.size)
         return totals / counts, np.sqrt(squares), counts
     blocks = np.empty((*means.shape, columns.size))
     for position, column in enumerate(columns):
-        unit = np.zeros_like(state.mean)
+        unit = np.zeros_like(mean)
         unit[:, column] = roots[position]
         solution = state.inverse.covariance.solve(unit.ravel()).reshape(unit.shape)
         blocks[..., position] = roots * solution[:, columns]
@@ -99,7 +100,7 @@ def _covariance_root(state: State, scales: PriorScales) -> Array:
 
 def _times_prior_covariance(state: State, vector: Array) -> Array:
     """Multiply a vector that is zero at the weights with a flat prior."""
-    weights, precisions = vector.reshape(state.mean.shape), state.prior_precisions
+    weights, precisions = vector.reshape(-1, state.prior.size), state.prior_precisions
     products = weights / np.where(precisions > 0, precisions, 1.0)
     for each in state.prior.correlations:
         own = weights[:, each.columns, None]
@@ -124,18 +125,18 @@ def _normal_marginals(scales: PriorScales, root: Array) -> dict[Any, Marginal]:
 
 
 def averaged_prior(state: State, mode: FitResult) -> tuple[Array, tuple[Marginal, ...]]:
-    """Return one output's prior precisions for that Gaussian, and the hyperparameters' posteriors.
+    """Return the prior precisions for that Gaussian, and the hyperparameters' posteriors.
 
     `mode` is the result that the `state` would give.
     """
-    problem, width = state.problem, state.mean.shape[1]
+    problem, size = state.problem, state.prior.size
     scales = PriorScales.of(mode, problem.settings)
     root = _covariance_root(state, scales)
     known_noise = problem.likelihood.fixed_at({"noise_precision": state.hyper.noise})
     site = FixedSite(mode.mode, scales, known_noise, problem.temperature)
     counts, values, by_name = state.counts, scales.values.copy(), _normal_marginals(scales, root)
     for index, pattern in enumerate(scales.patterns):
-        columns = np.flatnonzero(pattern[:width])
+        columns = np.flatnonzero(pattern[:size])
         if counts[columns].sum() < _WELL_KNOWN_COUNT and not scales.is_correlated[index]:
             marginal, variance = site.own_posterior(index, *_directions(state, columns))
             values[index], by_name[marginal.name] = 1 / variance, marginal
@@ -145,4 +146,4 @@ def averaged_prior(state: State, mode: FitResult) -> tuple[Array, tuple[Marginal
         marginals.append(Marginal.log_normal("scale", std, log_std, 0.0, math.inf))
     else:
         marginals += mode.likelihood.marginals()
-    return scales.precisions(values)[:width], tuple(marginals)
+    return scales.precisions(values)[:size], tuple(marginals)

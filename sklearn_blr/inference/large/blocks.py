@@ -51,16 +51,21 @@ class Blocks:
         curvature = curvature_blocks(rows, self.dtype).entries
 
         def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
-            prior = features.precision_matrix()
+            priors = features.matrices_by_output()
             roots = np.empty_like(curvature)
             for output, block in enumerate(curvature):  # One at a time needs less memory.
                 roots[output] = (
-                    DenseMatrix(scale[output] * block[None] + prior.toarray()).factorize().root
+                    DenseMatrix(
+                        scale[output] * block[None] + priors[output % len(priors)].toarray()
+                    )
+                    .factorize()
+                    .root
                 )
             covariance = DenseCovariance(roots, is_upper=True)
             variances = covariance.diagonal().reshape(len(roots), -1)
             inflation = np.max(
-                variances * (scale * np.linalg.diagonal(curvature) + prior.diagonal())
+                variances
+                * (scale * np.linalg.diagonal(curvature) + [each.diagonal() for each in priors])
             )
             is_safe = self.allows_float32 and inflation < FLOAT32_INFLATION
             self.dtype = "float32" if is_safe else "float64"

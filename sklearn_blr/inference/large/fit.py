@@ -105,7 +105,10 @@ def _mode(state: State, diagnostics: Diagnostics) -> Component:
 def _with_prior(state: State, precisions: Array) -> State:
     """Return the state under other prior `precisions`, unless they change too little to matter."""
     old, hierarchy = state.prior_precisions, state.hierarchy
-    if np.max(np.abs(precisions - old) * state.inverse.variances) < _NEGLIGIBLE_AVERAGING:
+    if (
+        np.max(np.abs(precisions - old) * state.inverse.variances.reshape(-1, old.size))
+        < _NEGLIGIBLE_AVERAGING
+    ):
         return state
     sites = replace(
         state.hyper.sites, precisions=precisions[hierarchy.shrunk_indices] * hierarchy.unit**2

@@ -55,13 +55,13 @@ class Precision:
 
     data_times: Callable[[Array], Array]
     diagonal: Array
-    prior: Array  # (d,)
+    prior: Array  # (K, d), or (1, d) if the outputs share it
     scale: Array  # (K, 1)
     # The number of products that each solve took. It shows whether any reached the limit.
     n_steps: list[int] = field(default_factory=list)
 
     def times(self, columns: Array) -> Array:
-        return self.scale[..., None] * self.data_times(columns) + self.prior[:, None] * columns
+        return self.scale[..., None] * self.data_times(columns) + self.prior[..., None] * columns
 
     def deflated(self, subspace: Array, products: Array) -> LowRankCovariance:
         """Return the covariance that is exact in the `subspace`, given `products` with it."""
@@ -185,7 +185,7 @@ class Implicit:
         diagonal = rows.diagonal()
 
         def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
-            prior = features.precisions_at(1.0)
+            prior = features.precisions_at(1.0).reshape(-1, features.width)
             precision = Precision(rows.times, scale * diagonal + prior, prior, scale)
             return self.inverse(precision, is_final=is_final)
 
@@ -210,8 +210,10 @@ class Implicit:
 
     def _deflated_by_relevance(self, precision: Precision) -> LowRankCovariance:
         """Return the covariance that is exact given the weights that the prior shrinks most."""
-        width = precision.prior.size
-        columns = np.argsort(precision.prior / precision.diagonal.mean(axis=0))[: self.rank]
+        width = precision.prior.shape[1]
+        columns = np.argsort(precision.prior.mean(axis=0) / precision.diagonal.mean(axis=0))[
+            : self.rank
+        ]
         subspace = np.zeros((len(precision.diagonal), width, columns.size))
         subspace[:, columns, np.arange(columns.size)] = 1
         return precision.deflated(subspace, precision.times(subspace))

@@ -41,16 +41,20 @@ _LEAST_DAMPING = 0.25  # At this rate, a converged fit's full step moves no weig
 def _first_hyper(hierarchy: Hierarchy, start: FitResult | None) -> HierarchyState:
     problem, hyper = hierarchy.problem, hierarchy.first_state(start)
     is_learnt = problem.prior.scale.is_learnt
-    if problem.settings.prior != "gaussian" or (start is not None and is_learnt):
+    if problem.settings.prior != "gaussian" or (
+        start is not None and (is_learnt or problem.keeps_prior)
+    ):
         return hyper
     columns = problem.scaling.columns
-    variances = (columns.variance / columns.scale**2)[hierarchy.shrunk_indices] * hierarchy.unit**2
-    variance = variances[hierarchy.shared].sum()
+    prior = hierarchy.layout.prior
+    features = hierarchy.shrunk_indices % prior.width
+    variances = (columns.variance / columns.scale**2)[features] * hierarchy.unit**2
+    variance = variances[hierarchy.shared].sum() / prior.n_stacked
     signal = _FIRST_LOGIT_SIGNAL if problem.settings.n_classes else _FIRST_SIGNAL
     precisions = hyper.sites.precisions.copy()
     precisions[hierarchy.shared] = variance / signal if is_learnt and variance else 1
     if start is None and (is_term := hierarchy.term_index >= 0).any():
-        precisions[is_term] = (hierarchy.term_index.max() + 1) / signal
+        precisions[is_term] = (hierarchy.term_index.max() + 1) / prior.n_stacked / signal
     return hyper._replace(sites=replace(hyper.sites, precisions=precisions))
 
 

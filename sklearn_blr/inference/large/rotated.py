@@ -61,7 +61,7 @@ class Rotated:
             return _rotate(basis.T, rows.times(_rotate(basis, columns)))
 
         def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
-            prior = features.precisions_at(1.0)
+            prior = features.precisions_at(1.0).reshape(-1, features.width)
             inner_prior = prior @ basis**2
             precision = Precision(times, scale * diagonal + inner_prior, inner_prior, scale)
             inverse = self.inner.inverse(precision, is_final=is_final)

@@ -106,11 +106,15 @@ class Schur:
         pairs = np.broadcast_arrays(levels[:, :, None], levels[:, None, :])
 
         def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
-            prior = features.precision_matrix()
-            of_levels = prior[pairs[0].ravel(), pairs[1].ravel()].reshape(pairs[0].shape)
+            priors = features.matrices_by_output()
+            of_levels = np.reshape(
+                [each[pairs[0].ravel(), pairs[1].ravel()] for each in priors], (-1, *pairs[0].shape)
+            )
             given_core = _roots(scale[..., None, None] * own + of_levels)
             loadings = cross.times(scale[..., None, None] * given_core.mT)
-            precision = scale[..., None] * within + prior[core][:, core].toarray()
+            precision = scale[..., None] * within + [
+                each[core][:, core].toarray() for each in priors
+            ]
             marginal = DenseMatrix(precision - loadings.gram()).factorize()
             inflation = np.max(marginal.diagonal() * np.linalg.diagonal(precision).ravel())
             loadings = loadings.times(-given_core)

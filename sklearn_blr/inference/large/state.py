@@ -61,7 +61,7 @@ class State:
 
     @cached_property
     def prior(self) -> FeaturePrior:
-        """The prior at the present hyperparameters, which all outputs share."""
+        """The prior at the present hyperparameters."""
         return self.hierarchy.prior(self.hyper.sites)
 
     @cached_property
@@ -76,8 +76,8 @@ class State:
     def prior_times(self, weights: Array) -> Array:
         """Multiply each output's `weights`, (K, d), by the prior's precision matrix."""
         if not self.prior.correlations:
-            return self.prior_precisions * weights
-        return weights @ self._prior_matrix
+            return self.prior_precisions.reshape(-1, self.prior.width) * weights
+        return (weights.reshape(-1, self.prior.size) @ self._prior_matrix).reshape(weights.shape)
 
     @cached_property
     def _prior_matrix(self) -> Array:
@@ -105,15 +105,14 @@ class State:
     @cached_property
     def _independent_marginals(self) -> Marginals:
         """The marginals if the outputs were independent."""
-        covariance, width = self.inverse.covariance, self.prior.width
-        levels = tuple(covariance.of_levels(c.columns, width) for c in self.prior.correlations)
+        levels = self.prior.level_covariances(self.inverse.covariance)
         return Marginals(self.mean.ravel(), self.inverse.variances.ravel(), self.rows.loss, levels)
 
     @property
     def marginals(self) -> Marginals:
         """The weights' marginals, with the prior's variance in a shift that the loss ignores."""
         own, precisions, share = self._independent_marginals, self.prior_precisions, self.share
-        prior = np.where(precisions > 0, precisions, np.inf)
+        prior = np.where(precisions > 0, precisions, np.inf).reshape(-1, self.prior.width)
         levels = zip(own.level_covariances, self.prior.correlations, strict=True)
         return own._replace(
             variance=(share * self.inverse.variances + (1 - share) / prior).ravel(),
@@ -125,7 +124,7 @@ class State:
 
     @property
     def counts(self) -> Array:
-        """How far the rows determine each column's weights, (d,), summed over the outputs."""
+        """How far the rows determine the weights of each entry of the prior."""
         return self.marginals.effective_parameters(self.prior).sum(axis=0)
 
     @property
@@ -148,7 +147,7 @@ class State:
         value -= problem.noise.count / 2 * math.log(self.hyper.noise)
         log_det = float(np.sum(np.log(np.where(prior > 0, prior, 2 * math.pi))))
         log_det -= 2 * correlations.normalizer(self.prior.correlations)
-        normalizer = len(self.mean) * (problem.prior.flat_normalizer - log_det / 2)
+        normalizer = self.mean.size // prior.size * (self.prior.flat_normalizer - log_det / 2)
         return value + self.share * (normalizer + self.inverse.log_det / 2)
 
     def inverted(self, factors: Array = 1.0, *, is_final: bool = False) -> State:

@@ -23,7 +23,7 @@ class Inverse(NamedTuple):
     dtype: str = "float64"  # that is accurate enough for the rows' variances
 
 
-# The arguments are one output's prior, the factor (K, 1) on each output's curvature, and whether
+# The arguments are the prior, the factor (K, 1) on each output's curvature, and whether
 # the result is the one to keep, which may cost more.
 Inverter: TypeAlias = Callable[[FeaturePrior, Array, bool], Inverse]
 

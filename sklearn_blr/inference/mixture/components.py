@@ -155,7 +155,7 @@ def fit_components(
     """Fit `count` components together, starting from the `single` Gaussian."""
     settings, n_weights = problem.settings, problem.model.n_weights
     values = {
-        "prior_precisions": np.zeros(problem.prior.width),
+        "prior_precisions": np.zeros_like(single.prior.precisions),
         "prior_mean": problem.prior.mean,
         "prior_correlations": single.prior.correlations,
         "noise_precision": single.likelihood.noise.value,

@@ -34,7 +34,11 @@ def fit_diagonal(problem: Problem, start: FitResult, *, is_last: bool) -> FitRes
     if problem.noise.is_learnt:
         noise = earlier.likelihood.noise.value
     values = {
-        "prior_precisions": np.maximum(earlier.prior.precisions - problem.prior.fixed, 0.0),
+        "prior_precisions": np.maximum(
+            earlier.prior.precisions
+            - np.resize(problem.prior.fixed, earlier.prior.precisions.size),
+            0.0,
+        ),
         "prior_mean": earlier.prior.mean,
         "noise_precision": noise,
     }

@@ -81,12 +81,13 @@ def curvature_of_fit(result: FitResult) -> GramCurvature:
         rest = diagonal - np.sum(factor**2, axis=0)
         return _of_parts(result.scaling, rest[None], factor, np.ones(len(factor)))
     assert isinstance(covariance, LowRankCovariance)
-    scale, prior = mode.likelihood.noise.value / result.loss_divisor, mode.prior.precisions
+    scale, prior = (
+        mode.likelihood.noise.value / result.loss_divisor,
+        mode.prior.precisions.reshape(-1, shape[1]),
+    )
     if shape[0] == 1 and covariance.basis is None:
         diagonal, factor, signs = covariance.precision_parts()
-        return _of_parts(
-            result.scaling, (diagonal - prior)[None] / scale, factor / scale**0.5, signs
-        )
+        return _of_parts(result.scaling, (diagonal - prior) / scale, factor / scale**0.5, signs)
     # Several outputs keep each weight's variance, and lose the correlations.
     diagonals = (1 / covariance.diagonal().reshape(shape) - prior) / scale
     return _of_parts(result.scaling, diagonals, np.zeros((0, shape[1])), np.zeros(0))

@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.base import clone
 
 from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor, priors
+from sklearn_blr.backend import HOST
 from sklearn_blr.estimators.dask import read_partitions
 from tests.estimators.dask.pieces import (
     AWKWARD,
@@ -209,7 +210,7 @@ def test_the_sketch_of_a_distribution_against_exact_quantiles():
     weight, model = rng.exponential(size=y.size) * (rng.random(y.size) < 0.9), BLRRegressor()
     X = rng.standard_normal((y.size, 1))
     settings = model.fit(X[:9], y[:9])._read_parameters()[1]
-    rows = read_partitions(model, settings, cut(X, lengths), y, weight)[0]
+    rows = read_partitions(model, settings, cut(X, lengths), y, weight, HOST)[0]
     values, weights = rows.distribution(lambda batch: batch.y)
     assert values.size <= 4096
     assert weights.sum() == pytest.approx(weight.sum())
