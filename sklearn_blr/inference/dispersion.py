@@ -15,8 +15,9 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.data import Batch, BlockHint, Source
 from sklearn_blr.data.target import values_of
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.network.model import NetworkModel
 from sklearn_blr.result import Component

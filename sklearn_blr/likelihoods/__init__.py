@@ -4,7 +4,7 @@ Importing a likelihood here registers it under its name, and makes it public.
 """
 
 from sklearn_blr.likelihoods import registry
-from sklearn_blr.likelihoods.base import Likelihood as Likelihood
+from sklearn_blr.likelihoods.public import Likelihood as Likelihood
 
 # Messages list the names in this order.
 # isort: off

@@ -1,42 +1,37 @@
-"""The base classes of all likelihoods.
+"""The base class of all observation models.
 
-A likelihood consists of two classes. The public one, such as `Poisson`, stores and validates the
-user's parameters. It builds an `ObservationModel`, which defines the loss, the hyperparameters and
-the predictive distribution.
+A likelihood consists of two classes. The public `Likelihood`, such as `Poisson`, stores and
+validates the user's parameters. It builds an `ObservationModel`, which defines the loss, the
+hyperparameters and the predictive distribution.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
 
-from sklearn_blr.backend import Array, checks, like, namespace
+from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.special import expit, softmax
-from sklearn_blr.data import Batch, BlockHint, Rows, Source
-from sklearn_blr.data.scaling import scaling_of
-from sklearn_blr.data.source import add
-from sklearn_blr.data.target import values_and_sizes, values_of
+from sklearn_blr.data import Rows, Source
+from sklearn_blr.data.target import values_of
 from sklearn_blr.likelihoods.integration import quadrature_terms
 from sklearn_blr.likelihoods.learning import (
-    DIFFERENCE,
     Coordinates,
-    Derivatives,
-    differences,
-    minimize_cost,
-    stencil,
 )
 from sklearn_blr.likelihoods.links import inverse_link
 from sklearn_blr.likelihoods.probabilities import Probabilities
 from sklearn_blr.likelihoods.regression_mixture import Modes
 from sklearn_blr.likelihoods.robust import target_quantile
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
+from sklearn_blr.likelihoods.starts import constant_output, least_relative_noise
 from sklearn_blr.likelihoods.traits import FitContext, Traits
+from sklearn_blr.likelihoods.updates import best_values, differenced_losses
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
 from sklearn_blr.priors.hyperpriors import PrecisionPrior
 from sklearn_blr.priors.marginal import Marginal
@@ -59,42 +54,6 @@ ERRORS_PER_LOG = 10.0
 _NO_NOISE = Precision("noise_precision", 1.0)
 # Quantiles that split the integral of the CRPS. Each costs time, and light tails need no more.
 N_CRPS_KNOTS = 13
-
-
-class RowTerms(NamedTuple):
-    """Each row's loss (n,), and the loss's gradient (n, outputs) and curvature in the outputs.
-
-    The curvature has the shape (n, outputs, outputs) if the model `is_joint`. Otherwise it is the
-    diagonal, of shape (n, outputs). If the diagonal leaves out interactions between the outputs,
-    `coupling` holds what `ObservationModel.product` needs to restore them.
-    """
-
-    loss: Array
-    gradient: Array
-    curvature: Array
-    coupling: Array | None = None
-
-
-def one_output(loss: Array, gradient: Array, curvature: Array) -> RowTerms:
-    """Return the terms of a model with one output, from three arrays of shape (n,)."""
-    return RowTerms(loss, gradient[:, None], curvature[:, None])
-
-
-def by_kind(kinds: Iterable[tuple[Array, Callable[..., RowTerms]]], *columns: Array) -> RowTerms:
-    """Return the terms of rows of several kinds, given each kind's mask (n,) and its function.
-
-    A function takes its own rows of the `columns`. Every row must be of exactly one kind.
-    """
-    xp, positions, parts = namespace(columns[0]), [], []
-    for mask, function in kinds:
-        (rows,) = xp.nonzero(mask)
-        if rows.shape[0] == mask.shape[0]:
-            return function(*columns)
-        if rows.shape[0]:
-            positions.append(rows)
-            parts.append(function(*(xp.take(column, rows, axis=0) for column in columns))[:3])
-    order = xp.argsort(xp.concat(positions))
-    return RowTerms(*(xp.take(xp.concat(own), order, axis=0) for own in zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +141,7 @@ class ObservationModel:
             return target_quantile(rows, 0.5)
         if self.traits.is_for_classes:
             return 0.0
-        return _constant_output(rows, self.traits)
+        return constant_output(rows, self.traits)
 
     # The loss, which is minus the log-likelihood
 
@@ -374,7 +333,7 @@ class ObservationModel:
         model = self
         y, weight = fits.distribution(lambda fit: values_of(fit.y))
         if self.traits.link != "identity" and not self.traits.is_for_classes:
-            model = replace(self, least_noise=_least_relative_noise(y, weight))
+            model = replace(self, least_noise=least_relative_noise(y, weight))
         model = model.at_start(fits, y, weight, output)
         assert model.learnt is not None
         return replace(model, first_point=model.learnt.point)
@@ -391,28 +350,9 @@ class ObservationModel:
         If the rows' own variances are unknown, they maximise Laplace's evidence instead. The
         hyperpriors count too. The second result is how far the values moved, in standard errors.
         """
-        learnt = self.learnt
-        assert learnt is not None
-
-        def model_at(point: Array) -> Self:
-            return self.with_values(learnt.values_at(point))
-
-        def cost(point: Array) -> float:
-            losses = _expected_losses if fits.n_effective is None else _laplace_losses
-            return losses([model_at(point)], fits)[0] + learnt.hyperprior_derivatives(point)[0]
-
-        def derivatives(point: Array) -> Derivatives:
-            if fits.n_effective is None:
-                own = model_at(point)
-                of_rows = fits.sum(lambda fit: own.value_derivatives(*fit)[:3])
-            else:
-                losses = _laplace_losses([model_at(point + s) for s in stencil(point.size)], fits)
-                gradient, hessian = (matrix @ losses for matrix in differences(point.size))
-                of_rows = losses[-1], gradient, hessian.reshape(point.size, -1)
-            return add(of_rows, learnt.hyperprior_derivatives(point))
-
-        point, distance, errors = minimize_cost(cost, derivatives, learnt)
-        stds = {p.name: float(error) for p, error in zip(learnt.parameters, errors, strict=True)}
+        assert self.learnt is not None
+        point, distance, errors = best_values(self, self.learnt, fits)
+        stds = dict(zip(self.learnt.names, errors.tolist(), strict=True))
         return replace(self.moved_to(point), log_stds=stds), distance
 
     def value_derivatives(
@@ -424,14 +364,7 @@ class ObservationModel:
         These derivatives are in the coordinates of `learnt`, and by default are finite differences.
         """
         assert self.learnt is not None
-        xp, point, size = namespace(mean), self.learnt.point, len(self.learnt.names)
-        models = (self.with_values(self.learnt.values_at(point + s)) for s in stencil(size))
-        terms = [model.expected_terms(y, mean, variance) for model in models]
-        losses = xp.stack([weight @ each.loss for each in terms])
-        gradient, hessian = (like(matrix, mean) @ losses for matrix in differences(size))
-        cross = [terms[k].gradient - terms[size + k].gradient for k in range(size)]
-        hessian = xp.reshape(hessian, (size, size))
-        return losses[-1], gradient, hessian, xp.stack(cross, axis=2) / (2 * DIFFERENCE)
+        return differenced_losses(self, self.learnt, RowFit(y, weight, mean, variance))
 
     def marginals(self) -> tuple[Marginal, ...]:
         """Return the posterior of each learnt value, as a normal in its log, cut at its bounds."""
@@ -571,77 +504,6 @@ class ObservationModel:
         return outputs
 
 
-class Likelihood(BaseEstimator):
-    """Subclass this, and define ``loss(self, y, f)``, to fit any loss.
-
-    `loss` takes two 1-D arrays, the targets and the model's outputs, and returns each row's loss.
-    The loss needs no derivative, and need not be smooth. A classifier's y is 0 or 1.
-
-    Attributes
-    ----------
-    link : "identity", "log" or "logit", default="identity"
-        For a regressor: whether the prediction is f, exp(f) or sigmoid(f).
-    calibrate : bool, default=True
-        Whether to estimate the posterior's width from the variance of the rows' gradients (a
-        sandwich estimate), because a loss has an arbitrary scale. Set it to False if the loss is
-        exactly minus a log-likelihood.
-    """
-
-    link: ClassVar[str] = "identity"
-    calibrate: ClassVar[bool] = True
-    _model: ClassVar[type[ObservationModel]]  # Each built-in likelihood sets this.
-
-    def _given_values(self) -> dict[str, Any]:
-        """Return the parameters that are not left to be learnt, after checking them."""
-        names = (each.name for each in fields(self._model) if not each.kw_only)
-        return {
-            name: checks.positive(f"likelihood__{name}", value, "None or ")
-            for name in names
-            if (value := getattr(self, name, None)) is not None
-        }
-
-    def _with_values(self, values: Mapping[str, Any]) -> Self:
-        """Return a copy with these learnt values in place of parameters of None."""
-        fitted = clone(self)
-        vars(fitted).update({n: v for n, v in values.items() if getattr(self, n, 0) is None})
-        return fitted
-
-    def _observation_model(self) -> ObservationModel:
-        """Return the observation model, with the given parameters fixed."""
-        values = self._given_values()
-        return self._model(**values, fixed=frozenset(values))
-
-
-def _expected_losses(models: Sequence[ObservationModel], fits: RowFits) -> Array:
-    """Return each model's expected loss under q, summed over the rows."""
-
-    def block(fit: RowFit) -> tuple[Array, ...]:
-        terms = (model.expected_terms(fit.y, fit.mean, fit.variance) for model in models)
-        return tuple(fit.weight @ each.loss for each in terms)
-
-    return np.array(fits.sum(block))
-
-
-def _laplace_losses(models: Sequence[ObservationModel], fits: RowFits) -> Array:
-    """Return minus each model's log evidence by Laplace's approximation, up to a constant.
-
-    Each effective parameter adds half the log of the total curvature to the loss at q's mean. For
-    normal noise this gives MacKay's update. An average variance cannot take the place of that term:
-    a heavy-tailed loss hardly feels it, and its scale would shrink with the overfitted residuals.
-    """
-
-    def block(fit: RowFit) -> tuple[Array, ...]:
-        terms = (model.terms(fit.y, fit.mean) for model in models)
-        firsts = (
-            (t.loss, t.curvature[(slice(None), *[0] * (t.curvature.ndim - 1))]) for t in terms
-        )
-        return tuple(fit.weight @ part for pair in firsts for part in pair)
-
-    assert fits.n_effective is not None
-    losses, curvatures = np.reshape(fits.sum(block), (-1, 2)).T
-    return losses + fits.n_effective / 2 * np.log(np.maximum(curvatures, 1e-300))
-
-
 def _refuse_disproportion(scale: float, target_scale: float) -> None:
     """Raise if a given noise `scale` is so far from y's that the fit would overflow."""
     if not 1 / _LARGEST_RATIO < scale / target_scale < _LARGEST_RATIO:
@@ -649,28 +511,3 @@ def _refuse_disproportion(scale: float, target_scale: float) -> None:
             f"likelihood__scale={scale:g} is out of all proportion to y, whose scale is "
             f"{target_scale:g}. Give it in the units of y, or None to learn it."
         )
-
-
-def _constant_output(rows: Source, traits: Traits) -> float:
-    """Return the constant log or logit that reproduces the total of y, nearly so if that is 0."""
-
-    def sums(batch: Batch) -> tuple[Array, Array]:
-        xp, (y, sizes) = namespace(batch.y), values_and_sizes(batch.y)
-        shift = batch.shifted(xp.zeros_like(y[:, None]))[:, 0]
-        if traits.sizes == "trials":
-            return batch.weight @ y, batch.weight @ (sizes + 0 * y)
-        weight = batch.weight * sizes
-        return weight @ y, weight @ xp.exp(shift if traits.link == "log" else 0 * shift)
-
-    total, exposure = map(float, rows.sum(sums, BlockHint(32, n_sums=2)))
-    if traits.link == "log":
-        return math.log(total if total > 0 else 0.5) - math.log(exposure)
-    extra = 0.0 if 0 < total < exposure else 0.5
-    return math.log((total + extra) / (max(exposure - total, 0.0) + extra))
-
-
-def _least_relative_noise(y: Array, weight: Array) -> float:
-    """Return `Scaling.least_noise` as a share of y's mean, for a y that is not scaled."""
-    values = scaling_of(Rows(y[:, None], y, weight), "identity", intercept=True)
-    level = values.target_center / values.target_scale
-    return values.least_noise(float(weight.sum())) / max(level, 1.0)

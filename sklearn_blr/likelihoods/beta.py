@@ -8,10 +8,10 @@ import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
-from sklearn_blr.likelihoods.base import Likelihood
 from sklearn_blr.likelihoods.elementwise import IntegratedModel
 from sklearn_blr.likelihoods.integration import add_deviations
 from sklearn_blr.likelihoods.links import link_function, logit_normal_moments
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import HalfCauchy

@@ -9,11 +9,11 @@ import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
-from sklearn_blr.likelihoods.base import Likelihood
 from sklearn_blr.likelihoods.elementwise import IntegratedModel
 from sklearn_blr.likelihoods.integration import add_deviations
 from sklearn_blr.likelihoods.links import logit_normal_moments
 from sklearn_blr.likelihoods.logistic import expected_softplus_terms, softplus_terms
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import Traits
 
 _TRAITS = Traits(

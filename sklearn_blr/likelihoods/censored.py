@@ -13,10 +13,11 @@ import numpy as np
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.data import Source
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms, by_kind, one_output
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.integration import quadrature_terms
 from sklearn_blr.likelihoods.log_normal import NormalModel
 from sklearn_blr.likelihoods.row_fits import RowFits
+from sklearn_blr.likelihoods.row_terms import RowTerms, by_kind, one_output
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.likelihoods.two_outputs import pair_terms
 from sklearn_blr.likelihoods.wrappers import WrappedModel, Wrapper

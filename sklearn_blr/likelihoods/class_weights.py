@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sklearn_blr.backend import Array, clip, like, namespace
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.softmax import contrasts, one_hot
 
 _TINY = 1e-300  # Added to denominators, to avoid 0 / 0 in a row whose class is certain.

@@ -16,10 +16,11 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, clip, like, namespace
 from sklearn_blr.data import Source
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.links import link_function
 from sklearn_blr.likelihoods.robust import robust_std
 from sklearn_blr.likelihoods.row_fits import RowFit, RowFits, smoothing_variance
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import LogUniform

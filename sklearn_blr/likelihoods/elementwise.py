@@ -14,8 +14,9 @@ from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.quadrature import hermite_rule
 from sklearn_blr.data.target import values_and_sizes
-from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, ObservationModel
 from sklearn_blr.likelihoods.integration import quadrature_terms
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 
 # Pairs of the output's sd, in widths of the likelihood, and the number of Gauss-Hermite nodes that
 # integrate the cdf up to that sd. A wider output takes the nodes below on each side of y's own.

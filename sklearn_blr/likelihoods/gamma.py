@@ -10,10 +10,10 @@ import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace, to_host
 from sklearn_blr.backend import special as sf
-from sklearn_blr.likelihoods.base import Likelihood
 from sklearn_blr.likelihoods.elementwise import ElementwiseModel
 from sklearn_blr.likelihoods.hyperpriors import HalfCauchyVariance
 from sklearn_blr.likelihoods.log_ratio import LogRatio, log_peak, rough_log_amounts
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 

@@ -13,7 +13,9 @@ from scipy.special import chdtri, ndtr
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.target import values_and_sizes
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.public import Likelihood
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter, Precision
 from sklearn_blr.priors.hyperpriors import GammaVariance, PrecisionPrior

@@ -12,8 +12,10 @@ import numpy as np
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.data import Source
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.integration import LOG_CUTOFF, add_deviations, normal_mixture
+from sklearn_blr.likelihoods.public import Likelihood
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.likelihoods.two_outputs import as_curvature, draws_of_pair, pair_moments
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from sklearn_blr.backend import Array
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.integration import expected_ramp, output_std
+from sklearn_blr.likelihoods.public import Likelihood
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.traits import Traits
 
 _TRAITS = Traits(

@@ -10,10 +10,11 @@ import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
-from sklearn_blr.likelihoods.base import SCALE_RANGE, Likelihood
+from sklearn_blr.likelihoods.base import SCALE_RANGE
 from sklearn_blr.likelihoods.elementwise import ElementwiseModel
 from sklearn_blr.likelihoods.hyperpriors import WeakStd
 from sklearn_blr.likelihoods.links import inverse_link, link_function
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 

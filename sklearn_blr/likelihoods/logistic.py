@@ -12,13 +12,15 @@ from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.fusion import fused
 from sklearn_blr.backend.quadrature import gauss_hermite, logistic_mixture, logistic_normal
 from sklearn_blr.data import Rows
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.probabilities import (
     N_BINARY_NODES,
     BinaryNormal,
     Probabilities,
     class_entropy,
 )
+from sklearn_blr.likelihoods.public import Likelihood
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.softmax import LOGIT_TRAITS, softmax_model
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 

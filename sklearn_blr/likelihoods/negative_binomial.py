@@ -12,9 +12,11 @@ from scipy import special
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend.special import betaln
-from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, Likelihood, RowTerms
+from sklearn_blr.likelihoods.base import QUADRATURE_SLACK
 from sklearn_blr.likelihoods.counts import CountModel
 from sklearn_blr.likelihoods.logistic import softplus_terms
+from sklearn_blr.likelihoods.public import Likelihood
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import HalfCauchy

@@ -14,10 +14,12 @@ from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.quadrature import hermite_rule, logistic_normal
 from sklearn_blr.data import BlockHint, Rows, Source
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel, RowTerms, one_output
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.logistic import expected_softplus_terms, softplus_terms
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxOverPoints, class_entropy
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.row_fits import RowFits
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.softmax import one_hot
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter

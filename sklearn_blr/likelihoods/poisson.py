@@ -11,8 +11,9 @@ import numpy as np
 from sklearn_blr.backend import Array, as_float, namespace
 from sklearn_blr.backend.fusion import fused
 from sklearn_blr.backend.special import gammaln
-from sklearn_blr.likelihoods.base import Likelihood, RowTerms, one_output
 from sklearn_blr.likelihoods.counts import CountModel
+from sklearn_blr.likelihoods.public import Likelihood
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.traits import Traits
 
 _TRAITS = Traits(

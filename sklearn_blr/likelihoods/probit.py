@@ -14,13 +14,14 @@ from sklearn_blr.backend import Array, clip, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.quadrature import gauss_hermite
 from sklearn_blr.data import Rows
-from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, Likelihood, ObservationModel
+from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, ObservationModel
 from sklearn_blr.likelihoods.probabilities import (
     N_BINARY_NODES,
     BinaryNormal,
     Probabilities,
     class_entropy,
 )
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import Traits
 
 _TRAITS = Traits("probit", "probit", support="classes", convex=True)

@@ -8,16 +8,12 @@ from typing import Any, Self
 
 from sklearn_blr.backend import Array, checks, namespace
 from sklearn_blr.data import Source
-from sklearn_blr.likelihoods.base import (
-    SCALE_RANGE,
-    Likelihood,
-    ObservationModel,
-    RowTerms,
-    one_output,
-)
+from sklearn_blr.likelihoods.base import SCALE_RANGE, ObservationModel
 from sklearn_blr.likelihoods.integration import expected_ramp, output_std
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.robust import target_quantile
 from sklearn_blr.likelihoods.row_fits import RowFits, residual_std
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.student_t import StudentTModel
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter

@@ -11,8 +11,9 @@ import numpy as np
 from sklearn.base import clone
 
 from sklearn_blr.backend import checks
-from sklearn_blr.likelihoods.base import Likelihood, ObservationModel
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.custom import CUSTOM_NAME, CustomModel
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
 BUILT_IN = dict[str, type[Likelihood]]()  # by name; the package fills it as it is imported

@@ -22,8 +22,9 @@ from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.data import Rows
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxOverPoints, class_entropy
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 
 LOGIT_TRAITS = Traits("logistic", "logit", support="classes", multiclass=True, convex=True)

@@ -18,10 +18,7 @@ from sklearn_blr.likelihoods.base import (
     N_CRPS_KNOTS,
     QUADRATURE_SLACK,
     SCALE_RANGE,
-    Likelihood,
     ObservationModel,
-    RowTerms,
-    one_output,
 )
 from sklearn_blr.likelihoods.integration import (
     LOG_CUTOFF,
@@ -30,9 +27,11 @@ from sklearn_blr.likelihoods.integration import (
     quadrature_terms,
 )
 from sklearn_blr.likelihoods.log_ratio import log_peak
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.regression_mixture import Modes, best_lines
 from sklearn_blr.likelihoods.robust import robust_std
 from sklearn_blr.likelihoods.row_fits import RowFits
+from sklearn_blr.likelihoods.row_terms import RowTerms, one_output
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import GammaPrior, HalfCauchyStd

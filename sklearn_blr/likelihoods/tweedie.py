@@ -11,9 +11,9 @@ import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
-from sklearn_blr.likelihoods.base import Likelihood
 from sklearn_blr.likelihoods.elementwise import IntegratedModel
 from sklearn_blr.likelihoods.hyperpriors import Parabolic
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter

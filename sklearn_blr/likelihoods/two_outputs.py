@@ -11,8 +11,8 @@ import numpy as np
 
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend.quadrature import hermite_rule
-from sklearn_blr.likelihoods.base import RowTerms
 from sklearn_blr.likelihoods.integration import LEAST_RELATIVE_STD, n_nodes_for
+from sklearn_blr.likelihoods.row_terms import RowTerms
 
 _MOST_NODES = 16  # along each output. A row has the product of the two numbers.
 

@@ -9,9 +9,9 @@ from typing import ClassVar
 import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
-from sklearn_blr.likelihoods.base import Likelihood
 from sklearn_blr.likelihoods.elementwise import ElementwiseModel
 from sklearn_blr.likelihoods.log_ratio import LogRatio, rough_log_amounts
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import HalfCauchyStd

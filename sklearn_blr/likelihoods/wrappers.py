@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self
 from sklearn.base import clone
 
 from sklearn_blr.backend import checks
-from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, Likelihood, ObservationModel
+from sklearn_blr.likelihoods.base import QUADRATURE_SLACK, ObservationModel
+from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.registry import BUILT_IN
 from sklearn_blr.likelihoods.traits import FitContext
 from sklearn_blr.priors.hyperparameters import Hyperparameter

@@ -13,10 +13,11 @@ import numpy as np
 from sklearn_blr.backend import Array, as_float, like, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.quadrature import hermite_rule
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms, by_kind
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.counts import CountModel
 from sklearn_blr.likelihoods.integration import MAX_EXPONENT
 from sklearn_blr.likelihoods.logistic import expected_softplus_terms, softplus_terms
+from sklearn_blr.likelihoods.row_terms import RowTerms, by_kind
 from sklearn_blr.likelihoods.traits import FitContext, Traits
 from sklearn_blr.likelihoods.two_outputs import (
     as_curvature,

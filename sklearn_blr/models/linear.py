@@ -19,8 +19,9 @@ from sklearn_blr.families.covariance import RowForms, SymmetricMatrix
 from sklearn_blr.families.covariance.dense import FLOAT32_INFLATION
 from sklearn_blr.families.covariance.row_forms import MIN_BLOCK_ROWS
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.row_fits import RowFits
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.models.base import DataTerm
 from sklearn_blr.rule import Natural
 

@@ -17,7 +17,7 @@ from sklearn_blr.backend.linalg import identity, rounded_cholesky
 from sklearn_blr.backend.special import log_sum_exp
 from sklearn_blr.data import Rows
 from sklearn_blr.families.fitted import Draws, LowRankGaussian
-from sklearn_blr.likelihoods.base import RowTerms
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.traits import FitContext
 from sklearn_blr.models.linear_outputs import LinearOutputs
 from sklearn_blr.result import Component, FitResult

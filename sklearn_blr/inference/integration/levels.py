@@ -20,7 +20,8 @@ from scipy import sparse
 
 from sklearn_blr.backend import Array
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_terms import RowTerms
 
 # The nodes along each axis, by the number of a level's weights. A level whose outcomes are all the
 # same has a skewed posterior, so a few would not do.

@@ -21,7 +21,8 @@ from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import DenseMatrix
 from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.inference.problem import Problem
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.priors.features import SHARED_SCALE

@@ -26,7 +26,8 @@ from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.data.target import values_of
 from sklearn_blr.families.covariance import Dense, DenseMatrix
 from sklearn_blr.inference.stream.cell_targets import cell_values, target_of_cells
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.likelihoods.traits import Traits
 
 # The nodes along each dimension of a product rule, by the number of dimensions. Well separated

@@ -17,7 +17,8 @@ from typing import NamedTuple, Self
 from sklearn_blr.backend import Array, like, namespace, read_back
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.kalman.smoother import Drift, Smoothed, smooth
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.loop import Progress, run, silent, step
 from sklearn_blr.rule import Natural
 from sklearn_blr.solvers.backtracking import backtrack, halved_rates

@@ -16,8 +16,9 @@ from sklearn_blr.data.scaling import Design
 from sklearn_blr.data.source import add
 from sklearn_blr.families.covariance import DenseMatrix
 from sklearn_blr.families.data_site import DataSite
-from sklearn_blr.likelihoods.base import ObservationModel, RowTerms
+from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.row_fits import RowFits
+from sklearn_blr.likelihoods.row_terms import RowTerms
 from sklearn_blr.models.network.architecture import Network, Trace
 from sklearn_blr.rule import Natural
 
