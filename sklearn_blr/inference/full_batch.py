@@ -14,12 +14,14 @@ from sklearn_blr.backend.blocks import borrow_blas_threads
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import Dense, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
+from sklearn_blr.inference.hyperparameters.coupling import with_coupling
 from sklearn_blr.inference.hyperparameters.likelihood import learn_likelihood
 from sklearn_blr.inference.hyperparameters.mackay import look_ahead
 from sklearn_blr.inference.hyperparameters.second_optimum import try_weaker_prior
 from sklearn_blr.inference.initialize import first_gaussian
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.inference.sandwich import sandwich_covariance
+from sklearn_blr.inference.tall import fit_tall
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.models.linear import LinearModel
 from sklearn_blr.priors.features import SHARED_SCALE
@@ -89,6 +91,9 @@ def fit_full_batch(problem: Problem, start: FitResult | None) -> Component:
     uses_one_thread = is_large and is_small_block and rows.device.is_host
     with borrow_blas_threads() if uses_one_thread else nullcontext():
         device = _posterior_device(problem, structure.block_size(n_weights))
+        is_plain = may_subsample and start is None and not settings.has_hierarchy
+        if is_plain and device == HOST and (found := fit_tall(problem, objective, options)):
+            return with_coupling(_component(problem, *found[:2]), found[2])
         q, scales = first_gaussian(problem, objective, start, device, may_subsample=may_subsample)
         _digits(q)  # Refuse a singular problem before the long work.
         if problem.likelihood.learnt is None:

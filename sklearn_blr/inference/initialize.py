@@ -165,6 +165,8 @@ def subsample_start(objective: Objective, q: Gaussian, scales: Scales, stride: i
     """
     model, rows = objective.model, objective.rows
     assert isinstance(model, LinearModel)
+    model = replace(model, likelihood=model.likelihood.up_to_constant)
+    objective = replace(objective, model=model)
     if isinstance(rows, Rows) and model.likelihood.n_outputs == 1:
         scores = constant_scores(model.likelihood, rows, stride)
         if is_concentrated(scores):

@@ -52,6 +52,8 @@ _SCALE_TOLERANCE = 0.02
 ERRORS_PER_LOG = 10.0
 # The `noise` of a likelihood whose loss is not multiplied by a precision.
 _NO_NOISE = Precision("noise_precision", 1.0)
+# So many rows are enough to choose the values that a fit starts from.
+_STARTING_ROWS = 3000
 # Quantiles that split the integral of the CRPS. Each costs time, and light tails need no more.
 N_CRPS_KNOTS = 13
 
@@ -163,6 +165,11 @@ class ObservationModel:
     def n_logits(self) -> int:
         """How many logits one row's expected loss evaluates, or 0 if that cost is negligible."""
         return 0
+
+    @property
+    def up_to_constant(self) -> ObservationModel:
+        """A model whose loss may leave out costly terms that do not depend on the outputs."""
+        return self
 
     def pointwise(self, y: Array, f: Array) -> tuple[Array, Array, Array]:
         """Return the loss and its first two derivatives in f, element by element.
@@ -342,6 +349,10 @@ class ObservationModel:
         """Return the model with its starting values. y and `weight` describe y's distribution."""
         # Under a log link, a constant y would send the values to a bound, so they stay as they are.
         can_learn = y.max() > y.min() or self.traits.link == "identity"
+        rows = fits.cache
+        if self.traits.is_coupled and not (rows.is_weighted or rows.is_partitioned):
+            # The stride is odd, because an even one would see only one of two alternating kinds.
+            fits = replace(fits, cache=rows.every(rows.n_rows // _STARTING_ROWS | 1))
         return self.updated(fits)[0] if can_learn else self
 
     def updated(self, fits: RowFits) -> tuple[Self, float]:

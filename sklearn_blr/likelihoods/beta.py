@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
+from sklearn_blr.backend.quadrature import hermite_rule
 from sklearn_blr.likelihoods.elementwise import IntegratedModel
-from sklearn_blr.likelihoods.integration import add_deviations
+from sklearn_blr.likelihoods.integration import add_deviations, n_nodes_for, quadrature_terms
 from sklearn_blr.likelihoods.links import link_function, logit_normal_moments
 from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.traits import Traits
@@ -34,9 +36,8 @@ _DIFFERENCE = 1e-4  # the step of a central difference of the cdf, in widths of 
 def _trigamma(x: Array) -> Array:
     """Return the second derivative of log Gamma, to five digits, which is enough for a step."""
     shifted = 1 / (x + 2)
-    return (
-        x**-2 + (x + 1) ** -2 + shifted * (1 + shifted * (0.5 + shifted * (1 - shifted**2 / 5) / 6))
-    )
+    series = shifted * (1 + shifted * (0.5 + shifted * (1 - shifted**2 / 5) / 6))
+    return (1 / x) ** 2 + (1 / (x + 1)) ** 2 + series
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,63 @@ class BetaModel(IntegratedModel):
         second = self.precision / (1 + odds)
         return odds * second, second
 
+    def _loss_and_slope(self, logit: Array, first: Array, second: Array) -> tuple[Array, Array]:
+        loss = sf.gammaln(first) + sf.gammaln(second) - first * logit
+        return loss, self._slope(logit, first, second)
+
+    def _slope(self, logit: Array, first: Array, second: Array) -> Array:
+        return first * second / self.precision * (sf.digamma(first) - sf.digamma(second) - logit)
+
     def kernel(self, y: Array, size: Array, f: Array) -> tuple[Array, Array, Array]:
         """Return the terms with the Fisher information as the curvature."""
         first, second = self._shapes(f)
-        logit, rate = link_function("logit", y), first * second / self.precision
-        loss = sf.gammaln(first) + sf.gammaln(second) - first * logit
-        slope = rate * (sf.digamma(first) - sf.digamma(second) - logit)
-        return loss, slope, rate**2 * (_trigamma(first) + _trigamma(second))
+        curvature = (first * second / self.precision) ** 2 * (_trigamma(first) + _trigamma(second))
+        return *self._loss_and_slope(link_function("logit", y), first, second), curvature
+
+    def expected_kernel(
+        self, y: Array, size: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array]:
+        logit = link_function("logit", y)
+        return quadrature_terms(
+            lambda f: self._loss_and_slope(logit, *self._shapes(f)),
+            mean[:, None],
+            variance[:, None],
+            self.width,
+        )
+
+    def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        model = self.with_values(values)
+        first, second = model._shapes(outputs[0])
+        kernel = sf.gammaln(first) + sf.gammaln(second) - first * link_function("logit", y)
+        return kernel + model.normalizer(y, 1.0)
+
+    def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
+        model = self.with_values(values)
+        return model._slope(link_function("logit", y), *model._shapes(outputs))
+
+    def value_derivatives(
+        self, y: Array, weight: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return the derivatives in closed form, which takes a third of the gamma functions."""
+        xp, precision = namespace(mean), like(self.precision, mean)
+        std = xp.sqrt(xp.maximum(variance[:, 0], 0.0))
+        # Half the usual nodes are as accurate here, because no derivative is taken of their sum.
+        nodes, weights = hermite_rule(max(n_nodes_for(std) // 2, 2), mean)
+        first, second = self._shapes(mean[:, 0] + nodes[:, None] * std)
+        logit, total = link_function("logit", y), sf.digamma(precision)
+        loss = weights @ (sf.gammaln(first) + sf.gammaln(second) - first * logit)
+        by_first = sf.digamma(first) - total - xp.log(y)
+        by_second = sf.digamma(second) - total - xp.log1p(-y)
+        bends = first * _trigamma(first), second * _trigamma(second)
+        gradient = weights @ (first * by_first + second * by_second) @ weight
+        hessian = first * bends[0] + second * bends[1] - precision**2 * _trigamma(precision)
+        cross = first * second / precision * (by_first - by_second + bends[0] - bends[1])
+        return (
+            weight @ (loss + self.normalizer(y, 1.0)),
+            xp.reshape(gradient, (1,)),
+            xp.reshape(gradient + weights @ hessian @ weight, (1, 1)),
+            (weights @ cross)[:, None, None],
+        )
 
     def normalizer(self, y: Array, size: Array) -> Array:
         xp = namespace(y)

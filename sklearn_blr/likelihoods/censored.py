@@ -20,6 +20,7 @@ from sklearn_blr.likelihoods.row_fits import RowFits
 from sklearn_blr.likelihoods.row_terms import RowTerms, by_kind, one_output
 from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.likelihoods.two_outputs import pair_terms
+from sklearn_blr.likelihoods.weibull import WeibullModel
 from sklearn_blr.likelihoods.wrappers import WrappedModel, Wrapper
 
 _LEAST_LOG_MASS = -690.0  # A smaller tail underflows.
@@ -131,7 +132,30 @@ class CensoredModel(WrappedModel):
         spread = 0.0 if variance is None else variance[:, 0]
         return one_output(*inner.survival_terms(y[:, 1], mean[:, 0], spread))
 
+    def _events(self, y: Array) -> Array | None:
+        """Return 1 for an event and 0 for a survival, if one formula serves all rows."""
+        xp, is_seen = namespace(y), y[:, 1] == y[:, 2]
+        if isinstance(self.inner, WeibullModel) and bool(xp.all(is_seen | xp.isinf(y[:, 2]))):
+            return xp.astype(is_seen, xp.float64)
+        return None
+
+    def _hazard_terms(self, y: Array, mean: Array, variance: Array, events: Array) -> RowTerms:
+        assert isinstance(self.inner, WeibullModel)
+        loss, *derivatives = self.inner.hazard_terms(y[:, 0], mean[:, 0], variance, events)
+        return one_output(loss + events * self.inner.normalizer(y[:, 0], 1.0), *derivatives)
+
+    def value_derivatives(
+        self, y: Array, weight: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        if (events := self._events(y)) is None:
+            return super().value_derivatives(y, weight, mean, variance)
+        assert isinstance(self.inner, WeibullModel)
+        return self.inner.survival_derivatives(y[:, 0], weight, mean, variance, events)
+
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
+        if (events := self._events(y)) is not None:
+            return self._hazard_terms(y, mean, as_float(variance[:, 0]), events)
+
         def seen(y: Array, mean: Array, variance: Array) -> RowTerms:
             return self.inner.expected_terms(y[:, 0], mean, variance)
 
@@ -149,8 +173,11 @@ class CensoredModel(WrappedModel):
                 return terms._replace(curvature=seen(y, outputs).curvature)
             return terms._replace(curvature=xp.abs(terms.curvature))
 
-        kinds = self._kinds(y, seen, self._survived, between)
-        terms = by_kind(kinds, as_float(y), as_float(outputs))
+        if (events := self._events(y)) is not None:
+            terms = self._hazard_terms(as_float(y), as_float(outputs), 0.0, events)
+        else:
+            kinds = self._kinds(y, seen, self._survived, between)
+            terms = by_kind(kinds, as_float(y), as_float(outputs))
         return RowTerms(*(namespace(outputs).astype(t, outputs.dtype) for t in terms[:3]))
 
     def _for_chains(

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from sklearn_blr.backend import Array, like, namespace
 from sklearn_blr.backend import special as sf
+from sklearn_blr.data.target import values_and_sizes
 from sklearn_blr.likelihoods.elementwise import IntegratedModel
 from sklearn_blr.likelihoods.hyperpriors import Parabolic
 from sklearn_blr.likelihoods.public import Likelihood
-from sklearn_blr.likelihoods.row_fits import RowFits
+from sklearn_blr.likelihoods.row_fits import RowFit, RowFits
 from sklearn_blr.likelihoods.traits import Traits
+from sklearn_blr.likelihoods.updates import differenced_losses
 from sklearn_blr.priors.hyperparameters import Hyperparameter
 from sklearn_blr.priors.hyperpriors import LogUniform
 
@@ -60,6 +62,7 @@ class TweedieModel(IntegratedModel):
 
     power: float = 1.5
     dispersion: float = 1.0
+    is_normalized: bool = field(default=True, kw_only=True, repr=False)
     slack: ClassVar[float] = 0.0
 
     @property
@@ -88,6 +91,10 @@ class TweedieModel(IntegratedModel):
         }
         return self.with_values(values)
 
+    @property
+    def up_to_constant(self) -> Self:
+        return replace(self, is_normalized=False)
+
     def kernel(self, y: Array, size: Array, f: Array) -> tuple[Array, Array, Array]:
         return self.expected_kernel(y, size, f, 0.0)
 
@@ -103,17 +110,50 @@ class TweedieModel(IntegratedModel):
     def normalizer(self, y: Array, size: Array) -> Array:
         """Return minus the log of the series of Dunn and Smyth (2005), or 0 where y is 0."""
         xp, is_positive = namespace(y), y > 0
-        power, dispersion = like(self.power, y), like(self.dispersion, y)
-        shape = (2 - power) / (power - 1)  # of each part
-        normalizers = xp.zeros_like(y * power * dispersion)
-        if bool(xp.any(is_positive)):
-            # Only the positive rows take part. The chains' values lead the rows' axis.
-            log_y, sizes = xp.log(y[is_positive]), (size + 0 * y)[is_positive]
-            log_count = (2 - power) * log_y - xp.log(dispersion * (2 - power) / sizes)
-            series = _log_series(xp.minimum(log_count, math.log(_LARGEST_COUNT)), shape)
+        normalizers = xp.zeros_like(y * like(self.power * self.dispersion, y))
+        if self.is_normalized and bool(xp.any(is_positive)):
+            log_y, _, logs = self._series(y, size)
             is_positive = xp.broadcast_to(is_positive, normalizers.shape)
-            normalizers[is_positive] = xp.reshape(log_y - series, (-1,))
+            normalizers[is_positive] = xp.reshape(log_y - sf.log_sum_exp(logs, axis=0), (-1,))
         return normalizers
+
+    def _series(self, y: Array, size: Array) -> tuple[Array, Array, Array]:
+        """Return the log of each positive y, and its series as `_log_terms` does."""
+        xp, is_positive = namespace(y), y > 0
+        power, dispersion = like(self.power, y), like(self.dispersion, y)
+        log_y, sizes = xp.log(y[is_positive]), (size + 0 * y)[is_positive]
+        # The chains' values lead the rows' axis.
+        log_count = (2 - power) * log_y - xp.log(dispersion * (2 - power) / sizes)
+        shape = (2 - power) / (power - 1)  # of each part
+        return log_y, *_log_terms(xp.minimum(log_count, math.log(_LARGEST_COUNT)), shape)
+
+    def value_derivatives(
+        self, y: Array, weight: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return the derivatives, in closed form if the power is given."""
+        assert self.learnt is not None
+        xp = namespace(mean)
+        if "power" not in self.fixed:
+            # The dispersion has the units of y ** (2 - power). In large or small units, a step in
+            # the power alone would change the variance too much for a finite difference.
+            axes = np.eye(len(self.learnt.names))
+            axes[0, 1:] = -self.power * float(xp.mean(mean))
+            return differenced_losses(self, self.learnt, RowFit(y, weight, mean, variance), axes)
+        y, size = values_and_sizes(y)
+        losses, slopes, _ = self.expected_kernel(y, size, mean[:, 0], variance[:, 0])
+        loss = weight @ losses
+        gradient, hessian = -loss, loss
+        if bool(xp.any(y > 0)):
+            # The series' derivatives are the mean and the variance of the number of parts, given y.
+            (log_y, counts, logs), own = self._series(y, size), weight[y > 0]
+            largest = xp.max(logs, axis=0)
+            terms, excess = xp.exp(logs - largest), counts - counts[0, :]
+            total, terms = xp.sum(terms, axis=0), terms * excess
+            first, second = (xp.sum(each, axis=0) / total for each in (terms, terms * excess))
+            loss = loss + own @ (log_y - largest - xp.log(total))
+            gradient = gradient + own @ (counts[0, :] + first) / (self.power - 1)
+            hessian = hessian - own @ (second - first**2) / (self.power - 1) ** 2
+        return loss, xp.reshape(gradient, (1,)), xp.reshape(hessian, (1, 1)), -slopes[:, None, None]
 
     def is_possible(self, y: Array, size: Array) -> Array:
         return y >= 0
@@ -177,8 +217,8 @@ class TweedieModel(IntegratedModel):
         return relative * xp.exp(center + widening) / positive
 
 
-def _log_series(log_peak: Array, shape: Array) -> Array:
-    """Return the log of the sum over j of ``z**j / (j! Gamma(j shape))``.
+def _log_terms(log_peak: Array, shape: Array) -> tuple[Array, Array]:
+    """Return the counts j, on a new first axis, and the logs of ``z**j / (j! Gamma(j shape))``.
 
     The largest term is near j = exp(`log_peak`), which determines z.
     """
@@ -192,11 +232,11 @@ def _log_series(log_peak: Array, shape: Array) -> Array:
 
     if not n_terms <= _MOST_TERMS:
         counts, stride = _spaced_counts(peak, variance)
-        logs = log_term(counts, shape[..., None], log_z[..., None]) + xp.log(stride)
-        return sf.log_sum_exp(logs, axis=-1)[..., 0]
+        counts = xp.moveaxis(counts, -1, 0)
+        return counts, log_term(counts, shape, log_z) + xp.log(stride[..., 0])
     # All rows share these counts, so the gamma functions cost nothing.
     counts = xp.reshape(like(np.arange(1, int(n_terms) + 1), peak), (-1,) + (1,) * peak.ndim)
-    return sf.log_sum_exp(log_term(counts, shape, log_z), axis=0)[0, ...]
+    return counts, log_term(counts, shape, log_z)
 
 
 class Tweedie(Likelihood):

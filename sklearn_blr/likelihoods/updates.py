@@ -61,17 +61,22 @@ def best_values(model: Learnable, learnt: Coordinates, fits: RowFits) -> Minimum
 
 
 def differenced_losses(
-    model: Learnable, learnt: Coordinates, fit: RowFit
+    model: Learnable, learnt: Coordinates, fit: RowFit, axes: Array | None = None
 ) -> tuple[Array, Array, Array, Array]:
-    """Return what `ObservationModel.value_derivatives` does, by finite differences."""
+    """Return what `ObservationModel.value_derivatives` does, by finite differences.
+
+    They are taken along the rows of `axes`, (P, P), which by default are the coordinates' own.
+    """
     xp, point, size = namespace(fit.mean), learnt.point, len(learnt.names)
-    models = (model.with_values(learnt.values_at(point + s)) for s in stencil(size))
+    axes = np.eye(size) if axes is None else axes
+    models = (model.with_values(learnt.values_at(point + s)) for s in stencil(size) @ axes)
     terms = [each.expected_terms(fit.y, fit.mean, fit.variance) for each in models]
     losses = xp.stack([fit.weight @ each.loss for each in terms])
     gradient, hessian = (like(matrix, fit.mean) @ losses for matrix in differences(size))
     cross = [terms[k].gradient - terms[size + k].gradient for k in range(size)]
-    hessian = xp.reshape(hessian, (size, size))
-    return losses[-1], gradient, hessian, xp.stack(cross, axis=2) / (2 * DIFFERENCE)
+    back = like(np.linalg.inv(axes).T, fit.mean)
+    hessian = back.T @ xp.reshape(hessian, (size, size)) @ back
+    return losses[-1], gradient @ back, hessian, xp.stack(cross, axis=2) @ back / (2 * DIFFERENCE)
 
 
 def _expected_losses(models: Sequence[Learnable], fits: RowFits) -> Array:

@@ -58,7 +58,7 @@ class WeibullModel(ElementwiseModel):
     def width(self) -> float:
         return 1 / self.shape
 
-    def _hazard_terms(
+    def hazard_terms(
         self, y: Array, mean: Array, variance: Array, events: Array
     ) -> tuple[Array, Array, Array]:
         """Return the expected kernel, where `events` is 1 for a time and 0 for a lower bound."""
@@ -68,18 +68,36 @@ class WeibullModel(ElementwiseModel):
         return hazard - events * log_hazard, shape * (events - hazard), shape**2 * hazard
 
     def kernel(self, y: Array, size: Array, f: Array) -> tuple[Array, Array, Array]:
-        return self._hazard_terms(y, f, 0.0, 1.0)
+        return self.hazard_terms(y, f, 0.0, 1.0)
 
     def expected_kernel(
         self, y: Array, size: Array, mean: Array, variance: Array
     ) -> tuple[Array, Array, Array]:
-        return self._hazard_terms(y, mean, variance, 1.0)
+        return self.hazard_terms(y, mean, variance, 1.0)
 
     def normalizer(self, y: Array, size: Array) -> Array:
         return namespace(y).log(y / self.shape)
 
+    def value_derivatives(
+        self, y: Array, weight: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        return self.survival_derivatives(y, weight, mean, variance, 1.0)
+
+    def survival_derivatives(
+        self, y: Array, weight: Array, mean: Array, variance: Array, events: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return `value_derivatives` in closed form, for `events` as in `hazard_terms`."""
+        xp, spread = namespace(mean), self.shape**2 * variance[:, 0]
+        log_hazard = self.shape * (xp.log(y) - mean[:, 0])
+        hazard, rate = xp.exp(log_hazard + spread / 2), log_hazard + spread
+        loss = weight @ (hazard + events * (self.normalizer(y, 1.0) - log_hazard))
+        gradient = weight @ (hazard * rate - events * (1 + log_hazard))
+        hessian = weight @ (hazard * (rate * (rate + 1) + spread) - events * log_hazard)
+        cross = self.shape * (events - hazard * (1 + rate))
+        return loss, xp.reshape(gradient, (1,)), xp.reshape(hessian, (1, 1)), cross[:, None, None]
+
     def survival_terms(self, y: Array, mean: Array, variance: Array) -> tuple[Array, Array, Array]:
-        return self._hazard_terms(y, mean, variance, 0.0)
+        return self.hazard_terms(y, mean, variance, 0.0)
 
     def log_tails(self, y: Array, *outputs: Array) -> tuple[Array, Array, Array]:
         (f,) = outputs

@@ -76,6 +76,11 @@ def updated_likelihood(
     return best, ERRORS_PER_LOG * gap * (gap > _STREAM_TOLERANCE)
 
 
+def value_tolerance(options: SolverOptions) -> float:
+    """Return the change, in standard errors, at which the likelihood's values have converged."""
+    return max(_TOLERANCE_RATIO * options.tolerance, _LEAST_TOLERANCE)
+
+
 def learn_likelihood(
     problem: Problem,
     objective: Objective,
@@ -91,7 +96,7 @@ def learn_likelihood(
     curve: list[float] = []
     n_rejected = 0
     tolerance = max(options.tolerance, _ROUGHEST_TOLERANCE)
-    outer_tolerance = max(_TOLERANCE_RATIO * options.tolerance, _LEAST_TOLERANCE)
+    outer_tolerance = value_tolerance(options)
     extrapolation = _Aitken()
     while True:
         run_options = replace(

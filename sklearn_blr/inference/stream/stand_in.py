@@ -265,4 +265,6 @@ class StandIn:
     def row_fits(self) -> Rows:
         """Return the nodes as the rows of `RowFits`, to learn the likelihood from."""
         y, mean, variance = self._nodes
+        if self.likelihood.is_joint:  # A fit's own rows then have a covariance matrix each.
+            variance = (variance[..., None] * np.eye(mean.shape[1])).reshape(len(y), -1)
         return Rows(np.hstack([mean, variance]), y, self._node_weights)
