@@ -55,6 +55,15 @@ def cell_labels(y: Array, traits: Traits) -> Array:
     return labels + _N_KINDS * bins.astype(int)
 
 
+def are_one_sided(labels: Array) -> bool:
+    """Return whether all rows with these labels are censored on the same side."""
+    return any(np.all(labels % _N_KINDS == kind) for kind in (_ABOVE, _BELOW))
+
+
+def are_extra_zeros(labels: Array) -> bool:
+    return bool(np.all(labels % _N_KINDS == _ZERO))
+
+
 def target_of_cells(values: Array, labels: Array, traits: Traits) -> Array:
     """Return y in the form of the fit, from Gaussian `values` of cells with these `labels`."""
     y = np.where(labels % _N_KINDS == _ZERO, 0.0, _transform(traits)[1](values))

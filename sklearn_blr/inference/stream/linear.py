@@ -27,11 +27,13 @@ from sklearn_blr.inference.linear import Undetermined
 from sklearn_blr.inference.plan import plan
 from sklearn_blr.inference.problem import AccumulatedSite, Problem, build_problem
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream.cell_targets import are_one_sided
 from sklearn_blr.inference.stream.diagonal import fit_diagonal
 from sklearn_blr.inference.stream.past import accumulated_site, moved, rescaled_site
 from sklearn_blr.inference.stream.stand_in import StandIn
 from sklearn_blr.inference.stream.summary import Summary, cells_with, n_cell_columns, scaling_with
 from sklearn_blr.inference.warm_start import warm_mean
+from sklearn_blr.priors.features import WEAK_PRECISION
 from sklearn_blr.result import FitResult
 
 # The rows are fitted again if carrying the site would move the weights by more than this many sds,
@@ -60,6 +62,8 @@ def refit_linear(
             scaling = scaling_with(rows, settings, past.scaling, past.weight)
             past = rescaled_site(past, scaling, settings)
         problem = build_problem(rows, past.scaling, settings, past)
+    if settings.traits.has_bounds and are_one_sided(summary.labels_with(rows, settings.traits)):
+        problem = _with_finite_intercept(problem, discards=discards)
     is_exact = settings.traits.conjugate and problem.settings.covariance_type != "diag"
     # Without a warm start, these results are exactly those of `fit`, and take no longer.
     is_cold = is_exact
@@ -83,6 +87,21 @@ def refit_linear(
         kind = kind_for(size, max(settings.n_classes, 1)) if is_dense else "diag"
         cells = Cells.empty(kind, size)
     return result, Summary(past, cells_with(cells, rows, result))
+
+
+def _with_finite_intercept(problem: Problem, *, discards: bool) -> Problem:
+    """Return a problem whose rows are all censored on one side, with a prior on its intercept.
+
+    That gives a site at which to discard the rows. It is no answer to report, so a refit raises.
+    """
+    if not discards:
+        raise Undetermined(
+            "All rows so far are censored on the same side, so nothing says how far beyond its "
+            "bound y lies. Add rows whose y was seen."
+        )
+    fixed = problem.prior.fixed.copy()
+    fixed[problem.scaling.columns.mean.size :] = WEAK_PRECISION
+    return replace(problem, prior=replace(problem.prior, fixed=fixed))
 
 
 def _first_problem(rows: Rows, settings: Settings) -> Problem:

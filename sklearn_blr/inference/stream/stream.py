@@ -18,6 +18,7 @@ from sklearn_blr.families.fitted import LowRankGaussian
 from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.linear import Undetermined, explaining_undetermined
 from sklearn_blr.inference.settings import Settings
+from sklearn_blr.inference.stream.cell_targets import are_extra_zeros
 from sklearn_blr.inference.stream.filtering import FilterState, can_filter
 from sklearn_blr.inference.stream.forgetting import forgetting, kept_share
 from sklearn_blr.inference.stream.linear import refit_linear
@@ -108,8 +109,13 @@ class Stream:
         is_by_row = newest.n_rows < _LEAST_WAITING_ROWS and not _uses_network_solver(settings)
         if is_by_row and settings.tol is None:
             settings = replace(settings, tol=_BY_ROW_TOLERANCE)
+        rows, traits = joined(self.recent, newest.device), settings.traits
+        # Either output can explain zeros alone. That refit is slow, so it waits until it is read.
+        may_wait = traits.has_extra_zeros and traits.n_outputs > 1
+        if may_wait and are_extra_zeros(self.summary.labels_with(rows, traits)):
+            return replace(self, result=None)
         try:
-            result = self._refit(joined(self.recent, newest.device), settings)[0]
+            result = self._refit(rows, settings)[0]
         except Undetermined:  # Under a flat prior, more rows may yet determine the weights.
             return replace(self, result=None)
         # A prediction and the next row's filter both need the integrated result.

@@ -14,6 +14,7 @@ from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream.cell_targets import cell_labels
 from sklearn_blr.inference.stream.stand_in import cell_columns, output_functions
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.result import FitResult
 
 _CELL_ENTRIES = 2**23  # A batch with more entries joins the cells as a subsample of this size.
@@ -35,6 +36,11 @@ class Summary:
         if kept == 1:
             return self
         return Summary(self.past and self.past.faded(kept), self.cells and self.cells.faded(kept))
+
+    def labels_with(self, rows: Rows, traits: Traits) -> Array:
+        """Return the `cell_labels` of the discarded rows and of these. A `fit`'s are ordinary."""
+        earlier = self.cells.labels if self.cells else np.zeros(int(bool(self.past)), dtype=int)
+        return np.append(earlier, cell_labels(to_host(rows.y), traits))
 
 
 def scaling_with(
