@@ -12,7 +12,7 @@ import numpy as np
 from sklearn_blr.backend import HOST, Device, namespace
 from sklearn_blr.backend.blocks import borrow_blas_threads
 from sklearn_blr.families import Gaussian, InvalidCandidate
-from sklearn_blr.families.covariance import Dense, SymmetricMatrix
+from sklearn_blr.families.covariance import Dense, DenseMatrix, SymmetricMatrix
 from sklearn_blr.families.data_site import DataSite
 from sklearn_blr.inference.hyperparameters.coupling import with_coupling
 from sklearn_blr.inference.hyperparameters.likelihood import learn_likelihood
@@ -131,7 +131,9 @@ def _component(problem: Problem, objective: Objective, run: Run) -> Component:
     else:
         score_variance = problem.score_variance(curvature)
     site = data_site_at(run.evaluation)
-    if problem.traits.has_unreliable_curvature:
+    if model.likelihood.keeps_observed_curvature and isinstance(site.curvature, DenseMatrix):
+        site = replace(site, curvature=site.curvature.positive_part())
+    elif problem.traits.has_unreliable_curvature:
         # The stored site must also be usable far from this q, so take the curvature at the mean.
         at_mean = replace(model, row_variance=0.0)
         typical = at_mean.data_term(run.evaluation.q, problem.rows).site.parts[1]

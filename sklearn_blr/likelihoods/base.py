@@ -167,6 +167,11 @@ class ObservationModel:
         return 0
 
     @property
+    def keeps_observed_curvature(self) -> bool:
+        """Whether a dense site keeps the curvature of `expected_terms`, and not that of `terms`."""
+        return False
+
+    @property
     def up_to_constant(self) -> ObservationModel:
         """A model whose loss may leave out costly terms that do not depend on the outputs."""
         return self

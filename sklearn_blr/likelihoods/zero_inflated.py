@@ -64,6 +64,11 @@ class ZeroInflatedModel(WrappedModel):
     def is_joint(self) -> bool:
         return self.joint
 
+    @property
+    def keeps_observed_curvature(self) -> bool:
+        """The Fisher information would credit a stream's run of zeros with what counts tell."""
+        return self.joint
+
     def _zero_terms(self, f: Array, g: Array) -> tuple[Array, Array, Array]:
         """Return the loss of a zero, and its slopes in the log mean f and the logit g."""
         xp = namespace(f)

@@ -27,13 +27,13 @@ from sklearn_blr.inference.linear import Undetermined
 from sklearn_blr.inference.plan import plan
 from sklearn_blr.inference.problem import AccumulatedSite, Problem, build_problem
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream.cell_targets import are_one_sided
+from sklearn_blr.inference.stream.cell_targets import are_extra_zeros, are_one_sided
 from sklearn_blr.inference.stream.diagonal import fit_diagonal
 from sklearn_blr.inference.stream.past import accumulated_site, moved, rescaled_site
 from sklearn_blr.inference.stream.stand_in import StandIn
 from sklearn_blr.inference.stream.summary import Summary, cells_with, n_cell_columns, scaling_with
 from sklearn_blr.inference.warm_start import warm_mean
-from sklearn_blr.priors.features import WEAK_PRECISION
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.result import FitResult
 
 # The rows are fitted again if carrying the site would move the weights by more than this many sds,
@@ -47,6 +47,8 @@ _LARGEST_ERROR = 0.5  # in sds. The best of so many fits counts as converged if 
 _TRUSTED_ERROR = 0.05
 _MAX_HALVINGS = 20
 _RATE_RANGE = 0.1, 8.0
+# This prior holds an intercept near the rows, where their site still has some curvature.
+_HOLDING_PRECISION = 1.0
 
 
 def refit_linear(
@@ -62,8 +64,7 @@ def refit_linear(
             scaling = scaling_with(rows, settings, past.scaling, past.weight)
             past = rescaled_site(past, scaling, settings)
         problem = build_problem(rows, past.scaling, settings, past)
-    if settings.traits.has_bounds and are_one_sided(summary.labels_with(rows, settings.traits)):
-        problem = _with_finite_intercept(problem, discards=discards)
+    problem = _with_finite_intercepts(problem, summary, rows, discards=discards)
     is_exact = settings.traits.conjugate and problem.settings.covariance_type != "diag"
     # Without a warm start, these results are exactly those of `fit`, and take no longer.
     is_cold = is_exact
@@ -89,19 +90,31 @@ def refit_linear(
     return result, Summary(past, cells_with(cells, rows, result))
 
 
-def _with_finite_intercept(problem: Problem, *, discards: bool) -> Problem:
-    """Return a problem whose rows are all censored on one side, with a prior on its intercept.
+def _with_finite_intercepts(
+    problem: Problem, summary: Summary, rows: Rows, *, discards: bool
+) -> Problem:
+    """Return the problem with a prior on its intercepts, if all rows so far would drive them away.
 
-    That gives a site at which to discard the rows. It is no answer to report, so a refit raises.
+    That only gives a site at which to discard the rows. Later refits have the usual prior.
     """
-    if not discards:
-        raise Undetermined(
-            "All rows so far are censored on the same side, so nothing says how far beyond its "
-            "bound y lies. Add rows whose y was seen."
-        )
+    traits = problem.traits
+    if traits.has_bounds and are_one_sided(summary.labels_with(rows, traits)):
+        if not discards:
+            raise Undetermined(
+                "All rows so far are censored on the same side, so nothing says how far beyond its "
+                "bound y lies. Add rows whose y was seen."
+            )
+    elif not (discards and has_only_extra_zeros(summary, rows, traits)):
+        return problem
     fixed = problem.prior.fixed.copy()
-    fixed[problem.scaling.columns.mean.size :] = WEAK_PRECISION
+    fixed[problem.scaling.columns.mean.size :] = _HOLDING_PRECISION
     return replace(problem, prior=replace(problem.prior, fixed=fixed))
+
+
+def has_only_extra_zeros(summary: Summary, rows: Rows, traits: Traits) -> bool:
+    """Return whether all rows so far are zeros, which either of two outputs could explain."""
+    has_choice = traits.has_extra_zeros and traits.n_outputs > 1
+    return has_choice and are_extra_zeros(summary.labels_with(rows, traits))
 
 
 def _first_problem(rows: Rows, settings: Settings) -> Problem:

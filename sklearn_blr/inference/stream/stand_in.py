@@ -166,7 +166,10 @@ class StandIn:
     def _terms(self) -> RowTerms:
         """The nodes' terms, times their weights. The curvature is of the kind that a site keeps."""
         y, mean, variance = self._nodes
-        terms = self.likelihood.terms(y, mean)
+        if self.likelihood.keeps_observed_curvature and self.cells.kind != "diag":
+            terms = self.likelihood.expected_terms(y, mean, variance)
+        else:
+            terms = self.likelihood.terms(y, mean)
         if self._smoothed_share:
             expected = self.likelihood.expected_terms(y, mean, variance)
             terms = expected._replace(curvature=terms.curvature)

@@ -18,10 +18,9 @@ from sklearn_blr.families.fitted import LowRankGaussian
 from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.linear import Undetermined, explaining_undetermined
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream.cell_targets import are_extra_zeros
 from sklearn_blr.inference.stream.filtering import FilterState, can_filter
 from sklearn_blr.inference.stream.forgetting import forgetting, kept_share
-from sklearn_blr.inference.stream.linear import refit_linear
+from sklearn_blr.inference.stream.linear import has_only_extra_zeros, refit_linear
 from sklearn_blr.inference.stream.network import refit_network
 from sklearn_blr.inference.stream.online import continue_online
 from sklearn_blr.inference.stream.past import accumulated_site
@@ -109,10 +108,8 @@ class Stream:
         is_by_row = newest.n_rows < _LEAST_WAITING_ROWS and not _uses_network_solver(settings)
         if is_by_row and settings.tol is None:
             settings = replace(settings, tol=_BY_ROW_TOLERANCE)
-        rows, traits = joined(self.recent, newest.device), settings.traits
-        # Either output can explain zeros alone. That refit is slow, so it waits until it is read.
-        may_wait = traits.has_extra_zeros and traits.n_outputs > 1
-        if may_wait and are_extra_zeros(self.summary.labels_with(rows, traits)):
+        rows = joined(self.recent, newest.device)
+        if has_only_extra_zeros(self.summary, rows, settings.traits):  # It is slow, so it waits.
             return replace(self, result=None)
         try:
             result = self._refit(rows, settings)[0]
