@@ -17,7 +17,7 @@ from sklearn_blr.data.table import Table
 from sklearn_blr.estimators.attributes import reporting_matrix
 from sklearn_blr.estimators.validation.inputs import check_values
 from sklearn_blr.estimators.validation.reserved import reserved_columns, split_reserved
-from sklearn_blr.inspection import linear_estimator, reach, refuse_drift, weight_names
+from sklearn_blr.inspection import linear_estimator, reach, refuse_drift, targets_of, weight_names
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.arguments import central_levels, check_levels
 from sklearn_blr.predictive.predict import (
@@ -40,12 +40,12 @@ _OUTPUTS_AT_ONCE = 2**22  # rows x draws, which bounds the memory
 
 
 class Estimate:
-    """The posterior of a number or, for several classes or outputs, of one number for each.
+    """The posterior of a number or, for several classes, outputs or targets, of one for each.
 
     Results are floats in the first case, and otherwise arrays whose first axis is the class.
     """
 
-    def __init__(self, distribution: RegressionDistribution | _Draws) -> None:
+    def __init__(self, distribution: RegressionDistribution | _Draws | _Joined) -> None:
         self._distribution = distribution
 
     def _result(self, values: Array) -> Any:
@@ -111,6 +111,29 @@ class _Draws:
         )
 
 
+class _Joined:
+    """The distributions of each target's quantities, one after another."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts = parts
+
+    def mean(self) -> Array:
+        return np.concatenate([part.mean() for part in self._parts])
+
+    def std(self) -> Array:
+        return np.concatenate([part.std() for part in self._parts])
+
+    def ppf(self, levels: Array) -> Array:
+        return np.concatenate([part.ppf(levels) for part in self._parts])
+
+    def cdf(self, x: float) -> Array:
+        return np.concatenate([part.cdf(x) for part in self._parts])
+
+    def sample(self, n_samples: int, random_state: Seed) -> Array:
+        rng = generator(random_state)
+        return np.concatenate([part.sample(n_samples, rng) for part in self._parts])
+
+
 def contrast(model: Any, weights: Mapping[str, float]) -> Estimate:
     """Return the posterior of a weighted sum of a linear model's coefficients.
 
@@ -118,6 +141,15 @@ def contrast(model: Any, weights: Mapping[str, float]) -> Estimate:
     ``{"b": 1, "a": -1}`` asks by how much b exceeds a. `model` is as in `predict_dist`.
     """
     transformers, estimator = linear_estimator(model, "contrast")
+    models = targets_of(estimator).values() or [estimator]
+    return _of_targets([_contrast(transformers, each, weights) for each in models])
+
+
+def _of_targets(parts: list[Any]) -> Estimate:
+    return Estimate(parts[0] if len(parts) == 1 else _Joined(parts))
+
+
+def _contrast(transformers: list[Any], estimator: Any, weights: Mapping[str, float]) -> Any:
     names = weight_names(transformers, estimator)
     is_mapping = isinstance(weights, Mapping) and len(weights) > 0
     if not (is_mapping and all(isinstance(w, Real) and np.isfinite(w) for w in weights.values())):
@@ -137,7 +169,7 @@ def contrast(model: Any, weights: Mapping[str, float]) -> Estimate:
     result, matrix = estimator._result, sparse.csr_array(row)
     if (reporting := reporting_matrix(result, estimator._encoding)) is not None:
         matrix = matrix @ reporting
-    return Estimate(weight_distribution(result, matrix))
+    return weight_distribution(result, matrix)
 
 
 def effect(model: Any, X: Any, column: str | int, values: Any = None) -> Estimate:
@@ -172,15 +204,20 @@ def effect(model: Any, X: Any, column: str | int, values: Any = None) -> Estimat
     before, after, distance = _column_values(table, position, column, values, levels)
     ends = [reach(model, with_column(X, position, each))[1] for each in (before, after)]
     _refuse_new_levels(factors, reached, ends, column, is_slope=np.ndim(before) > 0)
+    models = targets_of(estimator).values() or [estimator]
+    return _of_targets([_change(each, ends, distance) for each in models])
+
+
+def _change(estimator: Any, ends: list[Any], distance: float) -> Any:
+    """Return the distribution of the change in the mean prediction, divided by `distance`."""
     estimator._warn_without_posterior()
     result = estimator._result
     is_linear = result.model.is_linear and result.traits.link == "identity"
     if not (is_linear and _has_same_reserved(estimator, ends)):
-        return Estimate(_Draws(_drawn_changes(estimator, ends) / distance))
+        return _Draws(_drawn_changes(estimator, ends) / distance)
     first, second = (_mean_row(estimator, rows) for rows in ends)
     row = np.append(second - first, 0.0)[None, : result.scaling.design.width] / distance
-    distribution = weight_distribution(result, sparse.csr_array(row), first_output_only=True)
-    return Estimate(distribution)
+    return weight_distribution(result, sparse.csr_array(row), first_output_only=True)
 
 
 def _column_values(

@@ -34,6 +34,7 @@ from sklearn_blr.predictive.stacked import stack_targets
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_BLOCK_ROWS = 2048
 # What describes the columns of X, which all targets share.
 _SHARED = ("n_features_in_", "feature_names_in_", "_encoding", *RESERVED.values())
 # How the targets' attributes are joined. Any other becomes a list.
@@ -77,7 +78,15 @@ def columns_of(estimator: Any, y: Any) -> dict[Any, Any]:
     values = column_in_memory("y", y)
     if values.ndim != 2 or not values.shape[1]:
         return {0: y}
-    return dict(zip(column_names(y) or range(values.shape[1]), values.T.copy(), strict=True))
+    return dict(zip(column_names(y) or range(values.shape[1]), _transposed(values), strict=True))
+
+
+def _transposed(values: Any) -> Any:
+    """Return a contiguous copy of each column. Blocks of rows stay in the cache meanwhile."""
+    columns = np.empty(values.shape[::-1], dtype=values.dtype)
+    for start in range(0, len(values), _BLOCK_ROWS):
+        columns[:, start : start + _BLOCK_ROWS] = values[start : start + _BLOCK_ROWS].T
+    return columns
 
 
 def _check_targets(estimator: Any, names: list[Any]) -> None:

@@ -134,7 +134,8 @@ def curvature_start(objective: Objective, q: Gaussian, scales: Scales) -> Gaussi
     model = objective.model
     if isinstance(model, LinearModel):
         # The conditioning is not known yet, so float32 might be too coarse.
-        model = replace(model, row_variance=0.0, allow_float32=False)
+        likelihood = model.likelihood.for_first_precision
+        model = replace(model, likelihood=likelihood, row_variance=0.0, allow_float32=False)
     target = objective.update(q, model.data_term(q, objective.rows).site, scales).target
     return q.with_shift(Natural((q.natural().parts[0], target.parts[1])))
 

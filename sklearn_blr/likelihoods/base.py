@@ -172,6 +172,11 @@ class ObservationModel:
         return False
 
     @property
+    def for_first_precision(self) -> ObservationModel:
+        """A model whose curvature at constant outputs is a safe start for q's precision."""
+        return self
+
+    @property
     def up_to_constant(self) -> ObservationModel:
         """A model whose loss may leave out costly terms that do not depend on the outputs."""
         return self

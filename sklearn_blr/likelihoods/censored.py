@@ -58,6 +58,10 @@ class CensoredModel(WrappedModel):
     def width(self) -> float:
         return self.inner.noise_width
 
+    @property
+    def for_first_precision(self) -> Self:
+        return replace(self, inner=self.inner.for_first_precision)
+
     def initial_output(self, rows: Source) -> float:
         return self.inner.initial_output(rows)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -35,6 +35,7 @@ class WeibullModel(ElementwiseModel):
     """y survives past t with the probability ``exp(-(t / exp(f)) ** shape)``."""
 
     shape: float = 1.0
+    added_curvature: float = field(default=0.0, kw_only=True, repr=False)  # in hazards
     slack: ClassVar[float] = 0.0
 
     @property
@@ -58,6 +59,11 @@ class WeibullModel(ElementwiseModel):
     def width(self) -> float:
         return 1 / self.shape
 
+    @property
+    def for_first_precision(self) -> WeibullModel:
+        """An early time has almost no curvature, and a wide table's variances would overflow."""
+        return replace(self, added_curvature=1.0)
+
     def hazard_terms(
         self, y: Array, mean: Array, variance: Array, events: Array
     ) -> tuple[Array, Array, Array]:
@@ -65,7 +71,8 @@ class WeibullModel(ElementwiseModel):
         xp, shape = namespace(mean), self.shape
         log_hazard = shape * (xp.log(y) - mean)
         hazard = xp.exp(log_hazard + shape**2 * variance / 2)  # It is the cumulative hazard.
-        return hazard - events * log_hazard, shape * (events - hazard), shape**2 * hazard
+        curvature = shape**2 * (hazard + self.added_curvature)
+        return hazard - events * log_hazard, shape * (events - hazard), curvature
 
     def kernel(self, y: Array, size: Array, f: Array) -> tuple[Array, Array, Array]:
         return self.hazard_terms(y, f, 0.0, 1.0)

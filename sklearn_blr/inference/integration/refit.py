@@ -63,7 +63,8 @@ class _Replicated(ObservationModel):
 
     def expected_terms(self, y: Array, mean: Array, variance: Array) -> RowTerms:
         xp = namespace(mean)
-        repeated = xp.reshape(xp.broadcast_to(y[:, None], mean.shape), (-1,))
+        repeated = xp.broadcast_to(y[:, None, ...], (*mean.shape, *y.shape[1:]))
+        repeated = xp.reshape(repeated, (-1, *y.shape[1:]))
         columns = (xp.reshape(moment, (-1, 1)) for moment in (mean, variance))
         terms = self.likelihood.expected_terms(repeated, *columns)
         loss, gradient, curvature = (xp.reshape(term, mean.shape) for term in terms[:3])
