@@ -29,6 +29,7 @@ _TRAITS = Traits(
     has_extra_zeros=True,
     includes_normalizer=True,
     is_coupled=True,
+    overdispersion_advice="Cap the largest amounts, or fit the positive ones with 'log_normal'.",
 )
 # A learnt power stays within these bounds. Nearer to 1 the density has a peak at each multiple of
 # one part, which rounded amounts would fit by chance.

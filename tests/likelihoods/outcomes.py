@@ -167,3 +167,9 @@ OUTCOMES = {
 
 def _chance(X, weights):
     return expit(X[:, :2] @ weights[:2] + weights[2])
+
+
+def assert_same_posterior(model, other, tolerance):
+    """The slopes differ by at most this many sds, and their sds by at most this share."""
+    assert np.abs((model.coef_ - other.coef_) / other.coef_std_).max() <= tolerance
+    assert np.abs(model.coef_std_ / other.coef_std_ - 1).max() <= tolerance
