@@ -110,6 +110,15 @@ def test_the_recessions(monkeypatch, tmp_path):
     assert not years & {1965, 1988, 1997}
 
 
+def test_the_price_of_medical_costs(monkeypatch, tmp_path):
+    result = picture("medical_costs", monkeypatch, tmp_path)
+    assert abs(result["costs"] / result["prices"] - 1).max() < 0.2
+
+
+def test_the_survival_curves(monkeypatch, tmp_path):
+    assert max(picture("survival", monkeypatch, tmp_path)["gaps"]) < 0.07
+
+
 def test_the_clusters_of_wines(monkeypatch, tmp_path):
     assert picture("wines", monkeypatch, tmp_path)["agreement"] > 0.8
 
