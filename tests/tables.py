@@ -48,8 +48,10 @@ def estimator_for(task, **parameters):
 
 def make_table(task, n_rows=120, n_features=4, seed=0, correlation=0.5):
     rng = np.random.default_rng(seed)
-    distance = np.abs(np.subtract.outer(np.arange(n_features), np.arange(n_features)))
-    X = rng.standard_normal((n_rows, n_features)) @ np.linalg.cholesky(correlation**distance).T
+    X = rng.standard_normal((n_rows, n_features))
+    if correlation:
+        distance = np.abs(np.subtract.outer(np.arange(n_features), np.arange(n_features)))
+        X = X @ np.linalg.cholesky(correlation**distance).T
     outputs = X @ rng.standard_normal((n_features, 3)) * 2 / np.sqrt(n_features)
     if task in LIKELIHOODS + FURTHER_LIKELIHOODS:
         return X, draw_targets(task, outputs[:, 0] / 2, rng, noise=np.exp(X[:, 0] / 2))

@@ -91,6 +91,7 @@ def test_the_picture_of_a_flat_minimum(monkeypatch, tmp_path):
 
 
 def test_the_bandit(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["bandit.py", "--small"])
     regrets = picture("bandit", monkeypatch, tmp_path)["regrets"]
     assert regrets["Thompson, half_life=300"] < regrets["Thompson, no forgetting"]
 

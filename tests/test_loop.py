@@ -1,5 +1,7 @@
 """Step control, stopping and minibatches."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_iris
@@ -9,14 +11,18 @@ from sklearn_blr import BLRClassifier
 from tests.tables import SPLIT_X, SPLIT_Y, TASKS, estimator_for, make_table, posterior_gap
 
 
+@cache
+def precise_fit(task, covariance_type):
+    return estimator_for(task, covariance_type=covariance_type, tol=1e-7).fit(*make_table(task, 60))
+
+
 @pytest.mark.parametrize("rate", ["auto", 0.3, 1.0, 2.0, 50.0])
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
 @pytest.mark.parametrize("task", TASKS)
 def test_every_rate_descends_to_the_same_posterior(task, covariance_type, rate):
     X, y = make_table(task, 60)
     model = estimator_for(task, covariance_type=covariance_type, learning_rate=rate).fit(X, y)
-    reference = estimator_for(task, covariance_type=covariance_type, tol=1e-7).fit(X, y)
-    assert posterior_gap(model, reference) < 2e-3
+    assert posterior_gap(model, precise_fit(task, covariance_type)) < 2e-3
     assert len(model.loss_curve_) == model.n_iter_
     assert np.diff(model.loss_curve_).max() < 1e-8
 

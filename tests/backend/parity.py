@@ -17,8 +17,8 @@ def every_prediction(model, X, y, *, sample_y=True):
         return [*results, *model.predict_proba(X, return_std=True), model.predict_log_proba(X)]
     results += [dist.epistemic_std(), dist.cdf(y), dist.crps(y), dist.sample(2, 0)]
     results += [model.predict(X, quantiles=[0.1], epistemic=True)]
-    results += [model.sample_y(X, 2, 0)] if sample_y else []
-    return [*results, *model.predict(X, return_std=True)]
+    results += model.predict(X, return_std=True)
+    return [*results, model.sample_y(X, 2, 0)] if sample_y else results
 
 
 def assert_on_the_device(device, results, expected, tolerance=1e-5):

@@ -123,10 +123,10 @@ def test_a_wide_table(device, task):
     ours, theirs = (fit.posterior_.covariance() / scale for fit in (model, expected))
     assert_allclose(ours, theirs, rtol=0, atol=1e-4)
     on_device = sparse_on(device, X), device.move(y)
-    results = every_prediction(model, *on_device, sample_y=False)
-    assert_on_the_device(device, results, every_prediction(expected, X, y, sample_y=False), 1e-4)
-    # One fit gives the same draws on both devices.
     results = every_prediction(model, *on_device)
+    theirs = every_prediction(expected, X, y, sample_y=False)
+    assert_on_the_device(device, results[: len(theirs)], theirs, 1e-4)
+    # One fit gives the same draws on both devices.
     assert_on_the_device(device, results, every_prediction(model, X, y), 1e-4)
 
 
