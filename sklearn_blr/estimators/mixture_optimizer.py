@@ -148,7 +148,7 @@ class BLRMixtureOptimizer(MixturePredictions):
         template = self._template(options)
         with (
             np.errstate(all="ignore"),
-            template._preparing(X, y, sample_weight, may_be_large=False) as prepared,
+            template._preparing(X, y, sample_weight, keeps_full=True) as prepared,
         ):
             result = fit_mixture(prepared.problem, options.n_components, options.learn_weights)
             estimators = [copy(template) for _ in result.components]

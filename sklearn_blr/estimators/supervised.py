@@ -202,11 +202,11 @@ class SupervisedEstimator(BLREstimator):
 
     @contextmanager
     def _preparing(
-        self, X: Any, y: Any, sample_weight: Any, *, may_be_large: bool = True
+        self, X: Any, y: Any, sample_weight: Any, *, keeps_full: bool = False
     ) -> Iterator[PreparedFit]:
         """Validate everything and plan the fit. Yield it with its device as the current one.
 
-        Without `may_be_large`, the covariance is dense or diagonal, as a mixture needs.
+        With `keeps_full`, no structure for large models replaces a full covariance.
         """
         likelihood, settings = self._read_parameters()
         settings, device = self._read_order(y, settings), device_for(self.device, X)
@@ -230,7 +230,9 @@ class SupervisedEstimator(BLREstimator):
                 refuse_one_sided(rows)
             if settings.solver.is_online:
                 scaling = online_scaling(scaling, settings, previous)
-            elif may_be_large and settings.covariance_is_auto:
+            elif settings.covariance_is_auto and not (
+                keeps_full and settings.covariance_type == "full"
+            ):
                 settings = with_large_structure(settings, rows, scaling)
             problem = build_problem(rows, scaling, settings)
             yield PreparedFit(problem, previous, likelihood, result_dtype(checked), checked)

@@ -112,3 +112,10 @@ def test_chunks_on_a_gpu_are_fitted_there(gpu, passes_on):
     assert passes_on == {gpu}
     assert posterior_gap(model, BLRClassifier().fit(lazy, y)) < 1e-3
     assert_allclose(model.predict_proba(chunks).compute(), model.predict_proba(X))
+
+
+def test_a_large_block_is_inverted_on_the_device(device, factorized_on):
+    rows = np.random.default_rng(0).standard_normal((600, 512))
+    covariance = DenseMatrix((rows.T @ rows)[None]).factorize_on(device)
+    assert factorized_on == {device}
+    assert_allclose(covariance.dense(), np.linalg.inv(rows.T @ rows), atol=1e-10)

@@ -58,7 +58,7 @@ class Blocks:
                     DenseMatrix(
                         scale[output] * block[None] + priors[output % len(priors)].toarray()
                     )
-                    .factorize()
+                    .factorize_on(rows.source.device)
                     .root
                 )
             covariance = DenseCovariance(roots, is_upper=True)

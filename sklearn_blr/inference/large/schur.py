@@ -97,7 +97,7 @@ class Schur:
 
     def inverter(self, rows: EvaluatedRows) -> Inverter:
         own, dense, within = self._sums(rows)
-        levels, core = self.levels, self.core
+        levels, core, device = self.levels, self.core, rows.source.device
         cross = cross_block(dense, self._core_offsets)
         shape = (rows.n_outputs, self.scaling.design.width)
         # The centred intercept is the uncentred one less ``offsets @ levels``.
@@ -115,7 +115,7 @@ class Schur:
             precision = scale[..., None] * within + [
                 each[core][:, core].toarray() for each in priors
             ]
-            marginal = DenseMatrix(precision - loadings.gram()).factorize()
+            marginal = DenseMatrix(precision - loadings.gram()).factorize_on(device)
             inflation = np.max(marginal.diagonal() * np.linalg.diagonal(precision).ravel())
             loadings = loadings.times(-given_core)
             root, stds = np.empty((*shape, core.size)), np.zeros(shape)

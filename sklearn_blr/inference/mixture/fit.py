@@ -94,8 +94,10 @@ def _fit_linear(problem: Problem, count: int | None, learn_weights: bool | None)
     result = fit(problem)
     is_exact = problem.traits.conjugate and settings.covariance_type != "diag"
     # More components cannot improve an exact posterior, nor a sandwich estimate, which is not a
-    # posterior at all. The result is then copies of the single Gaussian.
-    if is_exact or problem.traits.needs_sandwich or problem.class_weights is not None:
+    # posterior at all. A large model's would have to drop their correlations, and be too narrow.
+    # The result is then copies of the single Gaussian.
+    is_sandwich = problem.traits.needs_sandwich or problem.class_weights is not None
+    if is_exact or is_sandwich or settings.is_large:
         n_copies = count or 1
         return replace(
             result, components=result.components * n_copies, weights=np.full(n_copies, 1 / n_copies)
