@@ -79,6 +79,11 @@ def seconds(*functions: Callable[[], Any], repeats: int = 5, pause: float = 0.2)
     return np.median(times, axis=0).tolist()
 
 
+def worst_of_seeds(measure: Callable[[int], Sequence[Any]]) -> Sequence[Any]:
+    """The row, from three tables, whose last cell is the largest."""
+    return max(map(measure, range(3)), key=lambda row: row[-1])
+
+
 def peak_bytes(function: Callable[[], Any]) -> int:
     tracemalloc.start()
     function()
@@ -87,9 +92,11 @@ def peak_bytes(function: Callable[[], Any]) -> int:
     return peak
 
 
-def tall_table(n_rows: int, n_features: int, correlation: float, offset: float = 0.0) -> Any:
+def tall_table(
+    n_rows: int, n_features: int, correlation: float, offset: float = 0.0, seed: int = 0
+) -> Any:
     """Features correlated as `correlation`^distance, a binary target and a real one."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     distance = np.abs(np.subtract.outer(np.arange(n_features), np.arange(n_features)))
     X = rng.standard_normal((n_rows, n_features)) @ np.linalg.cholesky(correlation**distance).T
     signal = X @ rng.standard_normal(n_features)

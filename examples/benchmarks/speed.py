@@ -23,6 +23,7 @@ from common import (
     seconds,
     table,
     tall_table,
+    worst_of_seeds,
 )
 from joblib import parallel_config
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
@@ -43,19 +44,21 @@ def fit_seconds(models: list[Any], X: Any, y: Any, repeats: int = 5) -> list[flo
 def tall(_: Path | None) -> None:
     from glum import GeneralizedLinearRegressor
 
-    def rows() -> Iterator[Any]:
-        for shape in TALL:
-            X, y, _ = tall_table(*shape)
-            models = [
-                BLRClassifier(),
-                LogisticRegression(),
-                LogisticRegression(solver="newton-cholesky"),
-                GeneralizedLinearRegressor(family="binomial", alpha=1 / len(y)),
-            ]
-            times = fit_seconds(models, X, y)
-            yield "{:,} x {}, {}".format(*shape), *times, times[0] / min(times[1:3])
+    def row(shape: tuple[int, int, float], seed: int) -> tuple[Any, ...]:
+        X, y, _ = tall_table(*shape, seed=seed)
+        models = [
+            BLRClassifier(),
+            LogisticRegression(),
+            LogisticRegression(solver="newton-cholesky"),
+        ]
+        times = fit_seconds(models, X, y, repeats=3)
+        times += fit_seconds(
+            [GeneralizedLinearRegressor(family="binomial", alpha=1 / len(y))], X, y, 1
+        )
+        return "{:,} x {}, {}".format(*shape), *times, times[0] / min(times[1:3])
 
-    table(["binary, correlation", "ours, s", "lbfgs", "newton-cholesky", "glum", "share"], rows())
+    header = ["binary, correlation", "ours, s", "lbfgs", "newton-cholesky", "glum", "share"]
+    table(header, (worst_of_seeds(partial(row, shape)) for shape in TALL))
     X, _, y = tall_table(*TALL[0])
     ours, ridge, bayesian = fit_seconds([BLRRegressor(), Ridge(), BayesianRidge()], X, y)
     header = ["Gaussian", "ours, s", "Ridge", "share", "BayesianRidge", "share"]
@@ -128,7 +131,7 @@ def fast_path(_: Path | None) -> None:
     def rows() -> Iterator[Any]:
         for name, X, y in cases():
             fast, plain = BLRClassifier(), BLRClassifier(learning_rate=1.0, tol=1e-4)
-            times = fit_seconds([fast, plain], X, y, repeats=1)
+            times = fit_seconds([fast], X, y, repeats=3) + fit_seconds([plain], X, y, repeats=1)
             ours, reference = fast.posterior_, plain.posterior_
             mean_gap = np.max(np.abs(ours.mean - reference.mean) / reference.std)
             yield name, mean_gap, np.max(np.abs(ours.std / reference.std - 1)), *times

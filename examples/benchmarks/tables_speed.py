@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import peak_bytes, run_parts, seconds, table, tall_table
+from common import peak_bytes, run_parts, seconds, table, tall_table, worst_of_seeds
 from scipy import sparse
 from scipy.special import expit
 from sklearn.linear_model import (
@@ -21,8 +21,8 @@ from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out
 from sklearn_blr.likelihoods import Quantile
 
 
-def counts(n_rows: int, n_features: int, correlation: float) -> tuple[Any, Any]:
-    X, _, signal = tall_table(n_rows, n_features, correlation)
+def counts(n_rows: int, n_features: int, correlation: float, seed: int) -> tuple[Any, Any]:
+    X, _, signal = tall_table(n_rows, n_features, correlation, seed=seed)
     weights = np.linalg.lstsq(X[:5000], signal[:5000])[0]
     return X, np.random.default_rng(1).poisson(np.exp(0.5 + X @ weights / 4))
 
@@ -30,9 +30,8 @@ def counts(n_rows: int, n_features: int, correlation: float) -> tuple[Any, Any]:
 def poisson(_: Path | None) -> None:
     from glum import GeneralizedLinearRegressor
 
-    rows = []
-    for correlation in (0.9, 0.0):
-        X, y = counts(400_000, 100, correlation)
+    def row(correlation: float, seed: int) -> tuple[float, ...]:
+        X, y = counts(400_000, 100, correlation, seed)
         alpha = 1 / len(y)
         models = (
             BLRRegressor("poisson"),
@@ -40,8 +39,10 @@ def poisson(_: Path | None) -> None:
             PoissonRegressor(alpha=alpha, max_iter=1000),
             GeneralizedLinearRegressor(family="poisson", alpha=alpha),
         )
-        times = seconds(*(partial(model.fit, X, y) for model in models))
-        rows.append((correlation, *times, times[0] / min(times[1:])))
+        times = seconds(*(partial(model.fit, X, y) for model in models), repeats=3)
+        return correlation, *times, times[0] / min(times[1:])
+
+    rows = (worst_of_seeds(partial(row, correlation)) for correlation in (0.9, 0.0))
     table(("Correlation", "Ours, s", "newton-cholesky", "lbfgs", "glum", "Ratio"), rows)
 
 
