@@ -21,7 +21,7 @@ from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out
 from sklearn_blr.likelihoods import Quantile
 
 
-def counts(n_rows: int, n_features: int, correlation: float, seed: int) -> tuple[Any, Any]:
+def counts(n_rows: int, n_features: int, correlation: float, seed: int = 0) -> tuple[Any, Any]:
     X, _, signal = tall_table(n_rows, n_features, correlation, seed=seed)
     weights = np.linalg.lstsq(X[:5000], signal[:5000])[0]
     return X, np.random.default_rng(1).poisson(np.exp(0.5 + X @ weights / 4))
