@@ -416,7 +416,8 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        return replace(tags, target_tags=self._static_model.__sklearn_tags__().target_tags)
+        target_tags = self._static_model.__sklearn_tags__().target_tags
+        return replace(tags, target_tags=replace(target_tags, multi_output=False))
 
 
 def _is_missing(value: Any) -> bool:

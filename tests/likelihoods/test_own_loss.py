@@ -105,7 +105,7 @@ def test_it_gives_no_distribution_of_y():
         ({}, "must define the method loss"),
         ({"loss": lambda self, y, f: np.sum((y - f) ** 2)}, "one loss for each"),
         ({"loss": lambda self, y, f: np.log(f - y)}, "finite|NaN"),
-        ({"loss": Squared.loss, "link": "logit"}, "link must be"),
+        ({"loss": Squared.loss, "link": "probit"}, "link must be"),
     ],
 )
 def test_a_faulty_subclass_is_named(members, message):

@@ -59,7 +59,7 @@ def test_links_and_their_mixtures(link, weights, dtype):
     logits = certain_rows(3 if link is SoftmaxNormal else 1)
     n_classes = max(logits[0].shape[1], 2)
     assert_classes_in_range(link, logits, n_classes, dtype)
-    mixed = partial(MixedProbabilities.from_logits, link, weights)
+    mixed = partial(MixedProbabilities.from_logits, [link] * len(weights), weights)
     assert_classes_in_range(mixed, logits * len(weights), n_classes, dtype)
 
 
