@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -175,8 +174,6 @@ def epochs(data: Path | None) -> None:
 def speed(data: Path | None) -> None:
     if data is None:
         return print(NO_DATA)
-    cases = product(("float64", "float32"), ("tanh", "relu"))
-    table(EPOCH_HEADER, ([", ".join(case), *epoch_times(data, *case, 0)] for case in cases))
     X, y = uci_table(data, "concrete")
     kernel = 1.0 * RBF(np.ones(X.shape[1])) + WhiteKernel()
     models = (
