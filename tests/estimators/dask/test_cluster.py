@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import tracemalloc
 
 import dask
@@ -11,7 +10,6 @@ import dask.dataframe as dd
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, wait
-from distributed.utils import get_mp_context
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sklearn_blr import BLRClassifier, BLRRegressor
@@ -26,23 +24,9 @@ from tests.estimators.dask.pieces import (
 )
 from tests.tables import make_table
 
-PRELOADED = ["distributed", "dask.array", "dask.dataframe", "sklearn_blr"]
-
 
 @pytest.fixture
-def quick_workers():
-    """Fork the workers from a server that has done the imports once, and profile none of them."""
-    settings = {"distributed.worker.profile.enabled": False}
-    if sys.platform == "linux":
-        settings["distributed.worker.multiprocessing-method"] = "forkserver"
-    with dask.config.set(settings):
-        if sys.platform == "linux":
-            get_mp_context().set_forkserver_preload(PRELOADED)
-        yield
-
-
-@pytest.fixture
-def client(quick_workers, tmp_path):
+def client(tmp_path):
     cluster = LocalCluster(
         n_workers=2,
         threads_per_worker=1,
