@@ -14,7 +14,7 @@ html_theme = "furo"
 html_title = f"{project} {release}"
 html_show_copyright = False
 smartquotes_action = "D"  # Only dashes: docstrings quote values, such as "auto", that readers copy.
-myst_heading_anchors = 3  # The same anchors as a git host gives.
+myst_heading_anchors = 4
 
 default_role = "literal"
 add_module_names = False
