@@ -30,7 +30,7 @@ class SharedChains:
     def __call__(self, *arguments, **keywords):
         try:
             key = joblib.hash((arguments, keywords))
-        except (pickle.PicklingError, AttributeError):  # A test's own likelihood may be local.
+        except (pickle.PicklingError, AttributeError, TypeError):  # as for a local likelihood
             return sampled_posterior(*arguments, **keywords)
         with _LOCK:
             result = None if self.repeats_run and key in self._seen else _RESULTS.get(key)

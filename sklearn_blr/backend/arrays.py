@@ -121,12 +121,14 @@ class Device:
         return hash(repr(self.handle))  # CuPy's own objects have no hash.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A Dask worker has a GPU of its own, whichever the client's is.
-        return (
-            (_gpu, ("cuda",))
-            if compat.is_cupy_namespace(self.xp)
-            else (Device, (self.xp, self.handle))
-        )
+        if self.is_host:
+            return resolve_device, ("cpu", None)
+        if compat.is_cupy_namespace(self.xp):
+            return _gpu, ("cuda",)  # A Dask worker has a GPU of its own, whichever the client's is.
+        return Device, (self.xp, self.handle)
+
+    def __deepcopy__(self, memo: Any) -> Device:
+        return self  # Without this, a copy would follow `__reduce__` to the current GPU.
 
     @property
     def is_host(self) -> bool:

@@ -59,9 +59,6 @@ _ROUGH_SOLVE = 0.2  # the relative residual at which they then stop
 # Up to this many weights in a covariance block, a large fit factorises on one thread. That costs
 # less time than BLAS's idle threads would take from the passes.
 _ONE_THREAD_WEIGHTS = 1024
-# A covariance with fewer entries stays on the host. Its algebra then takes less time there than
-# launching the kernels for it would.
-_DEVICE_POSTERIOR_ENTRIES = 128**2
 _FLOAT64_DIGITS = 16  # decimal digits, roughly
 _FEWEST_DIGITS = 2  # If rounding leaves fewer correct digits, the weights count as undetermined.
 
@@ -105,10 +102,10 @@ def fit_full_batch(problem: Problem, start: FitResult | None) -> Component:
 
 def _posterior_device(problem: Problem, block_size: int) -> Device:
     """Return where q is kept and factorised during the fit."""
-    is_large = max(block_size**2, problem.model.n_weights) >= _DEVICE_POSTERIOR_ENTRIES
     # Dask's sums arrive on the host. A stream's past and a prior's coupling are kept there.
-    is_plain = not problem.rows.is_partitioned and problem.past is None
-    return problem.rows.device if is_large and is_plain and not problem.prior.correlations else HOST
+    if problem.rows.is_partitioned or problem.past is not None or problem.prior.correlations:
+        return HOST
+    return problem.device_for(max(block_size**2, problem.model.n_weights))
 
 
 def _component(problem: Problem, objective: Objective, run: Run) -> Component:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import HOST, Array, Device, namespace
 from sklearn_blr.data import BlockHint, Rows, Source
 from sklearn_blr.data.factors import Indicators
 from sklearn_blr.data.scaling import Scaling, scaled_target
@@ -29,6 +29,9 @@ from sklearn_blr.result import Component, FitResult
 # The total sample weight, divided by the temperature, must lie within this factor of 1. Precisions
 # are proportional to it, and their products must neither overflow nor underflow.
 _LARGEST_COUNT = 1e50
+# A matrix with fewer entries stays on the host. Its algebra then takes less time there than
+# launching the kernels for it would.
+_DEVICE_ENTRIES = 128**2
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,10 @@ class Problem:
             self.scaling.columns, groups and groups.index, terms and terms.is_shared
         )
         return indicators.complete_factors(self.rows)
+
+    def device_for(self, n_entries: int) -> Device:
+        """Return where to do the algebra of a matrix with so many entries."""
+        return self.rows.device if n_entries >= _DEVICE_ENTRIES else HOST
 
     @property
     def rows_in_memory(self) -> Rows:

@@ -85,4 +85,4 @@ def limit_blocks(monkeypatch):
 @pytest.fixture
 def posterior_on_device(monkeypatch):
     """Even a small fit keeps its posterior on the device."""
-    monkeypatch.setattr("sklearn_blr.inference.full_batch._DEVICE_POSTERIOR_ENTRIES", 0)
+    monkeypatch.setattr("sklearn_blr.inference.problem._DEVICE_ENTRIES", 0)

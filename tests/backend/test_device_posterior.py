@@ -1,16 +1,22 @@
 """Fits whose posterior stays on the device, and fits on the devices of Dask's workers."""
 
+from dataclasses import replace
+
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.base import clone
 
-from sklearn_blr import BLRClassifier, BLRGaussianMixture, BLRRegressor
+from sklearn_blr import BLRClassifier, BLRGaussianMixture, BLRRegressor, priors
 from sklearn_blr.backend import device_of
 from sklearn_blr.data import Rows
 from sklearn_blr.families.covariance import DenseMatrix
+from sklearn_blr.families.fitted import Draws
+from sklearn_blr.inference.integration.fixed_site import FixedSite
+from sklearn_blr.inference.integration.target import Target
 from tests.tables import estimator_for, make_table, posterior_gap
 
 
@@ -114,8 +120,36 @@ def test_chunks_on_a_gpu_are_fitted_there(gpu, passes_on):
     assert_allclose(model.predict_proba(chunks).compute(), model.predict_proba(X))
 
 
-def test_a_large_block_is_inverted_on_the_device(device, factorized_on):
-    rows = np.random.default_rng(0).standard_normal((600, 512))
-    covariance = DenseMatrix((rows.T @ rows)[None]).factorize_on(device)
-    assert factorized_on == {device}
-    assert_allclose(covariance.dense(), np.linalg.inv(rows.T @ rows), atol=1e-10)
+@pytest.mark.parametrize("groups", [None, ["first", "second"]])
+def test_the_nodes_over_the_prior_equal_the_host_s(
+    device, posterior_on_device, monkeypatch, groups
+):
+    X, y = make_table("regression", 12, 2)
+    model = BLRRegressor(prior=priors.Gaussian(groups))
+    expected, devices, nodes = clone(model).fit(X, y), [], FixedSite.nodes
+    monkeypatch.setattr(
+        FixedSite, "nodes", lambda site, *a: devices.append(device_of(site.axes)) or nodes(site, *a)
+    )
+    assert posterior_gap(model.fit(device.move(X), y), expected) < 1e-6
+    assert devices == [device] and model._result.is_mixture
+
+
+@pytest.mark.parametrize("task", ["binary", "softmax", "poisson", "heteroscedastic"])
+def test_the_chains_rows_are_evaluated_as_on_the_host(device, task):
+    X, y = make_table(task, 20, 2)
+    likelihood = estimator_for(task, solver="von").fit(X, y)._result.likelihood
+    rng = np.random.default_rng(0)
+    offset, row_weights = rng.random((2, 20))
+    host = Target(X, y.astype(float), row_weights, offset[None], likelihood, None)
+    moved = replace(host, device=device).for_chains()
+    state = rng.standard_normal((5, 2 * likelihood.n_outputs)), np.zeros((5, 0))
+    assert type(moved) is not Target
+    assert_allclose(moved.loss(*state), host.loss(*state))
+    assert_allclose(moved.gradient(*state), host.gradient(*state))
+
+
+def test_chains_on_the_device_give_the_host_s_posterior(device, posterior_on_device):
+    X, y = np.arange(8.0)[:, None], np.arange(8) > 3
+    model = BLRClassifier().fit(device.move(X), y)
+    assert isinstance(model._result.components[0].q, Draws)
+    assert posterior_gap(model, BLRClassifier().fit(X, y)) < 0.01

@@ -14,6 +14,7 @@ from numpy.linalg import LinAlgError
 from scipy.linalg import block_diag
 
 from sklearn_blr.backend import Array, Device, as_float, is_device_array, namespace, to_host
+from sklearn_blr.backend.indexing import take
 from sklearn_blr.backend.linalg import (
     cholesky,
     congruence,
@@ -34,8 +35,6 @@ _SQRT2 = math.sqrt(2)
 FLOAT32_INFLATION = 1e4
 # Below this block size, converting to float32 costs more time than its products save.
 _FLOAT32_SIZE = 192
-# From this block size on, the cubic work of an inverse outweighs copying it to a device and back.
-_DEVICE_SIZE = 512
 # Decades on either side of 1 within which a precision's products cannot overflow float32.
 _FLOAT32_DECADES = 15
 
@@ -133,13 +132,6 @@ class DenseMatrix:
     def factorize(self) -> DenseCovariance:
         factor = self.lower_factor()
         return DenseCovariance(invert_upper(factor.mT), True, self, factor)
-
-    def factorize_on(self, device: Device) -> DenseCovariance:
-        """Return the inverse of a matrix on the host. A large one is computed on the `device`."""
-        if device.is_host or self.entries.shape[-1] < _DEVICE_SIZE:
-            return self.factorize()
-        root = to_host(self.to(device).factorize().root)
-        return DenseCovariance(root, is_upper=True, known_precision=self)
 
     def to(self, device: Device) -> Self:
         return type(self)(device.move(self.entries))
@@ -368,8 +360,9 @@ class DenseCovariance:
 
     def of_levels(self, columns: Array, width: int) -> Array:
         """Return the covariance of each row of `columns`, (levels, k), for each output."""
-        roots = self.root.reshape(-1, width, self.root.shape[-1])[:, columns]
-        return roots @ roots.mT
+        by_output = namespace(self.root).reshape(self.root, (-1, width, self.root.shape[-1]))
+        roots = take(by_output, columns, axis=1)
+        return to_host(roots @ roots.mT)
 
     def scaled(self, output_scales: Array) -> Self:
         if np.all(output_scales == 1):

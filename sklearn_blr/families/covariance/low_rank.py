@@ -17,8 +17,10 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy.linalg import block_diag
 
-from sklearn_blr.backend import Array, Device, namespace
+from sklearn_blr.backend import Array, Device, device_of, namespace, to_host
 from sklearn_blr.backend.blocks import even_slices
+from sklearn_blr.backend.indexing import take
+from sklearn_blr.backend.linalg import vecdot
 from sklearn_blr.backend.sparse import SparseRows, squared
 
 # Sparse rows come in tall blocks, so they are multiplied by this many directions at a time. The
@@ -44,6 +46,12 @@ class LevelCorrelations:
         """Return the base's covariance in each level, (K, levels, k, k), less its diagonal."""
         own = stds[:, self.columns]
         return own[..., None] * (self.matrices - np.eye(own.shape[2])) * own[..., None, :]
+
+    def times(self, stds: Array, columns: Array) -> Array:
+        """Multiply each output's `columns`, (K, d, n), by the `covariances`."""
+        products = np.zeros_like(columns)
+        products[:, self.columns] = self.covariances(stds) @ columns[:, self.columns]
+        return products
 
     def raw_sums(self, weights: Array, slot: int, width: int) -> Array:
         """Return vectors (K, width) that sum `weights` (K, levels) times one slot's scaled values.
@@ -78,7 +86,11 @@ class LevelCorrelations:
 
 @dataclass(frozen=True)
 class LowRankCovariance:
-    """A `StoredCovariance` on the host. It counts as one direction where a noise scales it."""
+    """A `StoredCovariance`. It counts as one direction where a noise scales it.
+
+    During a fit its arrays may be on a device, except those of the `levels`. It then offers
+    `times`, `solve`, `diagonal`, `of_levels`, `exact_part` and `output_variance`.
+    """
 
     stds: Array  # (K, d), of the coordinates of `base`
     root: Array  # (K, d, r)
@@ -90,6 +102,13 @@ class LowRankCovariance:
     row_factor: float = 1.0
     levels: LevelCorrelations | None = None  # There is then no `basis`.
     keeps_correlations: ClassVar[bool] = True
+
+    def to(self, device: Device) -> Self:
+        stds, root, dual, left, basis = (
+            None if each is None else device.move(each)
+            for each in (self.stds, self.root, self.dual, self.left, self.basis)
+        )
+        return replace(self, stds=stds, root=root, dual=dual, left=left, basis=basis)
 
     def for_rows(self) -> Self:
         """Return the covariance that is right for rows' outputs, and not for single weights."""
@@ -104,10 +123,9 @@ class LowRankCovariance:
         if self.basis is not None:
             return self.basis @ (variances * (self.basis.T @ columns))
         products = variances * columns
-        if (levels := self.levels) is not None:
-            products[:, levels.columns] += (
-                levels.covariances(self.stds) @ columns[:, levels.columns]
-            )
+        if self.levels is not None:
+            within = self.levels.times(to_host(self.stds), to_host(columns))
+            products += device_of(columns).move(within)
         return products
 
     def times(self, columns: Array) -> Array:
@@ -121,7 +139,8 @@ class LowRankCovariance:
 
     def solve(self, vector: Array) -> Array:
         """Return the covariance times a flat `vector`, which solves the precision's system."""
-        return self.times(vector.reshape(*self.stds.shape, 1)).ravel()
+        xp = namespace(vector)
+        return xp.reshape(self.times(xp.reshape(vector, (*self.stds.shape, 1))), (-1,))
 
     def times_rows(self, rows: Array) -> Array:
         """Multiply each row of an (n, K * d) array by the covariance."""
@@ -174,8 +193,10 @@ class LowRankCovariance:
 
     @cached_property
     def _variances(self) -> Array:
+        xp = namespace(self.stds)
         base = self.stds**2 if self.basis is None else self.stds**2 @ (self.basis**2).T
-        return np.maximum(base + sum(np.vecdot(*pair) for pair in self._pairs()), 0.0).ravel()
+        total = base + sum(vecdot(*pair) for pair in self._pairs())
+        return xp.reshape(xp.maximum(total, 0.0), (-1,))
 
     def diagonal(self) -> Array:
         return self._variances
@@ -184,9 +205,12 @@ class LowRankCovariance:
         pairs = []
 
         def by_weight(array: Array) -> Array:
-            return device.move(np.ascontiguousarray(array.swapaxes(0, 1)))
+            xp = namespace(array)
+            swapped = xp.permute_dims(array, (1, 0, 2))
+            # Flattening makes the array contiguous, so that each block of rows need not.
+            return device.move(xp.reshape(xp.reshape(swapped, (-1,)), swapped.shape))
 
-        within_levels = [] if self.levels is None else [self.levels.row_pairs(self.stds)]
+        within_levels = [] if self.levels is None else [self.levels.row_pairs(to_host(self.stds))]
         for first, second in within_levels + self._pairs():
             moved = by_weight(first)
             pairs.append((moved, moved if second is first else by_weight(second)))
@@ -223,11 +247,12 @@ class LowRankCovariance:
 
     def of_levels(self, columns: Array, width: int) -> Array:
         """Return the covariance of each row of `columns`, (levels, k), for each output."""
-        total = self.stds[:, columns][..., None] ** 2 * np.eye(columns.shape[1])
+        stds = to_host(self.stds)
+        total = stds[:, columns][..., None] ** 2 * np.eye(columns.shape[1])
         if self.levels is not None and np.array_equal(self.levels.columns, columns):
-            total += self.levels.covariances(self.stds)
+            total += self.levels.covariances(stds)
         for first, second in self._pairs():
-            products = first[:, columns] @ second[:, columns].mT
+            products = to_host(take(first, columns, axis=1) @ take(second, columns, axis=1).mT)
             total += (products + products.mT) / 2
         return total
 

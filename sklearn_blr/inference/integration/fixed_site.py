@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import HOST, Array, Device, read_back, to_host
+from sklearn_blr.backend.indexing import take
 from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.inference.integration.scales import PriorScales
 from sklearn_blr.likelihoods.base import ObservationModel
@@ -80,6 +81,7 @@ class FixedSite:
     scales: PriorScales
     likelihood: ObservationModel  # as it was before the fit, so with the noise's hyperprior
     temperature: float
+    device: Device = HOST  # holds the matrices of d x d, and factorises them
 
     @property
     def pins_noise(self) -> bool:
@@ -107,15 +109,14 @@ class FixedSite:
     def axes(self) -> Array:
         """The matrix (d, d) that maps whitened coordinates to shifts of the weights."""
         q = self.mode.gaussian
-        return q.covariance.unwhiten_shifts(np.eye(q.mean.size)).T
+        return self.device.move(q.covariance.unwhiten_shifts(np.eye(q.mean.size)).T)
 
     def whitened_prior(self, index: int) -> tuple[Array, Array]:
         """Return B and a, such that a scale's prior energy is ``|a + B @ shift|^2 / 2``."""
         roots = self._prior_roots[index]
-        own = roots > 0
-        return roots[own, None] * self.axes[own], (roots * (self.mode.q.mean - self.scales.mean))[
-            own
-        ]
+        own, move = np.flatnonzero(roots > 0), self.device.move
+        offsets = roots * (self.mode.q.mean - self.scales.mean)
+        return move(roots[own, None]) * take(self.axes, own, axis=0), move(offsets[own])
 
     @cached_property
     def _mode_energy(self) -> float:
@@ -283,21 +284,24 @@ class FixedSite:
 
     def grid_nodes(self) -> Nodes:
         """Return nodes on a grid of one scale. One eigendecomposition serves them all."""
-        matrix, offsets = self.whitened_prior(0)
-        shares, rotation = np.linalg.eigh(matrix @ matrix.T)
+        (matrix, offsets), xp, move = self.whitened_prior(0), self.device.xp, self.device.move
+        shares, rotation = xp.linalg.eigh(matrix @ matrix.T)
         # Rounding or a negative curvature can lift a share above 1, which no factor could scale.
-        directions = rotation.T @ matrix / np.sqrt(np.maximum(shares, 1.0))[:, None]
+        directions = rotation.T @ matrix / xp.sqrt(xp.maximum(shares, 1.0))[:, None]
+        shares, means = read_back((shares, offsets @ rotation))
         is_unseen = shares > 1 - ROUNDING
         shares = np.where(is_unseen, 1.0, np.maximum(shares, 0.0))
-        means = np.where(is_unseen, 0.0, offsets @ rotation)
+        means = np.where(is_unseen, 0.0, means)
         profile = self.profile(0, np.zeros(1), shares, means)
         rises = np.expm1(profile.points)
         gains = rises / (1 + rises * shares)  # of Woodbury's identity, in each direction
 
         def combine(coefficients: Array) -> Array:
-            correction = (directions.T * (coefficients @ gains)) @ directions
+            correction = to_host((directions.T * move(coefficients @ gains)) @ directions)
             return coefficients.sum() * np.eye(len(correction)) - correction
 
-        variances = self.mode.gaussian.variance - gains @ (directions @ self.axes.T) ** 2
-        shifts = -(gains * means) @ directions
+        reductions, shifts = read_back(
+            (move(gains) @ (directions @ self.axes.T) ** 2, move(-gains * means) @ directions)
+        )
+        variances = self.mode.gaussian.variance - reductions
         return self.nodes(profile, shifts, variances, combine, (self.marginal(0, profile),))

@@ -15,8 +15,8 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 from scipy.stats import qmc
 
-from sklearn_blr.backend import Array
-from sklearn_blr.backend.linalg import invert_upper
+from sklearn_blr.backend import Array, as_float, read_back, to_host
+from sklearn_blr.backend.linalg import cholesky, invert_upper, vecdot
 from sklearn_blr.inference.integration.fixed_site import ROUNDING, FixedSite, Profile, normalized
 from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.priors.marginal import Marginal, weighted_quantiles
@@ -83,20 +83,19 @@ class ImportanceSampler:
             energies.append(share * left_offsets @ right_offsets)
             gradients.append(share * (left_offsets @ right + right_offsets @ left))
             hessians.append(share * (product + product.T))
-        return np.array(energies), np.stack(gradients), np.stack(hessians)
+        stack = self.site.device.xp.stack
+        return stack(energies), stack(gradients), stack(hessians)
 
     def _coefficients(self, points: Array) -> Array:
-        """Return the factor on each quadratic at each point, of shape (M, pairs)."""
+        """Return the factor on each quadratic at each point, of shape (M, pairs) on the device."""
         scales = self.site.scales
         log_factors, shifts = np.hsplit(points, [len(scales)])
         inverses = np.tile(np.eye(len(scales)), (len(points), 1, 1))
         for each, inverse in scales.inverses(scales.angles + shifts):
             inverses[:, each.scales[:, None], each.scales] = inverse
         first, second = self._pairs
-        return (
-            np.exp((log_factors[:, first] + log_factors[:, second]) / 2)
-            * inverses[:, first, second]
-        )
+        factors = np.exp((log_factors[:, first] + log_factors[:, second]) / 2)
+        return self.site.device.move(factors * inverses[:, first, second])
 
     @cached_property
     def _mode(self) -> Array:
@@ -109,31 +108,32 @@ class ImportanceSampler:
         They would otherwise be the identity and zero. A site with a slope and no curvature has no
         minimum, so the evidence would grow without end as the prior widens.
         """
-        (at_mode,), (_, gradients, hessians) = (
-            self._coefficients(self._mode[None]),
-            self._quadratics,
-        )
-        shares, rotation = np.linalg.eigh(np.tensordot(at_mode, hessians, axes=1))
-        unseen = rotation[:, shares > 1 - ROUNDING]
-        precision = (rotation * np.maximum(shares, 1.0)) @ rotation.T
-        return precision, unseen @ (at_mode @ gradients @ unseen)
+        xp, (_, gradients, hessians) = self.site.device.xp, self._quadratics
+        at_mode = self._coefficients(self._mode[None])[0, :]
+        shares, rotation = xp.linalg.eigh(xp.tensordot(at_mode, hessians, axes=1))
+        unseen = as_float(shares > 1 - ROUNDING) * (at_mode @ gradients @ rotation)
+        return (rotation * xp.maximum(shares, 1.0)) @ rotation.T, rotation @ unseen
 
-    def _posteriors(self, points: Array) -> tuple[Array, Array, Array, Array]:
-        """Return the shifts, covariances, log determinants and energy changes at M points."""
-        energies, gradients, hessians = self._quadratics
+    def _posteriors(self, points: Array) -> tuple[Array, Array, Array]:
+        """Return the shifts and the covariances at M points, on the device.
+
+        The last result, (2, M) on the host, has the log determinants and the energy's changes.
+        """
+        xp, (energies, gradients, hessians) = self.site.device.xp, self._quadratics
         rises = self._coefficients(points) - self._coefficients(self._mode[None])
         mode_precision, mode_gradient = self._correction
-        factors = np.linalg.cholesky(mode_precision + np.tensordot(rises, hessians, axes=1))
+        factors = cholesky(mode_precision + xp.tensordot(rises, hessians, axes=1))
         roots = invert_upper(factors.mT)
         covariances, gradient = roots @ roots.mT, mode_gradient + rises @ gradients
         shifts = -(covariances @ gradient[..., None])[..., 0]
-        log_dets = 2 * np.log(np.linalg.diagonal(factors)).sum(axis=1)
-        return shifts, covariances, log_dets, rises @ energies + np.vecdot(gradient, shifts) / 2
+        log_dets = 2 * xp.sum(xp.log(xp.linalg.diagonal(factors)), axis=1)
+        changes = xp.stack([log_dets, rises @ energies + vecdot(gradient, shifts) / 2])
+        return shifts, covariances, to_host(changes)
 
     def _interpolated_profile(self, index: int, center: Array) -> Profile:
         steps = _PROFILE_STEPS / (1 if index < len(self.site.scales) else 3)
         points = center + np.outer(steps, np.arange(center.size) == index)
-        changes = CubicSpline(steps, self._posteriors(points)[2:], axis=1)
+        changes = CubicSpline(steps, self._posteriors(points)[2], axis=1)
         return self.site.profile_along(index, center, changes, (steps[0], steps[-1]))
 
     def _profiles(self) -> list[Profile]:
@@ -141,15 +141,17 @@ class ImportanceSampler:
         site, center = self.site, self._mode
         is_plain = np.append(~site.scales.is_correlated, np.zeros(site.scales.angles.size, bool))
         for _ in range(2):  # The mode can lie far out, as where REML puts an sd at zero.
-            (shift,), (covariance,), _, (change,) = self._posteriors(center[None])
+            shifts, covariances, (_, (change,)) = self._posteriors(center[None])
             profiles = []
             for index, log_factor in enumerate(center):
                 if not is_plain[index]:
                     profiles.append(self._interpolated_profile(index, center))
                     continue
                 matrix, offsets = (math.exp(log_factor / 2) * p for p in site.whitened_prior(index))
-                shares, rotation = np.linalg.eigh(matrix @ covariance @ matrix.T)
-                means = (offsets + matrix @ shift) @ rotation
+                shares, rotation = site.device.xp.linalg.eigh(
+                    matrix @ covariances[0, ...] @ matrix.T
+                )
+                shares, means = read_back((shares, (offsets + matrix @ shifts[0, :]) @ rotation))
                 profiles.append(site.profile(index, center, np.clip(shares, 0, 1), means, change))
             center = np.array(
                 [
@@ -181,13 +183,13 @@ class ImportanceSampler:
             grid, tempered = profile.points[:, index], power * profile.evidence.log_density
             points[:, index] = weighted_quantiles(grid, normalized(tempered), levels[:, index])
             log_proposal += np.interp(points[:, index], grid, tempered)
-        shifts, covariances, log_dets, changes = self._posteriors(points)
-        evidence = site.evidence(points, log_dets, changes)
+        shifts, covariances, changes = self._posteriors(points)
+        evidence, device = site.evidence(points, *changes), site.device
         posterior = Profile(points, evidence, _tempered(evidence.log_density - log_proposal))
         return site.nodes(
             posterior,
-            shifts,
-            np.vecdot(site.axes @ covariances, site.axes),
-            lambda coefficients: np.tensordot(coefficients, covariances, axes=1),
+            to_host(shifts),
+            to_host(vecdot(site.axes @ covariances, site.axes)),
+            lambda shares: to_host(device.xp.tensordot(device.move(shares), covariances, axes=1)),
             self._marginals(posterior, profiles),
         )

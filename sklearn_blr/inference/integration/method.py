@@ -10,7 +10,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from sklearn.exceptions import ConvergenceWarning
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import HOST, Array
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import RowSpaceCovariance
@@ -81,8 +81,6 @@ def integrate(result: FitResult, settings: Settings, problem: Problem | None = N
         return result
     if len(scales) > 1 and result.model.n_weights > _MAX_GROUPED_WEIGHTS:
         return result
-    if problem is not None and not _may_read_rows(problem):
-        problem = None
     if not isinstance(result.mode.q, RowSpaceGaussian):
         return _integrate(result, settings, scales, problem)
     if len(scales) > 1:  # The row space changes with the ratios of the scales.
@@ -174,7 +172,8 @@ def _integrate(
     mode = result.mode
     likelihood = settings.likelihood_for(result.scaling, result.total_weight)
     scales = _with_given_priors(scales, result, settings, likelihood)
-    site = FixedSite(mode, scales, likelihood, result.loss_divisor)
+    device = problem.device_for(mode.q.mean.size**2) if problem else HOST
+    site = FixedSite(mode, scales, likelihood, result.loss_divisor, device)
     marginals = site.marginals_if_slight()
     nodes = None
     if marginals is None:
@@ -182,7 +181,7 @@ def _integrate(
     rough = _with_nodes(result, nodes) if nodes else replace(result, marginals=marginals)
     if not site.learns_noise:
         rough = replace(rough, marginals=(*(rough.marginals or ()), *mode.likelihood.marginals()))
-    if problem is None:
+    if problem is None or not _may_read_rows(problem):
         return rough
     needs_more = nodes is not None and nodes.movement > _ROUGH_MOVEMENT
     target = Target.of(problem, mode.likelihood, scales) if _can_sample(problem, mode) else None
@@ -332,7 +331,7 @@ def _integrate_in_row_space(
         patterns=np.tile(is_shrunk.astype(float), (len(scales), 1)),
         fixed=np.where(is_shrunk & bool(len(scales)), 0.0, inner.prior.precisions),
     )
-    inner_problem = problem and projected(problem, space)
+    inner_problem = projected(problem, space) if problem and _may_read_rows(problem) else None
     found = _integrate(
         result.with_only(inner), settings, inner_scales, inner_problem, keeps_draws=False
     )

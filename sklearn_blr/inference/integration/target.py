@@ -1,20 +1,22 @@
-"""The exact posterior of a small linear model, evaluated for many chains at once on the host."""
+"""The exact posterior of a small linear model, evaluated for many chains at once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array, to_host
+from sklearn_blr.backend import HOST, Array, Device, to_host
 from sklearn_blr.backend.sparse import dense
+from sklearn_blr.data import Rows
 from sklearn_blr.families import Gaussian
 from sklearn_blr.inference.integration.scales import PriorScales
 from sklearn_blr.inference.problem import Problem
 from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.row_terms import RowTerms
 
 # The step of the difference that gives the loss's third derivative, in each row's own sds.
 _DIFFERENCE = 0.5
@@ -26,6 +28,10 @@ _FLOAT32_WEIGHT = 1e4
 # With fewer rows x outputs than this, float32 saves little. In float64, reordering the rows or
 # replacing weights by copies seldom changes any move of the chains.
 _FLOAT32_OUTPUTS = 256
+
+
+def _on_host(rows: Rows) -> Rows:
+    return rows.mapped(to_host)
 
 
 @dataclass(frozen=True)
@@ -41,19 +47,28 @@ class Target:
     offset: Array  # (outputs, n), or (1, n) if all outputs have the same
     likelihood: ObservationModel
     scales: PriorScales
+    device: Device = HOST  # on which the chains' outputs may be computed
 
     @classmethod
     def of(cls, problem: Problem, likelihood: ObservationModel, scales: PriorScales) -> Self:
-        rows = problem.rows_in_memory.mapped(to_host)
+        """Return the target of all rows, which must be few."""
+        rows = problem.rows.gathered(_on_host)
         batch = rows.batch(slice(None))
         kept = batch.weight > 0
         design = dense(problem.scaling.design.rows(batch.X))[kept]
         offset = batch.shifted(np.zeros((rows.n_rows, likelihood.traits.n_outputs)))[kept].T
         row_weights = batch.weight[kept] / problem.temperature
-        return cls(design, batch.y[kept], row_weights, offset, likelihood, scales)
+        device = problem.device_for(design.size * likelihood.n_outputs)
+        return cls(design, batch.y[kept], row_weights, offset, likelihood, scales, device)
 
-    def for_chains(self) -> Self:
-        """Return the target in float32 if that is accurate enough, which halves the time."""
+    def for_chains(self) -> Target:
+        """Return the form of the target whose `loss` and `gradient` are fastest.
+
+        On the host that is float32 if it is accurate enough, which halves the time.
+        """
+        # A likelihood's `terms` take one value of each hyperparameter, and not one for each chain.
+        if not self.device.is_host and self.likelihood.learnt is None:
+            return _DeviceTarget(*(getattr(self, each.name) for each in fields(self)))
         is_accurate = (
             self.likelihood.traits.is_for_classes and self.row_weights.sum() <= _FLOAT32_WEIGHT
         )
@@ -173,3 +188,30 @@ class Target:
             cubes = standardized * standardized * standardized
             skewness += (self.row_weights * rise / (2 * step[:, k])) @ cubes
         return float(np.abs(skewness).max())
+
+
+class _DeviceTarget(Target):
+    """A `Target` that evaluates the rows of all chains in one call on its device."""
+
+    @cached_property
+    def _moved(self) -> tuple[Array, ...]:
+        return tuple(map(self.device.move, (self.design, self.y, self.row_weights, self.offset)))
+
+    def _terms(self, weights: Array) -> RowTerms:
+        """Return the terms of the first chain's rows, then those of the second, and so on."""
+        xp, (design, y, _, offset) = self.device.xp, self._moved
+        by_output = self.device.move(weights.reshape(len(weights), -1, design.shape[1]))
+        outputs = xp.reshape((by_output @ design.T + offset).mT, (-1, by_output.shape[1]))
+        repeated = xp.reshape(xp.broadcast_to(y, (len(weights), *y.shape)), (-1, *y.shape[1:]))
+        return self.likelihood.terms(repeated, outputs)
+
+    def loss(self, weights: Array, points: Array) -> Array:
+        losses = self.device.xp.reshape(self._terms(weights).loss, (len(weights), -1))
+        total = to_host(losses @ self._moved[2])
+        return np.where(np.isfinite(total), total, np.inf)
+
+    def gradient(self, weights: Array, points: Array) -> Array:
+        design, _, row_weights, _ = self._moved
+        shape = (len(weights), design.shape[0], -1)
+        slopes = self.device.xp.reshape(self._terms(weights).gradient, shape).mT
+        return to_host((slopes * row_weights) @ design).reshape(weights.shape)

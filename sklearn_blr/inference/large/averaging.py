@@ -54,7 +54,7 @@ def _directions(state: State, columns: Array) -> tuple[Array, Array, Array]:
     for position, column in enumerate(columns):
         unit = np.zeros_like(mean)
         unit[:, column] = roots[position]
-        solution = state.inverse.covariance.solve(unit.ravel()).reshape(unit.shape)
+        solution = state.covariance_times(unit.ravel()).reshape(unit.shape)
         blocks[..., position] = roots * solution[:, columns]
     shares, vectors = np.linalg.eigh(blocks)
     shares = 1 - state.share * (1 - shares)

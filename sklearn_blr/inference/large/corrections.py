@@ -69,10 +69,10 @@ def _with_row_factor(state: State, sandwich_factors: Array) -> State:
     assert isinstance(covariance, LowRankCovariance)
     design, scale = (
         rows.design,
-        rows.source.device.move(sandwich_factors.T * state.curvature_scale),
+        rows.device.move(sandwich_factors.T * state.curvature_scale),
     )
     whole, exact = (
-        each.output_variance(rows.n_outputs, rows.source.device)
+        each.output_variance(rows.n_outputs, rows.device)
         for each in (covariance, covariance.exact_part())
     )
 

@@ -13,10 +13,11 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, device_of, is_device_array, namespace
 from sklearn_blr.backend.linalg import times_upper
 
-# Sparse products are faster if the core is this wide, and at most this share of the block is used.
+# On the host, sparse products are faster if the core is this wide, and at most this share of the
+# block is used.
 _LEAST_SPARSE_WIDTH, _MOST_SPARSE_SHARE = 128, 0.05
 # An entry is rounding if, without its centring, it is less than this share of that centring.
 _ROUNDING = 1e-11
@@ -28,12 +29,13 @@ class DenseCross:
 
     def times(self, matrices: Array) -> Self:
         """Multiply each level's k rows by its own matrix, of `matrices` (K, levels, k, k)."""
-        is_scalar = matrices.shape[-1] == 1
+        is_scalar, matrices = matrices.shape[-1] == 1, device_of(self.values).move(matrices)
         return type(self)(matrices * self.values if is_scalar else matrices @ self.values)
 
     @property
     def _stacked(self) -> Array:
-        return self.values.reshape(len(self.values), -1, self.values.shape[-1])
+        n_outputs, *_, width = self.values.shape
+        return namespace(self.values).reshape(self.values, (n_outputs, -1, width))
 
     def gram(self) -> Array:
         """Return each output's block's transpose times that block, (K, core, core)."""
@@ -71,7 +73,7 @@ class SparseCross:
 def cross_block(values: Array, offsets: Array | None) -> DenseCross | SparseCross:
     """Return the faster form of `values` (K, levels, k, core), given its columns' `offsets`."""
     width = values.shape[-1]
-    if offsets is None or width < _LEAST_SPARSE_WIDTH:
+    if offsets is None or width < _LEAST_SPARSE_WIDTH or is_device_array(values):
         return DenseCross(values)
     parts = []
     for block in values.reshape(len(values), -1, width):

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import HOST, Array
 from sklearn_blr.families import Gaussian
 from sklearn_blr.families.covariance import (
     DenseCovariance,
@@ -68,7 +68,7 @@ def fit_large(problem: Problem, start: FitResult | None) -> FitResult:
 
 
 def _gaussian(state: State) -> Gaussian | LowRankGaussian:
-    mean, covariance = state.mean.ravel(), state.inverse.covariance
+    mean, covariance = state.mean.ravel(), state.inverse.covariance.to(HOST)
     if isinstance(covariance, DenseCovariance):
         return Gaussian(mean, covariance)
     return LowRankGaussian(mean, covariance)
@@ -123,7 +123,7 @@ def _with_posterior(state: State, result: FitResult) -> FitResult:
     has_blocks = problem.settings.covariance_type in ("full", "block")
     is_small = state.mean.shape[1] == state.mean.size <= AUTO_FULL_WEIGHTS
     if has_blocks or (is_small and problem.past is None):
-        curvature = curvature_blocks(state.rows)
+        curvature = curvature_blocks(state.rows).to(HOST)
     component = replace(
         result.mode,
         q=_gaussian(state),

@@ -13,14 +13,15 @@ Conjugate gradients solve the systems. Arrays have the shape (K outputs, d weigh
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import Self
 
 import numpy as np
 
-from sklearn_blr.backend import Array
-from sklearn_blr.backend.linalg import conjugate_gradients
+from sklearn_blr.backend import Array, Device, device_of, namespace, read_back, to_host
+from sklearn_blr.backend.linalg import conjugate_gradients, identity, vecdot
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.families.covariance import DiagonalMatrix, LowRankCovariance
 from sklearn_blr.inference.large.rows import EvaluatedRows
@@ -51,7 +52,7 @@ _LEAST_CORRECTION = 0.5  # No variance is truly lowered by more than this factor
 
 @dataclass(frozen=True)
 class Precision:
-    """A posterior precision that is known by its `diagonal` (K, d) and its products."""
+    """A posterior precision on a device, known by its `diagonal` (K, d) and its products."""
 
     data_times: Callable[[Array], Array]
     diagonal: Array
@@ -60,52 +61,72 @@ class Precision:
     # The number of products that each solve took. It shows whether any reached the limit.
     n_steps: list[int] = field(default_factory=list)
 
+    @classmethod
+    def of(
+        cls, data_times: Callable[[Array], Array], data_diagonal: Array, prior: Array, scale: Array
+    ) -> Self:
+        """Return the precision on the device of the `data_diagonal`."""
+        prior, scale = map(device_of(data_diagonal).move, (prior, scale))
+        return cls(data_times, scale * data_diagonal + prior, prior, scale)
+
+    @property
+    def device(self) -> Device:
+        return device_of(self.diagonal)
+
+    def for_each_output(self, columns: Array) -> Array:
+        """Return the host's `columns`, (d, m), on the device with the shape (K, d, m)."""
+        shape = (self.diagonal.shape[0], *columns.shape)
+        return self.device.xp.broadcast_to(self.device.move(columns), shape)
+
     def times(self, columns: Array) -> Array:
         return self.scale[..., None] * self.data_times(columns) + self.prior[..., None] * columns
 
     def deflated(self, subspace: Array, products: Array) -> LowRankCovariance:
         """Return the covariance that is exact in the `subspace`, given `products` with it."""
-        gram = subspace.mT @ products
-        lengths = np.sqrt(np.maximum(np.linalg.diagonal(gram), 1e-300))[..., None]
-        values, vectors = np.linalg.eigh(gram / lengths / lengths.mT)
-        values = np.where(values > _LEAST_EIGENVALUE * values[:, -1:], values, np.inf)
-        whitening = vectors / lengths / np.sqrt(values)[:, None, :]
+        xp, gram = self.device.xp, subspace.mT @ products
+        lengths = xp.sqrt(xp.maximum(xp.linalg.diagonal(gram), 1e-300))[..., None]
+        values, vectors = xp.linalg.eigh(gram / lengths / lengths.mT)
+        values = xp.where(values > _LEAST_EIGENVALUE * values[:, -1:], values, math.inf)
+        whitening = vectors / lengths / xp.sqrt(values)[:, None, :]
         dual = products @ whitening
-        remainder = self.diagonal - np.vecdot(dual, dual)
-        remainder = np.maximum(remainder, np.maximum(self.prior, _LEAST_REMAINDER * self.diagonal))
+        remainder = self.diagonal - vecdot(dual, dual)
+        remainder = xp.maximum(remainder, xp.maximum(self.prior, _LEAST_REMAINDER * self.diagonal))
         stds = DiagonalMatrix(remainder).factorize().stds
         return LowRankCovariance(stds, subspace @ whitening, dual)
 
     def error(self, covariance: LowRankCovariance, columns: Array, tolerance: float) -> Array:
         """Return the exact covariance less the given one, times the `columns`."""
+        xp = self.device.xp
+
+        def flat(function: Callable[[Array], Array], vector: Array) -> Array:
+            return xp.reshape(function(xp.reshape(vector, columns.shape)), (-1,))
 
         def product(vector: Array) -> Array:
             self.n_steps[-1] += 1
-            return self.times(vector.reshape(columns.shape)).ravel()
+            return flat(self.times, vector)
 
         self.n_steps.append(0)
         solution = conjugate_gradients(
             product,
-            lambda vector: covariance.times(vector.reshape(columns.shape)).ravel(),
-            (columns - self.times(covariance.times(columns))).ravel(),
+            lambda vector: flat(covariance.times, vector),
+            xp.reshape(columns - self.times(covariance.times(columns)), (-1,)),
             tolerance=tolerance,
             max_steps=_MAX_SOLVE_STEPS,
         )
-        if not np.isfinite(solution).all():
+        if not bool(xp.all(xp.isfinite(solution))):
             raise InvalidCandidate("The precision is singular.")
-        return solution.reshape(columns.shape)
+        return xp.reshape(solution, columns.shape)
 
     def with_exact(self, covariance: LowRankCovariance, chosen: Array) -> LowRankCovariance:
         """Return the covariance, made exact for the combinations of weights `chosen`, (d, m)."""
         if not chosen.size:
             return covariance
-        columns = np.broadcast_to(chosen, (len(self.diagonal), *chosen.shape))
+        xp, columns = self.device.xp, self.for_each_output(chosen)
         rough = covariance.times(columns)
-        sizes = np.sqrt(np.sum(columns * rough, axis=1, keepdims=True))
+        sizes = xp.sqrt(xp.sum(columns * rough, axis=1, keepdims=True))
         solutions = rough / sizes + self.error(covariance, columns / sizes, _CHOSEN_TOLERANCE)
-        joined = partial(np.concatenate, axis=2)
-        products = joined([covariance.dual, self.times(solutions)])
-        exact = self.deflated(joined([covariance.root, solutions]), products)
+        products = xp.concat([covariance.dual, self.times(solutions)], axis=2)
+        exact = self.deflated(xp.concat([covariance.root, solutions], axis=2), products)
         return replace(exact, stds=covariance.stds)
 
     def missing_variances(
@@ -113,17 +134,18 @@ class Precision:
     ) -> tuple[Array, Array]:
         """Estimate what each variance lacks, from between `least` and `most` random signs each.
 
-        The second result holds the squared standard errors of the estimates.
+        The second result holds the squared standard errors of the estimates. Both are on the host.
         """
         rng, shape = np.random.default_rng(_SEED), self.diagonal.shape
-        variances = covariance.diagonal().reshape(shape)
-        stds, (total, squares), count = np.sqrt(variances)[..., None], np.zeros((2, *shape)), 0
+        device, variances = self.device, to_host(covariance.diagonal()).reshape(shape)
+        stds = device.move(np.sqrt(variances)[..., None])
+        (total, squares), count = np.zeros((2, *shape)), 0
         while True:
-            size = min(max(_SOLVE_ENTRIES // stds.size, 1), max(count, least), most - count)
-            signs = rng.choice([-1.0, 1.0], (*shape, size))
+            size = min(max(_SOLVE_ENTRIES // variances.size, 1), max(count, least), most - count)
+            signs = device.move(rng.choice([-1.0, 1.0], (*shape, size)))
             terms = signs * stds * self.error(covariance, signs / stds, _SIGNS_TOLERANCE)
-            total += terms.sum(axis=2)
-            squares += np.vecdot(terms, terms)
+            sums = read_back((device.xp.sum(terms, axis=2), vecdot(terms, terms)))
+            total, squares = total + sums[0], squares + sums[1]
             count += size
             mean = total / count
             errors = np.maximum(squares / count - mean**2, 0.0) / max(count - 1, 1)
@@ -143,24 +165,25 @@ def _corrected(
     The estimates are noisy, so they are shrunk towards a trend: a weight lacks a share of its
     variance that is proportional to how far the rows, and not the prior, determine it.
     """
-    variances = covariance.diagonal().reshape(missing.shape)
-    own = np.maximum(variances - np.vecdot(covariance.root, covariance.root), 1e-12 * variances)
+    root = covariance.root
+    variances, explained, prior = read_back((covariance.diagonal(), vecdot(root, root), prior))
+    variances = variances.reshape(missing.shape)
+    own = np.maximum(variances - explained, 1e-12 * variances)
     trend = own / variances * np.maximum(1 - prior * variances, 0.0)
     trend *= variances * np.sum(missing / variances) / max(trend.sum(), 1e-300)
     gaps = missing - trend
     gaps *= np.maximum(1 - _SIGNIFICANCE * squared_errors / np.maximum(gaps**2, 1e-300), 0.0)
     # A weight that the subspace all but explains has no part of its own to enlarge.
     ratios = 1 + (trend + gaps) / np.maximum(own, _SIGNS_TOLERANCE * variances)
-    return replace(
-        covariance, stds=covariance.stds * np.sqrt(np.maximum(ratios, _LEAST_CORRECTION))
-    )
+    factors = device_of(root).move(np.sqrt(np.maximum(ratios, _LEAST_CORRECTION)))
+    return replace(covariance, stds=covariance.stds * factors)
 
 
 def _log_det(covariance: LowRankCovariance) -> float:
     """Estimate the precision's log determinant, as that of a diagonal plus ``dual @ dual.T``."""
-    whitened = covariance.stds[..., None] * covariance.dual
-    inner = np.eye(whitened.shape[2]) + whitened.mT @ whitened
-    return float(np.linalg.slogdet(inner).logabsdet.sum() - 2 * np.log(covariance.stds).sum())
+    xp, whitened = namespace(covariance.stds), covariance.stds[..., None] * covariance.dual
+    inner = identity(whitened.shape[2], whitened) + whitened.mT @ whitened
+    return float(xp.sum(xp.linalg.slogdet(inner).logabsdet) - 2 * xp.sum(xp.log(covariance.stds)))
 
 
 @dataclass
@@ -182,12 +205,11 @@ class Implicit:
     n_power_iterations: int = field(default=0, init=False)
 
     def inverter(self, rows: EvaluatedRows) -> Inverter:
-        diagonal = rows.diagonal()
+        diagonal = rows.device.move(rows.diagonal())
 
         def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
             prior = features.precisions_at(1.0).reshape(-1, features.width)
-            precision = Precision(rows.times, scale * diagonal + prior, prior, scale)
-            return self.inverse(precision, is_final=is_final)
+            return self.inverse(Precision.of(rows.times, diagonal, prior, scale), is_final=is_final)
 
         return invert
 
@@ -198,9 +220,9 @@ class Implicit:
         if self.subspace is None:
             stds = DiagonalMatrix(precision.diagonal).factorize().stds[..., None]
             start = np.random.default_rng(_SEED).standard_normal((stds.shape[1], self.rank))
-            self.subspace = stds**2 * precision.times(stds * start)
-        known = np.broadcast_to(self.known, (len(self.subspace), *self.known.shape))
-        subspace = np.concatenate([self.subspace, known], axis=2)
+            self.subspace = stds**2 * precision.times(stds * precision.device.move(start))
+        known = precision.for_each_output(self.known)
+        subspace = precision.device.xp.concat([self.subspace, known], axis=2)
         products = precision.times(subspace)
         if self.n_power_iterations < _N_POWER_ITERATIONS:
             self.n_power_iterations += 1
@@ -210,27 +232,27 @@ class Implicit:
 
     def _deflated_by_relevance(self, precision: Precision) -> LowRankCovariance:
         """Return the covariance that is exact given the weights that the prior shrinks most."""
-        width = precision.prior.shape[1]
-        columns = np.argsort(precision.prior.mean(axis=0) / precision.diagonal.mean(axis=0))[
-            : self.rank
-        ]
-        subspace = np.zeros((len(precision.diagonal), width, columns.size))
-        subspace[:, columns, np.arange(columns.size)] = 1
+        prior, diagonal = read_back((precision.prior, precision.diagonal))
+        columns = np.argsort(prior.mean(axis=0) / diagonal.mean(axis=0))[: self.rank]
+        subspace = np.zeros((diagonal.shape[1], columns.size))
+        subspace[columns, np.arange(columns.size)] = 1
+        subspace = precision.for_each_output(subspace)
         return precision.deflated(subspace, precision.times(subspace))
 
     def inverse(self, precision: Precision, *, is_final: bool) -> Inverse:
-        deflated, n_outputs = self._deflated(precision), len(precision.diagonal)
+        deflated, n_outputs = self._deflated(precision), precision.diagonal.shape[0]
         chosen = self.chosen if is_final else self.chosen[:, : self.n_always]
         covariance = precision.with_exact(deflated, chosen)
         least = most = self.n_signs
         if is_final:
             least, most = _FINAL_SIGNS[0], max(_FINAL_SIGNS[1] // n_outputs, _FINAL_SIGNS[0])
-        missing = squared_errors = np.zeros_like(precision.diagonal)
+        missing = squared_errors = np.zeros(precision.diagonal.shape)
         if most:
             missing, squared_errors = precision.missing_variances(covariance, least, most)
-        variances = covariance.diagonal().reshape(missing.shape) + missing
+        variances, diagonal = read_back((covariance.diagonal(), precision.diagonal))
+        variances = variances.reshape(missing.shape) + missing
         if is_final:
             covariance = _corrected(covariance, precision.prior, missing, squared_errors)
-        inflation = float(np.max(np.abs(variances) * precision.diagonal))
+        inflation = float(np.max(np.abs(variances) * diagonal))
         converged = max(precision.n_steps, default=0) < _MAX_SOLVE_STEPS
         return Inverse(covariance, variances, _log_det(deflated), inflation, False, converged)

@@ -39,7 +39,7 @@ def _joint_curvature(rows: EvaluatedRows, basis: Array) -> DenseMatrix:
     separate, design = rows.likelihood, rows.design
     assert isinstance(separate, SeparateSoftmax)
     unit = Dense().unit(np.zeros(len(basis) * design.width))
-    forms, moved = unit.row_forms(len(basis), rows.source.device), rows.source.device.move(basis)
+    forms, moved = unit.row_forms(len(basis), rows.device), rows.device.move(basis)
 
     def block(batch: Batch) -> tuple[Array]:
         assert batch.cache is not None

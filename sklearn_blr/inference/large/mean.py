@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, to_host
 from sklearn_blr.backend.linalg import conjugate_gradients
 from sklearn_blr.families import InvalidCandidate, MeanOnlyGaussian
 from sklearn_blr.families.covariance import DiagonalCovariance
@@ -31,27 +31,31 @@ _ROUNDING = 1e-7  # The relative error of a sum of losses, which may be integrat
 
 def solve(state: State, vector: Array, tolerance: float) -> Array:
     """Solve the system of the whole precision, which may couple the outputs."""
-    shape, covariance = state.mean.shape, state.inverse.covariance
     if state.inverse.is_exact and state.problem.traits.conjugate:
-        return covariance.solve(vector)
+        return state.covariance_times(vector)
+    shape, covariance, device = state.mean.shape, state.inverse.covariance, state.rows.device
+    xp, prior_times = device.xp, state.prior_product(device)
 
     def product(vector: Array) -> Array:
-        weights = vector.reshape(shape)
+        weights = xp.reshape(vector, shape)
         of_rows = state.data_scale * state.rows.coupled_times(weights)
-        return (of_rows + state.prior_times(weights)).ravel()
+        return xp.reshape(of_rows + prior_times(weights), (-1,))
 
     def centered(vector: Array) -> Array:
         """Remove a shift that the loss ignores, in which the covariance is a poor guide."""
-        weights = vector.reshape(shape)
-        return (weights - weights.mean(axis=0)).ravel() if state.share < 1 else vector
+        if state.share == 1:
+            return vector
+        weights = xp.reshape(vector, shape)
+        return xp.reshape(weights - xp.mean(weights, axis=0), (-1,))
 
-    return conjugate_gradients(
+    solution = conjugate_gradients(
         product,
         lambda vector: centered(covariance.solve(centered(vector))),
-        vector,
+        device.move(vector),
         tolerance=tolerance,
         max_steps=_MAX_SOLVE_STEPS,
     )
+    return to_host(solution)
 
 
 def _newton_shift(state: State) -> tuple[Array, float]:
@@ -68,7 +72,7 @@ def _stepped(state: State, shift: Array, *, is_checked: bool) -> State:
 
     A step that is not checked takes no pass, and leaves the rows at the old mean.
     """
-    stds = np.sqrt(state.inverse.covariance.diagonal())
+    stds = np.sqrt(to_host(state.inverse.covariance.diagonal()))
     q = MeanOnlyGaussian(state.mean.ravel(), DiagonalCovariance(stds))
     if not math.isfinite(value := state.penalized_loss):
         raise InvalidCandidate("The loss is not finite.")

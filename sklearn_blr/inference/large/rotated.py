@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, namespace, to_host
 from sklearn_blr.backend.linalg import weighted_gram
 from sklearn_blr.data import BlockHint
 from sklearn_blr.families.covariance import LowRankCovariance
@@ -27,13 +27,15 @@ class Rotated:
     """The `LargeStructure` whose `inner` one works on the coordinates of a `basis` (d, d)."""
 
     inner: Implicit
-    basis: Array
+    basis: Array  # on the device of the rows
     dual_basis: Array  # the transposed inverse of the `basis`
+    log_det: float  # of the `basis`
 
     @classmethod
     def of(cls, problem: Problem, inner: Implicit) -> Rotated:
         """Find the basis in one pass. `inner` is given for the weights themselves."""
-        design, shrunk = problem.scaling.design.to(problem.rows.device), problem.prior.shrunk
+        device = problem.rows.device
+        design, shrunk = problem.scaling.design.to(device), problem.prior.shrunk
         (gram,) = problem.rows.sum(
             lambda batch: (weighted_gram(design.rows(batch.X), batch.weight),),
             BlockHint(16 * design.width, design.width),
@@ -45,25 +47,26 @@ class Rotated:
                 problem.past.weight * np.trace(gram) / problem.rows.total_weight / np.trace(past)
             )
         block, stds = np.ix_(shrunk > 0, shrunk > 0), shrunk[shrunk > 0, None] ** -0.5
-        vectors = np.linalg.eigh(stds * gram[block] * stds.T)[1]
+        vectors = to_host(device.xp.linalg.eigh(device.move(stds * gram[block] * stds.T))[1])
         basis, dual_basis = np.eye(design.width), np.eye(design.width)
         basis[block], dual_basis[block] = stds * vectors, vectors / stds
         return cls(
             replace(inner, chosen=basis.T @ inner.chosen, known=dual_basis.T @ inner.known),
-            basis,
-            dual_basis,
+            device.move(basis),
+            device.move(dual_basis),
+            float(np.log(stds).sum()),
         )
 
     def inverter(self, rows: EvaluatedRows) -> Inverter:
-        basis, diagonal = self.basis, rows.diagonal(self.basis)
+        basis, move = self.basis, rows.device.move
+        diagonal, squares = move(rows.diagonal(basis)), basis**2
 
         def times(columns: Array) -> Array:
             return _rotate(basis.T, rows.times(_rotate(basis, columns)))
 
         def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
             prior = features.precisions_at(1.0).reshape(-1, features.width)
-            inner_prior = prior @ basis**2
-            precision = Precision(times, scale * diagonal + inner_prior, inner_prior, scale)
+            precision = Precision.of(times, diagonal, move(prior) @ squares, scale)
             inverse = self.inner.inverse(precision, is_final=is_final)
             inner = inverse.covariance
             assert isinstance(inner, LowRankCovariance)
@@ -71,8 +74,8 @@ class Rotated:
             return inverse._replace(
                 covariance=replace(inner, root=root, dual=dual, basis=basis),
                 # These are right only in their sum, which is all that one scale is learnt from.
-                variances=inverse.variances @ (basis**2).T,
-                log_det=inverse.log_det - 2 * len(root) * float(np.linalg.slogdet(basis).logabsdet),
+                variances=to_host(move(inverse.variances) @ squares.T),
+                log_det=inverse.log_det - 2 * rows.n_outputs * self.log_det,
             )
 
         return invert
@@ -80,4 +83,4 @@ class Rotated:
 
 def _rotate(matrix: Array, columns: Array) -> Array:
     """Return ``matrix @ columns``, for columns (K, d, m), by one large product."""
-    return np.tensordot(columns, matrix, axes=(1, 1)).mT
+    return namespace(columns).tensordot(columns, matrix, axes=((1,), (1,))).mT

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from sklearn_blr.backend import Array, as_float, namespace
+from sklearn_blr.backend import Array, Device, as_float, device_of, namespace, to_host
 from sklearn_blr.backend.blocks import even_slices
 from sklearn_blr.backend.sparse import squared, times_rows
 from sklearn_blr.data import Batch, BlockHint, Rows, Source
@@ -67,8 +67,10 @@ class EvaluatedRows:
         """Multiply each output's `columns`, (K, d, m), by the discarded rows' curvature."""
         if self.past is None:
             return 0.0
-        rows = columns.reshape(-1, columns.shape[2]).T
-        return self.past.curvature.times_rows(rows).T.reshape(columns.shape)
+        rows = to_host(columns).reshape(-1, columns.shape[2]).T
+        return device_of(columns).move(
+            self.past.curvature.times_rows(rows).T.reshape(columns.shape)
+        )
 
     @cached_property
     def rows(self) -> Source:
@@ -78,6 +80,17 @@ class EvaluatedRows:
     @property
     def n_outputs(self) -> int:
         return self.likelihood.n_outputs
+
+    @property
+    def device(self) -> Device:
+        return self.source.device
+
+    def sum_on_device(
+        self, function: Callable[[Batch], tuple[Array, ...]], hint: BlockHint
+    ) -> tuple[Array, ...]:
+        """Make one pass with the cache, and return its sums on the `device`."""
+        hint = hint._replace(stays=not self.source.is_partitioned)
+        return tuple(map(self.device.move, self.rows.sum(function, hint)))
 
     def again(
         self, likelihood: ObservationModel, weights: Array, variances: RowVariances | float | None
@@ -100,7 +113,7 @@ class EvaluatedRows:
     def _times(self, row_product: Callable[[Array, Array], Array], columns: Array) -> Array:
         """Return ``X.T @ row_product(cache, X @ columns)``, for `columns` of shape (K, d, m)."""
         design, (n_outputs, width, n_columns) = self.design, columns.shape
-        directions = self.source.device.move(columns.mT.reshape(-1, width))
+        directions = self.device.xp.reshape(columns.mT, (-1, width))
 
         def block(batch: Batch) -> tuple[Array]:
             xp, n_rows = namespace(directions), batch.y.shape[0]
@@ -110,13 +123,13 @@ class EvaluatedRows:
 
         row_bytes = 8 * (width + 2 * n_outputs * n_columns)
         min_rows = min(max(MIN_BLOCK_ROWS, 2 * n_outputs * n_columns), _MIN_PRODUCT_ROWS)
-        (total,) = self.rows.sum(block, BlockHint(row_bytes, min_rows, width))
-        total = total.reshape(n_outputs, n_columns, width).mT
+        (total,) = self.sum_on_device(block, BlockHint(row_bytes, min_rows, width))
+        total = self.device.xp.reshape(total, (n_outputs, n_columns, width)).mT
         total += self._past_times(columns)
         return total
 
     def times(self, columns: Array) -> Array:
-        """Multiply each output's `columns`, (K, d, m), by that output's own curvature."""
+        """Multiply each output's `columns`, (K, d, m) on the `device`, by its own curvature."""
         product = namespace(columns).empty_like(columns)
         n_columns = columns.shape[2]
         n_passes = min(-(-self.n_outputs * n_columns // _MAX_COLUMNS), n_columns)
@@ -125,7 +138,7 @@ class EvaluatedRows:
         return product
 
     def coupled_times(self, weights: Array) -> Array:
-        """Multiply `weights` by the whole curvature, which may couple the outputs."""
+        """Multiply `weights` on the `device` by the whole curvature, which may couple outputs."""
         return self._times(partial(_coupled_product, self.likelihood), weights[..., None])[..., 0]
 
     def diagonal(self, basis: Array | None = None) -> Array:
@@ -134,9 +147,8 @@ class EvaluatedRows:
         if self.past is not None and basis is None:
             past = self.past.curvature.diagonal().reshape(self.weights.shape)
         elif self.past is not None and basis is not None:
-            columns = np.broadcast_to(basis, (self.n_outputs, *basis.shape))
+            columns = np.broadcast_to(to_host(basis), (self.n_outputs, *basis.shape))
             past = np.sum(columns * self._past_times(columns), axis=1)
-        basis = None if basis is None else self.source.device.move(basis)
 
         def block(batch: Batch) -> tuple[Array]:
             rows = design.rows(batch.X)

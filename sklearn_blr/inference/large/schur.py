@@ -15,7 +15,8 @@ from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import Array, namespace
+from sklearn_blr.backend import Array, namespace, to_host
+from sklearn_blr.backend.indexing import interleaved, take
 from sklearn_blr.backend.sparse import gram_columns, times_rows
 from sklearn_blr.data import Batch, BlockHint
 from sklearn_blr.data.factors import absent_values
@@ -24,7 +25,7 @@ from sklearn_blr.families.covariance import DenseMatrix, DiagonalMatrix, LowRank
 from sklearn_blr.families.covariance.low_rank import LevelCorrelations
 from sklearn_blr.inference.large.cross import cross_block
 from sklearn_blr.inference.large.rows import EvaluatedRows, row_curvatures
-from sklearn_blr.inference.large.structure import Inverse, Inverter
+from sklearn_blr.inference.large.structure import Inverse, Inverter, densified_on
 from sklearn_blr.priors.features import FeaturePrior
 
 
@@ -65,13 +66,14 @@ class Schur:
     def _sums(self, rows: EvaluatedRows) -> tuple[Array, Array, Array]:
         """Return the curvature of the uncentred levels, of those with the core, and of the core.
 
-        The shapes are (K, levels, k, k), (K, levels, k, core) and (K, core, core).
+        The shapes are (K, levels, k, k), (K, levels, k, core) and (K, core, core). The first is on
+        the host, and the others are on the device of the rows.
         """
         design, core, layout = rows.design, self.core, self._layout
         size, n_outputs = self.levels.shape[1], rows.n_outputs
         # A design row times these gives the raw values that the row has in its level's columns.
         readers = [layout.raw_sums(layout.scales.T[[a]], a, design.width) for a in range(size)]
-        reader = rows.source.device.move(np.concatenate(readers).T)
+        reader = rows.device.move(np.concatenate(readers).T)
 
         def block(batch: Batch) -> tuple[Array, ...]:
             scaled, curvatures = design.rows(batch.X), row_curvatures(batch)
@@ -85,24 +87,29 @@ class Schur:
 
         # A block has as many dense rows as its sums have columns, so that adding them costs little.
         hint = BlockHint(8 * design.width, 2 * core.size, design.width * core.size // 8)
-        totals, *by_output = rows.rows.sum(block, hint)
-        totals = totals.reshape(n_outputs, 1 + size, -1)
+        totals, *by_output = rows.sum_on_device(block, hint)
+        xp, move = rows.device.xp, rows.device.move
+        totals = to_host(totals).reshape(n_outputs, 1 + size, -1)
         own = np.moveaxis(totals[:, 1:, self.levels], 1, 3)
-        cross = np.stack([gram[self.levels] for gram in by_output])
+        cross, within = (
+            xp.stack([take(gram, columns, axis=0) for gram in by_output])
+            for columns in (self.levels, core)
+        )
         if self.scaling.intercept:
             own = own - self.offsets[..., None] * totals[:, None, None, 1:, -1]
-            cross -= self.offsets[..., None] * totals[:, 0, core][:, None, None, :]
+            cross -= move(self.offsets[..., None]) * move(totals[:, 0, core][:, None, None, :])
         own = own / layout.scales[:, None, :]
-        return (own + own.mT) / 2, cross, np.stack([gram[core] for gram in by_output])
+        return (own + own.mT) / 2, cross, within
 
     def inverter(self, rows: EvaluatedRows) -> Inverter:
         own, dense, within = self._sums(rows)
-        levels, core, device = self.levels, self.core, rows.source.device
+        levels, core, device = self.levels, self.core, rows.device
         cross = cross_block(dense, self._core_offsets)
         shape = (rows.n_outputs, self.scaling.design.width)
         # The centred intercept is the uncentred one less ``offsets @ levels``.
         left, dual = np.zeros((2, *shape, 1))
         left[:, -1], dual[:, levels, 0] = self.scaling.intercept, self.offsets
+        left, dual, xp = device.move(left), device.move(dual), device.xp
         pairs = np.broadcast_arrays(levels[:, :, None], levels[:, None, :])
 
         def invert(features: FeaturePrior, scale: Array, is_final: bool) -> Inverse:
@@ -112,25 +119,25 @@ class Schur:
             )
             given_core = _roots(scale[..., None, None] * own + of_levels)
             loadings = cross.times(scale[..., None, None] * given_core.mT)
-            precision = scale[..., None] * within + [
-                each[core][:, core].toarray() for each in priors
-            ]
-            marginal = DenseMatrix(precision - loadings.gram()).factorize_on(device)
-            inflation = np.max(marginal.diagonal() * np.linalg.diagonal(precision).ravel())
-            loadings = loadings.times(-given_core)
-            root, stds = np.empty((*shape, core.size)), np.zeros(shape)
-            root[:, core] = marginal.root
-            root[:, levels.ravel()] = loadings.times_upper(marginal.root)
-            root[:, -1] -= self.scaling.intercept * (dual.mT @ root)[:, 0]
+            of_core = xp.stack([densified_on(device, each[core][:, core]) for each in priors])
+            precision = DenseMatrix(device.move(scale[..., None]) * within + of_core)
+            marginal = (precision - DenseMatrix(loadings.gram())).factorize()
+            inflation = float(xp.max(marginal.diagonal() * precision.diagonal()))
+            parts = [marginal.root, loadings.times(-given_core).times_upper(marginal.root)]
+            root = interleaved(parts, [core, levels.ravel()], axis=1)
+            if self.scaling.intercept:
+                root[:, -1:, :] -= dual.mT @ root
+            stds = np.zeros(shape)
             stds[:, levels] = np.linalg.norm(given_core, axis=3)
-            covariance = LowRankCovariance(stds, root, dual, left)
+            covariance = LowRankCovariance(device.move(stds), root, dual, left)
             if levels.shape[1] > 1:
                 rows = given_core / stds[:, levels, None]
                 covariance = replace(
                     covariance, levels=replace(self._layout, matrices=rows @ rows.mT)
                 )
             log_det = -marginal.log_det() - 2 * float(np.log(np.linalg.diagonal(given_core)).sum())
-            return Inverse(covariance, covariance.diagonal().reshape(shape), log_det, inflation)
+            variances = to_host(covariance.diagonal()).reshape(shape)
+            return Inverse(covariance, variances, log_det, inflation)
 
         return invert
 

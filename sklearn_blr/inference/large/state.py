@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import HOST, Array, Device, to_host
 from sklearn_blr.families.covariance import DenseCovariance
 from sklearn_blr.inference.full_batch import surviving_digits
 from sklearn_blr.inference.hierarchy import Hierarchy, HierarchyState
@@ -75,13 +76,25 @@ class State:
 
     def prior_times(self, weights: Array) -> Array:
         """Multiply each output's `weights`, (K, d), by the prior's precision matrix."""
+        return self.prior_product(HOST)(weights)
+
+    def prior_product(self, device: Device) -> Callable[[Array], Array]:
+        """Return `prior_times` for weights on the `device`."""
         if not self.prior.correlations:
-            return self.prior_precisions.reshape(-1, self.prior.width) * weights
-        return (weights.reshape(-1, self.prior.size) @ self._prior_matrix).reshape(weights.shape)
+            precisions = device.move(self.prior_precisions.reshape(-1, self.prior.width))
+            return lambda weights: precisions * weights
+        xp, matrix = device.xp, device.move(self._prior_matrix)
+        return lambda weights: xp.reshape(
+            (matrix @ xp.reshape(weights, (-1, self.prior.size)).T).T, weights.shape
+        )
 
     @cached_property
     def _prior_matrix(self) -> Array:
         return self.prior.precision_matrix()
+
+    def covariance_times(self, vector: Array) -> Array:
+        """Multiply a flat `vector` on the host by the covariance."""
+        return to_host(self.inverse.covariance.solve(self.rows.device.move(vector)))
 
     @property
     def share(self) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
-from sklearn_blr.backend import Array
+from sklearn_blr.backend import Array, Device
 from sklearn_blr.families.covariance import DenseCovariance, LowRankCovariance
 from sklearn_blr.inference.large.rows import EvaluatedRows
 from sklearn_blr.priors.features import FeaturePrior
@@ -14,8 +14,8 @@ from sklearn_blr.priors.features import FeaturePrior
 class Inverse(NamedTuple):
     """The inverse of a posterior precision, for K independent outputs of d weights each."""
 
-    covariance: DenseCovariance | LowRankCovariance
-    variances: Array  # (K, d). They are unbiased even if the `covariance` is approximate.
+    covariance: DenseCovariance | LowRankCovariance  # on the device of the rows
+    variances: Array  # (K, d), on the host. They are unbiased even if the covariance is not exact.
     log_det: float  # of the precision
     inflation: float  # the largest variance inflation factor, by which rounding errors grow
     is_exact: bool = True
@@ -33,3 +33,8 @@ class LargeStructure(Protocol):
 
     def inverter(self, rows: EvaluatedRows) -> Inverter:
         """Sum the `rows`' curvatures, and return the function that adds a prior and inverts."""
+
+
+def densified_on(device: Device, matrix: Array) -> Array:
+    """Return a sparse matrix as a dense one on the `device`. Only its entries are sent there."""
+    return device.move(matrix).toarray()
