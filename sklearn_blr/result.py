@@ -288,13 +288,16 @@ class FitResult:
 
     def reported_covariance(self, component: Component) -> StoredCovariance:
         """Return the weights' covariance, with the part that the likelihood's values add."""
-        covariance, uncertainty = self._given_values(component), component.value_uncertainty
+        covariance, uncertainty = (
+            self.covariance_given_values(component),
+            component.value_uncertainty,
+        )
         if uncertainty is None or isinstance(component.q, Draws):
             return covariance
         assert isinstance(covariance, DenseCovariance | LowRankCovariance)
         return with_directions(covariance, uncertainty.shifts)
 
-    def _given_values(self, component: Component) -> StoredCovariance:
+    def covariance_given_values(self, component: Component) -> StoredCovariance:
         """Return q's covariance or, with class weights, the sandwich estimate that replaces it."""
         if component.score_variance is None:
             return component.q.covariance

@@ -34,6 +34,9 @@ _MOST_RECOMPUTED = 1 / 8
 # Below this variance the summaries use quadrature. It is accurate there, while the closed forms are
 # differences that would cancel.
 _QUADRATURE_VARIANCE = 2.0
+# A chain's loss counts as linear past this logit. Its tail would have subnormal numbers, which are
+# slow.
+_FAR_LOGIT = 30.0
 
 
 @fused
@@ -85,10 +88,12 @@ class LogisticModel(ObservationModel):
 
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
         margins = (1 - 2 * y) * outputs[0]
-        return np.maximum(margins, 0.0) + np.log1p(np.exp(-np.abs(margins)))
+        tails = np.minimum(np.abs(margins), _FAR_LOGIT)
+        np.log1p(np.exp(np.negative(tails, out=tails), out=tails), out=tails)
+        return np.add(tails, np.maximum(margins, 0.0, out=margins), out=tails)
 
     def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        return 1 / (1 + np.exp(-outputs)) - y
+        return 0.5 * np.tanh(0.5 * outputs) + (0.5 - y)
 
     def baseline_misfit(self, rows: Rows, output: float) -> float:
         return self.log_misfit(class_entropy(rows))

@@ -59,6 +59,11 @@ def one_hot(y: Array, n_classes: int) -> Array:
     return namespace(y).astype(y[:, None] == constant(np.arange(n_classes), y), y.dtype)
 
 
+def _odds(logits: Array) -> Array:
+    """Overwrite logits with their exponentials, kept above the slow subnormal numbers."""
+    return np.exp(np.maximum(logits, -40.0, out=logits), out=logits)
+
+
 def _expected_softmax(logits: Array, weights: Array) -> tuple[Array, Array]:
     """Return E[log-sum-exp] (n,), and the softmax at each point, shaped like the logits.
 
@@ -183,11 +188,10 @@ class JointSoftmax(SoftmaxModel):
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
         logits = self._chain_logits(outputs)
         observed = np.einsum("kcn,kn->cn", logits, one_hot(y, self.n_classes).T.copy())
-        return np.log(np.exp(logits, out=logits).sum(axis=0)) - observed
+        return np.log(_odds(logits).sum(axis=0)) - observed
 
     def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        shares = self._chain_logits(outputs)
-        np.exp(shares, out=shares)
+        shares = _odds(self._chain_logits(outputs))
         shares *= 1 / shares.sum(axis=0)
         shares -= one_hot(y, self.n_classes).T.copy()[:, None, :]
         slopes = self.class_basis.astype(shares.dtype) @ shares.reshape(len(shares), -1)

@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.inference.integration.scales import PriorScales
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.priors.marginal import Marginal
-from sklearn_blr.result import Component
+from sklearn_blr.result import Component, FitResult
 
 # A coarse grid of log factors first finds where a scale's posterior lies. Below its lower end the
 # precision of a direction that the rows do not see would be lost to rounding.
@@ -41,6 +41,10 @@ _NOISE_SCORES = np.linspace(-7.0, 5.0, 25)
 # precision from the prior, moves no interval. That is known without an eigendecomposition.
 _MANY_WEIGHTS = 64
 _SLIGHT_SHARE = 0.02
+# Through a link, the site understates the loss of weights that are far smaller than the mode's.
+# For separable classes it would even let them all vanish. So a scale may remove at most this share
+# of its weights' mean, or else move a typical row's logit or log by at most the second number.
+_MOST_SHRINKAGE, _MOST_OUTPUT_MOVE = 0.5, 4.0
 
 
 class Evidence(NamedTuple):
@@ -81,7 +85,26 @@ class FixedSite:
     scales: PriorScales
     likelihood: ObservationModel  # as it was before the fit, so with the noise's hyperprior
     temperature: float
-    device: Device = HOST  # holds the matrices of d x d, and factorises them
+    device: Device  # holds the matrices of d x d, and factorises them
+    # The variance of each weight's column, if the site holds only near the mode. Otherwise zero.
+    column_variances: Array
+
+    @classmethod
+    def of(
+        cls,
+        result: FitResult,
+        scales: PriorScales,
+        likelihood: ObservationModel,
+        device: Device = HOST,
+    ) -> Self:
+        """Return the site at the `result`'s mode."""
+        columns, size = result.scaling.columns, result.mode.q.mean.size
+        variances = np.zeros(size)
+        # In the row space, the weights do not belong to these columns.
+        if result.traits.link != "identity" and size == result.model.n_weights:
+            of_features = columns.variance / columns.scale**2
+            variances = np.resize(np.pad(of_features, (0, int(result.scaling.intercept))), size)
+        return cls(result.mode, scales, likelihood, result.loss_divisor, device, variances)
 
     @property
     def pins_noise(self) -> bool:
@@ -182,14 +205,27 @@ class FixedSite:
             ratios = 1 + rises * shares
             return np.log(ratios) @ counts, energy_change + (rises / ratios) @ squares / 2
 
-        return self.profile_along(index, start, changes)
+        reach = (-math.inf, self._longest_step(index, start[index], shares, squares))
+        return self.profile_along(index, start, changes, reach)
+
+    def _longest_step(self, index: int, log_factor: float, shares: Array, squares: Array) -> float:
+        """Return how far a scale's log factor may rise, before the site no longer holds."""
+        own = self._prior_roots[index] > 0
+        variances = self.column_variances[own] / self._prior_roots[index, own] ** 2
+        # An output's variance, for each squared prior sd by which the mean moves.
+        unit = variances.mean() * math.exp(-log_factor)
+        steps = _COARSE_GRID[_COARSE_GRID >= 0]
+        gains = np.expm1(steps)[:, None] * shares
+        moves = np.sqrt(unit * (gains / (1 + gains)) ** 2 @ squares)
+        limit = max(_MOST_SHRINKAGE * math.sqrt(unit * squares.sum()), _MOST_OUTPUT_MOVE)
+        return float(np.interp(limit, moves, steps, right=math.inf))
 
     def profile_along(
         self,
         index: int,
         start: Array,
         changes: Callable[[Array], tuple[Array, Array]],
-        reach: tuple[float, float] = (-math.inf, math.inf),
+        reach: tuple[float, float],
     ) -> Profile:
         """Return the profile of one coordinate through `start`, for steps within the `reach`.
 
@@ -203,7 +239,7 @@ class FixedSite:
             return points, self.evidence(points, *changes(steps))
 
         grid = _COARSE_GRID[start[index] + _COARSE_GRID >= _COARSE_GRID[0]]
-        grid = grid[(reach[0] <= grid) & (grid <= reach[1])]
+        grid = np.unique(np.clip(grid, *reach))
         coarse = at(grid)[1].log_density
         # Keep to the range that is connected to the start. Far from it, an inexact fit's errors
         # could make a false peak.

@@ -16,6 +16,7 @@ from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import RowSpaceCovariance
 from sklearn_blr.families.fitted import Draws, RowSpaceGaussian
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
+from sklearn_blr.inference.integration.coreset import coreset
 from sklearn_blr.inference.integration.fixed_site import FixedSite, has_free_noise
 from sklearn_blr.inference.integration.importance import ImportanceSampler
 from sklearn_blr.inference.integration.nodes import Nodes
@@ -40,10 +41,11 @@ _ROUGH_MOVEMENT = 0.1
 _SLIGHT_SITE_CHANGE = 0.07
 # Past this skewness of any weight, Gaussians misplace its median by more than 0.06 sds.
 _LARGE_SKEWNESS = 0.35
-# With fewer rows than this for each weight, the posterior can be far from Gaussian although no
-# single weight is skewed. That is so for several outputs, and if the variance of the rows'
-# outputs exceeds this multiple of the squared range over which the loss is nearly quadratic.
+# The posterior can be far from Gaussian although no single weight is skewed. That is so for several
+# outputs with fewer rows than this for each weight.
 _FEW_ROWS_PER_WEIGHT = 15
+# It is also so if the variance of the rows' outputs exceeds this multiple of the squared range over
+# which the loss is nearly quadratic.
 _LARGE_VARIANCE = 1.2
 # A likelihood's value whose log has a larger sd than this is too uncertain to be held fixed.
 _UNCERTAIN_VALUE = 0.1
@@ -54,6 +56,11 @@ _UNCERTAIN_CURVATURE, _UNCERTAIN_SHAPE = 0.2, 0.3
 # Chains take up to a few seconds within these limits, on rows x outputs and on weights.
 _MAX_SAMPLED_OUTPUTS = 3000
 _MAX_SAMPLED_WEIGHTS = 257  # That covers every wide table that is not fitted in its row space.
+# A coreset has the same limit on rows x outputs, and needs so many rows for each weight.
+_CORESET_ROWS_PER_WEIGHT = 10
+# No weight is much more skewed than the `_largest_informed_std`, in widths of the loss. Below this,
+# a tall table is not read again.
+_SUSPECT_STD = 0.25
 # Refitting takes up to about a second within this many multiplications in a pass.
 _MAX_REFIT_WORK = 5e8
 # With more rows than this, the noise's variance is known to 5%, so what scales with it matters
@@ -134,6 +141,7 @@ def _group_to_integrate(result: FitResult, problem: Problem) -> RandomEffects | 
         and result.covariance_type in ("full", "schur")
         and not (result.traits.needs_sandwich or isinstance(result.mode.q, RowSpaceGaussian))
         and _may_read_rows(problem)
+        and not (settings.is_partitioned or problem.class_weights is not None)
         and not (_applies(result, settings) and _can_sample(problem, result.mode))
     )
     group = SkewedGroup.of(result, problem) if applies else None
@@ -151,10 +159,11 @@ def uncorrected_group(result: FitResult, problem: Problem) -> str | None:
 def _may_read_rows(problem: Problem) -> bool:
     """Return whether the rows are at hand, and define a posterior that a fixed site could miss.
 
-    With class weights the width comes from a sandwich estimate, so sampling would get it wrong.
+    A given prior leaves class weights at their full size, so that they define no such posterior.
     """
-    is_exact = problem.traits.conjugate
-    return not (is_exact or problem.settings.is_partitioned or problem.class_weights is not None)
+    settings = problem.settings
+    is_overstated = problem.class_weights is not None and settings.has_given_prior
+    return not (problem.traits.conjugate or settings.is_partitioned or is_overstated)
 
 
 def _integrate(
@@ -173,7 +182,7 @@ def _integrate(
     likelihood = settings.likelihood_for(result.scaling, result.total_weight)
     scales = _with_given_priors(scales, result, settings, likelihood)
     device = problem.device_for(mode.q.mean.size**2) if problem else HOST
-    site = FixedSite(mode, scales, likelihood, result.loss_divisor, device)
+    site = FixedSite.of(result, scales, likelihood, device)
     marginals = site.marginals_if_slight()
     nodes = None
     if marginals is None:
@@ -183,18 +192,35 @@ def _integrate(
         rough = replace(rough, marginals=(*(rough.marginals or ()), *mode.likelihood.marginals()))
     if problem is None or not _may_read_rows(problem):
         return rough
-    needs_more = nodes is not None and nodes.movement > _ROUGH_MOVEMENT
+    return _corrected(rough, problem, scales, nodes, keeps_draws=keeps_draws)
+
+
+def _corrected(
+    rough: FitResult,
+    problem: Problem,
+    scales: PriorScales,
+    nodes: Nodes | None,
+    *,
+    keeps_draws: bool,
+) -> FitResult:
+    """Return the `rough` result of a fixed site's `nodes`, or a better one that reads the rows."""
+    mode, n_rows = rough.mode, rough.total_weight / rough.design_effect
     target = Target.of(problem, mode.likelihood, scales) if _can_sample(problem, mode) else None
-    if target is None or not _is_far_from_gaussian(target, mode, result.total_weight):
-        if nodes is not None and needs_more and _can_refit(problem, scales, mode):
-            is_tall = result.total_weight >= _FEW_ROWS_PER_WEIGHT * mode.q.mean.size
-            if is_tall and nodes.movement * _typical_output_std(result) < _SLIGHT_SITE_CHANGE:
-                return rough
-            with suppress(InvalidCandidate):
-                return _with_nodes(result, refitted_nodes(problem, nodes))
-        if target is None or not needs_more:
+    if target is not None and _is_far_from_gaussian(target, mode, n_rows):
+        return _sampled(target, rough, keeps_draws=keeps_draws)
+    if target is None and (sample := _skewed_coreset(problem, mode, scales)):
+        return _sampled(sample, rough, keeps_draws=keeps_draws)
+    # The sandwich estimate of class weights has a larger error than the one that is left.
+    if nodes is None or nodes.movement <= _ROUGH_MOVEMENT or problem.class_weights is not None:
+        return rough
+    if _can_refit(problem, scales, mode):
+        is_tall = n_rows >= _FEW_ROWS_PER_WEIGHT * mode.q.mean.size
+        output_std = max(_typical_output_std(rough), _largest_informed_std(mode))
+        if is_tall and nodes.movement * output_std < _SLIGHT_SITE_CHANGE:
             return rough
-    return _sampled(target, rough, keeps_draws=keeps_draws)
+        with suppress(InvalidCandidate):
+            return _with_nodes(rough.with_only(mode), refitted_nodes(problem, nodes))
+    return rough if target is None else _sampled(target, rough, keeps_draws=keeps_draws)
 
 
 def _with_given_priors(
@@ -231,6 +257,16 @@ def _typical_output_std(result: FitResult) -> float:
     return math.sqrt(n_effective / q.precision_diagonal[-1])
 
 
+def _largest_informed_std(mode: Component) -> float:
+    """Return the largest sd of a weight times the rows' share of its precision.
+
+    It shows a rare level, whose few rows have far more uncertain outputs than a typical row.
+    """
+    variances = mode.gaussian.variance
+    shares = 1 - np.resize(mode.prior.precisions, variances.size) * variances
+    return float(np.max(shares * np.sqrt(variances)))
+
+
 def _can_refit(problem: Problem, scales: PriorScales, mode: Component) -> bool:
     is_simple = len(scales) == 1 and mode.likelihood.n_outputs == 1 and not mode.likelihood.learnt
     return is_simple and N_NODES * problem.rows.n_rows * mode.q.mean.size**2 <= _MAX_REFIT_WORK
@@ -265,18 +301,40 @@ def _has_uncertain_values(target: Target, mode: Component) -> bool:
     return float(np.linalg.norm(changes)) / 2 > _UNCERTAIN_CURVATURE
 
 
-def _is_far_from_gaussian(target: Target, mode: Component, total_weight: float) -> bool:
+def _is_far_from_gaussian(target: Target, mode: Component, n_rows: float) -> bool:
     """Return whether no mixture over the prior's scales alone would describe the posterior."""
-    likelihood = mode.likelihood
-    if _has_uncertain_values(target, mode):
+    is_short = n_rows < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size
+    if (is_short and mode.likelihood.n_outputs > 1) or _has_uncertain_values(target, mode):
         return True
-    if total_weight < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size:
-        if likelihood.n_outputs > 1:
-            return True
-        # Gaussians then understate the evidence for a weak prior, which matters if it is learnt.
-        if len(target.scales) and target.relative_variance(mode.gaussian) > _LARGE_VARIANCE:
-            return True
+    return _is_skewed(target, mode)
+
+
+def _is_skewed(target: Target, mode: Component) -> bool:
+    """Return whether one weight is skewed, or all are together, as for separable classes."""
+    # Gaussians then understate the evidence for a weak prior, which matters if it is learnt.
+    has_one_width = mode.likelihood.n_outputs == 1 or mode.likelihood.traits.is_for_classes
+    if (
+        len(target.scales)
+        and has_one_width
+        and target.relative_variance(mode.gaussian) > _LARGE_VARIANCE
+    ):
+        return True
     return target.skewness(mode.gaussian) > _LARGE_SKEWNESS
+
+
+def _skewed_coreset(problem: Problem, mode: Component, scales: PriorScales) -> Target | None:
+    """Return a coreset of a table that is too tall for chains, if its posterior needs them."""
+    q, likelihood = mode.gaussian, mode.likelihood
+    size = _MAX_SAMPLED_OUTPUTS // likelihood.n_outputs
+    if not problem.rows.n_rows > size >= _CORESET_ROWS_PER_WEIGHT * q.mean.size:
+        return None
+    is_suspect = _largest_informed_std(mode) > _SUSPECT_STD * (likelihood.width or 1.0)
+    if not is_suspect or (likelihood.learnt and likelihood.learnt.has_noise_at_bound):
+        return None
+    with suppress(InvalidCandidate):
+        target = coreset(problem, mode, scales, size)
+        return target if _is_skewed(target, mode) else None
+    return None
 
 
 def _sampled(target: Target, rough: FitResult, *, keeps_draws: bool) -> FitResult:

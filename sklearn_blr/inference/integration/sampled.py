@@ -69,6 +69,24 @@ def _start(target: Target, result: FitResult, rng: np.random.Generator) -> State
     return State(start, np.concatenate(log_scales), points, np.concatenate(angles))
 
 
+def _rescaled(weights: Array, target: Target, result: FitResult) -> Array:
+    """Return the draws of weighted rows, stretched about their mean to suit the table itself.
+
+    The stretch takes the Gaussian of the target's curvature to the one that the mode reports. That
+    corrects a coreset's error in the curvature, and gives class weights their sandwich estimate
+    (Williams and Savitsky, 2021).
+    """
+    mode, scales = result.mode, target.scales
+    prior = scales.precision_matrix(scales.values, scales.angles)
+    factor = np.linalg.cholesky(target.expected_curvature(mode.gaussian) + prior)
+    values, vectors = np.linalg.eigh(
+        factor.T @ result.covariance_given_values(mode).dense() @ factor
+    )
+    stretch = factor @ (vectors * np.sqrt(values)) @ np.linalg.solve(factor.T, vectors).T
+    mean = weights.mean(axis=0)
+    return mean + (weights - mean) @ stretch
+
+
 def _features(target: Target, draws: State, rng: np.random.Generator) -> Array:
     """Return what thinning must preserve: each weight, and predictions at rows like the table's."""
     design, width = target.design, target.design.shape[1]
@@ -96,6 +114,7 @@ def _component(mode: Component, target: Target, draws: State, q: FittedWeights) 
     """Return a component with this q, and the mean hyperparameters of these draws."""
     variances = np.exp(-draws.log_scales).mean(axis=0)
     component = target.scales.component(mode, q, variances, draws.angles.mean(axis=0))
+    component = replace(component, score_variance=None)  # The draws allow for it already.
     if not draws.points.size:
         return component
     likelihood = mode.likelihood.moved_to(draws.points.mean(axis=0))
@@ -129,6 +148,8 @@ def sampled_posterior(
     rng, scales = np.random.default_rng(_SEED), target.scales
     start = _start(target, result, rng)
     draws, converged = sample(target.for_chains(), start, _response(result.mode), rng)
+    if target.is_coreset or result.mode.score_variance is not None:
+        draws = draws._replace(weights=_rescaled(draws.weights, target, result))
     equal = np.ones(len(draws.weights))
     marginals = scales.marginals(draws.log_scales[:, None], draws.angles, equal[:, None])
     for name, values in target.values(draws.points).items():

@@ -11,7 +11,9 @@ import numpy as np
 
 from sklearn_blr.backend import HOST, Array, Device, to_host
 from sklearn_blr.backend.sparse import dense
-from sklearn_blr.data import Rows
+from sklearn_blr.data import Batch, BlockHint, Rows
+from sklearn_blr.data.scaling import Design
+from sklearn_blr.data.target import added_offset
 from sklearn_blr.families import Gaussian
 from sklearn_blr.inference.integration.scales import PriorScales
 from sklearn_blr.inference.problem import Problem
@@ -30,8 +32,9 @@ _FLOAT32_WEIGHT = 1e4
 _FLOAT32_OUTPUTS = 256
 
 
-def _on_host(rows: Rows) -> Rows:
-    return rows.mapped(to_host)
+def concatenated(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Join the rows of two tuples of arrays, item by item."""
+    return tuple(map(np.concatenate, zip(first, second, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -44,22 +47,44 @@ class Target:
     design: Array  # (n, width)
     y: Array
     row_weights: Array  # divided by the temperature
-    offset: Array  # (outputs, n), or (1, n) if all outputs have the same
+    offset: Array  # (outputs, n)
     likelihood: ObservationModel
     scales: PriorScales
     device: Device = HOST  # on which the chains' outputs may be computed
+    is_coreset: bool = False  # whether the rows stand for those of a taller table
 
     @classmethod
     def of(cls, problem: Problem, likelihood: ObservationModel, scales: PriorScales) -> Self:
         """Return the target of all rows, which must be few."""
-        rows = problem.rows.gathered(_on_host)
-        batch = rows.batch(slice(None))
-        kept = batch.weight > 0
-        design = dense(problem.scaling.design.rows(batch.X))[kept]
-        offset = batch.shifted(np.zeros((rows.n_rows, likelihood.traits.n_outputs)))[kept].T
-        row_weights = batch.weight[kept] / problem.temperature
+        design = problem.scaling.design
+
+        def block(batch: Batch) -> tuple[Array, ...]:
+            kept = np.flatnonzero(to_host(batch.weight) > 0)
+            return cls.columns(batch, kept, design, likelihood.n_outputs)
+
+        columns = problem.rows.reduce(block, concatenated, BlockHint(8, n_sums=1))
+        return cls.of_columns(problem, likelihood, scales, *columns)
+
+    @staticmethod
+    def columns(batch: Batch, chosen: Array, design: Design, n_outputs: int) -> tuple[Array, ...]:
+        """Return the last arguments of `of_columns` for the `chosen` rows, on the host."""
+        rows = Rows(batch.X, batch.y, batch.weight, batch.offset).take(chosen).mapped(to_host)
+        offset = added_offset(np.zeros((chosen.size, n_outputs)), rows.offset)
+        return dense(design.rows(rows.X)), rows.y, rows.weight, offset
+
+    @classmethod
+    def of_columns(
+        cls,
+        problem: Problem,
+        likelihood: ObservationModel,
+        scales: PriorScales,
+        design: Array,
+        y: Array,
+        weights: Array,
+        offset: Array,
+    ) -> Self:
         device = problem.device_for(design.size * likelihood.n_outputs)
-        return cls(design, batch.y[kept], row_weights, offset, likelihood, scales, device)
+        return cls(design, y, weights / problem.temperature, offset.T, likelihood, scales, device)
 
     def for_chains(self) -> Target:
         """Return the form of the target whose `loss` and `gradient` are fastest.
@@ -145,45 +170,57 @@ class Target:
         terms = likelihood.terms(
             np.concatenate([self.y] * n_chains), outputs.reshape(n_outputs, -1).T
         )
-        curvatures = terms.curvature.reshape(n_chains, n_rows, n_outputs, n_outputs).mean(axis=0)
+        return self._summed(terms.curvature.reshape(n_chains, n_rows, n_outputs, -1).mean(axis=0))
+
+    def _summed(self, curvatures: Array) -> Array:
+        """Return the weights' curvature, (d, d), given the rows' own, (n, outputs, outputs)."""
         weighted = (curvatures.T * self.row_weights)[:, :, None, :] * self.design.T
-        return (weighted @ self.design).swapaxes(1, 2).reshape(weights.shape[1], -1)
+        size = self.likelihood.n_outputs * self.design.shape[1]
+        return (weighted @ self.design).swapaxes(1, 2).reshape(size, size)
+
+    def _moments(self, q: Gaussian) -> tuple[Array, Array, Array]:
+        """Return the mean (n, outputs) and the covariance (n, outputs, outputs) of the outputs.
+
+        The third result is their covariance with the weights, of shape (outputs, n, d).
+        """
+        (n_rows, width), n_outputs = self.design.shape, self.likelihood.n_outputs
+        loadings = self.design @ q.covariance.dense().reshape(n_outputs, width, -1)
+        by_output = loadings.reshape(n_outputs, n_rows, n_outputs, width)
+        variance = np.einsum("knlj,nj->nkl", by_output, self.design)
+        return self.outputs(q.mean[None])[:, 0].T, variance, loadings
+
+    def _expected_curvatures(self, mean: Array, variance: Array) -> Array:
+        own = variance if self.likelihood.is_joint else variance[:, 0]
+        return self.likelihood.expected_terms(self.y, mean, own).curvature.reshape(variance.shape)
+
+    def expected_curvature(self, q: Gaussian) -> Array:
+        """Return the loss's curvature, (d, d), averaged over q."""
+        return self._summed(self._expected_curvatures(*self._moments(q)[:2]))
 
     def relative_variance(self, q: Gaussian) -> float:
         """Return the variance of a typical row's output under q, in squared widths of the loss.
 
-        Each row counts as much as it informs the weights. The model must have one output.
+        Each row counts as much as it informs the weights. So does each of its outputs.
         """
-        variance = np.vecdot(self.design @ q.covariance.dense(), self.design)
-        terms = self.likelihood.expected_terms(
-            self.y, self.outputs(q.mean[None])[0].T, variance[:, None]
-        )
-        leverages = self.row_weights * np.abs(terms.curvature[:, 0]) * variance + 1e-300
-        return float(np.average(variance, weights=leverages)) / (self.likelihood.width or 1.0) ** 2
+        mean, variance, _ = self._moments(q)
+        curvatures = self._expected_curvatures(mean, variance)
+        leverages = np.abs(np.sum(curvatures * variance, axis=(1, 2)))
+        variances = leverages / (np.abs(np.linalg.trace(curvatures)) + 1e-300)
+        typical = np.average(variances, weights=self.row_weights * leverages + 1e-300)
+        return float(typical) / (self.likelihood.width or 1.0) ** 2
 
     def skewness(self, q: Gaussian) -> float:
         """Estimate the largest skewness of any weight, from the loss's third derivative under q.
 
         With several outputs, the derivatives that mix them are left out.
         """
-        n_rows, width = self.design.shape
-        covariance = q.covariance.dense()
-        n_outputs = len(covariance) // width
-        # The covariance of each row's outputs with the weights, of shape (outputs, n, d).
-        loadings = self.design @ covariance.reshape(n_outputs, width, -1)
-        by_output = loadings.reshape(n_outputs, n_rows, n_outputs, width)
-        variance = np.einsum("knlj,nj->nkl", by_output, self.design)
-        mean = self.outputs(q.mean[None])[:, 0].T
+        mean, variance, loadings = self._moments(q)
         stds = np.sqrt(np.maximum(np.linalg.diagonal(variance), 1e-30))
-        variance = variance if self.likelihood.is_joint else variance[:, 0]
-        skewness = np.zeros(len(covariance))
-        for k, unit in enumerate(np.eye(n_outputs)):
+        skewness = np.zeros(q.mean.size)
+        for k, unit in enumerate(np.eye(len(loadings))):
             step = _DIFFERENCE * stds[:, [k]] * unit
-            above, below = (
-                self.likelihood.expected_terms(self.y, mean + sign * step, variance).curvature
-                for sign in (1, -1)
-            )
-            rise = (above - below).reshape(n_rows, n_outputs, n_outputs)[:, k, k]
+            above, below = (self._expected_curvatures(mean + s * step, variance) for s in (1, -1))
+            rise = (above - below)[:, k, k]
             standardized = loadings[k] / np.sqrt(q.variance)
             cubes = standardized * standardized * standardized
             skewness += (self.row_weights * rise / (2 * step[:, k])) @ cubes

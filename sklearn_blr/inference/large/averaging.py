@@ -133,7 +133,7 @@ def averaged_prior(state: State, mode: FitResult) -> tuple[Array, tuple[Marginal
     scales = PriorScales.of(mode, problem.settings)
     root = _covariance_root(state, scales)
     known_noise = problem.likelihood.fixed_at({"noise_precision": state.hyper.noise})
-    site = FixedSite(mode.mode, scales, known_noise, problem.temperature)
+    site = FixedSite.of(mode, scales, known_noise)
     counts, values, by_name = state.counts, scales.values.copy(), _normal_marginals(scales, root)
     for index, pattern in enumerate(scales.patterns):
         columns = np.flatnonzero(pattern[:size])

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import sparse, stats
 from scipy.special import expit, logsumexp, softmax
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out, priors, summary
+from sklearn_blr.inference.integration import method
 
 
 def quantiles(values, weights, levels=(0.05, 0.5, 0.95)):
@@ -173,3 +174,64 @@ def test_many_groups_on_few_rows_cover():
         low, high = model.fit(X[:40], y[:40]).predict_dist(X[40:]).interval(0.9)
         covered.append((low < y[40:]) & (y[40:] < high))
     assert 0.85 < np.mean(covered) < 0.95
+
+
+def separable_grid(x, y):
+    """The slope's posterior under the default prior. The grid follows the boundary's position."""
+    near = np.abs(x) < 0.25
+    slopes, places = np.meshgrid(np.geomspace(40, 1e5, 150), np.linspace(-0.012, 0.012, 160))
+    intercepts, sds = -slopes * places, np.geomspace(1, 1e6, 400)
+    margins = (2 * y[near] - 1) * (intercepts[..., None] + slopes[..., None] * x[near])
+    of_sds = stats.t.logpdf(sds, 4) + np.log(sds)
+    log_prior = logsumexp(stats.norm.logpdf(slopes[0, :, None], 0, sds) + of_sds, axis=1)
+    log_prior = log_prior + stats.norm.logpdf(intercepts, 0, 10) + 2 * np.log(slopes)
+    return slopes, softmax(log_prior - np.logaddexp(0, -margins).sum(axis=2))
+
+
+@pytest.mark.parametrize("class_weight", [None, {0: 3.0, 1: 3.0}])
+def test_the_separable_classes_of_a_tall_table(monkeypatch, class_weight):
+    monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", 120)
+    x = scale(np.linspace(-1, 1, 1200))
+    y = x > 0
+    model = BLRClassifier(class_weight=class_weight).fit(x[:, None], y)
+    table, (low, _, high) = summary(model, coverage=0.9), quantiles(*separable_grid(x, y))
+    assert_allclose([table["low"][0], table["high"][0]], [low, high], rtol=0.12)
+
+
+@pytest.mark.parametrize("n_features", [1, 5, 300])
+def test_without_chains_separable_classes_keep_their_weights(monkeypatch, n_features):
+    """The site at the mode would allow a prior so strong that all weights vanish."""
+    monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", 0)
+    X = np.random.default_rng(0).standard_normal((4000, n_features))
+    y = X.sum(axis=1) > 0
+    model, mode = (BLRClassifier(solver=solver).fit(X, y) for solver in ("auto", "von"))
+    assert model.score(X, y) > 0.99
+    assert 0.5 < np.linalg.norm(model.coef_) / np.linalg.norm(mode.coef_) < 2
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_a_level_without_events_in_a_tall_table(monkeypatch, likelihood):
+    monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", 200)
+    rng = np.random.default_rng(0)
+    X = np.c_[np.arange(5000) < 20, rng.standard_normal((5000, 2))]
+    y = rng.poisson(np.exp(X[:, 1] / 2)) * (1 - X[:, 0])
+    model = BLRRegressor(likelihood, prior_precision=1 / 25).fit(sparse.csr_array(X), y)
+    table = summary(model, coverage=0.9)
+    # The other weights are as in the table without that level, which alone gives the level's.
+    rest = BLRRegressor(likelihood, prior_precision=1 / 25).fit(X[20:, 1:], y[20:])
+    assert_allclose(model.coef_[1:], rest.coef_, atol=0.1 * rest.coef_std_.min())
+    assert_allclose(model.coef_std_[1:], rest.coef_std_, rtol=0.05)
+    grid = np.linspace(-30, 5, 2000)
+    weights = softmax(-np.exp(grid) * rest.predict(X[:20, 1:]).sum() - grid**2 / 50)
+    low, _, high = quantiles(grid, weights)
+    assert_allclose([table["low"][0], table["high"][0]], [low, high], atol=0.05 * (high - low))
+
+
+def test_a_rare_level_under_a_learnt_prior(monkeypatch):
+    """The reference is the chains' posterior, which assumes no shape."""
+    rng = np.random.default_rng(0)
+    X = np.c_[np.arange(1200) < 40, rng.standard_normal((1200, 3))]
+    y = (rng.random(1200) < expit(X[:, 1] - 2)) & (X[:, 0] == 0)
+    model = BLRClassifier().fit(X, y)
+    monkeypatch.setattr(method, "_LARGE_SKEWNESS", 0)
+    assert_allclose(model.coef_std_, BLRClassifier().fit(X, y).coef_std_, rtol=0.1)
