@@ -108,7 +108,9 @@ def _with_finite_intercepts(
         return problem
     fixed = problem.prior.fixed.copy()
     fixed[problem.scaling.columns.mean.size :] = _HOLDING_PRECISION
-    return replace(problem, prior=replace(problem.prior, fixed=fixed))
+    # Such rows would drive the likelihood's values away too, as they say nothing about the noise.
+    likelihood = problem.likelihood.fixed_at(problem.likelihood.values)
+    return replace(problem, prior=replace(problem.prior, fixed=fixed), likelihood=likelihood)
 
 
 def has_only_extra_zeros(summary: Summary, rows: Rows, traits: Traits) -> bool:

@@ -23,6 +23,9 @@ from sklearn_blr.inference.warm_start import carried_weights, rescaling
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.result import FitResult
 
+# Cells stand for all rows if they have this share of the weight. They leave out a few extreme rows.
+_LEAST_COVERED_SHARE = 0.95
+
 
 def accumulated_site(
     result: FitResult, settings: Settings, problem: Problem | None = None
@@ -101,13 +104,13 @@ def moved(past: AccumulatedSite, old: StandIn, new: StandIn) -> AccumulatedSite:
     the rest.
     """
     site, shift = past.site, new.weights.ravel() - past.site.anchor
-    kept = min(new.totals.sum() / max(old.totals.sum(), 1e-300), 1.0)
+    weakening = _lasting_share(past, old, new)
+    kept = min(new.totals.sum() / max(old.totals.sum(), 1e-300), weakening)
     curvature, growth = _moved_curvature(site.curvature, old, new, kept)
     # Such a curvature falls because the noise grows, or because rows leave the loss's corner. That
     # weakens their pull on the weights too, and so the correction's.
-    weakening = 1.0
     if new.likelihood.traits.has_unreliable_curvature:
-        weakening = min(new.totals[0] / max(old.totals[0], 1e-300), 1.0)
+        weakening = min(new.totals[0] / max(old.totals[0], 1e-300), weakening)
     pull = -weakening * (site.linear + old.gradient)
     change = weakening * (site.curvature @ shift - old.times(shift))
     change = (change + curvature @ shift - new.times(shift)) / 2
@@ -120,6 +123,20 @@ def moved(past: AccumulatedSite, old: StandIn, new: StandIn) -> AccumulatedSite:
         likelihood_values=new.likelihood.values,
         score_variance=past.score_variance and growth * past.score_variance,
     )
+
+
+def _lasting_share(past: AccumulatedSite, old: StandIn, new: StandIn) -> float:
+    """Return the share of the correction that still holds at the `new` stand-in.
+
+    If the cells have all rows and their own covariances, the correction comes only from how the
+    loss's gradient bends within a cell. At other weights or values it bends otherwise, and the old
+    correction would add error. So the share is the regression of the smaller bend on the larger.
+    """
+    if old.cells.kind != "full" or old.cells.total < _LEAST_COVERED_SHARE * past.weight:
+        return 1.0
+    first, second = old.nonlinear_slopes, new.nonlinear_slopes
+    larger = max(np.vdot(first, first), np.vdot(second, second))
+    return max(float(np.vdot(first, second) / larger), 0.0) if 0 < larger < math.inf else 1.0
 
 
 def _trusted_part(change: Array, old: StandIn, new: StandIn) -> Array:

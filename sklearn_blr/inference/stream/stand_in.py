@@ -261,6 +261,18 @@ class StandIn:
             of_nodes + (rest.swapaxes(1, 2) if is_joint else rest).reshape(of_nodes.shape)
         )
 
+    @cached_property
+    def nonlinear_slopes(self) -> Array:
+        """What is left of the nodes' gradients, (C, N, K), after a linear fit within each cell.
+
+        A linear gradient depends only on the cells' moments, so the stand-in's error comes from
+        this part alone. Each node is multiplied by the root of its weight.
+        """
+        points, weights = _standard_nodes(len(self._functions))
+        basis = np.linalg.qr(np.sqrt(weights)[:, None] * np.c_[np.ones(len(points)), points])[0]
+        slopes = self._by_cell(self._terms.gradient / np.sqrt(self._node_weights)[:, None])
+        return slopes - basis @ (basis.T @ slopes)
+
     def gradient_under(self, likelihood: ObservationModel) -> Array:
         """Return the `gradient` at other values of the likelihood."""
         return replace(self, likelihood=likelihood).gradient

@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 
 from sklearn_blr import BLRClassifier, BLRRegressor, priors
 from sklearn_blr.data import buffer
+from sklearn_blr.likelihoods import Censored
 from tests.tables import LIKELIHOODS, estimator_for, make_table, posterior_gap, streamed
 
 
@@ -28,6 +29,17 @@ def test_rows_sorted_by_y(task):
     distance = np.median(np.abs(model.coef_ - expected.coef_) / expected.coef_std_)
     assert distance < (1.5 if task == "hinge" else 1)  # Gaussian cells blur the hinge's corner.
     assert_allclose(model.coef_std_, expected.coef_std_, rtol=0.25)
+
+
+@pytest.mark.parametrize("follow_up", [3, 15])  # With 3, a whole buffer is censored.
+def test_censored_times_first_and_the_others_from_the_longest_down(follow_up):
+    rng = np.random.default_rng(1)
+    X = rng.standard_normal((3300, 4))
+    times = np.exp(1 + X @ [0.6, -0.4, 0.2, 0]) * rng.weibull(1.5, 3300)
+    ends = rng.exponential(follow_up, 3300)
+    y = np.c_[np.minimum(times, ends), np.where(times > ends, np.inf, times)]
+    order, model = np.lexsort((-y[:, 0], times <= ends)), BLRRegressor(Censored("weibull"))
+    assert posterior_gap(streamed(model, X[order], y[order], 1100), clone(model).fit(X, y)) < 0.5
 
 
 def test_the_first_rows_of_a_second_class_do_not_take_over():
