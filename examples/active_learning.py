@@ -1,7 +1,10 @@
 """Ask for the label that would tell most about the weights, or for one at random.
 
 The data are scikit-learn's breast cancer table. Writes active_learning.png.
+With --small it takes two splits instead of five.
 """
+
+import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,7 +14,7 @@ from sklearn.model_selection import train_test_split
 
 from sklearn_blr import BLRClassifier
 
-N_SPLITS, BUDGETS = 5, range(5, 41, 5)
+N_SPLITS, BUDGETS = 2 if "--small" in sys.argv else 5, range(5, 41, 5)
 X, y = load_breast_cancer(return_X_y=True)
 
 

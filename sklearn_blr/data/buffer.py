@@ -23,9 +23,17 @@ _MAX_BATCHES = 16  # More are joined into one, so that handling them does not sl
 def is_full(batches: Sequence[Rows], *, is_exact: bool) -> bool:
     """Return whether these batches fill the buffer."""
     n_rows, n_features = sum(rows.n_rows for rows in batches), batches[0].X.shape[1]
-    n_entries = sum(rows.n_entries or rows.n_rows * n_features for rows in batches)
     capacity = max(_EXACT_BUFFER_ROWS if is_exact else BUFFER_ROWS, 2 * n_features)
-    return n_rows >= capacity or n_entries >= _MAX_ENTRIES
+    return n_rows >= capacity or sum(map(_n_entries, batches)) >= _MAX_ENTRIES
+
+
+def is_large(rows: Rows) -> bool:
+    """Return whether one batch is too large for a copy of it to be kept for a while."""
+    return rows.n_rows > 4 * BUFFER_ROWS or _n_entries(rows) >= _MAX_ENTRIES
+
+
+def _n_entries(rows: Rows) -> int:
+    return rows.n_entries or rows.n_rows * rows.X.shape[1]
 
 
 def appended(batches: Sequence[Rows], rows: Rows) -> tuple[Rows, ...]:

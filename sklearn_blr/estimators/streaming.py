@@ -12,7 +12,7 @@ from sklearn_blr.backend import Device
 from sklearn_blr.data import Rows
 from sklearn_blr.estimators.attributes import as_kept, fitted_attributes
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream import Stream
+from sklearn_blr.inference.stream import CorrectedStream, Stream
 from sklearn_blr.inference.stream.plan import (
     learns_a_gaussian,
     plan_stream,
@@ -22,6 +22,7 @@ from sklearn_blr.inference.stream.plan import (
 )
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import with_learnt_values
+from sklearn_blr.predictive.calibration import calibrated
 from sklearn_blr.result import FitResult
 from sklearn_blr.solvers.table import SOLVERS, spec_of
 from sklearn_blr.terms.encoding import Encoding
@@ -51,7 +52,7 @@ def stream_to_continue(
     or from nothing. A parameter that cannot change in mid-stream is refused here.
     """
     stream = vars(estimator).get("_stream")
-    result = None
+    result = vars(estimator).get("_result")  # of a `fit`, or of a model that was loaded
     earlier: dict[str, Any] = {}
     if stream is not None:
         earlier = stream.structure
@@ -61,7 +62,8 @@ def stream_to_continue(
     settings = plan_stream(settings, earlier, rows.n_rows, rows.X.shape[1], settings.n_classes)
     structure = structure_of_settings(settings, likelihood)
     refuse_change(earlier, structure)
-    return stream or Stream.after(result, structure, settings), settings
+    stream = stream or Stream.after(result, structure, settings)
+    return CorrectedStream.of(stream, result, settings, calibrated), settings
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,11 @@ discarded. Between refits, `filtering` adds each new row to the current posterio
 A `linear` model's summary is a site, a quadratic approximation to the rows' loss (`past`). A few
 dozen Gaussian cells of those rows tell how that site changes with the weights (`stand_in`). When
 the rows change, a `network` is refitted on synthetic rows from such cells.
+
+`corrected` adds the correction of skew and the calibration that `fit` makes.
 """
 
+from sklearn_blr.inference.stream.corrected import CorrectedStream
 from sklearn_blr.inference.stream.stream import Stream
 
-__all__ = ["Stream"]
+__all__ = ["CorrectedStream", "Stream"]

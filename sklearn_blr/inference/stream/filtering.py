@@ -37,6 +37,8 @@ from sklearn_blr.families.fitted import LowRankGaussian, RowSpaceGaussian
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.class_weights import ScoreVariance
+from sklearn_blr.likelihoods.row_terms import RowTerms
+from sklearn_blr.likelihoods.traits import Traits
 from sklearn_blr.loop import step
 from sklearn_blr.result import FitResult
 from sklearn_blr.rule import Natural
@@ -44,15 +46,23 @@ from sklearn_blr.rule import Natural
 # The largest change of an output at convergence: that of its mean in standard deviations, plus the
 # relative change of its variance. It can be loose, because the next refit revises these sites.
 _TOLERANCE = 0.1
-_MAX_STEPS = 40  # Rows that need more steps than this are left to a refit.
-# The rate is halved unless a step shrinks the change to at most this share of the previous one.
-_LEAST_CONTRACTION = 0.8
 # The most outputs of one part that are added at once. Each step inverts a matrix of this size.
 _MAX_OUTPUTS = 32
 _MAX_JACOBIAN_ENTRIES = 2**22  # outputs x weights; so many take 32 MB
 # A part with more outputs for each row is not filtered, because a refit would be faster.
 _MAX_ROW_OUTPUTS = 256
 _MAX_DENSIFIED_WEIGHTS = 1024  # A wider posterior in the row space is not filtered either.
+
+
+class Effort(NamedTuple):
+    """How hard the filter tries to make a batch's sites converge."""
+
+    max_steps: int
+    # The rate is halved unless a step shrinks the change to at most this share of the previous one.
+    least_contraction: float
+
+
+_USUAL_EFFORT = Effort(40, 0.8)  # Rows that need more are left to a refit.
 
 
 def _has_separate_outputs(result: FitResult) -> bool:
@@ -72,7 +82,7 @@ class FilterState:
     """The posterior between refits, with the weights of all M components joined end to end."""
 
     refit: FitResult  # It supplies the scaling and the hyperparameters.
-    likelihood: ObservationModel
+    likelihoods: tuple[ObservationModel, ...]  # one for each component, or one for all
     mean: Array
     covariance: DenseCovariance | DiagonalCovariance | LowRankCovariance
     log_weights: Array  # (M,)
@@ -91,9 +101,12 @@ class FilterState:
             each.densified() if isinstance(each, RowSpaceCovariance) else each
             for each in (component.q.covariance for component in refit.components)
         ]
+        values = [each.likelihood.values for each in refit.components]
+        if not likelihood.learnt or all(each == refit.likelihood.values for each in values):
+            values = [refit.likelihood.values]
         return cls(
             refit,
-            likelihood.with_values(refit.likelihood.values),
+            tuple(map(likelihood.with_values, values)),
             np.concatenate([component.q.mean for component in refit.components]),
             DenseCovariance.stacked(parts) if refit.is_mixture else parts[0],
             np.log(refit.weights),
@@ -134,7 +147,9 @@ class FilterState:
             total_weight=total_weight,
         )
 
-    def including(self, rows: Rows, settings: Settings) -> FilterState:
+    def including(
+        self, rows: Rows, settings: Settings, effort: Effort = _USUAL_EFFORT
+    ) -> FilterState:
         """Return the state after these `rows`, which are on the host and in the user's units.
 
         Raise `InvalidCandidate` if the rows' sites do not converge.
@@ -149,7 +164,7 @@ class FilterState:
                 y=scaling.scaled_y(batch.y),
                 weight=refit.likelihood.noise.value / refit.loss_divisor * batch.weight,
             )
-            state = _with_batch(state, batch, settings)
+            state = _with_batch(state, batch, settings, effort)
         return state
 
 
@@ -212,7 +227,9 @@ def _linearized(state: FilterState, X: Array) -> tuple[Array, Array]:
     return (trace.outputs.ravel() + jacobian @ (mean - point))[None], jacobian
 
 
-def _with_batch(state: FilterState, batch: Batch, settings: Settings) -> FilterState:
+def _with_batch(
+    state: FilterState, batch: Batch, settings: Settings, effort: Effort
+) -> FilterState:
     """Run the rule on one batch's sites until they converge, and add them to the state."""
     outputs, jacobian = _linearized(state, batch.X)
     outputs = outputs if batch.offset is None else outputs + batch.offset.ravel()
@@ -223,8 +240,8 @@ def _with_batch(state: FilterState, batch: Batch, settings: Settings) -> FilterS
     covariance, zeros = cross @ jacobian.T, np.zeros((n_parts, size, 1))
     q = _OutputPosterior(covariance, Natural((zeros, 0 * covariance)), zeros, zeros, covariance)
     rate, last_change = 1.0, math.inf
-    for _ in range(_MAX_STEPS):
-        before, (target, losses) = q, _target(state, state.likelihood, q, outputs, batch)
+    for _ in range(effort.max_steps):
+        before, (target, losses) = q, _target(state, state.likelihoods, q, outputs, batch)
         q = step(q, target, rate)
         variances = q.variances
         changes = np.abs(q.shift - before.shift)[..., 0] / np.sqrt(variances)
@@ -233,7 +250,7 @@ def _with_batch(state: FilterState, batch: Batch, settings: Settings) -> FilterS
             break
         if not math.isfinite(change):
             raise InvalidCandidate("The rows' sites are not finite.")
-        if change > _LEAST_CONTRACTION * last_change:
+        if change > effort.least_contraction * last_change:
             rate /= 2
         last_change = change
     else:
@@ -245,14 +262,15 @@ def _with_batch(state: FilterState, batch: Batch, settings: Settings) -> FilterS
     )
     log_evidence = float(np.logaddexp.reduce(log_joint))
     if (scores := state.score_variance) is not None:
-        loss, weights = state.likelihood, settings.class_weights
-        loss = loss if weights is None else ScoreVariance(loss, weights)
-        roots = _rows_of(_target(state, loss, q, outputs, batch)[0].parts[1], jacobian)
+        models, weights = state.likelihoods, settings.class_weights
+        if weights is not None:
+            models = tuple(ScoreVariance(each, weights) for each in models)
+        roots = _rows_of(_target(state, models, q, outputs, batch)[0].parts[1], jacobian)
         roots = np.split(roots, losses.size, axis=1)[log_joint.argmax()]
         scores = scores + state.refit.loss_divisor * scores.structure.gram(roots, roots)
     return FilterState(
         state.refit,
-        state.likelihood,
+        state.likelihoods,
         state.mean + (q.dual.mT @ cross).ravel(),
         state.covariance.with_rows(_rows_of(q.sites.parts[1], jacobian)),
         log_joint - log_evidence,
@@ -279,14 +297,30 @@ def _rows_of(curvatures: Array, jacobian: Array) -> Array:
     return rows.swapaxes(0, 1).reshape(len(jacobian), -1)
 
 
+def _terms(likelihoods: tuple[ObservationModel, ...], traits: Traits, *columns: Array) -> RowTerms:
+    """Return the terms of y and the outputs' moments. The likelihoods share the rows equally."""
+    if len(likelihoods) > 1:
+        parts = zip(
+            likelihoods, *(np.split(each, len(likelihoods)) for each in columns), strict=True
+        )
+        found = [_terms((likelihood,), traits, *own)[:3] for likelihood, *own in parts]
+        return RowTerms(*map(np.concatenate, zip(*found, strict=True)))
+    (likelihood,), (y, mean, variance) = likelihoods, columns
+    terms = likelihood.expected_terms(y, mean, variance)
+    if traits.has_unreliable_curvature:
+        return terms._replace(curvature=likelihood.terms(y, mean).curvature)
+    return terms
+
+
 def _target(
     state: FilterState,
-    likelihood: ObservationModel,
+    likelihoods: tuple[ObservationModel, ...],
     q: _OutputPosterior,
     outputs: Array,
     batch: Batch,
 ) -> tuple[Natural, Array]:
     """Return the rule's target for the rows' sites, and each component's expected loss."""
+    likelihood = likelihoods[0]
     n_components, n_rows, n_outputs = state.log_weights.size, len(batch.y), likelihood.n_outputs
     is_separate = _has_separate_outputs(state.refit)
 
@@ -304,9 +338,7 @@ def _target(
         variance = variance.reshape(-1, n_outputs, n_outputs)
     else:
         variance = by_row(q.variances)
-    terms = likelihood.expected_terms(y, mean, variance)
-    if state.refit.traits.has_unreliable_curvature:
-        terms = terms._replace(curvature=likelihood.terms(y, mean).curvature)
+    terms = _terms(likelihoods, state.refit.traits, y, mean, variance)
     if likelihood.is_joint:
         blocks, own = np.zeros(pairs), weight[:, None, None] * terms.curvature
         blocks[:, row, :, row, :] = own.reshape(*pairs[:3], n_outputs).swapaxes(0, 1)

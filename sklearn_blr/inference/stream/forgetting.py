@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from sklearn_blr.backend import Array, like, namespace
-from sklearn_blr.data import Batch
+from sklearn_blr.data import Batch, Rows
 from sklearn_blr.inference.settings import Settings
 
 
 def kept_share(weight: float, half_life: float | None) -> float:
     """Return the share of its weight that a row keeps after this much later sample `weight`."""
     return 1.0 if half_life is None else 0.5 ** (weight / half_life)
+
+
+def with_forgetting(rows: Rows, settings: Settings) -> tuple[float, Rows]:
+    """Return the share of their weight that earlier rows keep, and these rows once decayed."""
+    if settings.half_life is None:
+        return 1.0, rows
+    kept, weight = forgetting(rows.batch(slice(None)), settings)
+    return kept, replace(rows, weight=weight)
 
 
 def forgetting(batch: Batch, settings: Settings) -> tuple[float, Array]:

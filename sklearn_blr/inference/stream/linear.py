@@ -19,6 +19,7 @@ from numpy.linalg import LinAlgError
 from sklearn_blr.backend import Array
 from sklearn_blr.data import Rows
 from sklearn_blr.data.cells import Cells, kind_for
+from sklearn_blr.data.scaling import Scaling
 from sklearn_blr.families.covariance import DenseMatrix
 from sklearn_blr.inference.fit import fit_quietly, warn_if_unreliable
 from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
@@ -57,7 +58,7 @@ def refit_linear(
     """Return the fit of the summary and the `rows` and, if it `discards` those, the new summary."""
     past, cells = summary.past, summary.cells
     if past is None:
-        problem = _first_problem(rows, settings)
+        problem = first_problem(rows, scaling_with(rows, settings, None, 0.0), settings)
     else:
         settings = with_structure_of(past, settings)
         if past.site.curvature.keeps_correlations:  # Any other cannot follow a change of scale.
@@ -119,9 +120,8 @@ def has_only_extra_zeros(summary: Summary, rows: Rows, traits: Traits) -> bool:
     return has_choice and are_extra_zeros(summary.labels_with(rows, traits))
 
 
-def _first_problem(rows: Rows, settings: Settings) -> Problem:
+def first_problem(rows: Rows, scaling: Scaling, settings: Settings) -> Problem:
     """Return the problem of a stream that still has all its rows, planned as in `fit`."""
-    scaling = scaling_with(rows, settings, None, 0.0)
     if settings.solver.is_stochastic:
         return build_problem(rows, scaling, settings)
     given = None if settings.covariance_is_auto else settings.covariance_type

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -19,17 +19,17 @@ from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.linear import Undetermined, explaining_undetermined
 from sklearn_blr.inference.settings import Settings
 from sklearn_blr.inference.stream.filtering import FilterState, can_filter
-from sklearn_blr.inference.stream.forgetting import forgetting, kept_share
+from sklearn_blr.inference.stream.forgetting import kept_share, with_forgetting
 from sklearn_blr.inference.stream.linear import has_only_extra_zeros, refit_linear
 from sklearn_blr.inference.stream.network import refit_network
 from sklearn_blr.inference.stream.online import continue_online
 from sklearn_blr.inference.stream.past import accumulated_site
 from sklearn_blr.inference.stream.summary import Summary
-from sklearn_blr.result import FitResult
+from sklearn_blr.result import Calibration, FitResult
 
 # A refit is due when the total sample weight has grown by this share. Refits thus become rarer as
 # the hyperparameters become better known.
-_REFIT_GROWTH = 0.5
+REFIT_GROWTH = 0.5
 # The filter forgets nothing, so a refit is also due once earlier rows should have faded this far.
 _LEAST_KEPT = 0.85
 # A linear model's batch is filtered only within these two limits. A refit is as fast beyond them.
@@ -75,13 +75,13 @@ class Stream:
         result = result.with_only(result.mode)
         return cls(structure, Summary(accumulated_site(result, settings)), result=result)
 
-    def including(self, rows: Rows, settings: Settings) -> Stream:
+    def including(self, rows: Rows, settings: Settings) -> Self:
         """Return the stream with these rows added, by filtering, by a refit, or by storing them."""
         if settings.solver.is_online:
             result, recent, n_first = continue_online(
                 self.result, self.recent, self.n_first, rows, settings
             )
-            return Stream(self.structure, recent=recent, result=result, n_first=n_first)
+            return replace(self._emptied(Summary(), result), recent=recent, n_first=n_first)
         is_exact = _has_exact_site(settings)
         if is_full((*self.recent, rows), is_exact=is_exact):
             return self._discarding(joined((*self.recent, rows), rows.device), settings)
@@ -103,7 +103,7 @@ class Stream:
                 return grown
         return grown._refitted(rows, settings)
 
-    def _refitted(self, newest: Rows, settings: Settings) -> Stream:
+    def _refitted(self, newest: Rows, settings: Settings) -> Self:
         """Return the stream after a refit that keeps the buffer, with its `newest` rows."""
         is_by_row = newest.n_rows < _LEAST_WAITING_ROWS and not _uses_network_solver(settings)
         if is_by_row and settings.tol is None:
@@ -122,18 +122,21 @@ class Stream:
 
     def posterior(self, settings: Settings, device: Device) -> FitResult:
         """Return the result for all rows so far. Any refit that this needs runs on `device`."""
-        result = self.result
         if self.filter_state is not None and not self.weight_since_refit:
             return self.filter_state.refit
-        if result is not None and self.filter_state is not None:
+        if (result := self.result) is not None and self.filter_state is not None:
             kept = kept_share(self.weight_since_refit, settings.half_life)
             return self.filter_state.result(kept * result.total_weight + self.weight_since_refit)
-        if result is None or self.weight_since_refit:
-            with explaining_undetermined():
-                if not self.recent:
-                    raise InvalidCandidate("The stream was saved before it had a posterior.")
-            result = self._refit(joined(self.recent, device), settings)[0]
-        return integrate(result, settings)
+        return integrate(self._current_mode(settings, device), settings)
+
+    def _current_mode(self, settings: Settings, device: Device) -> FitResult:
+        """Return the last refit if it has all rows so far, and else a new one."""
+        if self.result is not None and not self.weight_since_refit:
+            return self.result
+        with explaining_undetermined():
+            if not self.recent:
+                raise InvalidCandidate("The stream was saved before it had a posterior.")
+        return self._refit(joined(self.recent, device), settings)[0]
 
     def without_rows(self, settings: Settings) -> Stream:
         """Return the stream as it is saved: with the buffer's rows moved into the summary."""
@@ -155,9 +158,9 @@ class Stream:
     def _is_due(self, last: FitResult, settings: Settings) -> bool:
         """Return whether it is time for the refit that follows the `last` one."""
         return (
-            self.weight_since_refit >= _REFIT_GROWTH * last.total_weight
+            self.weight_since_refit >= REFIT_GROWTH * last.total_weight
             or kept_share(self.weight_since_refit, settings.half_life) < _LEAST_KEPT
-            or _has_other_values(last, settings)
+            or has_other_values(last, settings)
         )
 
     def _filtered(self, last: FitResult, rows: Rows, settings: Settings) -> FilterState | None:
@@ -200,42 +203,53 @@ class Stream:
             np.any((moves > _MOVED_STDS * stds) & (moves > _MOVED_WIDTHS * mode.likelihood.width))
         )
 
-    def _discarding(self, rows: Rows, settings: Settings) -> Stream:
+    def _discarding(self, rows: Rows, settings: Settings) -> Self:
         """Return the stream after a refit on the buffer's `rows`, which then join the summary."""
         with suppress(Undetermined):
             result, summary = self._refit(rows, settings, discards=True)
             assert summary is not None
             if result.diagnostics.converged or np.any(result.mode.prior.precisions):
-                return Stream(self.structure, summary, result=result)
+                return self._emptied(summary, result)
         # Under a flat prior the weights are still infinite. A learnt prior gives finite ones, at
         # which to make the site.
         learnt = replace(settings, prior_precision=None, named_precisions=None, groups=None)
         summary = replace(self, result=None)._refit(rows, learnt, discards=True)[1]
         assert summary is not None
-        return Stream(self.structure, summary)
+        return self._emptied(summary, None)
+
+    def _emptied(self, summary: Summary, result: FitResult | None) -> Self:
+        """Return the stream with an empty buffer."""
+        return replace(
+            self,
+            summary=summary,
+            recent=(),
+            result=result,
+            weight_since_refit=0.0,
+            filter_state=None,
+        )
 
     def _refit(
         self, rows: Rows, settings: Settings, *, discards: bool = False
     ) -> tuple[FitResult, Summary | None]:
         """Fit the buffer's `rows` together with the summary. See `refit_linear` for the result."""
-        kept, weight = forgetting(rows.batch(slice(None)), settings)
-        if settings.half_life is not None:
-            rows = replace(rows, weight=weight)
+        kept, rows = with_forgetting(rows, settings)
+        earlier = self.summary.faded(kept)
         refit = refit_network if settings.hidden_layer_sizes else refit_linear
-        result, summary = refit(
-            self.summary.faded(kept), rows, settings, self.result, discards=discards
-        )
-        return self._with_calibration(result), summary
+        result, summary = refit(earlier, rows, settings, self.result, discards=discards)
+        calibration = self._calibration(result, earlier, rows, settings, discards=discards)
+        return replace(result, calibration=calibration), summary
 
-    def _with_calibration(self, result: FitResult) -> FitResult:
-        """Return a refit with the calibration of the `fit` that began the stream, if it had one.
+    def _calibration(
+        self, result: FitResult, summary: Summary, rows: Rows, settings: Settings, *, discards: bool
+    ) -> Calibration | None:
+        """Return the calibration for a refit of the `summary` and the `rows`: the last one, faded.
 
-        The factor's log fades with that fit's share of the rows, because more rows need less of it.
+        The factor's log fades with the last fit's share of the rows, as more rows need less of it.
         """
         if self.result is None or (calibration := self.result.calibration) is None:
-            return result
+            return None
         share = min(self.result.total_weight / result.total_weight, 1.0)
-        return replace(result, calibration=replace(calibration, factor=calibration.factor**share))
+        return replace(calibration, factor=calibration.factor**share)
 
 
 def _rarely_refuses(result: FitResult) -> bool:
@@ -244,7 +258,7 @@ def _rarely_refuses(result: FitResult) -> bool:
     return bool(is_bounded) or isinstance(result.mode.q, LowRankGaussian)
 
 
-def _has_other_values(result: FitResult, settings: Settings) -> bool:
+def has_other_values(result: FitResult, settings: Settings) -> bool:
     """Return whether `set_params` has changed a value that the filter would take from `result`."""
     used, prior = result.likelihood.reported_values, settings.prior_precision
     if not all(math.isclose(used[name], v) for name, v in settings.likelihood.given_values.items()):
