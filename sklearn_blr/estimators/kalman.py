@@ -95,11 +95,13 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
     Attributes
     ----------
     coef_path_, coef_path_std_ : ndarray of shape (n, n_features)
-        The smoothed weights at each row of the last `fit` or `partial_fit`.
+        The smoothed weights at each row of the last `fit` or `partial_fit`. The standard deviations
+        allow for the uncertainty of a learnt process noise, as forecasts do.
     intercept_path_, intercept_path_std_ : ndarray of shape (n,)
     coef_, coef_std_, intercept_, intercept_std_ : ndarray or float
         The values at the last row, where the smoother and the filter agree.
     process_noise_ : ndarray of shape (n_features + fit_intercept,)
+        The given variances, and the most likely values of the learnt ones.
     likelihood_ : object
         The likelihood with its learnt values.
     elbo_ : float

@@ -30,6 +30,15 @@ def test_an_offset_an_outlier_and_zeros_on_the_device(device, name):
     assert_allclose(predictions(device.move), predictions(np.asarray), rtol=1e-4)
 
 
+def test_the_segments_of_a_long_series_on_the_device(device):
+    X, y = np.ones((4100, 1)), np.random.default_rng(0).standard_normal(4100)
+    ours, expected = (
+        BLRKalmanRegressor(fit_intercept=False, tol=1).fit(move(X), move(y))
+        for move in (device.move, np.asarray)
+    )
+    assert_allclose(ours.coef_path_std_, expected.coef_path_std_, rtol=1e-4)
+
+
 def every_answer(model, move):
     """The arrays that its methods and those of its predictive distributions return."""
     rows, y = move(rows_for(model)), move(Y)

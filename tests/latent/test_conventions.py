@@ -174,7 +174,9 @@ def test_a_saved_model_goes_on_as_the_original_does(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_released_files_open(name):
+def test_released_files_open(monkeypatch, name):
+    # The release took a Kalman model's learnt process noise as known.
+    monkeypatch.setattr("sklearn_blr.latent.kalman.fit.learnt_excess", lambda *arguments: None)
     expected = json.loads((SAVED / "expected.json").read_text())[name]
     for model in (load(SAVED / f"{name}.npz"), pickle.loads((SAVED / f"{name}.pkl").read_bytes())):
         if name.startswith("mixture"):  # The release took one step of online EM, at this rate.

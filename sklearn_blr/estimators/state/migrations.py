@@ -137,7 +137,8 @@ def _from_format_4(state: Plain) -> Plain:
 def _kalman_from_format_4(state: Plain) -> Plain:
     if "_last" not in (attributes := state["attributes"]):
         return state
-    return state | {"attributes": attributes | {"_last": _without_sizes(attributes["_last"])}}
+    last = _without_sizes(attributes["_last"]) | {"excess": None}
+    return state | {"attributes": attributes | {"_last": last}}
 
 
 def _without_sizes(record: Plain) -> Plain:

@@ -54,6 +54,7 @@ from sklearn_blr.families.fitted import BernoulliWeights
 from sklearn_blr.inference.problem import AccumulatedSite
 from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.summary import Summary
+from sklearn_blr.latent.kalman.uncertainty import Excess
 from sklearn_blr.latent.mixture_stream import MixtureStream
 from sklearn_blr.priors.correlations import Correlation
 from sklearn_blr.priors.marginal import Marginal
@@ -347,6 +348,11 @@ _FIT_FIELDS = Record(
     Key("integrated", "integrated", Nullable(SequenceOf(tuple, _INTEGRATED_COMPONENT))),
 )
 FIT_RECORD = Converted(_FIT_FIELDS, fit_to_saved, fit_from_saved)
+_KALMAN_EXCESS = Record(
+    Excess,
+    Key("covariance", "covariance", MATRIX),
+    Key("variances", "variances", NOT_NEGATIVE_VECTOR),
+)
 _KALMAN_FIELDS = Record(
     dict,
     *_UNITS_AND_LIKELIHOOD,
@@ -355,6 +361,7 @@ _KALMAN_FIELDS = Record(
     Key("mean", "mean", VECTOR),
     Key("covariance", "covariance", MATRIX),
     Key("elbo", "elbo", REPORTED),
+    Key("excess", "excess", Nullable(_KALMAN_EXCESS)),
 )
 KALMAN_RECORD = Converted(_KALMAN_FIELDS, kalman_to_saved, kalman_from_saved)
 

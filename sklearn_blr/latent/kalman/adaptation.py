@@ -25,8 +25,12 @@ from sklearn_blr.latent.kalman.fit import (
     KalmanSettings,
     continue_filter,
     relearn_noises,
+    reporting_basis,
     weight_units,
+    widened,
 )
+from sklearn_blr.latent.kalman.paths import Path
+from sklearn_blr.latent.kalman.uncertainty import Excess, carried_excess
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import FitContext
 from sklearn_blr.loop import Report, silent
@@ -47,6 +51,9 @@ _ODDS_AGAINST_CHANGE, _ODDS_AGAINST_JUMP = 1.0, 3.0
 # a jump, which the state then follows.
 _LEAST_LEARNING_ROWS = 32
 _MEMORY_ROWS = 4096  # The noises are averaged over about this many rows, and so can change slowly.
+# The filter stops carrying the uncertainty of its first process noises once that adds less than
+# this share to every weight's variance.
+_NEGLIGIBLE_EXCESS = 0.02
 
 
 @dataclass(frozen=True)
@@ -105,9 +112,29 @@ def adapt(
     is_surprised = window.surprise > _SURPRISE + _SURPRISE_PER_ROOT * math.sqrt(window.n_pending)
     # Under a loss that expects outliers, a few surprising rows are just that.
     is_early = last.traits.has_unreliable_curvature and window.n_seen < _LEAST_INTERVAL
-    if is_early or not (is_surprised or window.n_pending >= window.interval):
-        return fit, window
-    return _relearnt(window, last, device_of(X), centering, is_learnt, settings, report)
+    q = fit.q
+    if not is_early and (is_surprised or window.n_pending >= window.interval):
+        fit, window = _relearnt(window, last, device_of(X), centering, is_learnt, settings, report)
+    return _with_excess(fit, q, last, is_learnt), window
+
+
+def _with_excess(fit: KalmanFit, q: Path, last: KalmanResult, is_learnt: Array) -> KalmanFit:
+    """Carry the `last` excess over the new steps, which q filters with the last noises.
+
+    The least process variance that n rows can detect falls as 1 / n², and so does its excess. What
+    the learnt variance has gained since is no longer part of the excess.
+    """
+    if last.excess is None or not is_learnt.any():
+        return fit
+    result = fit.result
+    variances = last.excess.variances * (last.total_weight / result.total_weight) ** 2
+    variances = np.clip(variances - (result.variances - last.variances), 0, variances * is_learnt)
+    basis = reporting_basis(result.scaling, fit.centering)
+    path, excess = carried_excess(last.excess._replace(variances=variances), q, basis)
+    fit = widened(fit, path, excess)
+    if np.all(np.diag(excess.covariance) < _NEGLIGIBLE_EXCESS * np.diag(result.covariance)):
+        return fit._replace(result=result)
+    return fit
 
 
 def _relearnt(
@@ -190,6 +217,7 @@ def _rescaled(
     likelihood = settings.likelihood.configured(FitContext(scaling, state.total_weight))
     noise = state.likelihood.noise.value * (scaling.target_scale / state.scaling.target_scale) ** 2
     likelihood = likelihood.with_values(state.likelihood.values)
+    squares, excess = np.outer(ratios, ratios), state.excess
     return replace(
         state,
         scaling=scaling,
@@ -197,5 +225,6 @@ def _rescaled(
         transition=state.transition * ratios[:, None] / ratios,
         variances=state.variances * ratios**2,
         mean=mean,
-        covariance=state.covariance * np.outer(ratios, ratios),
+        covariance=state.covariance * squares,
+        excess=excess and Excess(excess.covariance * squares, excess.variances * ratios**2),
     )

@@ -47,7 +47,7 @@ def hidden_variance_ratio(
         return 1.0
     settings = settings._replace(likelihood=NegativeBinomialModel())
     try:
-        other = fit_drift(X, y, drift, settings, silent).result
+        other = fit_drift(X, y, drift, settings, silent, needs_intervals=False).result
     except InvalidCandidate:  # The user's own fit is valid, and must not fail with this one.
         return 1.0
     if not other.elbo - fit.result.elbo > _SIGNIFICANT_GAIN:

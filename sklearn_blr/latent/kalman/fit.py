@@ -17,7 +17,6 @@ from sklearn_blr.backend import (
     Array,
     as_float,
     device_of,
-    like,
     namespace,
     read_back,
     scaled_columns,
@@ -26,9 +25,10 @@ from sklearn_blr.backend import (
 from sklearn_blr.backend.scan import scan
 from sklearn_blr.data import Rows
 from sklearn_blr.data.scaling import Scaling, scaled_target, scaling_of
-from sklearn_blr.latent.kalman.noises import NoiseFit, Series, learn_noises
+from sklearn_blr.latent.kalman.noises import NoiseFit, Series, learn_noises, with_limits
 from sklearn_blr.latent.kalman.paths import Path
 from sklearn_blr.latent.kalman.smoother import Drift
+from sklearn_blr.latent.kalman.uncertainty import Excess, learnt_excess, reported_variances
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.gaussian import variance_inflation
 from sklearn_blr.likelihoods.row_fits import RowFits
@@ -62,6 +62,7 @@ class KalmanResult:
     mean: Array  # (d,), of the weights at the last step
     covariance: Array  # (d, d), of the weights at the last step
     elbo: float  # of all rows so far
+    excess: Excess | None = None  # from the uncertainty of the learnt process noises
 
     @property
     def traits(self) -> Traits:
@@ -82,11 +83,14 @@ class KalmanResult:
         scaling = self.scaling
         rows = _scaled_design(X, scaling, centering)
         xp = namespace(rows)
+        covariance, variances = self.excess or (0.0, 0.0)
+        drift = Drift(self.transition, self.variances + variances)
+        drift = drift.after(self.mean, self.covariance + covariance)
         if consecutive:
             no_sites = Natural((xp.zeros_like(rows[:, 0]),) * 2)
-            mean, variance = Path(self.next_drift, rows, no_sites).outputs
+            mean, variance = Path(drift, rows, no_sites).outputs
         else:
-            weights, covariance = map(device_of(rows).move, self.next_drift.start or ())
+            weights, covariance = map(device_of(rows).move, drift.start or ())
             mean = rows @ weights[:, None]
             variance = xp.sum(rows @ covariance * rows, axis=1, keepdims=True)
         variance = xp.maximum(variance, 0.0) * variance_inflation(self.likelihood.noise_dof)
@@ -168,6 +172,12 @@ def weight_units(scaling: Scaling, centering: Array | None) -> Array:
     return scaling.target_scale / _column_sizes(scaling, centering)
 
 
+def reporting_basis(scaling: Scaling, centering: Array | None) -> Array | None:
+    """Return the matrix that undoes the `centering` of scaled weights, or None if there is none."""
+    units = weight_units(scaling, centering)
+    return None if centering is None else centering * units / units[:, None]
+
+
 def _scaled_design(X: Array, scaling: Scaling, centering: Array | None) -> Array:
     """Return the design (n, d) in float64, centred if needed, and divided by `_column_sizes`."""
     device = device_of(X)
@@ -230,14 +240,18 @@ def _noise_dof(series: Series, fit: NoiseFit) -> float | None:
     """Return the degrees of freedom of a learnt Gaussian noise, or None if there is none."""
     if not series.noise.hyperprior:
         return None
-    q = fit.evaluation.q
-    errors = series.seen * (series.y - q.outputs[0][:, 0])
-    energy = float(errors @ errors / 2 + q.drift_energy() / fit.noise)
+    energy = series.energy(fit.evaluation.q, fit.noise)
     return 2 * series.noise.evidence_curvature(fit.noise, energy)
 
 
 def fit_drift(
-    X: Array, y: Array, drift: Drift, settings: KalmanSettings, report: Report
+    X: Array,
+    y: Array,
+    drift: Drift,
+    settings: KalmanSettings,
+    report: Report,
+    *,
+    needs_intervals: bool = True,
 ) -> KalmanFit:
     """Learn the noises and smooth the weights, from a flat prior on the first step's weights.
 
@@ -268,10 +282,25 @@ def fit_drift(
         series = _with_fixed_noises(series)
 
     fit = learn_noises(series, report)
+    if np.isnan(series.drift.variances).any():
+        fit = with_limits(series, fit, fit.evaluation.q.moderate_variances())
     likelihood = fit.likelihood.with_noise(fit.noise, _noise_dof(series, fit))
     summary = _Summary(scaling, float(seen.size), likelihood)
     outcome = _outcome(summary, centering, series, fit, initial_elbo)
+    if needs_intervals and (
+        excess := learnt_excess(series, fit, reporting_basis(scaling, centering))
+    ):
+        outcome = widened(outcome, *excess)
     return outcome._replace(lacks_counts=lacks_counts)
+
+
+def widened(fit: KalmanFit, path: Array, excess: Excess) -> KalmanFit:
+    """Return the fit with the `excess`, and with the scaled variances `path` in its last steps."""
+    result = fit.result
+    units = weight_units(result.scaling, fit.centering)
+    added = np.sqrt(path * variance_inflation(result.likelihood.noise_dof)) * units
+    stds = np.concatenate([fit.stds[: -len(path)], np.hypot(fit.stds[-len(path) :], added)])
+    return fit._replace(result=replace(result, excess=excess), stds=stds)
 
 
 def continue_filter(
@@ -317,7 +346,7 @@ def relearn_noises(
     variances = np.where(is_learnt, np.nan, last.variances)
     drift = Drift(last.transition, variances, (last.mean, last.covariance))
     series = _series(design, y, last.scaling, drift, likelihood, likelihood.noise, settings)
-    fit = learn_noises(series, report)
+    fit = with_limits(series, learn_noises(series, report), last.variances)
     likelihood = fit.likelihood.with_noise(fit.noise, _noise_dof(series, fit))
     summary = _Summary(
         last.scaling,
@@ -363,10 +392,7 @@ def _outcome(
     q = fit.evaluation.q
     mean, covariance = q.smoothed.marginals.moments()
     units = weight_units(summary.scaling, centering)
-    variances = xp.linalg.diagonal(covariance)
-    if centering is not None:
-        to_user = like(centering * units / units[:, None], covariance)
-        variances = xp.sum(to_user @ covariance * to_user, axis=2)
+    variances = reported_variances(covariance, reporting_basis(summary.scaling, centering))
     means, variances, last_covariance, n_seen = read_back(
         (mean, variances, covariance[-1, ...], xp.sum(series.seen))
     )

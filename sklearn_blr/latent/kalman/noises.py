@@ -56,6 +56,8 @@ _MAX_LINE_SEARCH_STEPS = 10
 # Alternations between L-BFGS and the update of a loss's scale. Each is a whole search, so a scale
 # that still moves after so many is reported as not converged.
 _MAX_OUTER_ITERATIONS = 12
+# A process noise with fewer effective steps than this has no effect on the observed rows.
+_LEAST_EFFECTIVE_STEPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,11 @@ class Series:
         """Return the mean and variance under q of the output at each observed step."""
         rows = Rows(namespace(self.X).concat(q.outputs, axis=1), self.y, self.seen)
         return RowFits(rows.take(np.flatnonzero(to_host(self.seen))), 1.0)
+
+    def energy(self, q: Path, noise: float) -> float:
+        """Return what a Gaussian `noise` precision multiplies, if the drift scales with it."""
+        errors = self.seen * (self.y - q.outputs[0][:, 0])
+        return float(errors @ errors / 2 + q.drift_energy() / noise)
 
 
 class NoiseFit(NamedTuple):
@@ -175,13 +182,7 @@ class _Search:
         variances[self._is_learnt] = np.exp(point[: self._n_drifts])
         observations, noise, constant = self._observations(point)
         tolerance = self.series.tolerance / _SITE_TOLERANCE_RATIO
-        q = replace(self.q, drift=self.q.drift._replace(variances=variances))
-        try:
-            evaluation = fit_sites(q, observations, tolerance)
-        except InvalidCandidate:
-            # With more drift, a site of negative precision can make q improper.
-            q = q.with_natural(_without_negative_precisions(self.q))
-            evaluation = fit_sites(q, observations, tolerance)
+        evaluation = refit_sites(self.q, variances, observations, tolerance)
         value = evaluation.free_energy + constant
         converged = evaluation.change <= _SITE_TOLERANCE_RATIO * tolerance
         fit = NoiseFit(evaluation, observations.likelihood, noise, value, self.curve, converged)
@@ -276,11 +277,40 @@ class _Search:
         return best._replace(converged=best.converged and not reached_limit)
 
 
+def refit_sites(
+    q: Path, variances: Array, observations: Observations, tolerance: float
+) -> Evaluation:
+    """Return the posterior under other process `variances`, starting from q's sites."""
+    moved = replace(q, drift=q.drift._replace(variances=variances))
+    try:
+        return fit_sites(moved, observations, tolerance)
+    except InvalidCandidate:
+        # With more drift, a site of negative precision can make q improper.
+        moved = moved.with_natural(_without_negative_precisions(q))
+        return fit_sites(moved, observations, tolerance)
+
+
 def _without_negative_precisions(q: Path) -> Natural:
     """Return q's sites with negative precisions set to 0, and the same slopes at q's mean."""
     information, curvature = q.sites.parts
     positive = namespace(q.X).maximum(curvature, 0.0)
     return Natural((information + (positive - curvature) * q.outputs[0][:, 0], positive))
+
+
+def with_limits(series: Series, fit: NoiseFit, limits: Array) -> NoiseFit:
+    """Lower to their `limits` the learnt process variances of which the rows say nothing.
+
+    The search leaves those at their start. For a rare dummy column that is far too large, and under
+    a log link it would inflate the forecasts' means.
+    """
+    q = fit.evaluation.q
+    is_unknown = np.isnan(series.drift.variances) & (q.drift.variances > limits)
+    is_unknown &= np.abs(read_back(q.effective_steps())) < _LEAST_EFFECTIVE_STEPS
+    if not is_unknown.any():
+        return fit
+    variances = np.where(is_unknown, limits, q.drift.variances)
+    observations = Observations(series.y, fit.noise * series.seen, fit.likelihood)
+    return fit._replace(evaluation=refit_sites(q, variances, observations, series.tolerance))
 
 
 def learn_noises(series: Series, report: Report) -> NoiseFit:

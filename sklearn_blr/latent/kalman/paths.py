@@ -59,14 +59,15 @@ class Path:
         return self.smoothed.marginals.outputs(self.X)
 
     @cached_property
-    def _scaled_disturbances(self) -> Array:
+    def scaled_disturbances(self) -> Array:
+        """The mean of the noise that enters each step, divided by its variance, (T, d)."""
         return self.smoothed.marginals.disturbances()
 
     def drift_energy(self) -> Array:
         """Return minus the log prior density of the mean path, without its normaliser."""
         xp = namespace(self.X)
-        first = self._scaled_disturbances[0, :]
-        later_squares = xp.sum(self._scaled_disturbances**2, axis=0) - first**2
+        first = self.scaled_disturbances[0, :]
+        later_squares = xp.sum(self.scaled_disturbances**2, axis=0) - first**2
         energy = later_squares @ like(self.drift.variances, first)
         if self.drift.start is not None:
             energy = energy + first @ like(self.drift.start[1], first) @ first
@@ -86,14 +87,24 @@ class Path:
 
     def variance_gradient(self) -> Array:
         """Return the free energy's gradient in the d process variances, for converged sites."""
-        terms = self._disturbance_variances - self._scaled_disturbances**2
+        terms = self._disturbance_variances - self.scaled_disturbances**2
         return (namespace(terms).sum(terms, axis=0) - terms[0, :]) / 2
+
+    def variance_sensitivity(self) -> Array:
+        """Return the derivative of the smoother's log determinant in each process variance."""
+        terms = self._disturbance_variances
+        return namespace(terms).sum(terms, axis=0) - terms[0, :]
+
+    def moderate_variances(self) -> Array:
+        """Return d process variances that each add about 1 at most to an output's variance."""
+        xp = namespace(self.X)
+        largest_squares = read_back(xp.maximum(xp.max(self.X**2, axis=0), 1.0))
+        return 1 / self.drift.summed_squares(largest_squares, self.X.shape[0])
 
     def effective_steps(self) -> Array:
         """Return each weight's effective number of parameters, beyond its first value."""
-        terms = self._disturbance_variances
-        total = namespace(terms).sum(terms, axis=0) - terms[0, :]
-        return total * like(self.drift.variances, total)
+        sensitivity = self.variance_sensitivity()
+        return sensitivity * like(self.drift.variances, sensitivity)
 
 
 @dataclass(frozen=True)

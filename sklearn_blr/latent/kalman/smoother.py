@@ -50,6 +50,16 @@ class Drift(NamedTuple):
         predicted = self.transition @ covariance @ self.transition.T + np.diag(self.variances)
         return self._replace(start=(self.transition @ mean, predicted))
 
+    def summed_squares(self, factors: Array, n_steps: int) -> Array:
+        """Return what each process variance of 1 adds to ``factors @ weights**2`` in `n_steps`."""
+        transition, squares = self.transition, np.diag(factors)
+        total, power = 0 * squares, np.eye(factors.size)
+        for digit in f"{n_steps:b}":  # Each binary digit doubles the number of steps.
+            total, power = total + power.T @ total @ power, power @ power
+            if digit == "1":
+                total, power = squares + transition.T @ total @ transition, power @ transition
+        return np.diagonal(total)
+
 
 class Smoothed(NamedTuple):
     """The result of `smooth`."""
@@ -67,18 +77,46 @@ def smooth(drift: Drift, X: Array, information: Array, curvature: Array) -> Smoo
     Step t has the site ``exp(information[t] * f - curvature[t] * f**2 / 2)``, where f is the output
     ``X[t] @ weights``.
     """
-    n_steps, size = X.shape
-    length = math.isqrt(n_steps // _SEGMENTS_PER_STEP)
     try:
-        if size > _MAX_SWEPT_WEIGHTS or length < _MIN_SEGMENT_LENGTH:
+        if (length := _sweep_length(X)) == 1:
             steps = _single_steps(drift, X, information, curvature)
-            return Smoothed(*_smooth_segments(drift, steps))
+            return Smoothed(*smooth_segments(drift, steps))
         sweeps = Sweeps(drift.transition, drift.variances, X, information, curvature, length)
         segments, within = sweeps.summaries()
-        starts, between, n_unseen = _smooth_segments(drift, segments)
+        starts, between, n_unseen = smooth_segments(drift, segments)
         return Smoothed(sweeps.marginals(starts), within + between, n_unseen)
     except np.linalg.LinAlgError as error:
         raise InvalidCandidate("The sites do not define a distribution.") from error
+
+
+def summarize(
+    drift: Drift, X: Array, information: Array, curvature: Array, max_count: int
+) -> tuple[Segments, Array]:
+    """Return at most `max_count` segments and one for the last step, and the length of each."""
+    n_steps, length = X.shape[0], _sweep_length(X)
+    n_swept = (n_steps - 1) // length if length > 1 else 0
+    end = n_swept * length
+
+    def steps(start: int, stop: int) -> tuple[Array, Array, Array]:
+        return X[start:stop, :], information[start:stop], curvature[start:stop]
+
+    segments = _single_steps(drift, *steps(end, n_steps - 1))
+    if n_swept:
+        swept, _ = Sweeps(drift.transition, drift.variances, *steps(0, end), length).summaries()
+        segments = _concatenated(swept, segments)
+    lengths = np.repeat([length, 1], [n_swept, n_steps - 1 - end])
+    while lengths.size > max_count:
+        segments, _ = _paired(segments)
+        lengths = np.add.reduceat(lengths, np.arange(0, lengths.size, 2))
+    last = _single_steps(drift, *steps(n_steps - 1, n_steps))
+    return _concatenated(segments, last), np.append(lengths, 1)
+
+
+def _sweep_length(X: Array) -> int:
+    """Return the number of steps in each of the first segments."""
+    n_steps, size = X.shape
+    length = math.isqrt(n_steps // _SEGMENTS_PER_STEP)
+    return 1 if size > _MAX_SWEPT_WEIGHTS or length < _MIN_SEGMENT_LENGTH else length
 
 
 def _single_steps(drift: Drift, X: Array, information: Array, curvature: Array) -> Segments:
@@ -98,26 +136,38 @@ def _single_steps(drift: Drift, X: Array, information: Array, curvature: Array) 
     )
 
 
-def _smooth_segments(drift: Drift, segments: Segments) -> tuple[Marginals, Array, int]:
+def smooth_segments(drift: Drift, segments: Segments) -> tuple[Marginals, Array, int]:
     """Return the marginals at the start of each segment, by recursion on pairs of segments.
 
     The other two results are as in `Smoothed`.
     """
-    xp = namespace(segments.information)
-    count = segments.information.shape[0]
-    if count == 1:
+    if segments.information.shape[0] == 1:
         return _first_marginal(drift, segments)
-    early = Segments(*(part[: count - 1 : 2, ...] for part in segments))
-    late = Segments(*(part[1::2, ...] for part in segments))
-    pairs, log_determinant = _join(early, late)
-    if count % 2:  # The last segment has no partner, and goes to the next level as it is.
-        pairs = Segments(
-            *(xp.concat([a, b[-1:, ...]]) for a, b in zip(pairs, segments, strict=True))
-        )
-    even, pairs_log_determinant, n_unseen = _smooth_segments(drift, pairs)
-    odd = _late_marginals(early, late, even)
+    pairs, log_determinant = _paired(segments)
+    even, pairs_log_determinant, n_unseen = smooth_segments(drift, pairs)
+    odd = _late_marginals(*_halves(segments), even)
     marginals = Marginals(*map(interleaved, even, odd))
     return marginals, log_determinant + pairs_log_determinant, n_unseen
+
+
+def _halves(segments: Segments) -> tuple[Segments, Segments]:
+    """Return the early and the late segment of each pair."""
+    count = segments.information.shape[0]
+    early = Segments(*(part[: count - 1 : 2, ...] for part in segments))
+    return early, Segments(*(part[1::2, ...] for part in segments))
+
+
+def _paired(segments: Segments) -> tuple[Segments, Array]:
+    """Return what `_join` does for neighbouring segments. An odd last one stays as it is."""
+    pairs, log_determinant = _join(*_halves(segments))
+    if segments.information.shape[0] % 2:
+        pairs = _concatenated(pairs, Segments(*(part[-1:, ...] for part in segments)))
+    return pairs, log_determinant
+
+
+def _concatenated(first: Segments, second: Segments) -> Segments:
+    xp = namespace(first.information)
+    return Segments(*(xp.concat(parts) for parts in zip(first, second, strict=True)))
 
 
 def _update_matrix(covariance: Array, precision: Array) -> Array:

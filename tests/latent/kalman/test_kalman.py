@@ -202,8 +202,11 @@ def test_long_gaps(likelihood):
     y = np.random.default_rng(0).poisson(np.exp(2 + np.sin(np.arange(3000) / 9))).astype(float)
     y[:500] = y[550:2500] = y[2550:] = np.nan
     model = BLRKalmanRegressor(likelihood, fit_intercept=False).fit(np.ones((3000, 1)), y)
-    std, drift = model.coef_path_std_[:, 0], model.process_noise_[0]
-    assert std[1525] ** 2 == pytest.approx(1950 * drift / 4, rel=0.05)  # a Brownian bridge
+    std, drift = model.coef_path_std_[1525, 0], model.process_noise_[0]
+    model.set_params(process_noise=drift).fit(np.ones((3000, 1)), y)
+    bridge = 1950 * drift / 4  # the variance of a Brownian bridge
+    assert model.coef_path_std_[1525, 0] ** 2 == pytest.approx(bridge, rel=0.05)
+    assert bridge < std**2 < 1.2 * bridge  # A hundred rows leave the process noise uncertain.
 
 
 def test_one_step_and_constant_series():
