@@ -65,6 +65,14 @@ def test_a_young_kalman_filter_and_a_mixture():
     assert_holds_no_row(streamed(BLRGaussianMixture(2, random_state=0), X, y, 50), X)
 
 
+def test_a_missing_observation_leaves_a_kalman_filter_no_entry_for_each_row():
+    X, y = make_table("regression", 40, 12)
+    model = BLRKalmanRegressor(process_noise=[np.nan] + [0] * 12, tol=1).partial_fit(X, y)
+    model.partial_fit(np.zeros((1, 12)), [np.nan])
+    assert_holds_no_row(model, X)
+    assert {n for array in arrays_in(model.__getstate__()) for n in array.shape} == {1, 12, 13}
+
+
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("method", ["fit", "partial_fit"])
 def test_a_wide_table_leaves_only_an_orthonormal_basis(method, container):
