@@ -30,7 +30,7 @@ from sklearn_blr.estimators.validation.targets import check_support
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.latent.kalman.adaptation import WINDOW_ROWS, Window, adapt
+from sklearn_blr.latent.kalman.adaptation import WINDOW_ROWS, Window, adapt, learns_noises
 from sklearn_blr.latent.kalman.dispersion import hidden_variance_ratio
 from sklearn_blr.latent.kalman.fit import (
     KalmanFit,
@@ -43,7 +43,6 @@ from sklearn_blr.latent.kalman.fit import (
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods import Likelihood
 from sklearn_blr.likelihoods.registry import refuse_other_likelihood, with_learnt_values
-from sklearn_blr.likelihoods.traits import FitContext
 from sklearn_blr.loop import Report
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
@@ -245,10 +244,9 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
     def _continue(
         self, X: Array, y: Array, drift: Drift, options: KalmanSettings, report: Report
     ) -> KalmanFit:
-        """Filter the next rows, and adapt the noises unless the user gave them all."""
+        """Filter the next rows, and revisit the recent ones if later rows can change their fit."""
         record, is_learnt = self._record, np.isnan(drift.variances)
-        likelihood = options.likelihood.configured(FitContext(record.scaling, record.total_weight))
-        if not (is_learnt.any() or any(p.is_learnt for p in likelihood.hyperparameters)):
+        if not (learns_noises(record, is_learnt, options) or record.traits.multimodal):
             self.__dict__.pop("_window", None)
             return continue_filter(X, y, record, self._centering, options, report)
         window = self._window or Window.after(record, self.n_features_in_)

@@ -4,7 +4,8 @@ The filter keeps a *window* of its recent rows in memory, with its state before 
 time, and at once if new rows are surprising, it learns the noises on that window. Values that are
 clearly better there replace the present ones, so the filter follows a change. Otherwise they are
 averaged in, so the noises of a steady series become better known. The window is then filtered
-again.
+again. Under heavy tails that is done even if all noises are given, because later rows can show that
+supposed outliers were a shift.
 """
 
 from __future__ import annotations
@@ -86,6 +87,12 @@ class Window:
         return int(np.sum(~np.isnan(self.y)))
 
 
+def learns_noises(last: KalmanResult, is_learnt: Array, settings: KalmanSettings) -> bool:
+    """Return whether the user has left any process variance or observation noise to be learnt."""
+    likelihood = settings.likelihood.configured(FitContext(last.scaling, last.total_weight))
+    return bool(is_learnt.any()) or any(each.is_learnt for each in likelihood.hyperparameters)
+
+
 def adapt(
     X: Array,
     y: Array,
@@ -152,14 +159,20 @@ def _relearnt(
     start = replace(window.start, variances=last.variances, likelihood=last.likelihood)
     fit, has_changed = continue_filter(X, y, start, centering, settings, silent), False
     is_long = n_seen >= _LEAST_LEARNING_ROWS
-    if n_seen:
+    if n_seen and learns_noises(start, is_learnt, settings):
         learnt = relearn_noises(X, y, start, centering, is_learnt, is_long, settings, report)
         if not start.traits.normalized:  # Losses of different scales cannot be compared.
             same_loss = replace(start, likelihood=learnt.result.likelihood)
             fit = continue_filter(X, y, same_loss, centering, settings, silent)
         gain = learnt.result.elbo - fit.result.elbo - is_learnt.sum() / 2
         has_changed = gain > _ODDS_AGAINST_JUMP
-        if has_changed:
+        if (
+            has_changed
+            and is_long
+            and _is_shift(X, y, start, learnt, centering, is_learnt, settings)
+        ):
+            has_changed = False
+        elif has_changed:
             fit = learnt
         elif is_long:
             share = min(window.n_pending / min(fit.result.total_weight, _MEMORY_ROWS), 1.0)
@@ -178,6 +191,28 @@ def _relearnt(
     interval = _LEAST_INTERVAL if has_changed else min(2 * window.interval, longest)
     X, y = window.X[-WINDOW_ROWS:].copy(), y[-WINDOW_ROWS:].copy()
     return fit, Window(start, X, y, usual, interval=interval)
+
+
+def _is_shift(
+    X: Array,
+    y: Array,
+    start: KalmanResult,
+    learnt: KalmanFit,
+    centering: Array | None,
+    is_learnt: Array,
+    settings: KalmanSettings,
+) -> bool:
+    """Return whether the window's rows owe their `learnt` noise to a shift of the weights.
+
+    If a given process noise is too small for a shift, a window can explain it only by more noise.
+    With heavy tails, that noise would then keep the weights from following the shift.
+    """
+    may_drift = is_learnt | (start.variances > 0)
+    if not start.traits.multimodal or np.array_equal(may_drift, is_learnt):
+        return False
+    free = relearn_noises(X, y, start, centering, may_drift, True, settings, silent)
+    by_chance = np.sum(may_drift & ~is_learnt) / 2
+    return bool(free.result.elbo - learnt.result.elbo - by_chance > _ODDS_AGAINST_JUMP)
 
 
 def _averaged(old: KalmanResult, new: KalmanResult, share: float, change: float) -> KalmanResult:

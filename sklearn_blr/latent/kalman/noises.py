@@ -13,9 +13,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.ndimage import median_filter
 from scipy.optimize import minimize
 
-from sklearn_blr.backend import Array, clip, namespace, read_back, to_host
+from sklearn_blr.backend import Array, like, namespace, read_back, to_host
 from sklearn_blr.data import Rows
 from sklearn_blr.families import InvalidCandidate
 from sklearn_blr.latent.kalman.paths import Evaluation, Observations, Path, fit_sites
@@ -41,6 +42,9 @@ _LEAST_SQUARED_DIFFERENCE = 1e-6
 # The initial sites clip y at this many robust standard deviations from its median, so that gross
 # outliers do not distort the first path.
 _OUTLIER_DEVIATIONS = 10.0
+# A second start clips y around the median of this many neighbouring rows. That follows any shift
+# which lasts for over half as many. The first start catches up with a shorter one, if it is likely.
+_NEIGHBORS = 15
 # Under a log link, the initial sites raise y to this share of its median, as a zero has no log.
 _LEAST_SHARE_OF_MEDIAN = 0.1
 # A filter's batch of at most this many steps starts without sites. So few rows may all be
@@ -95,21 +99,35 @@ class NoiseFit(NamedTuple):
     converged: bool
 
 
-def _initial_sites(series: Series) -> tuple[Natural, float]:
-    """Return sites that treat each y as a measurement of its output, and a noise precision."""
+def _initial_outputs(series: Series) -> list[Array]:
+    """Return the outputs that y suggests, on the host, for each start that is to be tried.
+
+    Under heavy tails, a lasting shift and a run of outliers are separate optima. So if the first
+    start clips such a run, a second start follows it.
+    """
+    y, is_seen = to_host(series.y), to_host(series.seen) > 0
+    values = y[is_seen] if is_seen.any() else np.ones(1)
+    if series.likelihood.traits.link == "log":
+        typical_size = float(np.median(np.abs(values))) or 1.0
+        return [np.log(np.maximum(y, _LEAST_SHARE_OF_MEDIAN * typical_size))]
+    median = float(np.median(values))
+    limit = _OUTLIER_DEVIATIONS * robust_std(values, np.ones_like(values))
+    centers = [np.full(y.size, median)]
+    if series.likelihood.traits.multimodal and values.size > _FEW_STEPS:
+        local = centers[0].copy()
+        local[is_seen] = median_filter(values, _NEIGHBORS, mode="mirror")
+        if np.any(np.abs(local - median) > limit):
+            centers.append(local)
+    return [np.clip(y, center - limit, center + limit) for center in centers]
+
+
+def _initial_sites(series: Series, outputs: Array) -> tuple[Natural, float]:
+    """Return sites that treat the `outputs` as measurements, and a noise precision."""
     xp = namespace(series.y)
     noise = series.noise.value
     if series.drift.start is not None and series.y.shape[0] <= _FEW_STEPS:
         return Natural((xp.zeros_like(series.y),) * 2), noise
     values = to_host(series.y)[to_host(series.seen) > 0]
-    values = values if values.size else np.ones(1)
-    if series.likelihood.traits.link == "log":
-        typical_size = float(np.median(np.abs(values))) or 1.0
-        outputs = xp.log(xp.maximum(series.y, _LEAST_SHARE_OF_MEDIAN * typical_size))
-    else:
-        median = float(np.median(values))
-        limit = _OUTLIER_DEVIATIONS * robust_std(values, np.ones_like(values))
-        outputs = clip(series.y, median - limit, median + limit)
     if series.noise.hyperprior and values.size > 2:
         # Differencing removes a slow drift, and doubles the noise variance.
         squared_difference = max(float(np.mean(np.diff(values) ** 2)), _LEAST_SQUARED_DIFFERENCE)
@@ -319,7 +337,13 @@ def learn_noises(series: Series, report: Report) -> NoiseFit:
     A loss without a normaliser, such as the pinball loss, cannot learn its scale from the free
     energy. Its own formula for the scale then alternates with the search.
     """
-    sites, noise = _initial_sites(series)
+    starts = (like(outputs, series.y) for outputs in _initial_outputs(series))
+    fits = (_learnt_from(series, *_initial_sites(series, outputs), report) for outputs in starts)
+    return min(fits, key=lambda fit: fit.free_energy)
+
+
+def _learnt_from(series: Series, sites: Natural, noise: float, report: Report) -> NoiseFit:
+    """Do what `learn_noises` does, from these sites and this noise precision."""
     xp = namespace(series.X)
     variances = series.drift.variances
     site_precision = float(xp.sum(sites.parts[1])) / max(float(xp.sum(series.seen)), 1.0)

@@ -4,8 +4,10 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from sklearn_blr import BLRKalmanRegressor
+from sklearn_blr.likelihoods import StudentT
 from tests.tables import streamed
 
 STEPS = np.arange(-300, 100)
@@ -49,3 +51,29 @@ def test_given_noises_stay():
     X, y = rows("gaussian", np.where(STEPS < 0, 1, -1), 1)
     model = streamed(BLRKalmanRegressor(process_noise=[np.nan, 1e-6]), X, y, [300])
     assert model.process_noise_[1] == pytest.approx(1e-6) and model.process_noise_[0] > 1e-3
+
+
+def filtered_on_a_grid(y, process_noise, df):
+    """Return the exact filtered means of a level under Student-t noise of scale 1."""
+    levels = np.linspace(-6, y.max() + 6, 600)
+    transition, mass = stats.norm.pdf(levels[:, None], levels, process_noise**0.5), np.ones(600)
+    means = []
+    for density in stats.t.pdf(y[:, None] - levels, df):
+        mass = density * (transition @ (mass / mass.sum()))
+        means.append(np.average(levels, weights=mass))
+    return np.array(means)
+
+
+@pytest.mark.parametrize(("scale", "shift", "n_after"), [(1, 30, 80), (None, 10, 40)])
+def test_a_given_process_noise_follows_a_shift_when_the_exact_filter_does(scale, shift, n_after):
+    y = np.random.default_rng(0).standard_t(4, 300 + n_after) + shift * (
+        np.arange(300 + n_after) >= 300
+    )
+    X, expected = np.ones((y.size, 1)), filtered_on_a_grid(y, 0.01, df=4)
+    assert expected[309] < 1 and expected[-1] > shift - 1  # At first the rows are outliers.
+    model = BLRKalmanRegressor(StudentT(df=4, scale=scale), process_noise=0.01, fit_intercept=False)
+    assert model.fit(X, y).coef_[0] == pytest.approx(expected[-1], abs=0.3)
+    model.fit(X[:300], y[:300])
+    for rows in np.split(np.arange(300, y.size), [10, n_after // 2]):
+        level = model.partial_fit(X[rows], y[rows]).coef_[0]
+        assert level == pytest.approx(expected[rows[-1]], abs=model.coef_std_[0] * 2)
