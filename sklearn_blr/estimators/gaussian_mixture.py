@@ -38,7 +38,9 @@ from sklearn_blr.latent.gaussians import GaussianComponents, NormalWishart
 from sklearn_blr.latent.kmeans import subsample
 from sklearn_blr.latent.mixture import (
     MixturePosterior,
+    State,
     StepOptions,
+    corrected_objective,
     responsibilities,
     run_em,
     stream_step,
@@ -46,6 +48,7 @@ from sklearn_blr.latent.mixture import (
 from sklearn_blr.latent.mixture_start import MixtureInitializer
 from sklearn_blr.latent.mixture_stream import MixtureStream, in_order_of
 from sklearn_blr.latent.spacing import VarianceGuard, column_spacing
+from sklearn_blr.loop import Progress, Report
 
 # The value of tol="auto", in nats for each row. scikit-learn's 1e-3 can stop EM on a plateau.
 _AUTO_TOLERANCE = 1e-4
@@ -67,8 +70,8 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
     learning_rate : "auto" or float, default="auto"
         At most 1. "auto" is 1 on all rows, and ``(step + 10) ** -0.7`` on minibatches.
     n_init : int, default=1
-        The number of starts from k-means. The one with the highest `lower_bound_` is kept. With
-        discrete columns, each start may be tried with two scalings of the columns.
+        The number of starts from k-means. The best fit is kept. If the units of X mislead k-means,
+        each start is also tried with unit-free columns.
     max_iter : "auto" or int, default="auto"
         The most steps, or with minibatches the most epochs. "auto" is 500.
     tol : "auto" or float, default="auto"
@@ -181,17 +184,9 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
             options.check_n_rows(rows.n_rows)
             options.check_covariance_size(self.n_features_in_)
             warm = self._posterior if is_warm else None
-            starts = self._starts(options, rows, columns, warm, adds_new=not is_warm)
             if (steps.batch_size or math.inf) >= rows.n_rows:
                 steps = steps._replace(batch_size=None)
-            # Only minibatches advance the seed, so that full-batch restarts match scikit-learn's.
-            rng = np.random.default_rng(options.seed.randint(2**31) if steps.batch_size else 0)
-            best = best_of_runs(
-                self,
-                lambda q, report: run_em(q, rows, steps, rng, report),
-                starts,
-                verbose=options.verbose,
-            )
+            best = self._best_run(options, steps, rows, columns, warm, adds_new=not is_warm)
             self._set_attributes(best.q, best.lower_bound, options)
             self.__dict__.pop("_stream", None)
         return self
@@ -247,15 +242,8 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
         # Synthetic rows do not show that a column is discrete or constant, but q's guard does.
         if self._stream.cells and options.reg_covar is None:
             known = VarianceGuard(q.components.floor, q.components.least_variances)
-        starts = self._starts(options, rows, column_statistics(rows), q, known, adds_new=True)
-        best = best_of_runs(
-            self,
-            lambda q, report: run_em(
-                q, rows, steps._replace(batch_size=None), np.random.default_rng(0), report
-            ),
-            starts,
-            verbose=options.verbose,
-        )
+        steps, columns = steps._replace(batch_size=None), column_statistics(rows)
+        best = self._best_run(options, steps, rows, columns, q, known, adds_new=True)
         self._set_attributes(in_order_of(best.q, q), best.lower_bound, options)
         self._stream = self._stream.refitted(self._posterior)
 
@@ -285,17 +273,18 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
         refuse_tiny_columns(self, columns)
         return rows, columns
 
-    def _starts(
+    def _best_run(
         self,
         options: Options,
+        steps: StepOptions,
         rows: Source,
         columns: ColumnStatistics,
         warm: MixturePosterior | None,
         guard: VarianceGuard | None = None,
         *,
         adds_new: bool,
-    ) -> list[Callable[[], MixturePosterior]]:
-        """Return a function for each run, which gives that run's first q.
+    ) -> State:
+        """Run EM from each start, and return the best final state.
 
         A `warm` start keeps its statistics, with the current `reg_covar` and priors. `adds_new`
         adds the starts from k-means. A `guard` on the variances is one that is known to be needed.
@@ -303,10 +292,16 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
         given = read_initial_values(self, options, self.n_features_in_)
         sample = subsample(rows, options.n_components)
         spacing = column_spacing(sample, columns, options.n_components)
+        if options.reg_covar is not None:  # It replaces every automatic protection.
+            spacing = spacing._replace(atoms=())
         if guard is not None:
             spacing = spacing.with_guard(guard)
         regularization = read_regularization(self, options, rows, spacing)
-        starts = [] if warm is None else [partial(regularization.applied_to, warm.components)]
+        # Only minibatches advance the seed, so that full-batch restarts match scikit-learn's.
+        rng = np.random.default_rng(options.seed.randint(2**31) if steps.batch_size else 0)
+        starts: list[Callable[[], MixturePosterior]] = (
+            [] if warm is None else [partial(regularization.applied_to, warm.components)]
+        )
         initializer = MixtureInitializer(
             rows=rows,
             sample=sample,
@@ -317,7 +312,15 @@ class BLRGaussianMixture(DensityMixin, BLREstimator):
             regularization=regularization,
             seed=options.seed,
         )
-        return [*starts, *initializer.starts() * options.n_init * adds_new]
+        with explain_collapse():
+            starts += initializer.starts(options.n_init) if adds_new else []
+        atoms = spacing.atoms if len(starts) > 1 else ()
+
+        def run_from(q: MixturePosterior, report: Report) -> tuple[State, Progress, list[float]]:
+            state, progress, curve = run_em(q, rows, steps, rng, report)
+            return state, progress._replace(value=corrected_objective(state, rows, atoms)), curve
+
+        return best_of_runs(self, run_from, starts, verbose=options.verbose)
 
     def _refuse_new_structure(self, options: Options, caller: str) -> None:
         """Raise an error if the parameters describe another model than the fitted one."""

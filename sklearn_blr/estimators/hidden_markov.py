@@ -25,7 +25,14 @@ from sklearn_blr.estimators.validation.inputs import result_dtype
 from sklearn_blr.latent.chain import Chain, forward, forward_backward, viterbi
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.covariances import COVARIANCE_TYPES
-from sklearn_blr.latent.markov import MarkovPosterior, Sequences, State, run_em, with_priors
+from sklearn_blr.latent.markov import (
+    MarkovPosterior,
+    Sequences,
+    State,
+    corrected_objective,
+    run_em,
+    with_priors,
+)
 from sklearn_blr.latent.spacing import VarianceGuard, column_spacing, variance_guard
 from sklearn_blr.loop import Progress, Report
 
@@ -54,8 +61,8 @@ class BLRHiddenMarkovModel(DensityMixin, BLREstimator):
         The Baum-Welch algorithm, or variational Bayes. With "vb" the attributes are posterior
         means, except that `covariances_` is the inverse of the precision's posterior mean.
     n_init : int, default=1
-        The number of random starts. The one with the highest `lower_bound_` is kept. With Gaussian
-        emissions and discrete columns, each start is tried with two scalings of the columns.
+        The number of random starts. The best fit is kept. With Gaussian emissions, a discrete
+        column or one with a very frequent value adds a run to each start.
     max_iter : "auto" or int, default="auto"
         The most steps from each start. "auto" is 500.
     tol : "auto" or float, default="auto"
@@ -167,6 +174,8 @@ class BLRHiddenMarkovModel(DensityMixin, BLREstimator):
         emission_type = self._emission_type
         columns = column_statistics(sequences.rows)
         spacing = column_spacing(sequences.rows, columns, options.n_components)
+        if options.reg_covar is not None:  # It replaces every automatic protection.
+            spacing = spacing._replace(atoms=())
         guard = variance_guard(spacing, options.reg_covar, options.n_components)
         data = TrainingData(sequences.rows, columns, spacing, guard)
         prior = emission_type.prior(data) if options.is_bayesian else None
@@ -174,7 +183,11 @@ class BLRHiddenMarkovModel(DensityMixin, BLREstimator):
         def run_from(q: MarkovPosterior, report: Report) -> tuple[State, Progress, list[float]]:
             if prior is not None:
                 q = with_priors(q, sequences, 1 / options.n_components, prior)
-            return run_em(q, sequences, options.max_updates, options.tolerance, report)
+            state, progress, curve = run_em(
+                q, sequences, options.max_updates, options.tolerance, report
+            )
+            value = corrected_objective(state, sequences, spacing.atoms)
+            return state, progress._replace(value=value), curve
 
         if is_warm:
             starts = [lambda: self._from_attributes(guard)]

@@ -221,6 +221,7 @@ def default_prior(rows: Source, spacing: Spacing) -> NormalWishart:
     )
     evaluator = placeholder.evaluator(device)
     spacing_on_device = spacing._replace(
+        sample=None,  # Only these two fields need to reach the device or a worker.
         median=device.move(spacing.median),
         interquartile_range=device.move(spacing.interquartile_range),
     )

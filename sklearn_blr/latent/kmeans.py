@@ -13,6 +13,7 @@ from sklearn_blr.backend import Array, Device, as_float, namespace, to_host
 from sklearn_blr.backend.blocks import steady_blas
 from sklearn_blr.data import Rows, Source
 from sklearn_blr.latent.covariances import DiagonalCovariances
+from sklearn_blr.latent.rounding import RELATIVE_ROUNDING
 from sklearn_blr.latent.spacing import Spacing, sample_stride
 
 # The most rows that k-means sees. EM refines the centres on all rows, so a subsample is enough, and
@@ -25,9 +26,28 @@ _ROWS_PER_CLUSTER = 10
 _CLIP_DISTANCE = 1e6
 
 
-def subsample(rows: Source, n_clusters: int) -> Source:
-    """Return evenly spaced rows, as many as k-means needs."""
-    return rows.every(sample_stride(rows.n_rows, max(_MAX_ROWS, _ROWS_PER_CLUSTER * n_clusters)))
+def subsample(rows: Source, n_clusters: int, size: int = _MAX_ROWS) -> Source:
+    """Return about `size` evenly spaced rows at most, or more if k-means needs them."""
+    return rows.every(sample_stride(rows.n_rows, max(size, _ROWS_PER_CLUSTER * n_clusters)))
+
+
+def unit_free_scale(spacing: Spacing) -> Array:
+    """Return a divisor for each column under which k-means does not depend on the units of X.
+
+    It is the standard deviation that is left after the column's best split in two, so a column with
+    two modes outweighs one of noise. A discrete column's is at least that of its variance bound.
+    Correlated columns share one column's weight, so that a common factor of noise does not win.
+    """
+    X = spacing.without_outliers(spacing.sample) - spacing.median
+    X -= X.mean(axis=0)
+    n_rows, variance = len(X), np.mean(X**2, axis=0)
+    n_below = np.arange(1, n_rows)[:, None]
+    explained = np.cumsum(np.sort(X, axis=0), axis=0)[:-1] ** 2 / (n_below * (n_rows - n_below))
+    left = np.maximum(variance - explained.max(axis=0, initial=0), RELATIVE_ROUNDING * variance)
+    Z = X / np.sqrt(n_rows * spacing.variances_or_widths(variance))
+    squared_correlations = np.sum(Z * np.linalg.multi_dot([Z, Z.T, Z]), axis=0)
+    left = spacing.variances_or_widths(left + spacing.least_variances)
+    return np.sqrt(left * np.maximum(squared_correlations, 1.0))
 
 
 def cluster_centers(

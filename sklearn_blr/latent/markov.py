@@ -15,10 +15,12 @@ import numpy as np
 
 from sklearn_blr.backend import Array, read_back
 from sklearn_blr.data import Batch, Rows
+from sklearn_blr.latent.atoms import atom_correction
 from sklearn_blr.latent.chain import Chain, StatePosterior, follow_choices, forward_backward
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.emissions import Emissions, block_hint, data_site
 from sklearn_blr.latent.gaussians import GaussianComponents
+from sklearn_blr.latent.spacing import Atoms
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.rule import Natural
 
@@ -116,6 +118,15 @@ def with_priors(
         replace(counted.transition, prior=concentration),
         replace(counted.emissions, prior=emission_prior),
     )
+
+
+def corrected_objective(state: State, data: Sequences, atoms: tuple[Atoms, ...]) -> float:
+    """Return the objective by which runs are compared, in which `atoms` have probabilities."""
+    if not atoms or (gaussians := state.q.gaussians) is None:
+        return -state.lower_bound
+    shares, hint = state.states.probabilities, block_hint(gaussians.evaluator(data.rows.device))
+    correction = atom_correction(atoms, gaussians, data.rows, lambda b: shares[:, b.rows], hint)
+    return -state.lower_bound - correction
 
 
 def run_em(

@@ -12,19 +12,18 @@ import numpy as np
 
 from sklearn_blr.backend import Array, as_float, read_back, to_host
 from sklearn_blr.data import BlockHint, Rows
+from sklearn_blr.latent.atoms import with_atom_bounds
 from sklearn_blr.latent.counts import Dirichlet, PoissonRates, SymbolProbabilities
 from sklearn_blr.latent.covariances import CovarianceType
 from sklearn_blr.latent.emissions import Emissions, data_site
 from sklearn_blr.latent.gaussians import GaussianComponents
-from sklearn_blr.latent.kmeans import cluster_centers, nearest_center, subsample
+from sklearn_blr.latent.kmeans import cluster_centers, nearest_center, subsample, unit_free_scale
 from sklearn_blr.latent.markov import MarkovPosterior
 from sklearn_blr.latent.spacing import Spacing, VarianceGuard, sample_stride
 
 # A column's weight in k-means is its absolute lag-one autocorrelation, clipped to this range. A
 # smaller correlation may be chance. A larger one would let a smooth trend outweigh the states.
 _AUTOCORRELATION_RANGE = (0.1, 0.5)
-# A variance below this share of a column's squared width is the rounding error of a constant.
-_LEAST_RELATIVE_VARIANCE = 1e-20
 # The factor by which the second start stretches a standardised discrete column. Doubling is enough
 # for k-means to separate a few evenly spaced values before it splits a normal column.
 _DISCRETE_STRETCH = 2.0
@@ -56,11 +55,14 @@ def gaussian_starts(
         return replace(q, emissions=replace(components, least_variances=guard.least_variances))
 
     variance, autocorrelation = _variance_and_autocorrelation(rows, spacing)
-    scales = [_persistence_scale(variance, autocorrelation, spacing)]
+    scales = [_persistence_scale(autocorrelation, spacing)]
     is_discrete = spacing.resolution > 0
     if n_states > 1 and is_discrete.size > 1 and is_discrete.any():
         scales.append(np.sqrt(variance) / np.where(is_discrete, _DISCRETE_STRETCH, 1.0))
-    return [partial(start, scale) for scale in scales]
+    starts: list[Callable[[], MarkovPosterior]] = [partial(start, scale) for scale in scales]
+    if n_states > 1 and is_discrete.size > 1 and spacing.atoms:
+        starts.insert(1, lambda: with_atom_bounds(spacing.atoms, start(scales[0])))
+    return starts
 
 
 def poisson_start(
@@ -70,7 +72,7 @@ def poisson_start(
 
     EM could never raise a rate of zero, so each state is also given one average row.
     """
-    scale = _persistence_scale(*_variance_and_autocorrelation(rows, spacing), spacing)
+    scale = _persistence_scale(_variance_and_autocorrelation(rows, spacing)[1], spacing)
     q = _from_kmeans(rows, spacing, n_states, seed, scale, PoissonRates.from_rates)
     clusters = cast(PoissonRates, q.emissions)
     # The bound keeps an outlier from making the average row extreme.
@@ -122,15 +124,14 @@ def _from_kmeans(
     return MarkovPosterior(Dirichlet(np.ones(n_states)), transitions, emissions.with_natural(site))
 
 
-def _persistence_scale(variance: Array, autocorrelation: Array, spacing: Spacing) -> Array:
+def _persistence_scale(autocorrelation: Array, spacing: Spacing) -> Array:
     """Return what each column is divided by for k-means.
 
-    If the columns were only standardised, k-means would split the rows on an irrelevant binary
-    column. A column that follows the states is correlated from one row to the next, so each
-    standardised column is weighted by that autocorrelation.
+    A column that follows the states is correlated from one row to the next, so each column is
+    weighted by that autocorrelation.
     """
     weight = np.clip(autocorrelation, *_AUTOCORRELATION_RANGE)
-    return np.sqrt((variance + spacing.least_variances) / weight)
+    return unit_free_scale(spacing) / np.sqrt(weight)
 
 
 def _variance_and_autocorrelation(rows: Rows, spacing: Spacing) -> tuple[Array, Array]:
@@ -143,7 +144,5 @@ def _variance_and_autocorrelation(rows: Rows, spacing: Spacing) -> tuple[Array, 
     pairs = np.stack([to_host(rows.X[:last:stride, :]), to_host(rows.X[1::stride, :])])
     pairs = spacing.without_outliers(as_float(pairs)) - spacing.median
     pairs -= pairs.mean(axis=(0, 1))
-    variance = np.mean(pairs**2, axis=(0, 1))
-    varies = variance > _LEAST_RELATIVE_VARIANCE * squared_width
-    variance = np.where(varies, variance, squared_width)
+    variance = spacing.variances_or_widths(np.mean(pairs**2, axis=(0, 1)))
     return variance, np.abs(np.mean(pairs[0] * pairs[1], axis=0)) / variance

@@ -16,10 +16,12 @@ import numpy as np
 
 from sklearn_blr.backend import Array, Device, namespace
 from sklearn_blr.data import Batch, Rows, Source
+from sklearn_blr.latent.atoms import atom_correction
 from sklearn_blr.latent.counts import Dirichlet
 from sklearn_blr.latent.covariances import GaussianEvaluator
 from sklearn_blr.latent.emissions import block_hint
 from sklearn_blr.latent.gaussians import GaussianComponents
+from sklearn_blr.latent.spacing import Atoms
 from sklearn_blr.loop import Progress, Report, run, step
 from sklearn_blr.rule import Natural
 
@@ -95,6 +97,19 @@ def e_step(q: MixturePosterior, rows: Source) -> tuple[Natural, float]:
 
     log_evidence, *sums = rows.sum(block_sums, block_hint(evaluator))
     return q.components.site(tuple(sums)), float(log_evidence)
+
+
+def corrected_objective(state: State, rows: Source, atoms: tuple[Atoms, ...]) -> float:
+    """Return the objective by which runs are compared, in which `atoms` have probabilities."""
+    if not atoms:
+        return -state.total_lower_bound
+    evaluator = state.q.evaluator(rows.device)
+
+    def shares(batch: Batch) -> Array:
+        return responsibilities(evaluator.log_densities(evaluator.features(batch.X)))[0]
+
+    hint = block_hint(evaluator)
+    return -state.total_lower_bound - atom_correction(atoms, state.q.components, rows, shares, hint)
 
 
 class StepOptions(NamedTuple):

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import entr
 
 from sklearn_blr.backend import Array
 from sklearn_blr.data import Source
+from sklearn_blr.families import InvalidCandidate
+from sklearn_blr.latent.atoms import with_atom_bounds
 from sklearn_blr.latent.covariances import Covariances, CovarianceType
 from sklearn_blr.latent.emissions import data_site
 from sklearn_blr.latent.gaussians import GaussianComponents, NormalWishart
-from sklearn_blr.latent.kmeans import cluster_centers, nearest_center
+from sklearn_blr.latent.kmeans import cluster_centers, nearest_center, subsample, unit_free_scale
 from sklearn_blr.latent.mixture import MixturePosterior, e_step
 from sklearn_blr.latent.rounding import TINY_COUNT
 from sklearn_blr.latent.spacing import Spacing, VarianceGuard
+
+# The unit-free k-means sees at most this many rows. It is often discarded, so it must cost little.
+_UNIT_FREE_ROWS = 4096
+# Its clusters must gain this many nats a row. Less means that they are about the same clusters.
+_LEAST_GAIN = 0.02
 
 
 class InitialValues(NamedTuple):
@@ -55,18 +64,30 @@ class MixtureInitializer:
     regularization: Regularization
     seed: np.random.RandomState
 
-    def starts(self) -> list[Callable[[], MixturePosterior]]:
-        """Return a function that draws a start, for each scaling of the columns that is tried.
+    def starts(self, n_init: int) -> list[Callable[[], MixturePosterior]]:
+        """Return a function that gives the start of each run.
 
-        A discrete column may be noise, or it may define the clusters. k-means cannot tell which,
-        but the objective can. So k-means runs both with such columns shrunk and in the units of X.
+        k-means runs in the units of X, as in scikit-learn. A column of noise in large units would
+        capture it. So if a unit-free k-means finds better clusters, each start is run both ways.
         """
-        shrunk = _shrinking_scale(self.spacing)
-        needs_clusters = self.n_components > 1 and any(value is None for value in self.given)
-        scales = [shrunk]
-        if needs_clusters and np.any(shrunk > 1):
-            scales.append(np.ones_like(shrunk))
-        return [partial(self._start, scale) for scale in scales]
+        in_units = partial(self._start, np.ones_like(self.spacing.width))
+        if 1 in (self.n_components, self.spacing.width.size) or self.given.means is not None:
+            return [in_units] * n_init
+        # With a copy of the seed, the starts in the units of X stay those of scikit-learn.
+        sample = subsample(self.sample, self.n_components, _UNIT_FREE_ROWS)
+        other = replace(self, sample=sample, seed=deepcopy(self.seed))
+        unit_free = partial(other._start, unit_free_scale(self.spacing))
+        first, second = in_units(), unit_free()
+        starts: list[Callable[[], MixturePosterior]] = [lambda: first]
+        later: list[Callable[[], MixturePosterior]] = [in_units]
+        if atoms := self.spacing.atoms:
+            starts.insert(0, lambda: with_atom_bounds(atoms, second))
+            later.insert(0, lambda: with_atom_bounds(atoms, unit_free()))
+        # An atom's narrow cluster would make the first start look better than it is.
+        if atoms or _is_promising(second, first):
+            starts.insert(0, lambda: second)
+            later.insert(0, unit_free)
+        return starts + later * (n_init - 1)
 
     def _start(self, scale: Array) -> MixturePosterior:
         """Return a new start: the statistics of k-means' clusters, or the given values.
@@ -107,14 +128,19 @@ class MixtureInitializer:
         return replace(placeholder.with_natural(site), least_variances=least)
 
 
-def _shrinking_scale(spacing: Spacing) -> Array:
-    """Return the divisors that shrink the discrete columns for k-means. Other columns have 1.
+def _is_promising(start: MixturePosterior, other: MixturePosterior) -> bool:
+    """Return whether the `start` fits the rows clearly better than the `other` one."""
+    try:
+        return _fit_of_clusters(start) > _fit_of_clusters(other) + _LEAST_GAIN
+    except InvalidCandidate:  # A cluster has no variance, which its own run will report.
+        return False
 
-    A discrete column is shrunk until one of its steps is at most half the interquartile range of
-    the widest continuous column. Otherwise k-means would split the rows on an irrelevant binary
-    column whenever that column has the larger units.
-    """
-    ranges = spacing.interquartile_range
-    continuous = ranges[(spacing.resolution == 0) & np.isfinite(ranges)]
-    widest = continuous.max() if continuous.size else np.inf
-    return np.maximum(2 * spacing.resolution / widest, 1.0)
+
+def _fit_of_clusters(q: MixturePosterior) -> float:
+    """Return the mean log density of the rows and their k-means clusters, up to a constant."""
+    components = replace(q.components, prior=None)
+    shares = components.counts / components.counts.sum()
+    covariances = components.covariances
+    # The squared distances matter only where a variance is bounded, so correlations are left out.
+    distances = np.sum(components.sample_covariances.variances / covariances.variances, axis=1)
+    return float(-entr(shares).sum() - shares @ (covariances.log_det() + distances) / 2)

@@ -22,16 +22,32 @@ _OUTLIER_RANGES = 10.0
 # The automatic floor of the variances, as a share of a column's squared width. It keeps the density
 # finite on duplicate rows, and is too small to blur real clusters.
 _AUTO_FLOOR = 1e-9
+# An atom fills at least this share of the rows, and this many times as many as any other value.
+_LEAST_SHARE, _LEAST_RATIO = 0.05, 5
+# With fewer other values the column is discrete, and the bound on its variances protects it.
+_LEAST_OTHER_VALUES = 20
+# A variance below this share of a column's squared width is the rounding error of a constant.
+_LEAST_RELATIVE_VARIANCE = 1e-20
+
+
+class Atoms(NamedTuple):
+    """The values that each fill many rows of an otherwise continuous column."""
+
+    column: int
+    values: Array
+    variance: float  # of the whole column, without outliers
 
 
 class Spacing(NamedTuple):
-    """Statistics of each column's distinct values. The arrays have shape (n_features,)."""
+    """Statistics of each column's values. The arrays have shape (n_features,)."""
 
     median: Array
     interquartile_range: Array  # It is infinite for a constant column.
     width: Array  # the range that the column would have if every gap were the median gap
     resolution: Array  # the median gap of a discrete column, and 0 for a continuous one
     has_few_rows: bool  # whether there are no more distinct rows than components
+    sample: Array  # the rows that were measured, on the host
+    atoms: tuple[Atoms, ...] = ()
 
     @property
     def outlier_distance(self) -> Array:
@@ -45,6 +61,11 @@ class Spacing(NamedTuple):
         That probability is taken as the Gaussian's density times the column's resolution.
         """
         return self.resolution**2 / (2 * np.pi)
+
+    def variances_or_widths(self, variances: Array) -> Array:
+        """Return the `variances`, with the squared width for any that is only rounding error."""
+        squares = self.width**2
+        return np.where(variances > _LEAST_RELATIVE_VARIANCE * squares, variances, squares)
 
     def with_guard(self, guard: VarianceGuard) -> Spacing:
         """Return the spacing, widened so that its automatic guard is at least this one."""
@@ -134,10 +155,31 @@ def _spacing(X: Array, columns: ColumnStatistics, n_components: int) -> Spacing:
     binary_gap = columns.high - columns.low
     binary_gap = np.where(binary_gap > RELATIVE_ROUNDING * np.abs(columns.mean), binary_gap, 0.0)
     has_few_rows = n_gaps.max() < n_components and len(np.unique(X, axis=0)) <= n_components
-    return Spacing(
+    spacing = Spacing(
         median=distinct[each_column, n_gaps // 2],
         interquartile_range=interquartile_range,
         width=np.where(varies, n_gaps * median_gap, columns.std),
         resolution=np.where(varies, median_gap * is_discrete, binary_gap),
         has_few_rows=bool(has_few_rows),
+        sample=X,
     )
+    return spacing._replace(atoms=_atoms(spacing, n_gaps))
+
+
+def _atoms(spacing: Spacing, n_gaps: Array) -> tuple[Atoms, ...]:
+    """Return the atoms of each column that has any, given its number of gaps between values."""
+    X = spacing.sample
+    found, least = [], _LEAST_SHARE * len(X)
+    has_repeats = len(X) - n_gaps >= max(least, _LEAST_RATIO)
+    for column in np.flatnonzero(has_repeats & (n_gaps >= _LEAST_OTHER_VALUES)):
+        distinct, counts = np.unique(X[:, column], return_counts=True)
+        order = np.argsort(-counts, kind="stable")
+        counts = counts[order]
+        ends = 1 + np.flatnonzero(counts[:-1] >= np.maximum(_LEAST_RATIO * counts[1:], least))
+        if ends.size and distinct.size - ends[-1] >= _LEAST_OTHER_VALUES:
+            is_usual = (
+                np.abs(X[:, column] - spacing.median[column]) <= spacing.outlier_distance[column]
+            )
+            variance = float(np.var(X[is_usual, column]))
+            found.append(Atoms(int(column), distinct[order[: ends[-1]]], variance))
+    return tuple(found)

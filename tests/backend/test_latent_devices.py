@@ -39,6 +39,13 @@ def test_the_segments_of_a_long_series_on_the_device(device):
     assert_allclose(ours.coef_path_std_, expected.coef_path_std_, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["chain", "mixture_vb"])
+def test_a_column_with_many_zeros_on_the_device(device, name):
+    rows = np.column_stack([Y, np.maximum(np.random.default_rng(0).normal(0.3, 1, Y.size), 0)])
+    model = clone(MODELS[name]).set_params(tol=1)
+    assert_allclose(model.fit(device.move(rows)).means_, clone(model).fit(rows).means_, atol=1e-9)
+
+
 def every_answer(model, move):
     """The arrays that its methods and those of its predictive distributions return."""
     rows, y = move(rows_for(model)), move(Y)

@@ -7,11 +7,16 @@ import numpy as np
 import pytest
 from hmmlearn.hmm import GaussianHMM
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.optimize import minimize
 from scipy.signal import lfilter
 from sklearn.metrics import adjusted_rand_score
 
 from sklearn_blr import BLRGaussianMixture, BLRHiddenMarkovModel
+from sklearn_blr.backend import HOST
+from sklearn_blr.data import Rows
+from sklearn_blr.latent import mixture
+from sklearn_blr.latent.spacing import Atoms
 
 STATES = np.arange(600) // 20 % 2
 SETTINGS = [{}, {"solver": "vb"}, {"covariance_type": "diag"}, {"covariance_type": "tied"}]
@@ -36,6 +41,51 @@ def test_components_do_not_follow_a_discrete_column_of_noise(cls, distance, nois
     X = beside_noise(distance, noise)
     model = cls(2, random_state=0, **settings).fit(X)
     assert adjusted_rand_score(STATES, model.predict(X)) > 0.9
+
+
+def rainfall(rng, is_wet):
+    return is_wet * rng.gamma(2, 5, 600)
+
+
+CONTINUOUS_NOISE = {
+    "wide": lambda rng: 10 * rng.standard_normal((600, 5)),
+    "uniform": lambda rng: 30 * rng.random(600),
+    "correlated": lambda rng: rng.normal(rng.normal(0, 2, (600, 1)), 0.5, (600, 8)),
+    "some zeros": lambda rng: rainfall(rng, rng.random(600) < 0.7),
+    "mostly zeros": lambda rng: rainfall(rng, rng.random(600) < 0.2),
+    "clipped at both ends": lambda rng: np.clip(rng.normal(50, 80, 600), 0, 100),
+}
+
+
+@pytest.mark.parametrize("noise", CONTINUOUS_NOISE)
+@pytest.mark.parametrize(("cls", "distance"), [(BLRHiddenMarkovModel, 2), (BLRGaussianMixture, 5)])
+def test_components_do_not_follow_a_continuous_column_of_noise(cls, distance, noise):
+    rng = np.random.default_rng(2)
+    X = np.column_stack([rng.normal(distance * STATES), CONTINUOUS_NOISE[noise](rng)])
+    model = cls(2, tol=1e-4, random_state=0).fit(X)
+    assert adjusted_rand_score(STATES, model.predict(X)) > 0.85
+
+
+@pytest.mark.parametrize("distance", [0, 2])
+@pytest.mark.parametrize("cls", [BLRHiddenMarkovModel, BLRGaussianMixture])
+def test_zeros_that_define_the_components_keep_their_own(cls, distance):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rainfall(rng, STATES), rng.normal(distance * STATES)])
+    assert_means_of_groups(cls(2, tol=1e-4, random_state=0).fit(X), X, STATES, atol=1e-3)
+
+
+def test_the_correction_for_zeros_gives_the_likelihood_of_a_hurdle_model():
+    rng = np.random.default_rng(0)
+    x = rainfall(rng, rng.random(600) < 0.5)
+    model = BLRGaussianMixture().fit(x[:, None])
+    rows, wet = Rows.unlabelled(x[:, None], None, HOST), x[x > 0]
+    state = mixture.State(
+        model._posterior, model._posterior.components.natural(), model.lower_bound_, 0, 0
+    )
+    expected = stats.norm(wet.mean(), wet.std()).logpdf(wet).sum() - 4 * np.log(601) / 2
+    expected += stats.bernoulli(wet.size / 600).logpmf(x > 0).sum()
+    atoms = (Atoms(0, np.zeros(1), x.var()),)
+    assert -mixture.corrected_objective(state, rows, atoms) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("solver", ["em", "vb"])
@@ -109,6 +159,13 @@ def test_separated_means_on_dask():
     X = np.column_stack([1000 * STATES, np.random.default_rng(0).standard_normal(600)])
     model = BLRGaussianMixture(2, random_state=0).fit(da.from_array(X, chunks=(300, 2)))
     assert_means_of_groups(model, X, STATES)
+
+
+def test_zeros_on_dask():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(6 * STATES), rainfall(rng, rng.random(600) < 0.5)])
+    model = BLRGaussianMixture(2, tol=0.1, random_state=0).fit(da.from_array(X, chunks=(300, 2)))
+    assert adjusted_rand_score(STATES, model.predict(X)) > 0.9
 
 
 def test_persistent_states_in_a_binary_column_beside_an_autocorrelated_one():
