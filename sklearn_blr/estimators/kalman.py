@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.linalg import block_diag
 from sklearn.base import RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from sklearn_blr.backend import Array, checks, namespace, resolve_device, to_host
+from sklearn_blr.backend import Array, namespace, resolve_device, to_host
 from sklearn_blr.backend.arrays import suits_float32
-from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.estimators.base import BLREstimator, requested_quantiles
+from sklearn_blr.estimators.kalman_checks import (
+    check_size,
+    explaining_overflow,
+    read_drift,
+    read_target,
+    refuse_change,
+    refuse_likelihood,
+)
+from sklearn_blr.estimators.kalman_warnings import warn_of_doubts, warn_of_overdispersion
 from sklearn_blr.estimators.regressor import BLRRegressor
 from sklearn_blr.estimators.state import all_or_nothing
-from sklearn_blr.estimators.validation.inputs import (
-    check_real_target,
-    check_target,
-    check_weights,
-    result_dtype,
-)
+from sklearn_blr.estimators.validation.inputs import check_weights, result_dtype
 from sklearn_blr.estimators.validation.targets import check_support
 from sklearn_blr.families import InvalidCandidate
-from sklearn_blr.inference.dispersion import warn_of_overdispersed_fits
-from sklearn_blr.inference.settings import Settings
 from sklearn_blr.latent.kalman.adaptation import WINDOW_ROWS, Window, adapt, learns_noises
 from sklearn_blr.latent.kalman.dispersion import hidden_variance_ratio
 from sklearn_blr.latent.kalman.fit import (
@@ -42,28 +39,18 @@ from sklearn_blr.latent.kalman.fit import (
 )
 from sklearn_blr.latent.kalman.smoother import Drift
 from sklearn_blr.likelihoods import Likelihood
-from sklearn_blr.likelihoods.registry import refuse_other_likelihood, with_learnt_values
+from sklearn_blr.likelihoods.registry import with_learnt_values
 from sklearn_blr.loop import Report
 from sklearn_blr.predictive import RegressionDistribution
 from sklearn_blr.predictive.compound import distribution_of_y
 from sklearn_blr.solvers.progress import progress_bar
 
-# The limit on steps times squared weights in one call. Each entry takes about 130 bytes, so this
-# is about 5 GB.
-MAX_ENTRIES = 40_000_000
-# Even a series of this many steps must fit within that limit, or there are too many features.
-_SHORTEST_SERIES = 10
 # A stream refits all its rows in each call until it has observed as many as a window holds. This is
 # the most rows, including missing ones, that it waits for them. It bounds the cost of those refits.
 _MAX_FIRST_ROWS = 4096
 # A later batch is tested for overdispersion only if it has this many observed rows. A stream
 # repeats the test without end, and on short batches it would raise false alarms.
 _LEAST_TESTED_ROWS = 256
-# If an uncentred column's standard deviation is a smaller share of its mean, its square is lost in
-# the smoother's rounding.
-_LEAST_RELATIVE_STD = 1e-6
-# Counts with less than this multiple of the assumed variance draw no warning, as in `BLRRegressor`.
-_HARMFUL_RATIO = 1.5
 _NOTHING_SEEN = "Every y is NaN. At least one row must be observed."
 
 
@@ -179,25 +166,26 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
 
     def _fit(self, X: Any, y: Any, *, is_first: bool, is_stream: bool) -> Self:
         """Fit from the start, refit with the stored first rows, or continue the filter."""
-        likelihood, settings = self._read_parameters()
+        likelihood, settings = self._static_model._read_parameters()
+        refuse_likelihood(settings.traits)
         device = resolve_device(self.device, X)
         with all_or_nothing(self), device.active():
             X = self._read_rows(X, reset=is_first)
             n_rows = X.shape[0]
-            y = self._read_target(y, n_rows)
+            y = read_target(self, y, n_rows)
             check_support(np.where(np.isnan(y), 1, y), settings.traits)
-            drift = self._read_drift()
+            drift = read_drift(self)
             dtype = result_dtype(X)
-            _check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
+            check_size(n_rows, drift.variances.size, "Give partial_fit shorter batches")
             if not is_first:
-                self._refuse_change(likelihood, settings, drift)
+                refuse_change(self, likelihood, settings, drift)
             options = KalmanSettings(
                 settings.likelihood, settings.fit_intercept, settings.tol, settings.max_iter
             )
             from_start = is_first or self._has_all_rows
             with (
                 progress_bar(settings.verbose, "Fitting", "step", None) as report,
-                _explaining_overflow(),
+                explaining_overflow(),
             ):
                 if from_start:
                     if not is_first and self._window is not None:
@@ -208,13 +196,13 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
                     fit = self._continue(device.move(X), y, drift, options, report)
             self._set_fitted_attributes(fit, n_rows, dtype)
             self.likelihood_ = with_learnt_values(likelihood, fit.result.likelihood)
-            _warn_of_doubts(fit)
+            warn_of_doubts(fit)
             if fit.converged and fit.result.traits.overdispersion_advice and not fit.lacks_counts:
                 if from_start:
                     ratio = hidden_variance_ratio(device.move(X), y, drift, options, fit)
-                    _warn_of_overdispersion(fit, ratio)
+                    warn_of_overdispersion(fit, ratio)
                 elif np.sum(~np.isnan(y)) >= _LEAST_TESTED_ROWS:
-                    _warn_of_overdispersion(fit)
+                    warn_of_overdispersion(fit)
         return self
 
     @property
@@ -252,62 +240,6 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         window = self._window or Window.after(record, self.n_features_in_)
         fit, self._window = adapt(X, y, record, window, self._centering, is_learnt, options, report)
         return fit
-
-    def _read_parameters(self) -> tuple[Likelihood, Settings]:
-        likelihood, settings = self._static_model._read_parameters()
-        if settings.traits.has_bounds or settings.traits.sizes == "trials":
-            raise ValueError(
-                f"BLRKalmanRegressor takes neither bounds nor trials, so it cannot fit the "
-                f"likelihood {settings.traits.name!r}. Use BLRRegressor with a Smooth of the time."
-            )
-        if settings.traits.n_outputs > 1:
-            raise ValueError(
-                "BLRKalmanRegressor needs a likelihood with one output, and "
-                f"{settings.traits.name!r} has two. Use likelihood='student_t' for noise with "
-                "heavy tails, or 'negative_binomial' for counts with many zeros."
-            )
-        return likelihood, settings
-
-    def _read_target(self, y: Any, n_rows: int) -> Array:
-        """Return y as a NumPy array of float64, with NaN where it is missing."""
-        if isinstance(y, np.ma.MaskedArray):  # A plain conversion would drop the mask.
-            y = np.ma.filled(checks.real_target(y), np.nan)
-        y = check_target(self, y, n_rows)
-        checks.refuse_dates("y", y)
-        is_missing = np.array([_is_missing(v) for v in y]) if y.dtype.hasobject else y != y
-        y = check_real_target(np.where(is_missing, 1, y) if is_missing.any() else y)
-        return np.where(is_missing, np.nan, y)
-
-    def _read_drift(self) -> Drift:
-        """Validate `transition` and `process_noise`, and return them with any intercept added."""
-        width = self.n_features_in_
-        extra = int(self.fit_intercept)
-        _check_size(_SHORTEST_SERIES, width + extra, "Use fewer features")
-        transition = np.eye(width) if self.transition is None else self.transition
-        hint = ": a row and a column for each feature, and none for the intercept"
-        transition = checks.numbers("transition", transition, (width, width), hint)
-        variances = _read_variances(self.process_noise, width + extra)
-        return Drift(block_diag(transition, np.eye(extra)), variances)
-
-    def _refuse_change(self, likelihood: Likelihood, settings: Settings, drift: Drift) -> None:
-        """Raise if a parameter has changed that `partial_fit` must keep as it was fitted."""
-        record = self._record
-        is_same_likelihood = record.likelihood.is_like(settings.likelihood)
-        if not is_same_likelihood or record.scaling.intercept != settings.fit_intercept:
-            last = {"likelihood": record.traits.name, "fit_intercept": record.scaling.intercept}
-            raise ValueError(f"partial_fit cannot go on from a fit with {last}. Call fit.")
-        if self._has_all_rows:  # These rows are refitted, so any values will do.
-            return
-        refuse_other_likelihood(likelihood, self.likelihood_)
-        units = weight_units(record.scaling, self._centering)
-        is_given = ~np.isnan(drift.variances)
-        pairs = {
-            "transition": (drift.transition, record.transition * units[:, None] / units),
-            "process_noise": (drift.variances[is_given], self.process_noise_[is_given]),
-        }
-        for name, (given, fitted) in pairs.items():
-            if not np.allclose(given, fitted, rtol=1e-6, atol=0):
-                raise ValueError(f"partial_fit cannot go on with another {name}. Call fit.")
 
     def _set_fitted_attributes(self, fit: KalmanFit, n_rows: int, requested: str) -> None:
         """Set the fitted attributes. The paths cover the last `n_rows`, which this call added."""
@@ -385,8 +317,8 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         record = self._record
         dtype = self._result_dtype(result_dtype(X))
         xp = namespace(X)
-        _check_size(X.shape[0] * consecutive, record.mean.size, "Forecast fewer steps")
-        with _explaining_overflow():
+        check_size(X.shape[0] * consecutive, record.mean.size, "Forecast fewer steps")
+        with explaining_overflow():
             mean, variance = record.outputs(X, self._centering, consecutive=consecutive)
             if not bool(xp.all(xp.isfinite(variance))):
                 raise InvalidCandidate
@@ -403,7 +335,7 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
 
     def _scored(self, y: Any, sample_weight: Any, n_rows: int) -> tuple[Array, Array]:
         """Return y and the weights for a score. A missing y gets a valid value and weight 0."""
-        y = self._read_target(y, n_rows)
+        y = read_target(self, y, n_rows)
         if not (seen := ~np.isnan(y)).any():
             raise ValueError(_NOTHING_SEEN)
         weight = check_weights(1.0 if sample_weight is None else sample_weight, n_rows)
@@ -418,87 +350,3 @@ class BLRKalmanRegressor(RegressorMixin, BLREstimator):
         tags = super().__sklearn_tags__()
         target_tags = self._static_model.__sklearn_tags__().target_tags
         return replace(tags, target_tags=replace(target_tags, multi_output=False))
-
-
-def _is_missing(value: Any) -> bool:
-    """Return whether the value is None, NaN or pandas' NA. A comparison with NA gives NA."""
-    return value is None or (same := value == value) is value or not same
-
-
-def _read_variances(value: Any, size: int) -> Array:
-    """Validate `process_noise`, and return `size` variances with NaN for those to learn."""
-    try:
-        variances = np.array(np.nan if checks.is_auto(value) else to_host(value), dtype=np.float64)
-    except (TypeError, ValueError):
-        variances = np.array(-1.0)
-    is_valid = value is not None and not np.any((variances < 0) | np.isinf(variances))
-    if not is_valid or variances.shape not in ((), (size,)):
-        raise ValueError(
-            f"process_noise must be 'auto', a variance, or {size} variances: one for each feature "
-            f"and then any intercept's, with NaN for one to learn; got {value!r}."
-        )
-    return np.full(size, variances)
-
-
-def _warn_of_doubts(fit: KalmanFit) -> None:
-    """Warn of undetermined weights, and of a fit that did not converge."""
-    if not fit.is_determined:
-        _warn_of_offsets(fit)
-    if not fit.converged:
-        advice = "Raise max_iter or tol, or give process_noise."
-        warn_caller(f"The fit did not converge. {advice}", ConvergenceWarning)
-
-
-def _warn_of_overdispersion(fit: KalmanFit, hidden_ratio: float = 1.0) -> None:
-    """Warn if the process noise has absorbed extra variance, or else if the residuals show some."""
-    if hidden_ratio <= _HARMFUL_RATIO:
-        warn_of_overdispersed_fits(fit.result.likelihood, fit.row_fits())
-        return
-    traits = fit.result.traits
-    warn_caller(
-        f"y is overdispersed: its variance is about {hidden_ratio:.3g} times what "
-        f"likelihood={traits.name!r} assumes. The fit has mistaken that for drift, so "
-        "process_noise_ is too large and the forecasts follow the noise. "
-        f"{traits.overdispersion_advice}",
-        UserWarning,
-    )
-
-
-def _warn_of_offsets(fit: KalmanFit) -> None:
-    """Warn of an uncentred column that varies too little to be told from a constant."""
-    columns = fit.result.scaling.columns
-    is_nearly_constant = (columns.low != columns.high) & (
-        np.sqrt(columns.variance) < _LEAST_RELATIVE_STD * np.abs(columns.mean)
-    )
-    if fit.centering is not None:  # Columns that were centred are safe.
-        is_nearly_constant &= (
-            np.count_nonzero(fit.centering, axis=0)[: is_nearly_constant.size] == 1
-        )
-    if is_nearly_constant.any():
-        warn_caller(
-            f"Column {int(is_nearly_constant.argmax())} of X varies by less than a millionth of "
-            "its mean, which is too little to determine its weight. Subtract a typical value from "
-            "it.",
-            UserWarning,
-        )
-
-
-def _check_size(n_steps: int, n_weights: int, way_out: str) -> None:
-    """Raise if the smoother would need too much memory. `way_out` is the advice to give."""
-    if n_steps * n_weights**2 > MAX_ENTRIES:
-        raise ValueError(
-            f"BLRKalmanRegressor is limited to {MAX_ENTRIES:,} steps x weights^2 in a call, and X "
-            f"has {n_weights:,} weights. {way_out}, or use BLRRegressor with half_life."
-        )
-
-
-@contextmanager
-def _explaining_overflow() -> Iterator[None]:
-    """Turn a numerical failure of the smoother into an error that says what to change."""
-    try:
-        yield
-    except InvalidCandidate as error:
-        raise ValueError(
-            "The weights' variance overflows. Use a transition with no eigenvalue above 1, a "
-            "smaller process_noise, or fewer steps without an observation."
-        ) from error
