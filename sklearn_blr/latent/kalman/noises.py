@@ -125,7 +125,9 @@ def _initial_sites(series: Series, outputs: Array) -> tuple[Natural, float]:
     """Return sites that treat the `outputs` as measurements, and a noise precision."""
     xp = namespace(series.y)
     noise = series.noise.value
-    if series.drift.start is not None and series.y.shape[0] <= _FEW_STEPS:
+    # A search without sites would start at a drift so large that a log link overflows.
+    needs_sites = series.likelihood.traits.link == "log" and np.isnan(series.drift.variances).any()
+    if series.drift.start is not None and series.y.shape[0] <= _FEW_STEPS and not needs_sites:
         return Natural((xp.zeros_like(series.y),) * 2), noise
     values = to_host(series.y)[to_host(series.seen) > 0]
     if series.noise.hyperprior and values.size > 2:

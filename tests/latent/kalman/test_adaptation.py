@@ -77,3 +77,10 @@ def test_a_given_process_noise_follows_a_shift_when_the_exact_filter_does(scale,
     for rows in np.split(np.arange(300, y.size), [10, n_after // 2]):
         level = model.partial_fit(X[rows], y[rows]).coef_[0]
         assert level == pytest.approx(expected[rows[-1]], abs=model.coef_std_[0] * 2)
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "gamma"])
+def test_a_jump_in_the_first_few_rows_after_fit_under_a_log_link(likelihood):
+    X, y = np.ones((46, 1)), np.random.default_rng(0).poisson(np.repeat([20, 200], [40, 6]))
+    model = BLRKalmanRegressor(likelihood, fit_intercept=False).fit(X[:40], y[:40])
+    assert np.exp(model.partial_fit(X[40:], y[40:]).coef_[0]) == pytest.approx(200, rel=0.25)
