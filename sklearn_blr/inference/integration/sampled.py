@@ -79,9 +79,9 @@ def _rescaled(weights: Array, target: Target, result: FitResult) -> Array:
     mode, scales = result.mode, target.scales
     prior = scales.precision_matrix(scales.values, scales.angles)
     factor = np.linalg.cholesky(target.expected_curvature(mode.gaussian) + prior)
-    values, vectors = np.linalg.eigh(
-        factor.T @ result.covariance_given_values(mode).dense() @ factor
-    )
+    reported = result.covariance_given_values(mode)
+    assert isinstance(reported, DenseCovariance)
+    values, vectors = np.linalg.eigh(factor.T @ reported.dense() @ factor)
     stretch = factor @ (vectors * np.sqrt(values)) @ np.linalg.solve(factor.T, vectors).T
     mean = weights.mean(axis=0)
     return mean + (weights - mean) @ stretch
