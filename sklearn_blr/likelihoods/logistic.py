@@ -49,6 +49,13 @@ def softplus_terms(f: Array) -> tuple[Array, Array, Array]:
     return softplus, sigmoid, sigmoid * xp.exp(-softplus)
 
 
+def chain_softplus(f: Array) -> Array:
+    """Return softplus(f) on the host, with a small absolute error. This overwrites f."""
+    tails = np.minimum(np.abs(f), _FAR_LOGIT)
+    np.log1p(np.exp(np.negative(tails, out=tails), out=tails), out=tails)
+    return np.add(tails, np.maximum(f, 0.0, out=f), out=tails)
+
+
 def expected_softplus_terms(mean: Array, variance: Array) -> tuple[Array, ...]:
     """Return the expectations of `softplus_terms` for normal f. All arrays have the shape (n,)."""
     if device_of(mean).is_host and mean.size >= _MANY_ROWS:
@@ -87,10 +94,7 @@ class LogisticModel(ObservationModel):
         return one_output(loss, sign * slope, curvature)
 
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        margins = (1 - 2 * y) * outputs[0]
-        tails = np.minimum(np.abs(margins), _FAR_LOGIT)
-        np.log1p(np.exp(np.negative(tails, out=tails), out=tails), out=tails)
-        return np.add(tails, np.maximum(margins, 0.0, out=margins), out=tails)
+        return chain_softplus((1 - 2 * y) * outputs[0])
 
     def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
         return 0.5 * np.tanh(0.5 * outputs) + (0.5 - y)

@@ -15,7 +15,7 @@ from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.quadrature import hermite_rule, logistic_normal
 from sklearn_blr.data import BlockHint, Rows, Source
 from sklearn_blr.likelihoods.base import ObservationModel
-from sklearn_blr.likelihoods.logistic import expected_softplus_terms, softplus_terms
+from sklearn_blr.likelihoods.logistic import chain_softplus, expected_softplus_terms, softplus_terms
 from sklearn_blr.likelihoods.probabilities import Probabilities, SoftmaxOverPoints, class_entropy
 from sklearn_blr.likelihoods.public import Likelihood
 from sklearn_blr.likelihoods.row_fits import RowFits
@@ -118,10 +118,7 @@ class OrdinalModel(ObservationModel):
         return one_output(constant + below[0] + above[0], above[1] - below[1], below[2] + above[2])
 
     def chain_losses(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
-        def softplus(z: Array) -> Array:
-            return np.maximum(z, 0.0) + np.log1p(np.exp(-np.abs(z)))
-
-        return sum(self.with_values(values)._terms_by(softplus, y, outputs[0]))
+        return sum(self.with_values(values)._terms_by(chain_softplus, y, outputs[0]))
 
     def chain_slopes(self, y: Array, outputs: Array, values: Mapping[str, Array]) -> Array:
         _, below, above = self.with_values(values)._terms_by(lambda z: np.tanh(z / 2), y, outputs)

@@ -78,8 +78,16 @@ def integrate(result: FitResult, settings: Settings, problem: Problem | None = N
     Without the `problem`, as for a stream, no row is read. A model that this does not apply to is
     returned as it is.
     """
-    if problem is not None and (effects := _group_to_integrate(result, problem)):
-        return _by_quadrature(integrate(result, settings), problem, effects)
+    found = _without_quadrature(result, settings, problem)
+    if problem is None or isinstance(found.components[0].q, Draws):
+        return found
+    effects = _group_to_integrate(result, problem)
+    return _by_quadrature(found, problem, effects) if effects else found
+
+
+def _without_quadrature(
+    result: FitResult, settings: Settings, problem: Problem | None
+) -> FitResult:
     if not _applies(result, settings):
         return result
     scales = PriorScales.of(result, settings)
