@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sklearn_blr.backend import Array, like
+from sklearn_blr.backend import Array
 from sklearn_blr.backend.arrays import suits_float32
 from sklearn_blr.backend.quadrature import normal_points
 from sklearn_blr.data.scaling import Scaling
@@ -37,6 +37,7 @@ from sklearn_blr.families.fitted import (
 )
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.traits import Traits
+from sklearn_blr.models.calibrated_outputs import CalibratedOutputs, Calibration
 from sklearn_blr.models.linear_outputs import DrawnOutputs, LinearOutputs
 from sklearn_blr.models.network.architecture import Network
 from sklearn_blr.models.network.outputs import (
@@ -144,24 +145,6 @@ class Component:
     def with_diagnostics(self, **changes: Any) -> Component:
         """Return the component with these fields of its `Diagnostics` replaced."""
         return replace(self, diagnostics=replace(self.diagnostics, **changes))
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """Multiplies a linear classifier's mean outputs, and their variances, by one `factor`.
-
-    The means are measured from the outputs `base`, of the classes' shares of the training rows. So
-    the factor acts on what a row says about its class, and not on how common that class is.
-    """
-
-    factor: float
-    base: Array  # (outputs,)
-
-    def applied(self, mean: Array, variance: Array) -> tuple[Array, Array]:
-        """Return the calibrated moments of some rows' outputs."""
-        return self.factor * mean + (1 - self.factor) * like(
-            self.base, mean
-        ), self.factor * variance
 
 
 @dataclass(frozen=True)
@@ -329,16 +312,23 @@ class FitResult:
             *(self._noise_of(component) if is_gaussian else noise),
         )
 
-    def _predictive_weights(self, component: Component) -> tuple[Array, StoredCovariance]:
-        """Return the mean and the covariance that a linear model predicts with."""
-        mean, covariance = component.q.mean, self.reported_covariance(component)
+    def _linear_outputs(self, component: Component) -> LinearOutputs:
+        """Return the outputs that a linear model with a Gaussian q predicts with."""
+        covariance, new_levels = self.reported_covariance(component), self._new_levels([component])
         if isinstance(covariance, LowRankCovariance):
             covariance = covariance.for_rows()
-        if (calibration := self.calibration) is None:
-            return mean, covariance
-        weights = calibration.factor * mean.reshape(calibration.base.size, -1)
-        weights[:, -1] += (1 - calibration.factor) * calibration.base  # It is 0 without intercept.
-        return weights.ravel(), covariance.scaled(np.sqrt([calibration.factor]))
+        precisions, dof = self._noise_of(component)
+        weights = self.scaling, component.q.mean, covariance, precisions
+        if (calibration := self.calibration_of(component)) is None:
+            return LinearOutputs(*weights, dof, new_levels)
+        return CalibratedOutputs(*weights, new_levels, calibration)
+
+    def calibration_of(self, component: Component) -> Calibration | None:
+        """Return the `calibration`, which suits the mode, for this component's variances."""
+        if self.calibration is None or component is self.mode:
+            return self.calibration
+        ratio = component.q.covariance.diagonal().sum() / self.mode.q.covariance.diagonal().sum()
+        return replace(self.calibration, least_variance=ratio * self.calibration.least_variance)
 
     def _new_levels(self, components: list[Component]) -> NewLevels | None:
         """Return the variances of new levels, for the outputs of these components in turn."""
@@ -356,8 +346,7 @@ class FitResult:
                 squares = (q.mean**2 + q.covariance.diagonal()).reshape(shape)
                 variance = np.where(is_known, variance, squares)
             variances.append(variance)
-        factor = self.calibration.factor if self.calibration else 1.0
-        return NewLevels.of(self.scaling, self.factors, factor * np.concatenate(variances))
+        return NewLevels.of(self.scaling, self.factors, np.concatenate(variances))
 
     def outputs_of(self, component: Component) -> Outputs:
         """Return the distribution of the model's outputs under one component.
@@ -375,9 +364,7 @@ class FitResult:
         if component.kronecker is not None:
             return SampledLinearizedOutputs(scaling, model, component.gaussian, component.kronecker)
         if model.is_linear:
-            mean, covariance = self._predictive_weights(component)
-            noise = self._noise_of(component)
-            return LinearOutputs(scaling, mean, covariance, *noise, self._new_levels([component]))
+            return self._linear_outputs(component)
         covariance = self.reported_covariance(component)
         if isinstance(covariance, DenseCovariance):
             return LinearizedOutputs(scaling, model, q.mean, covariance, component.tangent)
@@ -397,28 +384,26 @@ class FitResult:
     @cached_property
     def mean_model(self) -> Outputs | None:
         """A linear mixture's `Outputs` at its mean weights, which give its mean outputs at once."""
-        if not (self.is_mixture and self.model.is_linear):
+        if self.calibration or not (self.is_mixture and self.model.is_linear):
             return None
-        means = [
-            self._predictive_weights(each)[0] if self.calibration else each.q.mean
-            for each in self.components
-        ]
-        mean = self.weights @ np.stack(means)
+        mean = self.weights @ np.stack([each.q.mean for each in self.components])
         return LinearOutputs(self.scaling, mean, PointMass(mean).covariance, 0.0, None)
 
     @cached_property
     def stacked_outputs(self) -> Outputs | None:
         """The members of a binary classifier's mixture, as the outputs of one linear model.
 
-        One call then serves them all. This is None unless all have dense Gaussians.
+        One call then serves them all. This is None unless all have dense Gaussians, uncalibrated.
         """
         components = [
             c for c, weight in zip(self.components, self.weights, strict=True) if weight > 0
         ]
         is_binary = self.n_classes == 2 and self.model.is_linear and self.is_mixture
-        if not is_binary or not all(isinstance(each.q, Gaussian) for each in components):
+        is_plain = not self.calibration and all(isinstance(each.q, Gaussian) for each in components)
+        if not (is_binary and is_plain):
             return None
-        means, covariances = zip(*map(self._predictive_weights, components), strict=True)
+        means = [each.q.mean for each in components]
+        covariances = list(map(self.reported_covariance, components))
         blocks = [each for each in covariances if isinstance(each, DenseCovariance)]
         if len(blocks) < len(covariances):
             return None

@@ -61,8 +61,8 @@ def left_out_distribution(
     """Return each row's distribution without it, and then the last two results of `left_out`."""
     result, likelihood = estimator._result, component.likelihood
     mean, variance, influence, is_undetermined = left_out(result, component, rows)
-    if result.calibration is not None:
-        mean, variance = result.calibration.applied(mean, variance)
+    if (calibration := result.calibration_of(component)) is not None:
+        mean, variance = calibration.applied(mean, variance)
     distribution: Any
     if result.n_classes:
         link = likelihood.probabilities

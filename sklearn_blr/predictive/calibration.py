@@ -27,8 +27,9 @@ from sklearn_blr.data.repeats import Repeats
 from sklearn_blr.families.fitted import Draws
 from sklearn_blr.likelihoods.base import ObservationModel
 from sklearn_blr.likelihoods.softmax import one_hot
+from sklearn_blr.models.calibrated_outputs import Calibration, mean_variance
 from sklearn_blr.predictive.leave_one_out import left_out
-from sklearn_blr.result import Calibration, FitResult
+from sklearn_blr.result import FitResult
 
 _LOG_FACTORS = np.arange(-2, 6) * math.log(3) / 2  # from a third to 16
 _N_POINTS = 128  # of the quadrature, for three or more classes
@@ -46,6 +47,9 @@ _LEAST_WEIGHTS = 16  # The same holds with fewer weights than this.
 # Copies weaken the learnt prior. Past this share of them, it can be too weak for the left-out
 # scores to be trusted.
 _MOST_REPEATED_SHARE = 0.2
+# The whole factor applies down to this many sds below the mean of the log of the rows' variances.
+_FAMILIAR_STDS = 2.0
+_TINY_VARIANCE = 1e-3  # Without an intercept, a row of zeros has no variance and so no log.
 _MOST_ROWS = 4096  # About so many are scored. They give the factor to a few percent.
 
 
@@ -120,8 +124,11 @@ def calibrated(result: FitResult, rows: Source) -> FitResult:
     base, mode = _base_outputs(result, rows), result.with_only(result.mode)
     candidates = [Calibration(math.exp(each), base) for each in _LOG_FACTORS]
 
-    def scores(batch: Batch, removed: Array) -> Array:
-        """Return each candidate's total gain, and its squares, with this weight left out."""
+    def scores(batch: Batch, removed: Array) -> tuple[Array, Array]:
+        """Return each candidate's total gain, and its squares, with this weight left out.
+
+        The second result has the sums of the logs of the rows' variances, and of their squares.
+        """
         xp, part = namespace(batch.y), Rows(batch.X, batch.y, removed)
         mean, variance, *_ = left_out(mode, mode.mode, part, is_rough=True)
         by_block = (
@@ -132,18 +139,20 @@ def calibrated(result: FitResult, rows: Source) -> FitResult:
         )
         losses = xp.concat(list(by_block), axis=1)
         gains = losses[int(np.argmin(np.abs(_LOG_FACTORS))), :] - losses
-        return xp.stack([gains @ batch.weight, gains**2 @ (batch.weight * removed)])
+        logs = xp.log(xp.maximum(mean_variance(variance), _TINY_VARIANCE))
+        totals = xp.stack([gains @ batch.weight, gains**2 @ (batch.weight * removed)])
+        return totals, xp.stack([logs, logs**2]) @ batch.weight
 
-    def block(batch: Batch) -> tuple[Array, Array]:
+    def block(batch: Batch) -> tuple[Array, ...]:
         xp, identical = namespace(batch.y), repeats.total_weights(batch)
-        as_copies = scores(batch, identical)
+        as_copies, logs = scores(batch, identical)
         if not bool(xp.any(identical > 1 + 1e-6)):
-            return as_copies, as_copies
-        return as_copies, scores(batch, xp.minimum(identical, 1.0))
+            return as_copies, as_copies, logs
+        return as_copies, scores(batch, xp.minimum(identical, 1.0))[0], logs
 
     if stride := rows.n_rows // _MOST_ROWS:
         rows = rows.every(stride | 1)
-    (copy_gains, squares), (independent_gains, _) = rows.sum(block, BlockHint(1, n_sums=1))
+    (copy_gains, squares), (independent_gains, _), logs = rows.sum(block, BlockHint(1, n_sums=1))
     gains = np.minimum(copy_gains, independent_gains)
     count, best = rows.total_weight / result.design_effect, int(np.argmax(gains))
     gain, square = gains[best] / result.design_effect, squares[best] / result.design_effect**2
@@ -152,4 +161,6 @@ def calibrated(result: FitResult, rows: Source) -> FitResult:
         return result
     fine = np.linspace(_LOG_FACTORS[0], _LOG_FACTORS[-1], 200)
     factor = math.exp(fine[np.argmax(CubicSpline(_LOG_FACTORS, gains)(fine))])
-    return replace(result, calibration=Calibration(factor, base))
+    mean_log, mean_square = logs / rows.total_weight
+    least_log = mean_log - _FAMILIAR_STDS * math.sqrt(max(mean_square - mean_log**2, 0.0))
+    return replace(result, calibration=Calibration(factor, base, math.exp(least_log)))

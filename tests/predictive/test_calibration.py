@@ -11,6 +11,7 @@ from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from sklearn.preprocessing import normalize
 
 from sklearn_blr import BLRClassifier, leave_one_out
 from tests.tables import make_table
@@ -60,6 +61,20 @@ def test_words_of_unequal_classes():
     model = BLRClassifier().fit(X[:600], y[:600])
     assert model.covariance_type_ == "implicit" and model.calibration_ > 1.5
     assert log_loss(y[600:], model.predict_proba(X[600:])) < best_peer_loss(X, y, 600) + 0.02
+
+
+def test_an_empty_document_is_no_more_certain_than_the_plain_posterior_says():
+    rng = np.random.default_rng(0)
+    frequencies = softmax(0.6 * rng.standard_normal((3, 1200)) - np.log(np.arange(5, 1205)), axis=1)
+    y = rng.choice(3, size=300)
+    X = normalize(sparse.csr_array(rng.multinomial(60, frequencies[y]).astype(float)))
+    model, plain = (BLRClassifier(calibration=each).fit(X, y) for each in ("auto", None))
+    empty = sparse.csr_array((1, 1200))
+    assert model.calibration_ > 5
+    assert_allclose(model.predict_proba(empty), plain.predict_proba(empty), atol=0.05)
+    assert_allclose(
+        model.sample_proba(empty, 2000, 0).mean(axis=2), plain.predict_proba(empty), atol=0.06
+    )
 
 
 def test_probabilities_intervals_and_draws_agree():

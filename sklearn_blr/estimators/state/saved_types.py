@@ -265,7 +265,8 @@ class Record(SavedType):
         return {key.saved: key.type.write(get(value, key.attribute)) for key in self.keys}
 
     def read(self, plain: Any) -> Any:
-        return self.build(**{key.attribute: key.type.read(plain[key.saved]) for key in self.keys})
+        present = (key for key in self.keys if key.required_from or key.saved in plain)
+        return self.build(**{key.attribute: key.type.read(plain[key.saved]) for key in present})
 
     def check(self, plain: Any, at: Location) -> None:
         at.expect(isinstance(plain, dict), "a dict", plain)

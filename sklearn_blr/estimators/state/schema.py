@@ -56,9 +56,10 @@ from sklearn_blr.inference.stream import Stream
 from sklearn_blr.inference.stream.summary import Summary
 from sklearn_blr.latent.kalman.uncertainty import Excess
 from sklearn_blr.latent.mixture_stream import MixtureStream
+from sklearn_blr.models.calibrated_outputs import Calibration
 from sklearn_blr.priors.correlations import Correlation
 from sklearn_blr.priors.marginal import Marginal
-from sklearn_blr.result import Calibration, ValueUncertainty
+from sklearn_blr.result import ValueUncertainty
 from sklearn_blr.terms import covariates
 from sklearn_blr.terms.encoding import Block, Encoding
 
@@ -268,7 +269,12 @@ VALUE_UNCERTAINTY = Record(
     Key("shifts", "shifts", MATRIX),
 )
 _CLASS_RANKS = Nullable(SequenceOf(tuple, COUNT))
-CALIBRATION = Record(Calibration, Key("factor", "factor", POSITIVE), Key("base", "base", VECTOR))
+CALIBRATION = Record(
+    Calibration,
+    Key("factor", "factor", POSITIVE),
+    Key("base", "base", VECTOR),
+    Key("least_variance", "least_variance", Numbers((0,), least=0), required_from=None),
+)
 _LIKELIHOOD_PARAMETERS = DictOf(TEXT, POSITIVE)
 # A Student-t has a variance only above 2 degrees of freedom.
 _NOISE_DOF = Nullable(Numbers((0,), least=math.nextafter(2, 3)))
