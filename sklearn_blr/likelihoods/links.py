@@ -8,10 +8,11 @@ from __future__ import annotations
 from sklearn_blr.backend import Array, namespace
 from sklearn_blr.backend import special as sf
 from sklearn_blr.backend.quadrature import gauss_hermite, logistic_normal
+from sklearn_blr.likelihoods.probabilities import N_BINARY_NODES
 
-# Up to this variance, quadrature with so many nodes gives the spread of a probability. Beyond it a
-# closed form does, whose terms would cancel at a small variance.
-_QUADRATURE_VARIANCE, _N_NODES = 2.0, 24
+# Up to this variance, quadrature gives the spread of a probability. Beyond it a closed form does,
+# whose terms would cancel at a small variance.
+QUADRATURE_VARIANCE = 2.0
 
 
 def inverse_link(link: str, f: Array) -> Array:
@@ -54,10 +55,10 @@ def logit_normal_moments(center: Array, sd: Array) -> tuple[Array, Array, Array]
         deviation = sf.expit(f) - at_mean
         return deviation, deviation**2
 
-    bias, square = gauss_hermite(powers, mean, variance, _N_NODES)
+    bias, square = gauss_hermite(powers, mean, variance, N_BINARY_NODES)
     _, closed, product = logistic_normal(mean, variance)
     # Far in the tail, the closed form's absolute error would exceed the result.
-    by_nodes = (variance < _QUADRATURE_VARIANCE) | (mean < -3 * variance)
+    by_nodes = (variance < QUADRATURE_VARIANCE) | (mean < -3 * variance)
     smaller = xp.where(by_nodes, at_mean + bias, closed)
     spread = xp.where(by_nodes, square - bias**2, closed * (1 - closed) - product)
     spread = xp.maximum(spread, 0.0)

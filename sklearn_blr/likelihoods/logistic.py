@@ -13,6 +13,7 @@ from sklearn_blr.backend.fusion import fused
 from sklearn_blr.backend.quadrature import gauss_hermite, logistic_mixture, logistic_normal
 from sklearn_blr.data import Rows
 from sklearn_blr.likelihoods.base import ObservationModel
+from sklearn_blr.likelihoods.links import QUADRATURE_VARIANCE, logit_normal_moments
 from sklearn_blr.likelihoods.probabilities import (
     N_BINARY_NODES,
     BinaryNormal,
@@ -31,9 +32,6 @@ _NODES_UP_TO_VARIANCE = ((0.02, 3), (0.15, 5), (0.5, 9))
 _MANY_ROWS = 1000
 # A rule is used if at most this share of the rows exceed its variance. Those are computed twice.
 _MOST_RECOMPUTED = 1 / 8
-# Below this variance the summaries use quadrature. It is accurate there, while the closed forms are
-# differences that would cancel.
-_QUADRATURE_VARIANCE = 2.0
 # A chain's loss counts as linear past this logit. Its tail would have subnormal numbers, which are
 # slow.
 _FAR_LOGIT = 30.0
@@ -146,20 +144,8 @@ class LogisticNormal(BinaryNormal):
 
     def std(self) -> Array:
         xp = namespace(self.logit)
-        mean, variance = -xp.abs(self.logit[:, 0]), self.variance[:, 0]
-        _, probability, slope = logistic_normal(mean, variance)
-        center = sf.expit(mean)
-
-        def powers(f: Array) -> tuple[Array, Array]:
-            deviation = sf.expit(f) - center
-            return deviation, deviation**2
-
-        bias, square = gauss_hermite(powers, mean, variance, N_BINARY_NODES)
-        closed = probability * (1 - probability) - slope
-        # Far in the tail, the closed form's absolute error would exceed the result.
-        use_quadrature = (variance < _QUADRATURE_VARIANCE) | (mean < -3 * variance)
-        std = xp.sqrt(xp.maximum(xp.where(use_quadrature, square - bias**2, closed), 0.0))
-        return xp.stack([std, std], axis=1)
+        std = xp.sqrt(logit_normal_moments(self.logit, xp.sqrt(self.variance))[1])
+        return xp.concat([std, std], axis=1)
 
     @staticmethod
     def inverse_link(outputs: Array) -> Array:
@@ -176,7 +162,7 @@ class LogisticNormal(BinaryNormal):
             return (xp.log1p(xp.exp(-xp.abs(f))) + xp.abs(f) * sf.expit(-xp.abs(f)),)
 
         (quadrature,) = gauss_hermite(entropy, mean, variance, N_BINARY_NODES)
-        return xp.where((variance < _QUADRATURE_VARIANCE) | (mean < -variance), quadrature, closed)
+        return xp.where((variance < QUADRATURE_VARIANCE) | (mean < -variance), quadrature, closed)
 
 
 class Logistic(Likelihood):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,12 +9,11 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from sklearn.exceptions import ConvergenceWarning
 
-from sklearn_blr.backend import HOST, Array
+from sklearn_blr.backend import HOST
 from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import RowSpaceCovariance
 from sklearn_blr.families.fitted import Draws, RowSpaceGaussian
-from sklearn_blr.inference.hyperparameters.mackay import effective_parameters
 from sklearn_blr.inference.integration.coreset import coreset
 from sklearn_blr.inference.integration.fixed_site import FixedSite, has_free_noise
 from sklearn_blr.inference.integration.importance import ImportanceSampler
@@ -23,6 +21,13 @@ from sklearn_blr.inference.integration.nodes import Nodes
 from sklearn_blr.inference.integration.refit import N_NODES, refitted_nodes
 from sklearn_blr.inference.integration.sampled import sampled_posterior
 from sklearn_blr.inference.integration.scales import PriorScales
+from sklearn_blr.inference.integration.shape import (
+    FEW_ROWS_PER_WEIGHT,
+    is_far_from_gaussian,
+    is_skewed,
+    largest_informed_std,
+    typical_output_std,
+)
 from sklearn_blr.inference.integration.small_levels import SkewedGroup, with_integrated_levels
 from sklearn_blr.inference.integration.target import Target
 from sklearn_blr.inference.problem import Problem, feature_prior
@@ -39,26 +44,12 @@ _ROUGH_MOVEMENT = 0.1
 # The site changes only as far as the rows' outputs move: that movement times their sd. Below this
 # product, refitting moved no mean by more than about 0.02 sds on real and simulated tables.
 _SLIGHT_SITE_CHANGE = 0.07
-# Past this skewness of any weight, Gaussians misplace its median by more than 0.06 sds.
-_LARGE_SKEWNESS = 0.35
-# The posterior can be far from Gaussian although no single weight is skewed. That is so for several
-# outputs with fewer rows than this for each weight.
-_FEW_ROWS_PER_WEIGHT = 15
-# It is also so if the variance of the rows' outputs exceeds this multiple of the squared range over
-# which the loss is nearly quadratic.
-_LARGE_VARIANCE = 1.2
-# A likelihood's value whose log has a larger sd than this is too uncertain to be held fixed.
-_UNCERTAIN_VALUE = 0.1
-# Coupled values are not held fixed, so they may vary more. With this sd in the log of the loss's
-# curvature, a Gaussian's 90% intervals are 2% too narrow. The log of a shape, such as a number of
-# degrees of freedom, is skewed from the second sd on.
-_UNCERTAIN_CURVATURE, _UNCERTAIN_SHAPE = 0.2, 0.3
 # Chains take up to a few seconds within these limits, on rows x outputs and on weights.
 _MAX_SAMPLED_OUTPUTS = 3000
 _MAX_SAMPLED_WEIGHTS = 257  # That covers every wide table that is not fitted in its row space.
 # A coreset has the same limit on rows x outputs, and needs so many rows for each weight.
 _CORESET_ROWS_PER_WEIGHT = 10
-# No weight is much more skewed than the `_largest_informed_std`, in widths of the loss. Below this,
+# No weight is much more skewed than the `largest_informed_std`, in widths of the loss. Below this,
 # a tall table is not read again.
 _SUSPECT_STD = 0.25
 # Refitting takes up to about a second within this many multiplications in a pass.
@@ -214,7 +205,7 @@ def _corrected(
     """Return the `rough` result of a fixed site's `nodes`, or a better one that reads the rows."""
     mode, n_rows = rough.mode, rough.total_weight / rough.design_effect
     target = Target.of(problem, mode.likelihood, scales) if _can_sample(problem, mode) else None
-    if target is not None and _is_far_from_gaussian(target, mode, n_rows):
+    if target is not None and is_far_from_gaussian(target, mode, n_rows):
         return _sampled(target, rough, keeps_draws=keeps_draws)
     if target is None and (sample := _skewed_coreset(problem, mode, scales)):
         return _sampled(sample, rough, keeps_draws=keeps_draws)
@@ -222,8 +213,8 @@ def _corrected(
     if nodes is None or nodes.movement <= _ROUGH_MOVEMENT or problem.class_weights is not None:
         return rough
     if _can_refit(problem, scales, mode):
-        is_tall = n_rows >= _FEW_ROWS_PER_WEIGHT * mode.q.mean.size
-        output_std = max(_typical_output_std(rough), _largest_informed_std(mode))
+        is_tall = n_rows >= FEW_ROWS_PER_WEIGHT * mode.q.mean.size
+        output_std = max(typical_output_std(rough), largest_informed_std(mode))
         if is_tall and nodes.movement * output_std < _SLIGHT_SITE_CHANGE:
             return rough
         with suppress(InvalidCandidate):
@@ -252,29 +243,6 @@ def _with_nodes(result: FitResult, nodes: Nodes) -> FitResult:
     return result.integrated(*nodes.merged(), nodes.marginals)
 
 
-def _typical_output_std(result: FitResult) -> float:
-    """Return the sd of a typical row's single output, or infinity if there is no intercept.
-
-    Weighted by their curvatures, the rows' variances sum to the effective number of parameters. The
-    sum of those curvatures is the intercept's.
-    """
-    if not result.scaling.intercept:
-        return math.inf
-    q = result.mode.gaussian
-    n_effective = effective_parameters(result.mode.prior.precisions, q.variance).sum()
-    return math.sqrt(n_effective / q.precision_diagonal[-1])
-
-
-def _largest_informed_std(mode: Component) -> float:
-    """Return the largest sd of a weight times the rows' share of its precision.
-
-    It shows a rare level, whose few rows have far more uncertain outputs than a typical row.
-    """
-    variances = mode.gaussian.variance
-    shares = 1 - np.resize(mode.prior.precisions, variances.size) * variances
-    return float(np.max(shares * np.sqrt(variances)))
-
-
 def _can_refit(problem: Problem, scales: PriorScales, mode: Component) -> bool:
     is_simple = len(scales) == 1 and mode.likelihood.n_outputs == 1 and not mode.likelihood.learnt
     return is_simple and N_NODES * problem.rows.n_rows * mode.q.mean.size**2 <= _MAX_REFIT_WORK
@@ -290,58 +258,18 @@ def _can_sample(problem: Problem, mode: Component) -> bool:
     )
 
 
-def _has_uncertain_values(target: Target, mode: Component) -> bool:
-    """Return whether the likelihood's values vary by more than a Gaussian over them can show."""
-    likelihood, uncertainty = mode.likelihood, mode.value_uncertainty
-    if uncertainty is None:
-        return max(likelihood.log_stds.values(), default=0.0) > _UNCERTAIN_VALUE
-    shapes = [p.name for p in likelihood.hyperparameters if not p.noise_power]
-    widest = max((likelihood.log_stds.get(name, 0.0) for name in shapes), default=0.0)
-    if widest > _UNCERTAIN_SHAPE and not likelihood.traits.is_ordered:
-        return True
-
-    def log_curvature(scores: Array) -> float:
-        moved = mode.at_scores(scores)
-        own = replace(target, likelihood=moved.likelihood)
-        return math.log(np.trace(own.mean_curvature(moved.q.mean[None], np.zeros(0))))
-
-    changes = [log_curvature(axis) - log_curvature(-axis) for axis in np.eye(len(uncertainty.root))]
-    return float(np.linalg.norm(changes)) / 2 > _UNCERTAIN_CURVATURE
-
-
-def _is_far_from_gaussian(target: Target, mode: Component, n_rows: float) -> bool:
-    """Return whether no mixture over the prior's scales alone would describe the posterior."""
-    is_short = n_rows < _FEW_ROWS_PER_WEIGHT * mode.q.mean.size
-    if (is_short and mode.likelihood.n_outputs > 1) or _has_uncertain_values(target, mode):
-        return True
-    return _is_skewed(target, mode)
-
-
-def _is_skewed(target: Target, mode: Component) -> bool:
-    """Return whether one weight is skewed, or all are together, as for separable classes."""
-    # Gaussians then understate the evidence for a weak prior, which matters if it is learnt.
-    has_one_width = mode.likelihood.n_outputs == 1 or mode.likelihood.traits.is_for_classes
-    if (
-        len(target.scales)
-        and has_one_width
-        and target.relative_variance(mode.gaussian) > _LARGE_VARIANCE
-    ):
-        return True
-    return target.skewness(mode.gaussian) > _LARGE_SKEWNESS
-
-
 def _skewed_coreset(problem: Problem, mode: Component, scales: PriorScales) -> Target | None:
     """Return a coreset of a table that is too tall for chains, if its posterior needs them."""
     q, likelihood = mode.gaussian, mode.likelihood
     size = _MAX_SAMPLED_OUTPUTS // likelihood.n_outputs
     if not problem.rows.n_rows > size >= _CORESET_ROWS_PER_WEIGHT * q.mean.size:
         return None
-    is_suspect = _largest_informed_std(mode) > _SUSPECT_STD * (likelihood.width or 1.0)
+    is_suspect = largest_informed_std(mode) > _SUSPECT_STD * (likelihood.width or 1.0)
     if not is_suspect or (likelihood.learnt and likelihood.learnt.has_noise_at_bound):
         return None
     with suppress(InvalidCandidate):
         target = coreset(problem, mode, scales, size)
-        return target if _is_skewed(target, mode) else None
+        return target if is_skewed(target, mode) else None
     return None
 
 

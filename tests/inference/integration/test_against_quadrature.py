@@ -8,7 +8,7 @@ from scipy.special import expit, logsumexp, softmax
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out, priors, summary
-from sklearn_blr.inference.integration import method
+from sklearn_blr.inference.integration import method, shape
 
 
 def quantiles(values, weights, levels=(0.05, 0.5, 0.95)):
@@ -233,5 +233,5 @@ def test_a_rare_level_under_a_learnt_prior(monkeypatch):
     X = np.c_[np.arange(1200) < 40, rng.standard_normal((1200, 3))]
     y = (rng.random(1200) < expit(X[:, 1] - 2)) & (X[:, 0] == 0)
     model = BLRClassifier().fit(X, y)
-    monkeypatch.setattr(method, "_LARGE_SKEWNESS", 0)
+    monkeypatch.setattr(shape, "_LARGE_SKEWNESS", 0)
     assert_allclose(model.coef_std_, BLRClassifier().fit(X, y).coef_std_, rtol=0.1)
