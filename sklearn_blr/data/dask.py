@@ -21,9 +21,11 @@ from sklearn_blr.backend.allocator import reusing_memory
 from sklearn_blr.backend.blocks import one_thread
 from sklearn_blr.backend.checks import as_numpy
 from sklearn_blr.data.shuffles import (
+    IndexSummary,
     check_fixed_order,
     check_order_beside_memory,
     check_same_index_order,
+    check_same_label_order,
     check_same_shuffles,
     check_same_splits,
     shuffles_in,
@@ -128,11 +130,14 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return delayed(function, pure=False)(*arguments)
 
 
-def _run(job: tuple[Callable[..., T]], index: int, *parts: Any) -> T:
+def _run(job: tuple[Callable[..., T], Callable[..., Any] | None], index: int, *parts: Any) -> T:
     """Run the function in `job` on partition `index`, and name the partition in any input error."""
+    function, arrange = job
+    if arrange is not None:
+        parts = (arrange(index, *parts[0]), *parts[1:])
     try:
         with np.errstate(all="ignore"), one_thread(), reusing_memory():
-            return job[0](*parts)
+            return function(*parts)
     except (TypeError, ValueError) as error:
         error.add_note(
             f"This happened in partition {index}. Row numbers start at 0 in each partition."
@@ -145,6 +150,48 @@ def _computed(*tasks: Any) -> tuple[Any, ...]:
     import dask
 
     return dask.compute(*tasks, optimize_graph=False)
+
+
+def _for_one_pass(*tasks: Any) -> tuple[Any, ...]:
+    """Return the lazy results with keys that a cluster has never seen, apart from persisted ones.
+
+    A worker may still be fetching or releasing a task of the last pass when the next one arrives.
+    If that pass used the same key, late messages about the old task would be taken for the new one.
+    A peer-to-peer shuffle finds its tasks by their keys, so its graph stays as it is.
+    """
+    from dask._task_spec import Task, convert_legacy_graph
+    from dask.base import get_scheduler
+    from dask.delayed import Delayed
+    from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+    if not hasattr(getattr(get_scheduler(), "__self__", None), "persist"):
+        return tasks
+    graph, suffix = HighLevelGraph.merge(*(task.dask for task in tasks)), uuid4().hex
+    old_keys = graph.get_all_external_keys()
+    if any(str(key).startswith("shuffle-barrier-") for key in old_keys):
+        return tasks
+    # The conversion leaves out the futures of persisted results.
+    nodes = {name: convert_legacy_graph(layer, old_keys) for name, layer in graph.layers.items()}
+    keys = {
+        key: (f"{key[0]}-{suffix}", *key[1:]) if isinstance(key, tuple) else f"{key}-{suffix}"
+        for layer in nodes.values()
+        for key in layer
+    }
+
+    def renamed(key: Any, node: Any) -> Any:
+        node = node.substitute(keys, key=keys[key])
+        # A list or a dict of tasks has no key of its own.
+        return node if node.key == keys[key] else Task(keys[key], _unchanged, node)
+
+    layers = {
+        name: MaterializedLayer(
+            {keys[key]: renamed(key, node) for key, node in nodes[name].items()},
+            annotations=layer.annotations,
+        )
+        for name, layer in graph.layers.items()
+    }
+    graph = HighLevelGraph(layers, graph.dependencies)
+    return tuple(Delayed(keys[task.key], graph, layer=task.key) for task in tasks)
 
 
 def _tree_reduction(combine: Combine[T], tasks: list[Any]) -> Any:
@@ -166,11 +213,13 @@ class Blocks:
 
     Each tuple in `arguments` holds the partition's number, and then the lazy or plain arguments of
     the task. `shuffles` names the shuffles that the rows come from. If there are any, the order of
-    the rows may differ from one pass to the next.
+    the rows may differ from one pass to the next. If there is an `arrange`, a task first calls it
+    with the number and the items of the first argument, which it replaces by the result.
     """
 
     arguments: list[tuple[Any, ...]]
     shuffles: frozenset[str] = frozenset()
+    arrange: Callable[..., Any] | None = None
 
     def __reduce__(self) -> Any:
         raise TypeError("A task must not refer to all the partitions.")
@@ -191,12 +240,12 @@ class Blocks:
 
     def tasks(self, function: Callable[..., Any]) -> list[Any]:
         """Return the lazy result of `function` for each partition."""
-        job = _constant((function,))
+        job = _constant((function, self.arrange))
         return [_call(_run, job, *each) for each in self.arguments]
 
     def reduce(self, function: Callable[..., T], combine: Combine[T]) -> T:
         """Run `function` on each partition, and return its results merged by `combine`."""
-        return _computed(_tree_reduction(combine, self.tasks(function)))[0]
+        return _computed(*_for_one_pass(_tree_reduction(combine, self.tasks(function))))[0]
 
     def reduce_and_persist(
         self, function: Callable[..., tuple[T, Any]], combine: Combine[T]
@@ -210,7 +259,8 @@ class Blocks:
 
         pairs = self.tasks(function)
         total = _tree_reduction(combine, [pair[0] for pair in pairs])
-        total, *kept = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)
+        tasks = _for_one_pass(total, *(pair[1] for pair in pairs))
+        total, *kept = dask.persist(*tasks, optimize_graph=False)
         numbers = Blocks([each[:1] for each in self.arguments])
         return _computed(total)[0], numbers.with_argument(kept)
 
@@ -219,11 +269,13 @@ class Blocks:
 class Table:
     """X and its columns, such as y and the weights, in matching partitions.
 
-    `lengths` has the number of rows in each partition, or NaN where that is unknown.
+    `lengths` has the number of rows in each partition, or NaN where that is unknown. `index`
+    describes a frame's index, once its lengths have been computed.
     """
 
     blocks: Blocks
     lengths: tuple[float, ...]
+    index: IndexSummary | None = None
 
     @classmethod
     def of(cls, X: Any, **columns: Any) -> Table:
@@ -239,17 +291,17 @@ class Table:
         else:
             table, rest = cls._of_array(X), columns
         for name in rest:
-            table = table._with_column(name, columns[name])
+            table = table._with_column(name, columns[name], X)
         order = [name for name in columns if name not in rest] + list(rest)
         apart = [name for name, column in columns.items() if _are_persisted_apart(X, column)]
         arrange = partial(_arranged, {name: order.index(name) for name in columns}, apart)
-        arguments = [(each[0], _call(arrange, *each)) for each in table.blocks.arguments]
-        return replace(table, blocks=replace(table.blocks, arguments=arguments))
+        arguments = [(each[0], each[1:]) for each in table.blocks.arguments]
+        return replace(table, blocks=replace(table.blocks, arguments=arguments, arrange=arrange))
 
     @classmethod
     def _of_array(cls, X: Any) -> Table:
         pieces = _row_partitions(X)
-        blocks = (_call(_packed, piece) for piece in pieces)
+        blocks = ((piece,) for piece in pieces)
         return cls(Blocks(list(enumerate(blocks)), _shuffles_of(X, pieces)), X.chunks[0])
 
     @classmethod
@@ -267,7 +319,7 @@ class Table:
         rest = {name: column for name, column in columns.items() if name not in same}
         return cls(blocks, (math.nan,) * len(pieces)), rest
 
-    def _with_column(self, name: str, column: Any) -> Table:
+    def _with_column(self, name: str, column: Any, X: Any) -> Table:
         """Add a column, and cut it to the partitions of X if its own differ.
 
         If lengths are unknown and the numbers of partitions are equal, the partitions are assumed
@@ -279,29 +331,34 @@ class Table:
         if is_dask(column):
             pieces = _row_partitions(column)
             check_same_shuffles(name, _shuffles_of(column, pieces), self.blocks.shuffles)
-            check_same_splits(name, pieces[0].dask, self.blocks.arguments[0][1].dask)
+            first = self.blocks.arguments[0][1]
+            check_same_splits(name, pieces[0].dask, (first if _is_frame(X) else first[0]).dask)
             lengths = (math.nan,) if _is_frame(column) else column.chunks[0]
             is_known = math.isfinite(sum(lengths) + sum(self.lengths))
             if len(pieces) == count and (lengths == self.lengths or not is_known):
                 return replace(self, blocks=self.blocks.with_argument(pieces))
-            lengths = _known_lengths(lengths, [_call(_packed, piece) for piece in pieces])
+            lengths, index = _measured(lengths, [(piece,) for piece in pieces])
         else:
             check_same_shuffles(name, frozenset(), self.blocks.shuffles)
+            index = IndexSummary.of(column) if _is_frame(X) else None
             column = as_numpy(name, column)
             lengths = (len(column),)
-        X_lengths = _known_lengths(self.lengths, [each[1] for each in self.blocks.arguments])
+        X_lengths, X_index = _measured(self.lengths, [each[1] for each in self.blocks.arguments])
+        X_index = X_index or self.index
         if sum(X_lengths) != sum(lengths):
             raise ValueError(
                 f"X and {name} have inconsistent numbers of samples: {sum(X_lengths)} rows against "
                 f"{sum(lengths)}."
             )
+        if index and X_index:
+            check_same_label_order(name, index, X_index, is_X_sorted=_is_sorted_by_dask(X))
         ranges = pairwise(accumulate(X_lengths, initial=0))
         if is_dask(column):
             bounds = np.cumsum([0, *lengths])
             cut = [_row_range(pieces, bounds, start, stop) for start, stop in ranges]
         else:
             cut = [_constant(column[start:stop]) for start, stop in ranges]
-        return Table(self.blocks.with_argument(cut), X_lengths)
+        return Table(self.blocks.with_argument(cut), X_lengths, X_index)
 
     def arrays(self, function: Callable[..., Sequence[Array]], examples: Sequence[Array]) -> Any:
         """Return a tuple of Dask arrays, computed by ``function(partition number, parts)``.
@@ -339,6 +396,15 @@ def _are_persisted_apart(X: Any, column: Any) -> bool:
         for frame in (X, column)
     )
     return first != second
+
+
+def _is_sorted_by_dask(frame: Any) -> bool:
+    """Return whether `from_pandas` has sorted a frame's rows by their index, as it does unasked."""
+    return any(
+        step.sort and not step.operand("frame").index.is_monotonic_increasing
+        for step in frame.expr.walk()
+        if type(step).__name__ == "FromPandas"
+    )
 
 
 def _arranged(
@@ -470,15 +536,20 @@ def _with_aliases_repaired(pieces: list[Any]) -> list[Any]:
     return [Delayed(piece.key, graph, layer=layer) for piece in pieces]
 
 
-def _known_lengths(lengths: tuple[Any, ...], tuples: list[Any]) -> tuple[int, ...]:
-    """Return the partitions' lengths, computed from the lazy `tuples` if they are unknown."""
+def _measured(lengths: tuple[Any, ...], tuples: list[Any]) -> tuple[Any, IndexSummary | None]:
+    """Return the partitions' lengths, computed from the lazy `tuples` if they are unknown.
+
+    That pass also gives the summary of a frame's index.
+    """
     if math.isfinite(sum(lengths)):
-        return lengths
-    return _computed(*(_call(_length, each) for each in tuples))
+        return lengths, None
+    tasks = _for_one_pass(*(_call(_measure, each) for each in tuples))
+    lengths, indexes = zip(*_computed(*tasks), strict=True)
+    return lengths, reduce(IndexSummary.joined, indexes) if all(indexes) else None
 
 
-def _length(parts: tuple[Any, ...]) -> int:
-    return parts[0].shape[0]
+def _measure(parts: tuple[Any, ...]) -> tuple[int, IndexSummary | None]:
+    return parts[0].shape[0], IndexSummary.of(parts[0])
 
 
 def _row_range(pieces: list[Any], bounds: Array, start: int, stop: int) -> Any:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,6 +119,57 @@ def check_same_index_order(name: str, column: Any, X: Any) -> None:
             f"The rows of X and {name} may not match: they were persisted separately, and have the "
             f"same index in different orders. Call frame = frame.persist(), and take both from it. "
             f"To pair them as they stand, pass {name}.to_dask_array()."
+        )
+
+
+class IndexSummary(NamedTuple):
+    """Checksums of a pandas index, which can be joined across partitions. Sums are modulo 2**64."""
+
+    n_rows: int
+    labels: int  # the sum of the labels' hashes
+    order: int  # the same sum, with each hash multiplied by its position
+    start: int | None  # the first label, if the labels count up from it
+
+    @classmethod
+    def of(cls, rows: Any) -> IndexSummary | None:
+        """Return the summary of a pandas frame or series, and None for anything else."""
+        if not type(index := getattr(rows, "index", None)).__module__.startswith("pandas"):
+            return None
+        from pandas.util import hash_pandas_object
+
+        assert index is not None
+        hashes, positions = hash_pandas_object(index).to_numpy(), np.arange(len(index))
+        is_integer = len(index) and isinstance(index.dtype, np.dtype) and index.dtype.kind == "i"
+        start = int(index[0]) if is_integer and np.all(index - positions == index[0]) else None
+        return cls(len(index), int(hashes.sum()), int(hashes @ positions.view(np.uint64)), start)
+
+    def joined(self, later: IndexSummary) -> IndexSummary:
+        if not (self.n_rows and later.n_rows):
+            return self if self.n_rows else later
+        counts_on = self.start is not None and later.start == self.start + self.n_rows
+        return IndexSummary(
+            self.n_rows + later.n_rows,
+            (self.labels + later.labels) % 2**64,
+            (self.order + later.order + self.n_rows * later.labels) % 2**64,
+            self.start if counts_on else None,
+        )
+
+
+def check_same_label_order(
+    name: str, of_column: IndexSummary, of_X: IndexSummary, *, is_X_sorted: bool
+) -> None:
+    """Refuse a column whose whole index holds the labels of X in another order.
+
+    An index that counts from 0 may have been reset, and then says nothing about the rows. That is
+    not so if it comes from a sort of X.
+    """
+    may_be_reset = of_column.start == 0 or (of_X.start == 0 and not is_X_sorted)
+    if of_column.labels == of_X.labels and of_column.order != of_X.order and not may_be_reset:
+        raise ValueError(
+            f"The rows of X and {name} may not match: they have the same index in different "
+            "orders. A shuffle does that, and so does from_pandas without sort=False. Put both in "
+            "one frame, call frame = frame.persist() after any shuffle, and take both from it. To "
+            f"pair them as they stand, pass {name}.values."
         )
 
 

@@ -1,15 +1,17 @@
 """Two worker processes on loopback. It is one test, so that the cluster starts only once."""
 
+import gc
 import os
 import signal
 import tracemalloc
+from collections import Counter
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, wait
+from distributed import Client, LocalCluster, SchedulerPlugin, wait
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sklearn_blr import BLRClassifier, BLRRegressor
@@ -24,19 +26,42 @@ from tests.estimators.dask.pieces import (
 )
 from tests.tables import make_table
 
+# Nothing reads these samples, and taking them costs more than the tasks do.
+NO_MONITORING = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.interval": "1h",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.worker.memory.monitor-interval": "1h",
+}
+
 
 @pytest.fixture
 def client(tmp_path):
-    cluster = LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-        local_directory=tmp_path,
-    )
-    with cluster, Client(cluster) as client:
+    with (
+        dask.config.set(NO_MONITORING),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            local_directory=tmp_path,
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        client.run(gc.disable)  # The workers would scan their imports again and again.
         yield client
+
+
+class Runs(SchedulerPlugin):
+    """Counts how often the task of each key is started."""
+
+    def __init__(self):
+        self.counts = Counter()
+
+    def transition(self, key, start, finish, *args, **kwargs):
+        self.counts[key] += (start, finish) == ("released", "waiting")
 
 
 def check_awkward_partitions():
@@ -51,10 +76,12 @@ def check_awkward_partitions():
     assert model.score(lazy_X, lazy_y) == pytest.approx(np.mean(model.predict(X) == y))
 
 
-def check_row_caches_that_stay_on_the_workers():
+def check_row_caches_that_stay_on_the_workers(client):
+    client.cluster.scheduler.add_plugin(runs := Runs())
     fit_both(BLRRegressor("gamma"), *make_table("gamma"), lengths=(50, 0, 70))
     X, y = make_table("regression", n_features=1)
     fit_both(BLRRegressor(hidden_layer_sizes=1, random_state=0), X, y + np.tanh(2 * X[:, 0]))
+    assert max(runs.counts.values()) == 1  # No pass can be confused with an earlier one.
 
 
 def check_row_order():
@@ -91,6 +118,8 @@ def check_a_lost_worker(client, marker):
     lengths, pids = (20, 40, 60), set(client.run(os.getpid).values())
     kept = cut(X, lengths).persist()
     wait(kept)
+    for nanny in client.cluster.workers.values():
+        nanny.close_gracefully()  # A new worker would spend seconds on its imports.
 
     def read(block, block_id):
         """The fourth reading of the first partition kills the worker that holds it."""
@@ -110,7 +139,7 @@ def check_a_lost_worker(client, marker):
 
 def test_on_two_processes(client, tmp_path):
     check_awkward_partitions()
-    check_row_caches_that_stay_on_the_workers()
+    check_row_caches_that_stay_on_the_workers(client)
     check_row_order()
     check_nan()
     check_that_no_rows_come_to_the_client()

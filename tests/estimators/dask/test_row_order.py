@@ -71,12 +71,17 @@ def check_a_shuffled_frame(frame, model):
     X, y = frame[["x"]], frame["y"]
     assert slope(X, y) == pytest.approx(2)
     unshuffled, in_memory = dd.from_pandas(TABLE[["x"]], frame.npartitions), np.ones(600)
-    for data in ((X.values, y.values), (X.values, in_memory), (X, y, in_memory), (unshuffled, y)):
+    X_array, y_array, frame = X.values, y.values, frame.persist()
+    computed = frame[["x"]].compute()
+    for data in (
+        *((X_array, y_array), (X_array, in_memory), (X, y, in_memory), (unshuffled, y)),
+        *((computed, y), (computed, y_array)),
+    ):
         with pytest.raises(ValueError, match=MISMATCH):
             slope(*data)
     with pytest.raises(ValueError, match=MISMATCH):
         model.predict(X)
-    frame = frame.persist()
+    assert slope(computed, frame["y"]) == pytest.approx(2)
     assert slope(frame[["x"]].values, frame["y"].values) == pytest.approx(2)
     assert_allclose(model.predict(frame[["x"]]).compute(), frame["y"].compute(), atol=1e-6)
 
@@ -107,6 +112,25 @@ def test_frames_that_are_persisted_separately():
     assert slope(X, y) == slope(X, y.reset_index(drop=True)) == pytest.approx(2)
     with pytest.raises(ValueError, match=MISMATCH):
         slope(X, frame.map_partitions(permuted)["y"].persist())
+
+
+def test_a_column_in_memory_or_in_other_partitions_has_its_index_compared():
+    first, second = (TABLE.sample(frac=1, random_state=seed) for seed in range(2))
+    X = dd.from_pandas(first[["x"]], 3, sort=False).persist()
+    for y in (second["y"], dd.from_pandas(second["y"], 2, sort=False).persist()):
+        with pytest.raises(ValueError, match=MISMATCH):
+            slope(X, y)
+    with pytest.raises(ValueError, match="X and sample_weight may not match"):
+        slope(X, first["y"], second["weight"])
+    assert slope(X, first["y"]) == slope(X, first["y"].reset_index(drop=True)) == pytest.approx(2)
+    assert slope(dd.from_pandas(first[["x"]].reset_index(drop=True), 3), first["y"]) > 1.99
+
+
+@pytest.mark.parametrize("share", [0.5, 1])
+def test_rows_that_from_pandas_has_sorted(share):
+    rows = TABLE.sample(frac=share, random_state=0)
+    with pytest.raises(ValueError, match="sort=False"):
+        slope(dd.from_pandas(rows[["x"]], 3), rows["y"])
 
 
 def test_sparse_partitions_of_a_shuffled_frame():
@@ -209,17 +233,6 @@ def test_predictions_keep_the_partitions_of_files(model, folder):
     predicted = model.predict(frame[["x"]])
     assert predicted.npartitions == frame.npartitions
     assert_allclose(predicted.compute(), TABLE["y"], atol=1e-6)
-
-
-@pytest.mark.parametrize("step", SHUFFLES)
-def test_a_shuffled_y_is_refused_beside_x_in_memory(step):
-    frame = SHUFFLES[step](dd.from_pandas(TABLE, 6))
-    X = frame[["x"]].compute()
-    for y in (frame["y"], frame["y"].values):
-        with pytest.raises(ValueError, match=MISMATCH):
-            slope(X, y)
-    frame = frame.persist()
-    assert slope(frame[["x"]].compute(), frame["y"]) == pytest.approx(2)
 
 
 def test_every_method_refuses_a_shuffled_column_beside_x_in_memory(model):
