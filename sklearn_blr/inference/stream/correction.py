@@ -30,6 +30,7 @@ _N_GAUSSIANS = 8  # So many summarise the draws, or one for each component if th
 _EFFORT = Effort(max_steps=400, least_contraction=1.0)
 # A correction matters if it moves a weight by this many sds, or changes an sd by this factor.
 _LEAST_MOVEMENT, _LEAST_WIDENING = 0.1, 1.05
+_PRECISE_STD = 0.2  # in widths of the loss. A weight's skewness is at most about that large.
 _CLEAR_WIDENING = 1.25  # A smaller factor could be the filter's own error.
 # The filter keeps the columns' scales, and so their prior, and the likelihood's values. These are
 # the factor and the share by which they may change, and the sds by which a weight may move.
@@ -70,6 +71,12 @@ def _differences(corrected: FitResult, rough: FitResult) -> tuple[Array, Array]:
     first, second = Posterior(corrected), Posterior(rough)
     gaps = np.abs(first.mean - second.mean) / (first.std + 1e-300)
     return gaps, (first.std + 1e-300) / (second.std + 1e-300)
+
+
+def _is_precise(result: FitResult) -> bool:
+    """Return whether the loss is nearly quadratic over the whole range of each weight."""
+    std = math.sqrt(result.mode.q.covariance.diagonal().max())
+    return std < _PRECISE_STD * (result.likelihood.width or 1.0)
 
 
 def is_out_of_date(earlier: FitResult, later: FitResult) -> bool:
@@ -151,7 +158,7 @@ class Correction:
 
     def or_rough(self, rough: FitResult) -> FitResult:
         """Return the corrected posterior, or the stream's `rough` one if that is as good."""
-        if self.is_before_refit and is_out_of_date(self.origin.mode, rough):
+        if self.is_before_refit and (_is_precise(rough) or is_out_of_date(self.origin.mode, rough)):
             return rough  # The origin need not even be computed.
         if not self.origin.matters or self.state is None:
             return rough

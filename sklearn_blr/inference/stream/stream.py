@@ -93,7 +93,9 @@ class Stream:
         )
         if is_exact:  # The site does not depend on q, so the refit can wait until it is needed.
             return grown
-        if (last := self.result) is not None and not grown._is_due(last, settings):
+        last = self.result
+        # A refit that is due serves the filter, so it is of no use while batches are too large.
+        if last and not (grown._is_due(last, settings) and _suits_filter(rows, last, settings)):
             filter_state = self._filtered(last, rows, settings)
             if filter_state is not None and not grown._is_out_of_date(filter_state):
                 return replace(grown, filter_state=filter_state)
@@ -165,12 +167,7 @@ class Stream:
 
     def _filtered(self, last: FitResult, rows: Rows, settings: Settings) -> FilterState | None:
         """Return the filter's state after these rows, or None if they are left to a refit."""
-        most_rows = min(
-            _FILTERED_OUTPUTS // last.model.sizes[-1], _FILTERED_ENTRIES // last.model.n_weights
-        )
-        most_rows = max(most_rows, 1)
-        is_small = rows.n_rows <= most_rows or _uses_network_solver(settings)
-        if is_small and self._is_current and can_filter(last):
+        if _suits_filter(rows, last, settings) and self._is_current and can_filter(last):
             with suppress(InvalidCandidate, LinAlgError):
                 state = self.filter_state or FilterState.of(integrate(last, settings), settings)
                 return state.including(rows.mapped(to_host), settings)
@@ -250,6 +247,14 @@ class Stream:
             return None
         share = min(self.result.total_weight / result.total_weight, 1.0)
         return replace(calibration, factor=calibration.factor**share)
+
+
+def _suits_filter(rows: Rows, last: FitResult, settings: Settings) -> bool:
+    """Return whether a batch is small enough for the filter to be faster than a refit."""
+    most_rows = min(
+        _FILTERED_OUTPUTS // last.model.sizes[-1], _FILTERED_ENTRIES // last.model.n_weights
+    )
+    return rows.n_rows <= max(most_rows, 1) or _uses_network_solver(settings)
 
 
 def _rarely_refuses(result: FitResult) -> bool:

@@ -103,16 +103,18 @@ def test_a_stream_that_has_all_its_rows_is_calibrated_as_fit_is():
     model, expected = streamed(BLRClassifier(), X, y, 300), BLRClassifier().fit(X, y)
     assert model.calibration_ == pytest.approx(expected.calibration_, rel=0.05)
     assert model.partial_fit(X[:1], y[:1]).calibration_ > 1.5
+    assert BLRClassifier(calibration=None).partial_fit(X, y).calibration_ == 1
 
 
 def test_a_longer_stream_stays_calibrated():
     X, y = clusters()
     model, expected = streamed(BLRClassifier(), X[:2300], y[:2300], 1100), BLRClassifier()
-    timid = streamed(BLRClassifier(calibration=None), X[:2300], y[:2300], 1100)
-    ours, best, plain = (
+    ours, best = (
         log_loss(y[2300:], each.predict_proba(X[2300:]))
-        for each in (model, expected.fit(X[:2300], y[:2300]), timid)
+        for each in (model, expected.fit(X[:2300], y[:2300]))
     )
-    assert ours - best < (plain - best) / 3 and timid.calibration_ == 1
+    assert (
+        model.calibration_ == pytest.approx(expected.calibration_, rel=0.35) and ours < 1.2 * best
+    )
     later = np.flatnonzero(y == 1)[-1100:]
     assert model.partial_fit(X[later], y[later]).calibration_ == 1  # They stand for no others.
