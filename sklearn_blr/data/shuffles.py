@@ -12,6 +12,7 @@ A persisted collection has none left, so its order counts as fixed.
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -135,10 +136,9 @@ class IndexSummary(NamedTuple):
         """Return the summary of a pandas frame or series, and None for anything else."""
         if not type(index := getattr(rows, "index", None)).__module__.startswith("pandas"):
             return None
-        from pandas.util import hash_pandas_object
-
         assert index is not None
-        hashes, positions = hash_pandas_object(index).to_numpy(), np.arange(len(index))
+        hashes = sys.modules["pandas"].util.hash_pandas_object(index).to_numpy()
+        positions = np.arange(len(index))
         is_integer = len(index) and isinstance(index.dtype, np.dtype) and index.dtype.kind == "i"
         start = int(index[0]) if is_integer and np.all(index - positions == index[0]) else None
         return cls(len(index), int(hashes.sum()), int(hashes @ positions.view(np.uint64)), start)

@@ -18,12 +18,13 @@ from sklearn_blr.data import Rows, Source
 from sklearn_blr.data.buffer import BUFFER_ROWS, appended, is_large, joined
 from sklearn_blr.inference.integration import integrate
 from sklearn_blr.inference.settings import Settings
-from sklearn_blr.inference.stream.correction import Correction, Origin
+from sklearn_blr.inference.stream.correction import Correction, Origin, differs
 from sklearn_blr.inference.stream.forgetting import with_forgetting
 from sklearn_blr.inference.stream.linear import first_problem
 from sklearn_blr.inference.stream.stream import REFIT_GROWTH, Stream, has_other_values
 from sklearn_blr.inference.stream.summary import Summary
-from sklearn_blr.result import Calibration, FitResult
+from sklearn_blr.models.calibrated_outputs import Calibration
+from sklearn_blr.result import FitResult
 
 # Once rows have been discarded, a correction is carried through at most so many more. That bounds
 # the rows that wait for the filter, and the filter's error.
@@ -116,14 +117,16 @@ class CorrectedStream(Stream):
             if settings.half_life is not None:
                 rows = _without_forgotten(rows)
             problem = first_problem(rows, mode.scaling, settings)
-            result = integrate(replace(mode, calibration=None), problem.settings, problem)
+            mode = replace(mode, calibration=None)
+            result = integrate(mode, problem.settings, problem)
+            # With forgetting there is no `fit` to equal, so a slight correction is dropped at once.
+            if settings.half_life and not differs(result, rough := integrate(mode, settings)):
+                result = rough
             return self.calibrate(result, problem.rows) if settings.calibrates else result
 
     def posterior(self, settings: Settings, device: Device) -> FitResult:
         correction, has_all_rows = self.correction, self.summary.past is None
-        # With forgetting there is no `fit` to equal, so a slight correction is ignored at once.
-        is_like_fit = settings.half_life is None
-        if correction and not correction.n_rows and (is_like_fit or correction.origin.matters):
+        if correction is not None and not correction.n_rows:
             return correction.origin.result
         if correction is not None and correction.is_before_refit and not has_all_rows:
             return correction.or_rough(super().posterior(settings, device))

@@ -73,6 +73,13 @@ def _differences(corrected: FitResult, rough: FitResult) -> tuple[Array, Array]:
     return gaps, (first.std + 1e-300) / (second.std + 1e-300)
 
 
+def differs(corrected: FitResult, rough: FitResult) -> bool:
+    """Return whether a correction has changed the weights' posterior enough to matter."""
+    gaps, ratios = _differences(corrected, rough)
+    widening = max(ratios.max(), 1 / ratios.min())
+    return bool(gaps.max() > _LEAST_MOVEMENT or widening > _LEAST_WIDENING)
+
+
 def _is_precise(result: FitResult) -> bool:
     """Return whether the loss is nearly quadratic over the whole range of each weight."""
     std = math.sqrt(result.mode.q.covariance.diagonal().max())
@@ -117,9 +124,7 @@ class Origin:
     @cached_property
     def matters(self) -> bool:
         """Whether the weights' posterior differs from the one that needs no rows."""
-        gaps, ratios = _differences(self.result, integrate(self.mode, self.settings))
-        widening = max(ratios.max(), 1 / ratios.min())
-        return bool(gaps.max() > _LEAST_MOVEMENT or widening > _LEAST_WIDENING)
+        return differs(self.result, integrate(self.mode, self.settings))
 
 
 @dataclass(frozen=True)

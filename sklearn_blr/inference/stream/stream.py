@@ -25,7 +25,8 @@ from sklearn_blr.inference.stream.network import refit_network
 from sklearn_blr.inference.stream.online import continue_online
 from sklearn_blr.inference.stream.past import accumulated_site
 from sklearn_blr.inference.stream.summary import Summary
-from sklearn_blr.result import Calibration, FitResult
+from sklearn_blr.models.calibrated_outputs import Calibration
+from sklearn_blr.result import FitResult
 
 # A refit is due when the total sample weight has grown by this share. Refits thus become rarer as
 # the hyperparameters become better known.
@@ -246,7 +247,8 @@ class Stream:
         if self.result is None or (calibration := self.result.calibration) is None:
             return None
         share = min(self.result.total_weight / result.total_weight, 1.0)
-        return replace(calibration, factor=calibration.factor**share)
+        least_variance = share * calibration.least_variance  # More rows shrink every variance.
+        return replace(calibration, factor=calibration.factor**share, least_variance=least_variance)
 
 
 def _suits_filter(rows: Rows, last: FitResult, settings: Settings) -> bool:
