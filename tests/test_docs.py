@@ -97,6 +97,7 @@ def test_the_bandit(monkeypatch, tmp_path):
 
 
 def test_active_learning(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["active_learning.py", "--small"])
     losses = picture("active_learning", monkeypatch, tmp_path)["losses"]
     assert losses["mutual information"] < losses["random"]
 

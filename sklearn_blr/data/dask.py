@@ -152,48 +152,6 @@ def _computed(*tasks: Any) -> tuple[Any, ...]:
     return dask.compute(*tasks, optimize_graph=False)
 
 
-def _for_one_pass(*tasks: Any) -> tuple[Any, ...]:
-    """Return the lazy results with keys that a cluster has never seen, apart from persisted ones.
-
-    A worker may still be fetching or releasing a task of the last pass when the next one arrives.
-    If that pass used the same key, late messages about the old task would be taken for the new one.
-    A peer-to-peer shuffle finds its tasks by their keys, so its graph stays as it is.
-    """
-    from dask._task_spec import Task, convert_legacy_graph
-    from dask.base import get_scheduler
-    from dask.delayed import Delayed
-    from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-
-    if not hasattr(getattr(get_scheduler(), "__self__", None), "persist"):
-        return tasks
-    graph, suffix = HighLevelGraph.merge(*(task.dask for task in tasks)), uuid4().hex
-    old_keys = graph.get_all_external_keys()
-    if any(str(key).startswith("shuffle-barrier-") for key in old_keys):
-        return tasks
-    # The conversion leaves out the futures of persisted results.
-    nodes = {name: convert_legacy_graph(layer, old_keys) for name, layer in graph.layers.items()}
-    keys = {
-        key: (f"{key[0]}-{suffix}", *key[1:]) if isinstance(key, tuple) else f"{key}-{suffix}"
-        for layer in nodes.values()
-        for key in layer
-    }
-
-    def renamed(key: Any, node: Any) -> Any:
-        node = node.substitute(keys, key=keys[key])
-        # A list or a dict of tasks has no key of its own.
-        return node if node.key == keys[key] else Task(keys[key], _unchanged, node)
-
-    layers = {
-        name: MaterializedLayer(
-            {keys[key]: renamed(key, node) for key, node in nodes[name].items()},
-            annotations=layer.annotations,
-        )
-        for name, layer in graph.layers.items()
-    }
-    graph = HighLevelGraph(layers, graph.dependencies)
-    return tuple(Delayed(keys[task.key], graph, layer=task.key) for task in tasks)
-
-
 def _tree_reduction(combine: Combine[T], tasks: list[Any]) -> Any:
     """Combine lazy results in a fixed order, so that a sum does not depend on workers' timing."""
     join = partial(_joined, combine)
@@ -245,7 +203,7 @@ class Blocks:
 
     def reduce(self, function: Callable[..., T], combine: Combine[T]) -> T:
         """Run `function` on each partition, and return its results merged by `combine`."""
-        return _computed(*_for_one_pass(_tree_reduction(combine, self.tasks(function))))[0]
+        return _computed(_tree_reduction(combine, self.tasks(function)))[0]
 
     def reduce_and_persist(
         self, function: Callable[..., tuple[T, Any]], combine: Combine[T]
@@ -259,8 +217,7 @@ class Blocks:
 
         pairs = self.tasks(function)
         total = _tree_reduction(combine, [pair[0] for pair in pairs])
-        tasks = _for_one_pass(total, *(pair[1] for pair in pairs))
-        total, *kept = dask.persist(*tasks, optimize_graph=False)
+        total, *kept = dask.persist(total, *(pair[1] for pair in pairs), optimize_graph=False)
         numbers = Blocks([each[:1] for each in self.arguments])
         return _computed(total)[0], numbers.with_argument(kept)
 
@@ -543,7 +500,7 @@ def _measured(lengths: tuple[Any, ...], tuples: list[Any]) -> tuple[Any, IndexSu
     """
     if math.isfinite(sum(lengths)):
         return lengths, None
-    tasks = _for_one_pass(*(_call(_measure, each) for each in tuples))
+    tasks = (_call(_measure, each) for each in tuples)
     lengths, indexes = zip(*_computed(*tasks), strict=True)
     return lengths, reduce(IndexSummary.joined, indexes) if all(indexes) else None
 

@@ -29,7 +29,7 @@ from sklearn_blr.inference.integration.shape import (
     typical_output_std,
 )
 from sklearn_blr.inference.integration.small_levels import SkewedGroup, with_integrated_levels
-from sklearn_blr.inference.integration.target import Target
+from sklearn_blr.inference.integration.target import Target, in_memory
 from sklearn_blr.inference.problem import Problem, feature_prior
 from sklearn_blr.inference.row_space import in_row_space, mapped_back, projected
 from sklearn_blr.inference.settings import Settings
@@ -162,7 +162,7 @@ def _may_read_rows(problem: Problem) -> bool:
     """
     settings = problem.settings
     is_overstated = problem.class_weights is not None and settings.has_given_prior
-    return not (problem.traits.conjugate or settings.is_partitioned or is_overstated)
+    return not (problem.traits.conjugate or is_overstated)
 
 
 def _integrate(
@@ -204,7 +204,10 @@ def _corrected(
 ) -> FitResult:
     """Return the `rough` result of a fixed site's `nodes`, or a better one that reads the rows."""
     mode, n_rows = rough.mode, rough.total_weight / rough.design_effect
-    target = Target.of(problem, mode.likelihood, scales) if _can_sample(problem, mode) else None
+    target = None
+    if _can_sample(problem, mode):
+        problem = in_memory(problem)  # Refits then need no further pass over partitions.
+        target = Target.of(problem, mode.likelihood, scales)
     if target is not None and is_far_from_gaussian(target, mode, n_rows):
         return _sampled(target, rough, keeps_draws=keeps_draws)
     if target is None and (sample := _skewed_coreset(problem, mode, scales)):

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from sklearn_blr.backend import HOST, Array, Device, to_host
+from sklearn_blr.backend import HOST, Array, Device, is_sparse, to_host
 from sklearn_blr.backend.sparse import dense
 from sklearn_blr.data import Batch, BlockHint, Rows
 from sklearn_blr.data.scaling import Design
@@ -37,6 +37,19 @@ def concatenated(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[A
     return tuple(map(np.concatenate, zip(first, second, strict=True)))
 
 
+def in_memory(problem: Problem) -> Problem:
+    """Return the problem with its rows in memory. They must be few."""
+    if not problem.rows.is_partitioned:
+        return problem
+
+    def block(batch: Batch) -> tuple[Array, ...]:
+        X, *others = (to_host(each) for each in (*batch[:3], batch.offset) if each is not None)
+        return X.toarray() if is_sparse(X) else X, *others
+
+    parts = problem.rows.reduce(block, concatenated, BlockHint(8, n_sums=1))
+    return replace(problem, rows=Rows(*parts))
+
+
 @dataclass(frozen=True)
 class Target:
     """The rows and the model. Below, C chains each have d `weights` and a `point` of P values.
@@ -55,14 +68,10 @@ class Target:
 
     @classmethod
     def of(cls, problem: Problem, likelihood: ObservationModel, scales: PriorScales) -> Self:
-        """Return the target of all rows, which must be few."""
-        design = problem.scaling.design
-
-        def block(batch: Batch) -> tuple[Array, ...]:
-            kept = np.flatnonzero(to_host(batch.weight) > 0)
-            return cls.columns(batch, kept, design, likelihood.n_outputs)
-
-        columns = problem.rows.reduce(block, concatenated, BlockHint(8, n_sums=1))
+        """Return the target of all rows, which must be in memory."""
+        batch = problem.rows_in_memory.batch(slice(None))
+        kept = np.flatnonzero(to_host(batch.weight) > 0)
+        columns = cls.columns(batch, kept, problem.scaling.design, likelihood.n_outputs)
         return cls.of_columns(problem, likelihood, scales, *columns)
 
     @staticmethod

@@ -1,14 +1,11 @@
 """Tables cut into partitions, and a comparison of their fit with the same fit in memory."""
 
-from unittest import mock
-
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from sklearn_blr.inference.integration import method
 from tests.tables import posterior_gap
 
 # Of 120 rows: uneven, with empty partitions at both ends and a single row.
@@ -59,15 +56,9 @@ def assert_same_posterior(model, reference):
     assert posterior_gap(model, reference) < 0.01
 
 
-def fit_in_memory(model, X, y, weight=None):
-    """Fit a clone without the corrections that read the rows again, which Dask does not make."""
-    with mock.patch.object(method, "_may_read_rows", return_value=False):
-        return clone(model).fit(X, y, weight)
-
-
 def fit_both(model, X, y, weight=None, lengths=(45, 75)):
     """The fits of the partitions and of the whole table, which must agree."""
     ours = clone(model).fit(*(cut(part, lengths) for part in (X, y, weight)))
-    theirs = fit_in_memory(model, X, y, weight)
+    theirs = clone(model).fit(X, y, weight)
     assert_same_posterior(ours, theirs)
     return ours, theirs

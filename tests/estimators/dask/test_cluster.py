@@ -4,14 +4,13 @@ import gc
 import os
 import signal
 import tracemalloc
-from collections import Counter
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, SchedulerPlugin, wait
+from distributed import Client, LocalCluster, wait
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sklearn_blr import BLRClassifier, BLRRegressor
@@ -21,7 +20,6 @@ from tests.estimators.dask.pieces import (
     assert_same_posterior,
     cut,
     fit_both,
-    fit_in_memory,
     of_unknown_length,
 )
 from tests.tables import make_table
@@ -54,34 +52,22 @@ def client(tmp_path):
         yield client
 
 
-class Runs(SchedulerPlugin):
-    """Counts how often the task of each key is started."""
-
-    def __init__(self):
-        self.counts = Counter()
-
-    def transition(self, key, start, finish, *args, **kwargs):
-        self.counts[key] += (start, finish) == ("released", "waiting")
-
-
 def check_awkward_partitions():
     X, y = make_table("binary")
     X, y, n_zeros = X[np.argsort(y)], np.sort(y), int(np.sum(y == 0))
     lengths = (0, n_zeros - 1, 1, 0, 120 - n_zeros)
     lazy_X, lazy_y = (of_unknown_length(cut(part, lengths)) for part in (X, y))
     model = BLRClassifier().fit(lazy_X, lazy_y)
-    assert_same_posterior(model, fit_in_memory(BLRClassifier(), X, y))
+    assert_same_posterior(model, BLRClassifier().fit(X, y))
     lazy = model.predict_proba(lazy_X, return_std=True)
     assert_allclose(dask.compute(*lazy), model.predict_proba(X, return_std=True))
     assert model.score(lazy_X, lazy_y) == pytest.approx(np.mean(model.predict(X) == y))
 
 
-def check_row_caches_that_stay_on_the_workers(client):
-    client.cluster.scheduler.add_plugin(runs := Runs())
+def check_row_caches_that_stay_on_the_workers():
     fit_both(BLRRegressor("gamma"), *make_table("gamma"), lengths=(50, 0, 70))
     X, y = make_table("regression", n_features=1)
     fit_both(BLRRegressor(hidden_layer_sizes=1, random_state=0), X, y + np.tanh(2 * X[:, 0]))
-    assert max(runs.counts.values()) == 1  # No pass can be confused with an earlier one.
 
 
 def check_row_order():
@@ -134,12 +120,12 @@ def check_a_lost_worker(client, marker):
     model = BLRRegressor("gamma").fit(kept.map_blocks(read, meta=X[:0]), y)
     assert len(pids - set(client.run(os.getpid).values())) == 1
     assert_array_equal(model.posterior_.mean, undisturbed.posterior_.mean)
-    assert_same_posterior(model, fit_in_memory(BLRRegressor("gamma"), X, y))
+    assert_same_posterior(model, BLRRegressor("gamma").fit(X, y))
 
 
 def test_on_two_processes(client, tmp_path):
     check_awkward_partitions()
-    check_row_caches_that_stay_on_the_workers(client)
+    check_row_caches_that_stay_on_the_workers()
     check_row_order()
     check_nan()
     check_that_no_rows_come_to_the_client()

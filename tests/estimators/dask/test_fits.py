@@ -11,9 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
 
-from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor, priors
+from sklearn_blr import BLRClassifier, BLRMixtureOptimizer, BLRRegressor, priors, summary
 from sklearn_blr.backend import HOST
 from sklearn_blr.estimators.dask import read_partitions
+from sklearn_blr.inference.integration import method
 from tests.estimators.dask.pieces import (
     AWKWARD,
     Watched,
@@ -21,7 +22,6 @@ from tests.estimators.dask.pieces import (
     cut,
     cut_frame,
     fit_both,
-    fit_in_memory,
     frame_of,
     of_unknown_length,
 )
@@ -93,7 +93,7 @@ def test_sparse_blocks():
     X, y = make_table("binary")
     X[np.abs(X) < 1] = 0
     blocks = cut(X, AWKWARD).map_blocks(sparse.csr_array)
-    ours, theirs = BLRClassifier().fit(blocks, y), fit_in_memory(BLRClassifier(), X, y)
+    ours, theirs = BLRClassifier().fit(blocks, y), BLRClassifier().fit(X, y)
     assert_same_posterior(ours, theirs)
     assert_allclose(ours.predict_proba(blocks).compute(), theirs.predict_proba(X), atol=1e-3)
 
@@ -103,13 +103,13 @@ def test_float32_in_chunks_of_columns():
     X = X.astype(np.float32)
     blocks = da.from_array(X, chunks=(70, 3))
     ours = BLRClassifier().fit(blocks, y)
-    assert_same_posterior(ours, fit_in_memory(BLRClassifier(), X, y))
+    assert_same_posterior(ours, BLRClassifier().fit(X, y))
     assert ours.coef_.dtype == ours.predict_proba(blocks).compute().dtype == np.float32
 
 
 def test_a_warm_start():
     X, y = make_table("binary")
-    cold, watched = fit_in_memory(BLRClassifier(), X, y), Watched(X)
+    cold, watched = BLRClassifier().fit(X, y), Watched(X)
     warm = BLRClassifier(warm_start=True).fit(X, y).fit(watched.array, y)
     assert_same_posterior(warm, cold)
     assert watched.n_passes <= 3
@@ -185,13 +185,14 @@ def test_some_rows_and_columns_of_parquet_files(tmp_path):
     lazy, columns = dd.read_parquet(tmp_path), ["x2", "count", "x0", "flag"]
     lazy, frame = lazy[lazy["is_kept"]], frame[frame["is_kept"]]
     ours = BLRClassifier().fit(lazy[columns], lazy["y"])
-    theirs = fit_in_memory(BLRClassifier(), frame[columns], frame["y"])
+    theirs = BLRClassifier().fit(frame[columns], frame["y"])
     assert_same_posterior(ours, theirs)
     assert ours.feature_names_in_.tolist() == columns
     proba = ours.predict_proba(lazy[columns]).compute()
     assert_allclose(proba, theirs.predict_proba(frame[columns]), atol=1e-3)
 
 
+@pytest.mark.own_chains
 @pytest.mark.parametrize(("task", "limit"), [("binary", 8), ("regression", 2)])
 def test_passes_over_the_data(task, limit):
     X, y = make_table(task, n_rows=20_000, n_features=10)
@@ -228,3 +229,29 @@ def test_dask_is_imported_only_for_its_collections():
         "sys.exit('dask' in sys.modules or 'distributed' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.own_chains
+@pytest.mark.parametrize("most_rows", [120, 60], ids=["all rows", "a coreset"])
+def test_separable_classes_are_corrected_as_in_memory(monkeypatch, most_rows):
+    X = np.random.default_rng(0).standard_normal((120, 2))
+    y = X.sum(axis=1) > 0
+    expected = BLRClassifier().fit(X, y)
+    monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", most_rows)
+    model = BLRClassifier().fit(cut(sparse.csr_array(X), AWKWARD), cut(y, AWKWARD))
+    ours, theirs = summary(model, coverage=0.9), summary(expected, coverage=0.9)
+    for end in ("low", "high"):
+        assert np.all(np.abs(ours[end] - theirs[end]) < 0.1 * (theirs["high"] - theirs["low"]))
+
+
+@pytest.mark.own_chains
+def test_a_small_table_is_refitted_as_in_memory_after_one_more_pass():
+    X, y = make_table("poisson", 120, 30)
+    X[:, 0] = np.exp(X[:, 0] / 4)
+    counts = []
+    for solver in ("von", "auto"):
+        watched = Watched(X)
+        model = BLRRegressor("poisson", solver=solver, exposure_col=0).fit(watched.array, y)
+        counts.append(watched.n_passes)
+    assert counts[1] == counts[0] + 1
+    assert_same_posterior(model, clone(model).fit(X, y))
