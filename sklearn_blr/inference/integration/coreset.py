@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.optimize import minimize
 
 from sklearn_blr.backend import Array, like, namespace, to_host
@@ -37,15 +38,9 @@ _LOG_FACTORS = 0.25 * np.expm1(np.linspace(0.0, 5.5, 32))
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 # This penalty on raking's multipliers bounds them where no row has a gradient.
 _RIDGE = 1e-5
+_MOST_LOG_TILT = 100.0  # It keeps a trial step finite. No such step is accepted.
+_MAX_STEPS = 30  # of raking. If a solution exists, about five find it.
 _MOST_MEAN_ERROR = 0.03  # in sds, that raking may leave in any direction
-
-
-class _Sample(NamedTuple):
-    """The rows that were drawn, on the host. Their weights are as in the table."""
-
-    target: Target
-    chances: Array
-    slopes: Array  # (n, outputs + P), of each row's loss in its outputs and in the learnt values
 
 
 def _scored(problem: Problem, mode: Component) -> tuple[tuple[Array, ...], Source]:
@@ -89,7 +84,7 @@ def _scored(problem: Problem, mode: Component) -> tuple[tuple[Array, ...], Sourc
 
 def _chance_rule(cache: Source, total_score: float, size: int) -> Callable[[Array], Array]:
     """Return the function from the rows' scores to their chances, which sum to about `size`."""
-    floor, least_factor = _UNIFORM_SHARE * size / cache.n_rows, size / 2 / total_score
+    floor, least_factor = _UNIFORM_SHARE * size / cache.n_rows, size / 2 / max(total_score, 1e-100)
 
     def chances(scores: Array, factors: Array) -> Array:
         return namespace(scores).minimum(floor + least_factor * factors * scores, 1.0)
@@ -109,7 +104,8 @@ def _drawn(
     scales: PriorScales,
     cache: Source,
     rule: Callable[..., Array],
-) -> _Sample:
+) -> tuple[Target, Array, Array]:
+    """Draw the rows in one pass, and return the first three fields of a `LeverageSample`."""
     design, n_outputs = problem.scaling.design, mode.likelihood.n_outputs
 
     def block(batch: Batch) -> tuple[Array, ...]:
@@ -128,14 +124,14 @@ def _drawn(
     *columns, chances, slopes = problem.rows.with_cache(cache).reduce(
         block, concatenated, BlockHint(64, n_sums=1)
     )
-    return _Sample(Target.of_columns(problem, mode.likelihood, scales, *columns), chances, slopes)
+    return Target.of_columns(problem, mode.likelihood, scales, *columns), chances, slopes
 
 
 def _raked(weights: Array, features: Array, totals: Array) -> Array:
     """Return the nearest positive weights, in entropy, under which the `features` have `totals`."""
 
     def tilted(multipliers: Array) -> Array:
-        return weights * np.exp(features @ multipliers)
+        return weights * np.exp(np.minimum(features @ multipliers, _MOST_LOG_TILT))
 
     def dual(multipliers: Array) -> tuple[float, Array]:
         new, penalty = tilted(multipliers), _RIDGE * multipliers
@@ -145,7 +141,7 @@ def _raked(weights: Array, features: Array, totals: Array) -> Array:
         return (features.T * tilted(multipliers)) @ features + _RIDGE * np.eye(totals.size)
 
     start = np.zeros(totals.size)
-    options = {"gtol": _MOST_MEAN_ERROR / 10}
+    options = {"gtol": _MOST_MEAN_ERROR / 10, "maxiter": _MAX_STEPS}
     found = minimize(dual, start, method="trust-exact", jac=True, hess=hessian, options=options)
     new = tilted(found.x)
     if not np.abs(new @ features - totals).max() <= _MOST_MEAN_ERROR:
@@ -153,22 +149,44 @@ def _raked(weights: Array, features: Array, totals: Array) -> Array:
     return new
 
 
-def coreset(problem: Problem, mode: Component, scales: PriorScales, size: int) -> Target:
-    """Return the target of about `size` rows. Raise `InvalidCandidate` if they are too few."""
-    (total_score, gradient, value_gradient), cache = _scored(problem, mode)
-    if not 0 < total_score < math.inf:
-        raise InvalidCandidate("No row has any leverage.")
-    rule = _chance_rule(cache, float(total_score), size)
-    target, chances, slopes = _drawn(problem, mode, scales, cache, rule)
-    of_outputs, of_values = np.hsplit(slopes, [mode.likelihood.n_outputs])
-    # Gradients are whitened, so that an error in them is the mean's error in sds.
-    axes = mode.gaussian.covariance.unwhiten_shifts(np.eye(gradient.size)).T
-    names = mode.likelihood.learnt.names if mode.likelihood.learnt else ()
-    stds = np.array([mode.likelihood.log_stds.get(name, 1.0) for name in names])
-    by_weight = (of_outputs[:, :, None] * target.design[:, None, :]).reshape(len(slopes), -1)
-    features = np.hstack([by_weight @ axes, of_values * stds])
-    totals = np.append(gradient.ravel() @ axes, value_gradient * stds) / problem.temperature
-    # A drawn row counts once for itself, and with the rest of its weight for rows that were not.
-    own = target.row_weights
-    for_others = _raked(own * (1 / chances - 1), features, totals - own @ features)
-    return replace(target, row_weights=own + for_others, is_coreset=True)
+class LeverageSample(NamedTuple):
+    """The rows that were drawn, on the host, and the gradient of the whole table's loss."""
+
+    target: Target  # with the weights that the rows have in the table
+    chances: Array
+    slopes: Array  # (n, outputs + P), of each row's loss in its outputs and in the learnt values
+    gradient: Array  # (d + P,)
+
+    @classmethod
+    def of(
+        cls, problem: Problem, mode: Component, scales: PriorScales, size: int
+    ) -> LeverageSample:
+        """Draw about `size` rows."""
+        (total_score, *gradients), cache = _scored(problem, mode)
+        rule = _chance_rule(cache, float(total_score), size)
+        gradient = np.append(*gradients) / problem.temperature
+        return cls(*_drawn(problem, mode, scales, cache, rule), gradient)
+
+    def weighted(self) -> Target:
+        """Return the target whose sums are unbiased. It shows the shape, but not the mean."""
+        return replace(self.target, row_weights=self.target.row_weights / self.chances)
+
+    def coreset(self, mode: Component) -> Target:
+        """Return the target with raked weights. Raise `InvalidCandidate` if there are none."""
+        likelihood, target = mode.likelihood, self.target
+        of_outputs, of_values = np.hsplit(self.slopes, [likelihood.n_outputs])
+        by_weight = (of_outputs[:, :, None] * target.design[:, None, :]).reshape(len(of_values), -1)
+        # Gradients are whitened, so that an error in them is the mean's error in sds.
+        axes = mode.gaussian.covariance.unwhiten_shifts(np.eye(mode.q.mean.size)).T
+        names = likelihood.learnt.names if likelihood.learnt else ()
+        whitening = block_diag(axes, *(likelihood.log_stds.get(name, 1.0) for name in names))
+        features = np.hstack([by_weight, of_values]) @ whitening
+        # A drawn row counts once for itself, and with the rest of its weight for rows that were
+        # not.
+        weights, stands_in = target.row_weights.copy(), self.chances < 1
+        weights[stands_in] += _raked(
+            (weights * (1 / self.chances - 1))[stands_in],
+            features[stands_in],
+            self.gradient @ whitening - weights @ features,
+        )
+        return replace(target, row_weights=weights, is_coreset=True)

@@ -311,7 +311,7 @@ class FixedSite:
     ) -> tuple[Marginal, float]:
         """Return one scale's posterior with the others fixed, and the mean of its inverse.
 
-        The other arguments are as in `_profile`. The noise must be fixed too.
+        The other arguments are as in `profile`. The noise must be fixed too.
         """
         start = np.zeros(len(self.scales) + self.scales.angles.size)
         profile = self.profile(index, start, np.clip(shares, 0, 1), means, counts=counts)

@@ -14,7 +14,7 @@ from sklearn_blr.backend.caller import warn_caller
 from sklearn_blr.families import Gaussian, InvalidCandidate
 from sklearn_blr.families.covariance import RowSpaceCovariance
 from sklearn_blr.families.fitted import Draws, RowSpaceGaussian
-from sklearn_blr.inference.integration.coreset import coreset
+from sklearn_blr.inference.integration.coreset import LeverageSample
 from sklearn_blr.inference.integration.fixed_site import FixedSite, has_free_noise
 from sklearn_blr.inference.integration.importance import ImportanceSampler
 from sklearn_blr.inference.integration.nodes import Nodes
@@ -24,8 +24,9 @@ from sklearn_blr.inference.integration.scales import PriorScales
 from sklearn_blr.inference.integration.shape import (
     FEW_ROWS_PER_WEIGHT,
     is_far_from_gaussian,
-    is_skewed,
+    is_very_skewed,
     largest_informed_std,
+    may_be_skewed,
     typical_output_std,
 )
 from sklearn_blr.inference.integration.small_levels import SkewedGroup, with_integrated_levels
@@ -47,11 +48,10 @@ _SLIGHT_SITE_CHANGE = 0.07
 # Chains take up to a few seconds within these limits, on rows x outputs and on weights.
 _MAX_SAMPLED_OUTPUTS = 3000
 _MAX_SAMPLED_WEIGHTS = 257  # That covers every wide table that is not fitted in its row space.
-# A coreset has the same limit on rows x outputs, and needs so many rows for each weight.
+# A coreset has the same limit on rows x outputs, but at least so many rows for each weight.
 _CORESET_ROWS_PER_WEIGHT = 10
-# No weight is much more skewed than the `largest_informed_std`, in widths of the loss. Below this,
-# a tall table is not read again.
-_SUSPECT_STD = 0.25
+# If a coreset cannot stand for a skewed table, all rows are sampled, up to so many rows x outputs.
+_MAX_SLOWLY_SAMPLED_OUTPUTS = 30_000
 # Refitting takes up to about a second within this many multiplications in a pass.
 _MAX_REFIT_WORK = 5e8
 # With more rows than this, the noise's variance is known to 5%, so what scales with it matters
@@ -69,11 +69,9 @@ def integrate(result: FitResult, settings: Settings, problem: Problem | None = N
     Without the `problem`, as for a stream, no row is read. A model that this does not apply to is
     returned as it is.
     """
-    found = _without_quadrature(result, settings, problem)
-    if problem is None or isinstance(found.components[0].q, Draws):
-        return found
-    effects = _group_to_integrate(result, problem)
-    return _by_quadrature(found, problem, effects) if effects else found
+    if problem is not None and (effects := _group_to_integrate(result, problem)):
+        return _by_quadrature(result, problem, effects)
+    return _without_quadrature(result, settings, problem)
 
 
 def _without_quadrature(
@@ -263,16 +261,23 @@ def _can_sample(problem: Problem, mode: Component) -> bool:
 
 def _skewed_coreset(problem: Problem, mode: Component, scales: PriorScales) -> Target | None:
     """Return a coreset of a table that is too tall for chains, if its posterior needs them."""
-    q, likelihood = mode.gaussian, mode.likelihood
-    size = _MAX_SAMPLED_OUTPUTS // likelihood.n_outputs
-    if not problem.rows.n_rows > size >= _CORESET_ROWS_PER_WEIGHT * q.mean.size:
+    n_weights, likelihood = mode.q.mean.size, mode.likelihood
+    is_exact_fit = likelihood.learnt and likelihood.learnt.has_noise_at_bound
+    if n_weights > _MAX_SAMPLED_WEIGHTS or is_exact_fit or not may_be_skewed(mode):
         return None
-    is_suspect = largest_informed_std(mode) > _SUSPECT_STD * (likelihood.width or 1.0)
-    if not is_suspect or (likelihood.learnt and likelihood.learnt.has_noise_at_bound):
+    size = max(_MAX_SAMPLED_OUTPUTS // likelihood.n_outputs, _CORESET_ROWS_PER_WEIGHT * n_weights)
+    sample = LeverageSample.of(problem, mode, scales, size)
+    if not is_very_skewed(sample.weighted(), mode):
         return None
     with suppress(InvalidCandidate):
-        target = coreset(problem, mode, scales, size)
-        return target if is_skewed(target, mode) else None
+        return sample.coreset(mode)
+    if problem.rows.n_rows * likelihood.n_outputs <= _MAX_SLOWLY_SAMPLED_OUTPUTS:
+        return Target.of(in_memory(problem), likelihood, scales)
+    warn_caller(
+        "The posterior is far from Gaussian, and no sample of the rows could stand for them all to "
+        "correct it, so some intervals may be too narrow. Merge rare levels, or give a prior.",
+        ConvergenceWarning,
+    )
     return None
 
 
@@ -291,10 +296,14 @@ def _sampled(target: Target, rough: FitResult, *, keeps_draws: bool) -> FitResul
     return replace(rough, diagnostics=replace(rough.diagnostics, converged=False))
 
 
-def _by_quadrature(rough: FitResult, problem: Problem, effects: RandomEffects) -> FitResult:
-    """Return the posterior with a group's levels integrated out. If that fails, warn."""
+def _by_quadrature(result: FitResult, problem: Problem, effects: RandomEffects) -> FitResult:
+    """Return the posterior with a group's levels integrated out, or else from chains, or warn."""
     with suppress(InvalidCandidate, LinAlgError):
+        rough = _without_quadrature(result, problem.settings, None)
         return with_integrated_levels(rough, problem, effects)
+    rough = _without_quadrature(result, problem.settings, problem)
+    if isinstance(rough.components[0].q, Draws):
+        return rough
     warn_caller(
         f"The levels of {effects.label!r} have posteriors that are far from Gaussian, and the "
         "quadrature that would correct them did not converge, so the group's sd may be too small. "

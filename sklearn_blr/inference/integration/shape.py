@@ -14,6 +14,14 @@ from sklearn_blr.result import Component, FitResult
 
 # Past this skewness of any weight, Gaussians misplace its median by more than 0.06 sds.
 _LARGE_SKEWNESS = 0.35
+# On a tall table, chains cost many times what the fit does, and a few rare levels are often that
+# skewed. Up to this skewness, their intervals are within about a tenth of the chains'.
+_LARGE_CORESET_SKEWNESS = 0.8
+# If the likelihood's values add this many times its own variance to some direction of the weights,
+# that factor is the inverse of a small difference, which the mode's derivatives get wrong.
+_TIGHT_COUPLING = 19.0
+# No weight is much more skewed than the `largest_informed_std`, in widths of the loss.
+_SUSPECT_STD = 0.25
 # The posterior can be far from Gaussian although no single weight is skewed. That is so for several
 # outputs with fewer rows than this for each weight.
 FEW_ROWS_PER_WEIGHT = 15
@@ -53,10 +61,29 @@ def is_far_from_gaussian(target: Target, mode: Component, n_rows: float) -> bool
     is_short = n_rows < FEW_ROWS_PER_WEIGHT * mode.q.mean.size
     if (is_short and mode.likelihood.n_outputs > 1) or _has_uncertain_values(target, mode):
         return True
-    return is_skewed(target, mode, is_short=is_short)
+    return _is_skewed(target, mode, _LARGE_SKEWNESS, is_short=is_short)
 
 
-def is_skewed(target: Target, mode: Component, *, is_short: bool = False) -> bool:
+def may_be_skewed(mode: Component) -> bool:
+    """Return whether a tall table is worth the passes that `is_very_skewed` needs."""
+    is_wide = largest_informed_std(mode) > _SUSPECT_STD * (mode.likelihood.width or 1.0)
+    return is_wide or _is_tightly_coupled(mode)
+
+
+def is_very_skewed(target: Target, mode: Component) -> bool:
+    """Return whether a tall table needs chains, given the `target` of a sample of its rows."""
+    return _is_skewed(target, mode, _LARGE_CORESET_SKEWNESS, is_short=False)
+
+
+def _is_tightly_coupled(mode: Component) -> bool:
+    """Return whether weights and values move almost as one, as for separable ordered classes."""
+    if (uncertainty := mode.value_uncertainty) is None:
+        return False
+    whitened = [mode.gaussian.covariance.whiten_shift(each) for each in uncertainty.shifts.T]
+    return bool(np.linalg.norm(whitened, 2) ** 2 > _TIGHT_COUPLING)
+
+
+def _is_skewed(target: Target, mode: Component, most_skewness: float, *, is_short: bool) -> bool:
     """Return whether one weight is skewed, or all are together, as for separable classes."""
     q, likelihood = mode.gaussian, mode.likelihood
     limit = _LARGE_VARIANCE if is_short or _is_nearly_separable(mode) else _LARGE_TALL_VARIANCE
@@ -64,7 +91,7 @@ def is_skewed(target: Target, mode: Component, *, is_short: bool = False) -> boo
     # Gaussians then understate the evidence for a weak prior, which matters if it is learnt.
     if len(target.scales) and has_one_width and target.relative_variance(q) > limit:
         return True
-    return target.skewness(q) > _LARGE_SKEWNESS
+    return _is_tightly_coupled(mode) or target.skewness(q) > most_skewness
 
 
 def _is_nearly_separable(mode: Component) -> bool:

@@ -5,10 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse, stats
 from scipy.special import expit, logsumexp, softmax
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out, priors, summary
-from sklearn_blr.inference.integration import method, shape
+from sklearn_blr.inference.integration import coreset, method, shape
 
 
 def quantiles(values, weights, levels=(0.05, 0.5, 0.95)):
@@ -201,7 +202,7 @@ def test_the_separable_classes_of_a_tall_table(monkeypatch, class_weight):
 @pytest.mark.parametrize("n_features", [1, 5, 300])
 def test_without_chains_separable_classes_keep_their_weights(monkeypatch, n_features):
     """The site at the mode would allow a prior so strong that all weights vanish."""
-    monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", 0)
+    monkeypatch.setattr(method, "_MAX_SAMPLED_WEIGHTS", 0)
     X = np.random.default_rng(0).standard_normal((4000, n_features))
     y = X.sum(axis=1) > 0
     model, mode = (BLRClassifier(solver=solver).fit(X, y) for solver in ("auto", "von"))
@@ -235,3 +236,45 @@ def test_a_rare_level_under_a_learnt_prior(monkeypatch):
     model = BLRClassifier().fit(X, y)
     monkeypatch.setattr(shape, "_LARGE_SKEWNESS", 0)
     assert_allclose(model.coef_std_, BLRClassifier().fit(X, y).coef_std_, rtol=0.1)
+
+
+def test_separable_ordered_classes():
+    """Their slope and their gap can grow together, which the mode's curvature hardly shows."""
+    x = scale(np.linspace(-1, 1, 300))
+    y = np.digitize(x, [-0.6, 0.6])
+    model = BLRClassifier("ordinal", prior_precision=1e-4).fit(x[:, None], y)
+    # The grid has the slope, and the two boundaries in units of x.
+    near = np.linspace(-0.12, 0.12, 25)
+    slopes, low, high = np.meshgrid(np.geomspace(5, 300, 60), near - 0.6, near + 0.6)
+    above = [expit(slopes[..., None] * (x - each[..., None])) for each in (low, high)]
+    chances = np.choose(y, [1 - above[0], above[0] - above[1], above[1]])
+    (gap,) = model._result.likelihood.learnt.parameters
+    log_prior = (
+        -gap.hyperprior.loss(slopes * (high - low)) - np.log(high - low) + 2 * np.log(slopes)
+    )
+    log_prior += stats.norm.logpdf(slopes, 0, 100) + stats.norm.logpdf(slopes * low, 0, 10)
+    ends = quantiles(slopes, softmax(log_prior + np.log(chances + 1e-300).sum(axis=3)))[::2]
+    table = summary(model, coverage=0.9)
+    assert_allclose([table["low"][0], table["high"][0]], ends, atol=0.1 * np.ptp(ends))
+
+
+def test_if_no_coreset_suits_a_table_all_its_rows_are_sampled(monkeypatch):
+    X = np.random.default_rng(0).standard_normal((100, 2))
+    expected = BLRClassifier().fit(X, X[:, 0] > 0)
+    monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", 50)
+    monkeypatch.setattr(coreset, "_MOST_MEAN_ERROR", -1.0)
+    assert_allclose(BLRClassifier().fit(X, X[:, 0] > 0).coef_std_, expected.coef_std_)
+    monkeypatch.setattr(method, "_MAX_SLOWLY_SAMPLED_OUTPUTS", 50)
+    with pytest.warns(ConvergenceWarning, match="no sample of the rows"):
+        BLRClassifier().fit(X, X[:, 0] > 0)
+
+
+def test_a_tall_table_of_many_uneven_levels(monkeypatch):
+    """A sample then keeps every row of some levels, and its other rows cannot speak for those."""
+    rng = np.random.default_rng(0)
+    levels, effects = rng.integers(20, size=320), 2.5 * rng.standard_normal(20)
+    X, y = np.eye(20)[levels], rng.poisson(np.exp(effects[levels] - 2))
+    expected = BLRRegressor("poisson").fit(X, y)
+    monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", 240)
+    monkeypatch.setattr(shape, "_LARGE_CORESET_SKEWNESS", 0)
+    assert_allclose(BLRRegressor("poisson").fit(X, y).coef_std_, expected.coef_std_, rtol=0.1)
