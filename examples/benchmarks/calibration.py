@@ -145,7 +145,7 @@ def draw_table(case: Case, rng: np.random.Generator) -> tuple[Any, Any, Any]:
 
 def rank_bins(model: Any, weights: Any) -> Any:
     """The bin of each true weight, among those of equal mass in its marginal posterior."""
-    distribution = weight_distribution(model._result)  # `summary` reports its quantiles.
+    distribution = weight_distribution(model._result, None)  # `summary` reports its quantiles.
     ranks = distribution.cdf(weights.ravel())
     if not np.isfinite(ranks).all():
         raise FloatingPointError("A rank is not finite.")
