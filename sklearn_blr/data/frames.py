@@ -73,9 +73,9 @@ def _check_frame(frame: nw.DataFrame[Any]) -> None:
         if dtype.is_numeric() or dtype == nw.Boolean:
             continue
         if dtype.is_temporal():
-            _refuse(name, dtype.base_type().__name__, _CONVERT)
+            _refuse(name, type(dtype).__name__, _CONVERT)
         if dtype not in (nw.Object, nw.Unknown):
-            _refuse(name, dtype.base_type().__name__, _ENCODE)
+            _refuse(name, type(dtype).__name__, _ENCODE)
         # The schema says nothing of Python objects or of pandas' sparse columns, so read them.
         values = frame.get_column(name).drop_nulls().to_numpy()
         if values.dtype.kind not in "biuf" and (value_type := _first_other_type(values)):
