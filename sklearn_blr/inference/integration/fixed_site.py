@@ -68,6 +68,18 @@ def normalized(log_density: Array) -> Array:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
+def _longest_step(shares: Array, variances: Array) -> float:
+    """Return how far a scale's log factor may rise before the site stops holding.
+
+    The `variances` are those that each direction's mean gives the outputs, over the rows.
+    """
+    steps = _COARSE_GRID[_COARSE_GRID >= 0]
+    gains = np.expm1(steps)[:, None] * shares
+    moves = np.sqrt((gains / (1 + gains)) ** 2 @ variances)
+    limit = max(_MOST_SHRINKAGE * math.sqrt(variances.sum()), _MOST_OUTPUT_MOVE)
+    return float(np.interp(limit, moves, steps, right=math.inf))
+
+
 def has_free_noise(mode: Component, likelihood: ObservationModel) -> bool:
     """Return whether the `likelihood` learns a Gaussian noise, and that is not at its bound."""
     noise = likelihood.noise
@@ -189,13 +201,14 @@ class FixedSite:
         start: Array,
         shares: Array,
         means: Array,
+        units: Array,
         energy_change: float = 0.0,
         counts: Array | None = None,
     ) -> Profile:
         """Return the profile of one scale through the log factors `start`.
 
         The other arguments describe the posterior at `start`, in independent directions: this
-        scale's `shares`, and the `means` in units of the prior's sd.
+        scale's `shares`, the `means` in units of the prior's sd, and the `output_units`.
         With `counts`, an entry stands for that many directions, and `means` is their norm.
         """
         squares, counts = means**2, np.ones_like(shares) if counts is None else counts
@@ -205,20 +218,19 @@ class FixedSite:
             ratios = 1 + rises * shares
             return np.log(ratios) @ counts, energy_change + (rises / ratios) @ squares / 2
 
-        reach = (-math.inf, self._longest_step(index, start[index], shares, squares))
-        return self.profile_along(index, start, changes, reach)
+        variances = units * math.exp(-start[index]) * squares
+        return self.profile_along(
+            index, start, changes, (-math.inf, _longest_step(shares, variances))
+        )
 
-    def _longest_step(self, index: int, log_factor: float, shares: Array, squares: Array) -> float:
-        """Return how far a scale's log factor may rise, before the site no longer holds."""
-        own = self._prior_roots[index] > 0
-        variances = self.column_variances[own] / self._prior_roots[index, own] ** 2
-        # An output's variance, for each squared prior sd by which the mean moves.
-        unit = variances.mean() * math.exp(-log_factor)
-        steps = _COARSE_GRID[_COARSE_GRID >= 0]
-        gains = np.expm1(steps)[:, None] * shares
-        moves = np.sqrt(unit * (gains / (1 + gains)) ** 2 @ squares)
-        limit = max(_MOST_SHRINKAGE * math.sqrt(unit * squares.sum()), _MOST_OUTPUT_MOVE)
-        return float(np.interp(limit, moves, steps, right=math.inf))
+    def output_units(self, index: int, rotation: Array | None = None) -> Array:
+        """Return the variance over the rows that a mean of one prior sd gives their outputs.
+
+        There is one for each of a scale's weights, or for each column of a `rotation` of them.
+        """
+        roots = self._prior_roots[index]
+        units = self.column_variances[roots > 0] / roots[roots > 0] ** 2
+        return units if rotation is None else to_host(self.device.move(units) @ rotation**2)
 
     def profile_along(
         self,
@@ -303,7 +315,8 @@ class FixedSite:
         shares = (roots**2 * q.variance)[roots > 0]
         if shares.max() > _SLIGHT_SHARE:
             return None
-        profile = self.profile(0, np.zeros(1), shares, (roots * q.mean)[roots > 0])
+        means = (roots * q.mean)[roots > 0]
+        profile = self.profile(0, np.zeros(1), shares, means, self.output_units(0))
         return (self.marginal(0, profile), *self._noise_marginal(profile))
 
     def own_posterior(
@@ -314,7 +327,8 @@ class FixedSite:
         The other arguments are as in `profile`. The noise must be fixed too.
         """
         start = np.zeros(len(self.scales) + self.scales.angles.size)
-        profile = self.profile(index, start, np.clip(shares, 0, 1), means, counts=counts)
+        unit = np.median(self.output_units(index))
+        profile = self.profile(index, start, np.clip(shares, 0, 1), means, unit, counts=counts)
         variance = profile.weights @ np.exp(-profile.points[:, index])
         return self.marginal(index, profile), float(variance / self.scales.values[index])
 
@@ -328,7 +342,7 @@ class FixedSite:
         is_unseen = shares > 1 - ROUNDING
         shares = np.where(is_unseen, 1.0, np.maximum(shares, 0.0))
         means = np.where(is_unseen, 0.0, means)
-        profile = self.profile(0, np.zeros(1), shares, means)
+        profile = self.profile(0, np.zeros(1), shares, means, self.output_units(0, rotation))
         rises = np.expm1(profile.points)
         gains = rises / (1 + rises * shares)  # of Woodbury's identity, in each direction
 

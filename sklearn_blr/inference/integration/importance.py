@@ -152,7 +152,8 @@ class ImportanceSampler:
                     matrix @ covariances[0, ...] @ matrix.T
                 )
                 shares, means = read_back((shares, (offsets + matrix @ shifts[0, :]) @ rotation))
-                profiles.append(site.profile(index, center, np.clip(shares, 0, 1), means, change))
+                shares, units = np.clip(shares, 0, 1), site.output_units(index, rotation)
+                profiles.append(site.profile(index, center, shares, means, units, change))
             center = np.array(
                 [
                     weighted_quantiles(profile.points[:, index], profile.weights, 0.5)

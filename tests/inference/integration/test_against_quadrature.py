@@ -9,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 
 from sklearn_blr import BLRClassifier, BLRRegressor, leave_one_out, priors, summary
-from sklearn_blr.inference.integration import coreset, method, shape
+from sklearn_blr.inference.integration import coreset, fixed_site, method, shape
 
 
 def quantiles(values, weights, levels=(0.05, 0.5, 0.95)):
@@ -278,3 +278,17 @@ def test_a_tall_table_of_many_uneven_levels(monkeypatch):
     monkeypatch.setattr(method, "_MAX_SAMPLED_OUTPUTS", 240)
     monkeypatch.setattr(shape, "_LARGE_CORESET_SKEWNESS", 0)
     assert_allclose(BLRRegressor("poisson").fit(X, y).coef_std_, expected.coef_std_, rtol=0.1)
+
+
+def test_unscaled_columns_of_very_different_sizes(monkeypatch):
+    """The reference is the chains' posterior. The large column must not limit the others' prior."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((200, 5)) * [100, 1, 1, 1, 1]
+    y = X @ [0.005, 0.3, -0.3, 0.2, 0] + rng.logistic(size=200) > 0
+    model = BLRClassifier(standardize=False).fit(X, y)
+    monkeypatch.setattr(shape, "_LARGE_SKEWNESS", 0)
+    monkeypatch.setattr(fixed_site, "_MOST_OUTPUT_MOVE", np.inf)
+    expected = BLRClassifier(standardize=False).fit(X, y)
+    assert_allclose(
+        model.coef_ / expected.coef_std_, expected.coef_ / expected.coef_std_, atol=0.07
+    )
