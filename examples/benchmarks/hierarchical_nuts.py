@@ -137,7 +137,9 @@ def nuts_summaries(table: Table) -> dict[str, Any]:
     if (is_rare := (nonzero < 0.5) & ~is_two_valued).any():
         shares = nonzero[is_rare]
         sizes = np.sqrt(np.mean(X[:, is_rare] ** 2, axis=0) / shares)
-        scale[is_rare] = sizes * (shares / np.exp(np.log(shares).mean())) ** 0.2
+        as_words = (shares / np.exp(np.log(shares).mean())) ** 0.2
+        fewness = (shares >= 0.02) / (1 + (shares.size / 10) ** 2)
+        scale[is_rare] = sizes * shares ** (fewness / 2) * as_words ** (1 - fewness)
     design = np.column_stack([(X - center) / scale, np.ones(len(X))])
     is_scaled = table.likelihood in IDENTITY_LINK
     y_center, y_scale = (table.y.mean(), table.y.std()) if is_scaled else (0, 1)
