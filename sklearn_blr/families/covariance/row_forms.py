@@ -24,7 +24,7 @@ MIN_BLOCK_ROWS = 32
 # A dense sum is larger, so for the same reason its block has this many rows for each column.
 _DENSE_ROWS_PER_COLUMN = 4
 # That minimum stops growing at this many rows, so that a block of a wide table stays small.
-_MIN_DENSE_BLOCK_ROWS = 256
+_MIN_DENSE_BLOCK_ROWS = 1024
 
 
 @dataclass(frozen=True)
